@@ -1,0 +1,6 @@
+//! The command line: one file per command.
+
+/// Runs the command that the process was started with.
+pub fn main() -> std::process::ExitCode {
+    std::process::ExitCode::from(2)
+}

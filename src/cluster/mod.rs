@@ -1,0 +1,1 @@
+//! What the Kubernetes API wants on this node, and Events.

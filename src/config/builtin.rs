@@ -1,0 +1,103 @@
+//! The owners that need no configuration.
+
+use super::Settings;
+use crate::model::key::{Backend, Kind};
+use crate::model::owner::{Claim, Habits, Owner, Style};
+
+pub const KUBE_PROXY: &str = "kube-proxy";
+/// The chain whose absence from `mangle` makes kube-proxy write everything again.
+pub const CANARY: &str = "KUBE-PROXY-CANARY";
+
+/// Programs that hold both kube-proxy and kubelet.
+const EMBEDDERS: [&str; 5] = ["k3s", "k3s-server", "k3s-agent", "kubelite", "hyperkube"];
+
+/// Every owner, in order of precedence. A declared owner with a built-in one's name adds its
+/// writers and claims to it.
+pub fn owners(settings: &Settings) -> Vec<Owner> {
+    let mut owners = vec![kube_proxy(&settings.sysctls), kubelet()];
+    for declared in &settings.owners {
+        match owners.iter_mut().find(|owner| owner.name == declared.name) {
+            Some(owner) => {
+                owner.writers.extend_from_slice(&declared.writers);
+                owner.claims.extend_from_slice(&declared.claims);
+            }
+            None => owners.push(declared.clone()),
+        }
+    }
+    // kube-proxy writes KUBE-FIREWALL too, under whatever name it runs.
+    let proxies = owners[0].writers.clone();
+    owners[1].writers.extend(proxies);
+    owners
+}
+
+fn chains(names: &str) -> Vec<Claim> {
+    names.split_whitespace().map(Claim::chains).collect()
+}
+
+fn chains_in(table: &str, names: &str) -> Vec<Claim> {
+    chains(names).into_iter().map(|claim| claim.in_table(table)).collect()
+}
+
+fn native(kind: Kind, names: &str) -> Vec<Claim> {
+    let claim = |name| Claim { kind: Some(kind), ..Claim::named(Backend::Nftables, name) };
+    names.split_whitespace().map(|name| claim(name).in_table(KUBE_PROXY)).collect()
+}
+
+fn kube_proxy(sysctls: &[String]) -> Owner {
+    // Listed one by one, because kube-router's chains start with KUBE- as well.
+    let iptables = chains(
+        "KUBE-SEP-* KUBE-SVC-* KUBE-EXT-* KUBE-SVL-* KUBE-FW-* KUBE-XLB-* KUBE-SERVICES \
+         KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ KUBE-FORWARD \
+         KUBE-PROXY-FIREWALL",
+    );
+    let sysctls: Vec<_> = sysctls.iter().map(|name| Claim::named(Backend::Sysctl, name)).collect();
+    Owner {
+        name: KUBE_PROXY.into(),
+        writers: [KUBE_PROXY].iter().chain(&EMBEDDERS).map(|&name| name.into()).collect(),
+        // Before 1.25 it writes KUBE-MARK-MASQ and KUBE-POSTROUTING too.
+        allies: vec!["kubelet".into()],
+        claims: [iptables, vec![Claim::table(None, KUBE_PROXY)], sysctls.clone()].concat(),
+        habits: Habits {
+            style: Style::Rewrites,
+            resident: true,
+            direct: true,
+            jumps_first: true,
+            routes_services: true,
+            every_sync: [chains_in("filter", "KUBE-FORWARD"), chains_in("nat", "KUBE-SERVICES")]
+                .concat(),
+            full_sync: native(Kind::Chain, "services"),
+            swept: [
+                chains("KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-PROXY-FIREWALL"),
+                native(Kind::Set, "cluster-ips nodeport-ips no-endpoint-* firewall* service-*"),
+            ]
+            .concat(),
+            fixed: [
+                chains("KUBE-FORWARD KUBE-POSTROUTING KUBE-MARK-MASQ"),
+                native(Kind::Table, KUBE_PROXY),
+                native(Kind::Chain, "filter-* nat-* *-check services masquerading"),
+                native(Kind::Chain, "mark-for-masquerade reject-chain"),
+                native(Kind::Set, "nodeport-ips"),
+                sysctls,
+            ]
+            .concat(),
+        },
+    }
+}
+
+fn kubelet() -> Owner {
+    let claims = chains("KUBE-FIREWALL KUBE-MARK-DROP KUBE-IPTABLES-HINT");
+    Owner {
+        name: "kubelet".into(),
+        writers: vec!["kubelet".into()],
+        allies: Vec::new(),
+        habits: Habits {
+            style: Style::Edits,
+            resident: true,
+            direct: true,
+            jumps_first: true,
+            fixed: claims.clone(),
+            ..Habits::default()
+        },
+        claims,
+    }
+}

@@ -1,0 +1,60 @@
+//! The daemon's settings, once flags, environment and file are merged.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::model::owner::Owner;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub state_dir: PathBuf,
+    pub listen: SocketAddr,
+    pub audit: bool,
+    pub standby: bool,
+    /// How often a store with events is checked anyway.
+    pub poll_interval: Duration,
+    /// How often such a store is read in full.
+    pub reread_interval: Duration,
+    /// The shortest interval for a store without events.
+    pub fast_poll_interval: Duration,
+    /// How long a resident owner may be gone before its objects are only reported on.
+    pub stand_down_after: Duration,
+    /// How far the rules may trail the Kubernetes API before that counts as broken.
+    pub proxy_lag: Duration,
+    /// Makes kube-proxy write everything again: a program and its arguments, or nothing.
+    pub resync_command: Vec<String>,
+    /// The least time between two requests for a resync.
+    pub resync_interval: Duration,
+    /// The sysctls that are kept on, in dotted form.
+    pub sysctls: Vec<String>,
+    /// The owners that the user declared, in the file's order.
+    pub owners: Vec<Owner>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            state_dir: "/var/lib/nfmend".into(),
+            listen: ([127, 0, 0, 1], 10293).into(),
+            audit: false,
+            standby: false,
+            poll_interval: Duration::from_secs(1),
+            reread_interval: Duration::from_secs(600),
+            fast_poll_interval: Duration::from_millis(100),
+            stand_down_after: Duration::from_secs(300),
+            proxy_lag: Duration::from_secs(15),
+            resync_command: Vec::new(),
+            resync_interval: Duration::from_secs(120),
+            sysctls: [
+                "net.ipv4.ip_forward",
+                "net.ipv6.conf.all.forwarding",
+                "net.bridge.bridge-nf-call-iptables",
+                "net.bridge.bridge-nf-call-ip6tables",
+            ]
+            .map(String::from)
+            .into(),
+            owners: Vec::new(),
+        }
+    }
+}

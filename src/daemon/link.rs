@@ -1,0 +1,184 @@
+//! What passes between the guard loop and the rest of the daemon. Neither side ever waits.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::config::Settings;
+use crate::model::incident::Incident;
+use crate::model::key::{Backend, labelled};
+use crate::model::service::Wants;
+use crate::model::status::{Check, Status};
+
+const COMMANDS: usize = 64;
+const REPORTS: usize = 1024;
+
+/// To the guard loop.
+pub enum Command {
+    Status(oneshot::Sender<Status>),
+    /// Reads the kernel again first; the error says why that failed.
+    Check(oneshot::Sender<Result<Check, String>>),
+    /// Pauses for that long; `None` resumes. Answers once it is in force.
+    Pause(Option<Duration>, oneshot::Sender<()>),
+    /// Answers with the number of drifted objects that were accepted.
+    Accept(oneshot::Sender<Result<usize, String>>),
+    Reconfigure(Arc<Settings>),
+    /// The API's latest view, or `None` while it is configured but is no evidence.
+    Wants(Option<Wants>),
+    /// Saves the state and ends the loop.
+    Stop,
+}
+
+labelled! {
+    RepairResult {
+        Ok = "ok",
+        Raced = "raced",
+        Refused = "refused",
+    }
+}
+
+labelled! {
+    ResyncMethod {
+        Canary = "canary",
+        Command = "command",
+        /// Needed, but there is no way to ask.
+        None = "none",
+    }
+}
+
+/// From the guard loop.
+#[derive(Debug)]
+pub enum Report {
+    Incident(Box<Incident>),
+    /// One attempt to apply a plan.
+    Repair(Backend, RepairResult),
+    /// Asks for a `Wants` whose `as_of` is later than now.
+    Confirm,
+    /// kube-proxy must resync. The loop limits the rate and deletes the canary itself; the
+    /// receiver logs it and runs the command.
+    Resync {
+        method: ResyncMethod,
+        reason: String,
+    },
+    /// A program keeps undoing repairs, and the loop has begun to back off.
+    Fight {
+        backend: Backend,
+        owner: String,
+        writer: String,
+        objects: Vec<String>,
+    },
+    /// Writing the saved state failed.
+    SaveFailed(String),
+    Info(String),
+    Warning(String),
+}
+
+/// The guard loop's signs of life.
+pub struct Pulse {
+    started: Instant,
+    beat_millis: AtomicU64,
+    ready: AtomicBool,
+    /// Reports that found the queue full.
+    pub dropped: AtomicU64,
+}
+
+impl Pulse {
+    /// The loop calls this at least once a second while it is idle.
+    pub fn beat(&self, ready: bool) {
+        self.beat_millis.store(self.started.elapsed().as_millis() as u64, Ordering::Relaxed);
+        self.ready.store(ready, Ordering::Relaxed);
+    }
+
+    pub fn silence(&self) -> Duration {
+        let beat = Duration::from_millis(self.beat_millis.load(Ordering::Relaxed));
+        self.started.elapsed().saturating_sub(beat)
+    }
+
+    /// Expected state is loaded and every watcher is running.
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Clone)]
+pub struct Commander {
+    queue: SyncSender<Command>,
+    bell: Arc<OwnedFd>,
+}
+
+impl Commander {
+    /// False if the loop is too busy to queue it, or has ended.
+    #[must_use]
+    pub fn send(&self, command: Command) -> bool {
+        let queued = self.queue.try_send(command).is_ok();
+        // A full counter is already readable, which is all that this write is for.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        queued
+    }
+}
+
+#[derive(Clone)]
+pub struct Reporter {
+    queue: mpsc::Sender<Report>,
+    pulse: Arc<Pulse>,
+}
+
+impl Reporter {
+    pub fn send(&self, report: Report) {
+        if self.queue.try_send(report).is_err() {
+            self.pulse.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// The guard loop's end.
+pub struct Inside {
+    commands: Receiver<Command>,
+    bell: Arc<OwnedFd>,
+    pub reporter: Reporter,
+    pub status: watch::Sender<Option<Status>>,
+    pub pulse: Arc<Pulse>,
+}
+
+impl Inside {
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    pub fn take_commands(&self) -> Vec<Command> {
+        // Only clears the bell; an empty one answers EAGAIN.
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.commands.try_iter().take(COMMANDS).collect()
+    }
+}
+
+/// Everyone else's end.
+pub struct Outside {
+    pub commander: Commander,
+    pub reports: mpsc::Receiver<Report>,
+    /// Published whenever it changes; `None` until the first read is done.
+    pub status: watch::Receiver<Option<Status>>,
+    pub pulse: Arc<Pulse>,
+}
+
+pub fn link() -> std::io::Result<(Inside, Outside)> {
+    let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+    let pulse = Arc::new(Pulse {
+        started: Instant::now(),
+        beat_millis: AtomicU64::new(0),
+        ready: AtomicBool::new(false),
+        dropped: AtomicU64::new(0),
+    });
+    let (command_queue, commands) = sync_channel(COMMANDS);
+    let (report_queue, reports) = mpsc::channel(REPORTS);
+    let (publish, status) = watch::channel(None);
+    let commander = Commander { queue: command_queue, bell: bell.clone() };
+    let reporter = Reporter { queue: report_queue, pulse: pulse.clone() };
+    let inside = Inside { commands, bell, reporter, status: publish, pulse: pulse.clone() };
+    Ok((inside, Outside { commander, reports, status, pulse }))
+}

@@ -1,0 +1,1 @@
+//! What would stop nfmend from working on this node.

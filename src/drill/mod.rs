@@ -1,0 +1,1 @@
+//! Chaos drills and the throwaway node of `demo`.

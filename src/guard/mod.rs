@@ -1,0 +1,1 @@
+//! Every decision. No I/O and no clock.

@@ -1,0 +1,12 @@
+//! The edge at which nfmend reads, watches and writes the kernel.
+
+pub mod conntrack;
+pub mod ipset;
+pub mod ipvs;
+pub mod netlink;
+pub mod nftables;
+pub mod process;
+pub mod route;
+pub mod store;
+pub mod sysctl;
+pub mod xtables;

@@ -1,0 +1,125 @@
+//! A netlink socket that talks to the kernel alone.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{
+    self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt,
+};
+
+use super::message::{self, Message, Messages, put_message};
+
+/// Dumps come in datagrams of up to 32 KiB; an error may quote a 64 KiB request.
+const LARGEST_DATAGRAM: usize = 128 << 10;
+
+pub struct Socket {
+    fd: OwnedFd,
+    port: u32,
+    sequence: u32,
+    buffer: Vec<u8>,
+}
+
+impl Socket {
+    /// `protocol` is `None` for rtnetlink. `groups` is a bit mask: group N is bit N - 1.
+    pub fn open(protocol: Option<Protocol>, groups: u32) -> io::Result<Self> {
+        let fd = net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            protocol,
+        )?;
+        net::bind(&fd, &SocketAddrNetlink::new(0, groups))?;
+        let port = SocketAddrNetlink::try_from(net::getsockname(&fd)?)?.pid();
+        Ok(Self { fd, port, sequence: 0, buffer: vec![0; LARGEST_DATAGRAM] })
+    }
+
+    pub fn port(&self) -> u32 {
+        self.port
+    }
+
+    /// Lets up to `bytes` queue. In a user namespace the system's limit applies instead.
+    pub fn enlarge_queue(&self, bytes: usize) -> io::Result<()> {
+        sockopt::set_socket_recv_buffer_size_force(&self.fd, bytes)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&self.fd, bytes))?;
+        Ok(())
+    }
+
+    /// Sends one datagram of any size. The kernel has handled it by the time this returns.
+    pub fn send(&self, datagram: &[u8]) -> io::Result<()> {
+        let send =
+            || rustix::io::retry_on_intr(|| net::send(&self.fd, datagram, SendFlags::empty()));
+        if let Err(error) = send() {
+            if error != Errno::MSGSIZE {
+                return Err(error.into());
+            }
+            sockopt::set_socket_send_buffer_size_force(&self.fd, datagram.len())
+                .or_else(|_| sockopt::set_socket_send_buffer_size(&self.fd, datagram.len()))?;
+            send()?;
+        }
+        Ok(())
+    }
+
+    /// The next datagram, or `None` if none is waiting. Lost ones give `ENOBUFS`.
+    pub fn receive(&mut self) -> io::Result<Option<Messages<'_>>> {
+        loop {
+            let flags = RecvFlags::DONTWAIT | RecvFlags::TRUNC;
+            let (length, sender) = match net::recvfrom(&self.fd, &mut self.buffer[..], flags) {
+                Ok((_, length, sender)) => (length, sender),
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(Errno::INTR) => continue,
+                Err(error) => return Err(error.into()),
+            };
+            let sender = sender.and_then(|address| SocketAddrNetlink::try_from(address).ok());
+            if sender.is_some_and(|address| address.pid() == 0) {
+                let datagram = self.buffer.get(..length).ok_or(Errno::NOBUFS)?;
+                return Ok(Some(Messages(datagram)));
+            }
+        }
+    }
+
+    /// Sends one request and passes each reply to `each`. A dump that a change interrupted is read
+    /// to its end and then gives `ErrorKind::Interrupted`.
+    pub fn request(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        fill: impl FnOnce(&mut Vec<u8>),
+        mut each: impl FnMut(Message<'_>),
+    ) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let sequence = self.sequence;
+        let is_dump = flags & message::DUMP == message::DUMP;
+        let mut request = Vec::new();
+        put_message(
+            &mut request,
+            kind,
+            if is_dump { flags } else { flags | message::ACK },
+            sequence,
+            fill,
+        );
+        self.send(&request)?;
+
+        // The kernel queues each part of its answer during our own calls, so there is no waiting.
+        let mut interrupted = false;
+        while let Some(replies) = self.receive()? {
+            for reply in replies.filter(|reply| reply.sequence == sequence) {
+                interrupted |= reply.flags & message::DUMP_INTERRUPTED != 0;
+                match reply.errno() {
+                    None => each(reply),
+                    Some(0) if interrupted => return Err(io::ErrorKind::Interrupted.into()),
+                    Some(0) => return Ok(()),
+                    Some(errno) => return Err(io::Error::from_raw_os_error(errno)),
+                }
+            }
+        }
+        Err(io::Error::other("the kernel's answer ended early"))
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

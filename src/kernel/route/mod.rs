@@ -1,0 +1,1 @@
+//! Routes, ip rules and addresses.

@@ -1,0 +1,63 @@
+//! What the guard loop needs of a back end.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::model::key::Backend;
+use crate::model::lens::Lens;
+use crate::model::object::Ruleset;
+use crate::model::update::{Plan, Refusal, Update};
+
+/// Why the loop is asking for updates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Look {
+    /// The wake-up descriptor is readable, or a plan was just applied or refused.
+    Events,
+    /// The poll interval has passed: make the cheapest sound check.
+    Poll,
+    /// Read everything. The first look is one of these.
+    Full,
+}
+
+/// One part of the kernel that can be read, watched and written.
+pub trait Store: Send {
+    /// Names the watcher in `status`, metrics and the saved state.
+    fn name(&self) -> &'static str;
+
+    fn backends(&self) -> &'static [Backend];
+
+    fn lens(&self) -> &'static dyn Lens;
+
+    /// Readable when there may be something new. `next` must drain it.
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// The time until the next poll, where the store paces itself.
+    fn poll_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    /// The next change to `live`, which is every earlier update applied in order. After an update
+    /// the loop asks again with `Look::Events` until there is none. A failed read is an error,
+    /// never an empty store.
+    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>>;
+
+    /// Applies a plan made from `live`, unless the kernel has moved on. What it changed comes back
+    /// through `next`, written by `Writer::Nfmend`.
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal>;
+
+    /// The kernel's count of commits as of the last update, where it keeps one.
+    fn generation(&self) -> Option<u32> {
+        None
+    }
+
+    /// Says which generation the saved `live` had, before the first look.
+    fn resume_from(&mut self, _generation: u32) {}
+
+    /// Conditions that last and that an operator should know of.
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+}

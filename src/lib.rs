@@ -1,0 +1,19 @@
+//! nfmend restores a Kubernetes node's routing rules when something wipes or edits them.
+//!
+//! The command line is the interface. This library exists for the binary alone.
+
+mod cli;
+mod cluster;
+mod config;
+mod daemon;
+mod doctor;
+mod drill;
+mod guard;
+mod kernel;
+mod model;
+mod report;
+mod rules;
+mod standby;
+mod watch;
+
+pub use cli::main;

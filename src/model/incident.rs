@@ -1,0 +1,82 @@
+//! One drift from start to finish, as logs, the journal and Kubernetes Events tell it.
+
+use serde::{Deserialize, Serialize};
+
+use super::key::{Backend, labelled};
+use super::update::{Process, Source};
+
+/// The most objects and Services that one incident names.
+pub const MOST_NAMED: usize = 20;
+
+labelled! {
+    DriftKind {
+        /// An object lost all its items.
+        Flushed = "flushed",
+        /// An object, or some of its items, is gone.
+        Deleted = "deleted",
+        Added = "added",
+        Replaced = "replaced",
+        Reordered = "reordered",
+        Attribute = "attribute",
+        /// The rules disagree with the Kubernetes API.
+        Stale = "stale",
+        /// Something unguarded may keep traffic from the guarded rules.
+        Obstructed = "obstructed",
+    }
+}
+
+labelled! {
+    Outcome {
+        Repaired = "repaired",
+        /// Seen, and left as it is for the given reason.
+        Reported = "reported",
+        /// The kernel refused the repair.
+        Failed = "failed",
+        /// Someone else, usually the owner, put it right.
+        Resolved = "resolved",
+        Accepted = "accepted",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Incident {
+    /// When the damage happened, in RFC 3339.
+    pub time: String,
+    pub outcome: Outcome,
+    /// Why it was not repaired, or not in full.
+    pub reason: Option<String>,
+    /// The back end with the most damage.
+    pub backend: Backend,
+    pub source: Source,
+    /// One entry per back end, owner and kind.
+    pub drift: Vec<Drift>,
+    /// This ends a drift that an earlier incident reported and counted.
+    pub follow_up: bool,
+    /// The name of the program that did it, or `unknown`.
+    pub writer: String,
+    pub program: Option<Process>,
+    pub parent: Option<Process>,
+    /// The process that talked to the kernel for `program`.
+    pub tool: Option<Process>,
+    pub object_count: usize,
+    pub objects: Vec<String>,
+    pub service_count: usize,
+    pub services: Vec<String>,
+    pub detection_seconds: f64,
+    /// From seeing the damage to handing the repair to the kernel.
+    pub planning_seconds: Option<f64>,
+    /// From the damage to the kernel's acceptance of the repair.
+    pub recovery_seconds: Option<f64>,
+    /// Conntrack entries deleted after the repair.
+    pub flows_released: usize,
+    /// The standby carried the traffic meanwhile.
+    pub standby: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drift {
+    pub backend: Backend,
+    pub owner: String,
+    pub kind: DriftKind,
+    pub objects: usize,
+}

@@ -1,0 +1,190 @@
+//! The names of kernel objects.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// Declares a closed set of values, each with the label that metrics and JSON use.
+/// Saved state stores the position of a variant, so new ones go last.
+macro_rules! labelled {
+    ($(#[$doc:meta])* $name:ident { $($(#[$note:meta])* $variant:ident = $label:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize)]
+        pub enum $name {
+            $($(#[$note])* #[serde(rename = $label)] $variant,)+
+        }
+
+        impl $name {
+            #[allow(dead_code, reason = "not every set is enumerated")]
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub const fn label(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $label,)+
+                }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.label())
+            }
+        }
+    };
+}
+pub(crate) use labelled;
+
+labelled! {
+    /// Where an object lives, as a user thinks of it.
+    Backend {
+        IptablesNft = "iptables-nft",
+        Nftables = "nftables",
+        IptablesLegacy = "iptables-legacy",
+        Ipvs = "ipvs",
+        Ipset = "ipset",
+        Address = "address",
+        Route = "route",
+        Sysctl = "sysctl",
+    }
+}
+
+labelled! {
+    Family {
+        Ipv4 = "ip",
+        Ipv6 = "ip6",
+        /// Both IP versions, or neither.
+        Inet = "inet",
+        Arp = "arp",
+        Bridge = "bridge",
+        Netdev = "netdev",
+    }
+}
+
+labelled! {
+    /// Ordered so that an object refers only to kinds before it, or to chains.
+    Kind {
+        Table = "table",
+        Chain = "chain",
+        /// A named counter, quota, limit or the like.
+        Stateful = "object",
+        Flowtable = "flowtable",
+        /// A set or a map.
+        Set = "set",
+        VirtualServer = "virtual-server",
+        Address = "address",
+        Route = "route",
+        IpRule = "ip-rule",
+        Setting = "setting",
+    }
+}
+
+/// A name as the kernel holds it: any bytes.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Name(Arc<[u8]>);
+
+impl Name {
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl From<&[u8]> for Name {
+    fn from(bytes: &[u8]) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl From<&str> for Name {
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl PartialEq<str> for Name {
+    fn eq(&self, other: &str) -> bool {
+        self.as_bytes() == other.as_bytes()
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&printable(&self.0))
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Outside text with its control characters escaped, so that it cannot forge a log line
+/// or steer a terminal.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for c in String::from_utf8_lossy(bytes).chars() {
+        let steers = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || steers {
+            text.extend(c.escape_default());
+        } else {
+            text.push(c);
+        }
+    }
+    text
+}
+
+/// A table, or a back end's whole name space where it has no tables (`table` is then empty).
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Scope {
+    pub backend: Backend,
+    pub family: Family,
+    pub table: Name,
+}
+
+impl Scope {
+    pub fn new(backend: Backend, family: Family, table: impl Into<Name>) -> Self {
+        Self { backend, family, table: table.into() }
+    }
+
+    pub fn key(&self, kind: Kind, name: impl Into<Name>) -> Key {
+        Key { scope: self.clone(), kind, name: name.into() }
+    }
+
+    /// The key of the table itself.
+    pub fn table_key(&self) -> Key {
+        self.key(Kind::Table, self.table.clone())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub scope: Scope,
+    pub kind: Kind,
+    pub name: Name,
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { scope, kind, name } = self;
+        if *kind == Kind::Table {
+            write!(f, "table {} {name}", scope.family)
+        } else if scope.table.as_bytes().is_empty() {
+            write!(f, "{kind} {name}")
+        } else {
+            write!(f, "{kind} {} {} {name}", scope.family, scope.table)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outside_text_cannot_break_a_line_or_steer_a_terminal() {
+        assert_eq!(printable(b"a\nb\x1b[2J\xff"), "a\\nb\\u{1b}[2J\u{fffd}");
+        assert_eq!(printable("é\u{202e}".as_bytes()), "é\\u{202e}");
+    }
+}

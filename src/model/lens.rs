@@ -1,0 +1,47 @@
+//! How a back end's opaque bytes are understood.
+
+use std::net::SocketAddr;
+
+use super::key::Key;
+use super::object::{Item, Object, Ruleset, Version};
+use super::service::{Frontend, Routes};
+
+/// Pure readings of one store's objects. Bytes that make no sense read as nothing.
+pub trait Lens: Sync {
+    /// The chains and named sets that an item refers to. It runs on the repair path.
+    fn refs(&self, _key: &Key, _item: &Item) -> Vec<Key> {
+        Vec::new()
+    }
+
+    /// An item-less shared table or entry chain to put guarded objects in, modelled on a lost
+    /// one: it accepts by default and is not dormant.
+    fn harmless(&self, _key: &Key, lost: &Object) -> Object {
+        lost.with_items(Vec::new())
+    }
+
+    /// Whether a shared object shuts traffic out by itself: a DROP policy, a dormant table.
+    fn shuts_out(&self, _key: &Key, _object: &Object) -> bool {
+        false
+    }
+
+    /// Where packets really go, followed from the entry chains.
+    fn routes(&self, _rules: &Ruleset) -> Routes {
+        Routes::new()
+    }
+
+    /// The changes that take `stale` endpoints out of `rules` and share their traffic evenly
+    /// among the rest. A frontend with none left leads nowhere.
+    fn without(
+        &self,
+        _rules: &Ruleset,
+        _stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
+    ) -> Vec<(Key, Version)> {
+        Vec::new()
+    }
+
+    /// The object's declaration in its stock tool's syntax, on one printable line.
+    fn show_object(&self, key: &Key, object: &Object) -> String;
+
+    /// An item in its stock tool's syntax, on one printable line.
+    fn show_item(&self, key: &Key, object: &Object, item: &Item) -> String;
+}

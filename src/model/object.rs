@@ -1,0 +1,108 @@
+//! Kernel objects as opaque bytes with fingerprints.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+
+use super::HashMap;
+use super::key::{Key, Kind};
+
+/// One member of an object: a rule, a set element, a real server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Item {
+    /// The kernel's number for this very rule, or 0 where it has none.
+    pub handle: u64,
+    /// Two items with one `id` cannot share a set. For a rule it equals `hash`.
+    pub id: u64,
+    /// The fingerprint of `body`.
+    pub hash: u64,
+    /// What the back end replays, free of handles and counters.
+    pub body: Arc<[u8]>,
+}
+
+impl Item {
+    pub fn rule(handle: u64, body: &[u8]) -> Self {
+        let hash = xxh3_64(body);
+        Self { handle, id: hash, hash, body: body.into() }
+    }
+
+    /// A member that is identified by `key` rather than by its position.
+    pub fn member(key: &[u8], body: &[u8]) -> Self {
+        Self { handle: 0, id: xxh3_64(key), hash: xxh3_64(body), body: body.into() }
+    }
+}
+
+/// A table, chain, set or the like. Versions are immutable and shared.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    /// The kernel's number, which rises in order of creation, or 0 where it has none.
+    pub handle: u64,
+    /// Packets enter here: a built-in or base chain.
+    pub entry: bool,
+    /// The object's own attributes, as the back end replays them.
+    pub attrs: Arc<[u8]>,
+    /// A chain's rules in order; any other kind's members sorted by `id`.
+    pub items: Vec<Item>,
+}
+
+impl Object {
+    pub fn with_items(&self, items: Vec<Item>) -> Self {
+        Self { handle: self.handle, entry: self.entry, attrs: self.attrs.clone(), items }
+    }
+
+    pub fn same_items(&self, other: &Self) -> bool {
+        self.items.iter().map(|item| item.hash).eq(other.items.iter().map(|item| item.hash))
+    }
+
+    /// Equal but for handles.
+    pub fn same_content(&self, other: &Self) -> bool {
+        self.attrs == other.attrs && self.same_items(other)
+    }
+
+    pub fn fingerprint(&self, key: &Key) -> u64 {
+        let mut hasher = Xxh3Default::new();
+        for part in [key.scope.family.label(), key.kind.label()] {
+            hasher.update(part.as_bytes());
+        }
+        for part in [key.scope.table.as_bytes(), key.name.as_bytes(), &self.attrs] {
+            hasher.update(&(part.len() as u64).to_le_bytes());
+            hasher.update(part);
+        }
+        for item in &self.items {
+            hasher.update(&item.hash.to_le_bytes());
+        }
+        hasher.digest()
+    }
+}
+
+impl Kind {
+    /// Whether the order of an object's items has meaning.
+    pub fn is_ordered(self) -> bool {
+        self == Self::Chain
+    }
+}
+
+/// One version of an object; `None` where it does not exist.
+pub type Version = Option<Arc<Object>>;
+
+/// Everything in one kernel store. A clone shares the objects.
+pub type Ruleset = HashMap<Key, Arc<Object>>;
+
+pub fn items_of(version: Option<&Arc<Object>>) -> &[Item] {
+    version.map_or(&[], |object| &object.items)
+}
+
+pub fn put(rules: &mut Ruleset, key: &Key, version: Version) -> Version {
+    match version {
+        Some(object) => rules.insert(key.clone(), object),
+        None => rules.remove(key),
+    }
+}
+
+/// What turns `old` into `new`, a change of handles included.
+pub fn changes(old: &Ruleset, new: &Ruleset) -> Vec<(Key, Version)> {
+    let gone = old.keys().filter(|key| !new.contains_key(key)).map(|key| (key.clone(), None));
+    let changed = new.iter().filter(|(key, object)| old.get(key) != Some(object));
+    gone.chain(changed.map(|(key, object)| (key.clone(), Some(object.clone())))).collect()
+}

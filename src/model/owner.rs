@@ -1,0 +1,189 @@
+//! Owners: programs, the objects that they manage and how they write them.
+
+use ipnet::IpNet;
+
+use super::key::{Backend, Family, Key, Kind};
+use super::update::Process;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Owner {
+    pub name: String,
+    /// Program names or absolute paths. With none, the objects are pinned.
+    pub writers: Vec<String>,
+    /// Other programs whose writes count as the owner's, but not as a sign of its life.
+    pub allies: Vec<String>,
+    /// Where two owners claim an object, the first one has it.
+    pub claims: Vec<Claim>,
+    pub habits: Habits,
+}
+
+/// What is known of how an owner writes. The default assumes nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Habits {
+    pub style: Style,
+    /// It runs all the time, so its absence means that its rules are going stale.
+    pub resident: bool,
+    /// It never goes through a shell, so a shell that it started is someone else.
+    pub direct: bool,
+    /// It puts its jumps first in a shared chain.
+    pub jumps_first: bool,
+    /// Its objects route Services, so the Kubernetes API can speak for them.
+    pub routes_services: bool,
+    /// Chains that every sync refills, their tables in the order of its commits.
+    pub every_sync: Vec<Claim>,
+    /// Chains that only a full sync refills.
+    pub full_sync: Vec<Claim>,
+    /// Objects that such a sync sets whole, even where that shows no event.
+    pub swept: Vec<Claim>,
+    /// Objects that say nothing of any Service, and that it never removes while it runs.
+    pub fixed: Vec<Claim>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Style {
+    #[default]
+    Unknown,
+    /// It flushes and refills a chain in one commit.
+    Rewrites,
+    /// It adds and deletes single rules.
+    Edits,
+}
+
+/// A set of keys. `None` matches anything.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub backends: Vec<Backend>,
+    pub family: Option<Family>,
+    pub table: Option<String>,
+    pub kind: Option<Kind>,
+    pub name: Pattern,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pattern {
+    /// `*` stands for any run of characters, `?` for one.
+    Glob(String),
+    /// Names whose first word is a prefix inside this one.
+    Within(IpNet),
+}
+
+impl Claim {
+    /// Objects of one back end, by name.
+    pub fn named(backend: Backend, glob: &str) -> Self {
+        let name = Pattern::Glob(glob.to_owned());
+        Self { backends: vec![backend], family: None, table: None, kind: None, name }
+    }
+
+    /// iptables chains, on either of its back ends.
+    pub fn chains(glob: &str) -> Self {
+        Self {
+            backends: vec![Backend::IptablesNft, Backend::IptablesLegacy],
+            kind: Some(Kind::Chain),
+            ..Self::named(Backend::IptablesNft, glob)
+        }
+    }
+
+    /// A whole nftables table.
+    pub fn table(family: Option<Family>, name: &str) -> Self {
+        Self { family, ..Self::named(Backend::Nftables, "*").in_table(name) }
+    }
+
+    pub fn in_table(self, table: &str) -> Self {
+        Self { table: Some(table.to_owned()), ..self }
+    }
+
+    pub fn covers(&self, key: &Key) -> bool {
+        self.backends.contains(&key.scope.backend)
+            && self.kind.is_none_or(|kind| kind == key.kind)
+            && self.family.is_none_or(|family| family == key.scope.family)
+            && self.table.as_deref().is_none_or(|table| key.scope.table == *table)
+            && self.name.matches(key.name.as_bytes())
+    }
+}
+
+pub fn covered(claims: &[Claim], key: &Key) -> bool {
+    claims.iter().any(|claim| claim.covers(key))
+}
+
+impl Pattern {
+    fn matches(&self, name: &[u8]) -> bool {
+        match self {
+            Self::Glob(glob) => glob_matches(glob.as_bytes(), name),
+            Self::Within(outer) => str::from_utf8(name)
+                .ok()
+                .and_then(|name| name.split(' ').next()?.parse::<IpNet>().ok())
+                .is_some_and(|inner| outer.contains(&inner)),
+        }
+    }
+}
+
+fn glob_matches(glob: &[u8], name: &[u8]) -> bool {
+    let (mut at_glob, mut at_name, mut last_star) = (0, 0, None);
+    while at_name < name.len() {
+        match (glob.get(at_glob), last_star) {
+            (Some(b'*'), _) if at_glob + 1 == glob.len() => return true,
+            (Some(b'*'), _) => {
+                at_glob += 1;
+                last_star = Some((at_glob, at_name));
+            }
+            (Some(&c), _) if c == b'?' || c == name[at_name] => {
+                (at_glob, at_name) = (at_glob + 1, at_name + 1);
+            }
+            (_, Some((after_star, tried))) => {
+                (at_glob, at_name) = (after_star, tried + 1);
+                last_star = Some((after_star, at_name));
+            }
+            (_, None) => return false,
+        }
+    }
+    glob[at_glob..].iter().all(|&c| c == b'*')
+}
+
+impl Process {
+    /// Whether this is `program`, a name or an absolute path.
+    pub fn is(&self, program: &str) -> bool {
+        const LONGEST_NAME: usize = 15;
+        fn base(path: &str) -> &str {
+            path.rsplit('/').next().unwrap_or(path)
+        }
+        let wanted = base(program).as_bytes();
+        let named = self.name.as_bytes() == &wanted[..wanted.len().min(LONGEST_NAME)];
+        match &self.exe {
+            // A script's executable is its interpreter, and a link's is its target.
+            Some(exe) if program.starts_with('/') => {
+                let mut words = self.cmdline.iter().flat_map(|line| line.split(' ').take(3));
+                exe == program || named && words.any(|word| word == program)
+            }
+            Some(exe) => named || base(exe) == program,
+            None => named,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn globs() {
+        for (glob, name, matches) in [
+            ("KUBE-SEP-*", "KUBE-SEP-ABC", true),
+            ("KUBE-SEP-*", "KUBE-SEP", false),
+            ("*-X-*Z", "A-X-Y-X-ZZ", true),
+            ("CNI-??", "CNI-abc", false),
+            ("*", "", true),
+        ] {
+            assert_eq!(glob_matches(glob.as_bytes(), name.as_bytes()), matches, "{glob} {name}");
+        }
+    }
+
+    #[test]
+    fn a_path_is_stricter_than_a_name() {
+        let exe = Some("/opt/a-very-long-program-name".to_owned());
+        let process = Process { name: "a-very-long-pro".into(), exe, ..Process::default() };
+        assert!(process.is("a-very-long-program-name"));
+        assert!(process.is("/opt/a-very-long-program-name"));
+        assert!(!process.is("/usr/bin/a-very-long-program-name"));
+        assert!(!process.is("a-very"));
+    }
+}

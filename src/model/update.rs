@@ -1,0 +1,91 @@
+//! What passes between a kernel store and the guard: updates in, plans out.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::key::{Key, labelled};
+use super::object::Version;
+
+/// New versions of the objects that changed.
+#[derive(Clone, Debug)]
+pub struct Update {
+    pub changes: Vec<(Key, Version)>,
+    pub writer: Writer,
+    pub span: Span,
+    pub source: Source,
+    /// The last moment at which the change is known not to have happened.
+    pub since: Instant,
+}
+
+/// How many writes an update may hide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    /// One commit, or one short poll interval.
+    One,
+    /// Any number by anyone: events were lost, or nfmend was down.
+    Many,
+}
+
+labelled! {
+    Source {
+        Event = "event",
+        Poll = "poll",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Writer {
+    /// nfmend's own repair.
+    Nfmend,
+    Known(Box<Culprit>),
+    /// With the name of the tool, where the kernel gave one.
+    Unknown(Option<String>),
+}
+
+/// The processes behind one write.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Culprit {
+    /// The process that talked to the kernel, such as `iptables-restore`.
+    pub tool: Process,
+    /// The nearest ancestor that is no tool or wrapper. It may be `tool` itself.
+    pub program: Process,
+    /// The parent of `program`.
+    pub parent: Option<Process>,
+}
+
+/// All text in here is printable and bounded.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    /// The kernel's name for it: at most 15 bytes.
+    pub name: String,
+    /// Its executable and command line, where they could be read before it exited.
+    pub exe: Option<String>,
+    pub cmdline: Option<String>,
+}
+
+/// One transaction. Tables come before their contents, and objects in order of creation.
+pub type Plan = Vec<Edit>;
+
+/// Turns one object from `live` into `want`. In a shared chain, `want` includes other people's
+/// rules; `diff::steps` tells which items to touch.
+#[derive(Clone, Debug)]
+pub struct Edit {
+    pub key: Key,
+    pub live: Version,
+    pub want: Version,
+}
+
+/// Why a plan was not applied.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("someone else wrote first")]
+    Raced,
+    /// The rest of the plan may work without these objects.
+    #[error("{reason}")]
+    Objects { keys: Vec<Key>, reason: String },
+    /// No object is to blame: a held lock, a lack of memory.
+    #[error("{0}")]
+    Whole(String),
+}

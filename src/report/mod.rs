@@ -1,0 +1,1 @@
+//! Metrics, HTTP, logs, the incident journal and systemd.

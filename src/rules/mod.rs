@@ -1,0 +1,1 @@
+//! What rules mean: decoding, rendering and following them. No I/O.

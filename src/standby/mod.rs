@@ -1,0 +1,1 @@
+//! A protected copy of the Service NAT rules.
