@@ -1,5 +1,7 @@
 //! Owners: programs, the objects that they manage and how they write them.
 
+use std::time::Instant;
+
 use ipnet::IpNet;
 
 use super::key::{Backend, Family, Key, Kind};
@@ -47,6 +49,14 @@ pub enum Style {
     Rewrites,
     /// It adds and deletes single rules.
     Edits,
+}
+
+/// Whether one of an owner's writers runs in this network namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    /// `since` is the start of the youngest such process.
+    Running { since: Instant },
+    Gone,
 }
 
 /// A set of keys. `None` matches anything.
