@@ -1,1 +1,207 @@
-//! Who wrote it.
+//! Who is behind a write, and whether an owner is running.
+//!
+//! The kernel names a thread that is usually gone a millisecond later. So its records of forks,
+//! execs and exits are followed all the time, and a question first takes in those that are still
+//! queued. Where they cannot be had, `/proc` answers. Any doubt gives an unknown writer.
+
+mod feed;
+mod image;
+mod keeper;
+mod listeners;
+mod names;
+mod perf;
+mod presence;
+mod procfs;
+mod record;
+mod status;
+mod table;
+
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
+use rustix::time::ClockId;
+
+use self::feed::Feed;
+use self::image::Who;
+use self::listeners::Listeners;
+use self::presence::Roll;
+use self::status::Status;
+use self::table::{Lookup, Table};
+use crate::config::builtin::KUBE_PROXY;
+use crate::model::key::printable;
+use crate::model::owner::{Owner, Presence};
+use crate::model::status::Attribution;
+use crate::model::update::{Culprit, Process, Writer};
+
+const QUEUED_READS: usize = 256;
+/// How long `start` waits for the command lines of what is already running.
+const FIRST_READS: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct Lineage(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    /// The kernel's thread ids mean nothing in this PID namespace.
+    isolated: bool,
+    network: Option<u64>,
+    to_read: SyncSender<Vec<Who>>,
+}
+
+struct State {
+    feed: Feed,
+    table: Table,
+    roll: Roll,
+    listeners: Option<Listeners>,
+}
+
+impl Lineage {
+    /// Watches on behalf of the calling thread's network namespace, until the last clone is gone.
+    pub fn start() -> Self {
+        let initial = procfs::in_initial_pid_namespace();
+        Self::start_with(if initial { Attribution::Perf } else { Attribution::Evidence })
+    }
+
+    fn start_with(best: Attribution) -> Self {
+        let isolated = best == Attribution::Evidence;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).ok();
+        let feed = epoll.as_ref().map_or(Feed::None, |epoll| Feed::open(best, epoll));
+        let epoll = epoll.filter(|_| !matches!(feed, Feed::None));
+        let listeners = isolated.then(Listeners::open).and_then(Result::ok);
+        let state = State { feed, table: Table::new(), roll: Roll::default(), listeners };
+        let (to_read, requests) = sync_channel(QUEUED_READS);
+        let network = procfs::network("thread-self");
+        let shared = Arc::new(Shared { state: Mutex::new(state), isolated, network, to_read });
+
+        // Should a thread fail to start, each question still drains the records itself.
+        let thread = |name: &str| std::thread::Builder::new().name(name.into());
+        let (for_reader, for_keeper) = (Arc::downgrade(&shared), Arc::downgrade(&shared));
+        let _ = thread("cmdlines").spawn(move || keeper::read_details(&for_reader, &requests));
+        shared.list(&procfs::pids());
+        let _ = thread("processes").spawn(move || match epoll {
+            Some(epoll) => keeper::follow_records(&for_keeper, &epoll),
+            None => keeper::follow_listings(&for_keeper),
+        });
+        shared.await_reads();
+        Self(shared)
+    }
+
+    pub fn attribution(&self) -> Attribution {
+        if self.0.isolated { Attribution::Evidence } else { self.0.current().feed.attribution() }
+    }
+
+    /// Who is behind thread `tid` of the initial PID namespace, which had `name` when it wrote.
+    pub fn writer(&self, tid: u32, name: Option<&[u8]>) -> Writer {
+        let name = name.map(printable);
+        if self.0.isolated {
+            return Writer::Unknown(name);
+        }
+        let state = self.0.current();
+        let recorded = match state.feed {
+            Feed::None => Lookup::Unseen,
+            _ => state.table.writer(tid, name.as_deref(), Instant::now()),
+        };
+        let culprit = match recorded {
+            Lookup::Found(culprit) => Some(culprit),
+            Lookup::Unseen => state.trace(tid, name.as_deref()).map(Box::new),
+            Lookup::Doubtful => None,
+        };
+        culprit.map_or(Writer::Unknown(name), Writer::Known)
+    }
+
+    /// The processes that `is_tool` picks among those alive at any time since `since`, less those
+    /// known to be in another network namespace. `None` if any may be missing or unexplained.
+    pub fn culprits_since(
+        &self,
+        since: Instant,
+        is_tool: &dyn Fn(&Process) -> bool,
+    ) -> Option<Vec<Culprit>> {
+        let state = self.0.current();
+        match state.feed {
+            Feed::None => None,
+            _ => state.table.culprits_since(since, self.0.network, is_tool),
+        }
+    }
+
+    pub fn presence(&self, owner: &Owner) -> Presence {
+        let State { table, roll, listeners, .. } = &mut *self.0.current();
+        let is_here = |pid| procfs::network(pid).is_some_and(|n| Some(n) == self.0.network);
+        let seen = roll.call(owner, table, Instant::now(), is_here);
+        let is_proxy = owner.writers.iter().any(|writer| writer == KUBE_PROXY);
+        // Asked even when the process is seen, so that a restart is dated when it happens.
+        match listeners.as_mut().filter(|_| is_proxy).map(Listeners::presence) {
+            Some(heard) if seen == Presence::Gone => heard,
+            _ => seen,
+        }
+    }
+}
+
+impl Shared {
+    /// The state, with every record so far taken in.
+    fn current(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let records = state.feed.drain();
+        if !records.is_empty() {
+            let (now, clock) = (Instant::now(), procfs::since_boot(ClockId::Monotonic));
+            let apply = |record: record::Record| {
+                let age = clock.saturating_sub(Duration::from_nanos(record.time));
+                state.table.apply(record.event, now.checked_sub(age).unwrap_or(now))
+            };
+            self.read_later(records.into_iter().filter_map(apply).collect());
+        }
+        state
+    }
+
+    fn read_later(&self, processes: Vec<Who>) {
+        if !processes.is_empty() {
+            // With the reader stuck, processes go by their names alone.
+            let _ = self.to_read.try_send(processes);
+        }
+    }
+
+    /// Adds running processes to the table, unless records are lost meanwhile.
+    fn list(&self, pids: &[u32]) {
+        let epoch = self.current().table.epoch;
+        let listing = procfs::list(pids);
+        let mut state = self.current();
+        if state.table.epoch == epoch {
+            self.read_later(state.table.fill(listing, Instant::now()));
+        }
+    }
+
+    /// Requests are served in order, so the rest are done when the reader drops a marker.
+    fn await_reads(&self) {
+        let marker = Who::new(0, "");
+        self.read_later(vec![marker.clone()]);
+        let deadline = Instant::now() + FIRST_READS;
+        while Arc::strong_count(&marker.details) > 1 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl State {
+    /// Asks `/proc`, which knows only the living.
+    fn trace(&self, tid: u32, name: Option<&str>) -> Option<Culprit> {
+        let thread =
+            procfs::status(tid).filter(|found| name.is_none_or(|name| name == found.name))?;
+        let who = |status: &Status| {
+            let known = self.table.get(status.pid).map(|entry| &entry.image.who);
+            let known = known.filter(|who| *who.name == *status.name);
+            known.cloned().unwrap_or_else(|| Who::new(status.pid, &status.name))
+        };
+        status::trace(thread.pid, &procfs::status, &who)?.culprit()
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let (mut records, mut table, now) = (Vec::new(), Table::new(), Instant::now());
+    record::decode_perf(data, &mut records);
+    records.extend(record::decode_connector(data));
+    records.into_iter().for_each(|record| drop(table.apply(record.event, now)));
+    let _ = (record::is_consent(data), listeners::inode(data), Status::parse(data));
+    let _ = (status::start_ticks(data), status::details(Some(data), data, None));
+}

@@ -1,0 +1,66 @@
+//! kube-proxy's listening sockets: its sign of life where its process cannot be seen.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::net::netlink;
+
+use crate::kernel::netlink::message::DUMP;
+use crate::kernel::netlink::socket::Socket;
+use crate::model::owner::Presence;
+
+/// Health and metrics.
+const PORTS: [u16; 2] = [10256, 10249];
+const DIAG_BY_FAMILY: u16 = 20;
+const LISTENING: u32 = 1 << 10;
+const LONG_AGO: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Listeners {
+    socket: Socket,
+    inodes: Vec<u32>,
+    since: Instant,
+}
+
+impl Listeners {
+    pub fn open() -> io::Result<Self> {
+        let mut socket = Socket::open(Some(netlink::SOCK_DIAG), 0)?;
+        let (inodes, now) = (inodes(&mut socket)?, Instant::now());
+        Ok(Self { socket, inodes, since: now.checked_sub(LONG_AGO).unwrap_or(now) })
+    }
+
+    pub fn presence(&mut self) -> Presence {
+        // A failed read says nothing new.
+        if let Ok(inodes) = inodes(&mut self.socket) {
+            if !inodes.iter().any(|inode| self.inodes.contains(inode)) {
+                self.since = Instant::now();
+            }
+            self.inodes = inodes;
+        }
+        if self.inodes.is_empty() {
+            Presence::Gone
+        } else {
+            Presence::Running { since: self.since }
+        }
+    }
+}
+
+fn inodes(socket: &mut Socket) -> io::Result<Vec<u32>> {
+    let mut inodes = Vec::new();
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let request = |out: &mut Vec<u8>| {
+            out.extend([family as u8, libc::IPPROTO_TCP as u8, 0, 0]);
+            out.extend(LISTENING.to_ne_bytes());
+            out.extend([0; 48]);
+        };
+        socket
+            .request(DIAG_BY_FAMILY, DUMP, request, |reply| inodes.extend(inode(reply.payload)))?;
+    }
+    Ok(inodes)
+}
+
+/// The inode in an `inet_diag_msg`, if the socket is on one of kube-proxy's ports.
+pub fn inode(message: &[u8]) -> Option<u32> {
+    let port = u16::from_be_bytes(*message.get(4..)?.first_chunk()?);
+    let inode = u32::from_ne_bytes(*message.get(68..)?.first_chunk()?);
+    PORTS.contains(&port).then_some(inode)
+}

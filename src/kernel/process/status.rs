@@ -1,0 +1,122 @@
+//! The text of `/proc/PID`, and how far its word on a parent can be trusted.
+
+use super::image::{Details, Image, Who};
+use super::names::{is_errand, is_go_between, is_shell};
+use crate::model::key::printable;
+
+const LONGEST_TEXT: usize = 512;
+const DEEPEST: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub pid: u32,
+    pub name: String,
+    parent: u32,
+    group: u32,
+    session: u32,
+}
+
+impl Status {
+    /// Reads `/proc/TID/status`. For a thread, `pid` is its process and `name` its own.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let field = |label: &[u8]| text.split(|&b| b == b'\n').find_map(|l| l.strip_prefix(label));
+        let number = |label| str::from_utf8(field(label)?).ok()?.split('\t').next()?.parse().ok();
+        Some(Self {
+            pid: number(b"Tgid:\t")?,
+            name: printable(field(b"Name:\t")?),
+            parent: number(b"PPid:\t")?,
+            group: number(b"NSpgid:\t")?,
+            session: number(b"NSsid:\t")?,
+        })
+    }
+
+    pub fn is_kernels(&self) -> bool {
+        const KTHREADD: u32 = 2;
+        self.session == 0 && (self.pid == KTHREADD || self.parent == KTHREADD)
+    }
+
+    /// An orphan is handed to a reaper, which in a pod is kube-proxy itself. Whatever was started
+    /// from outside that pod is in another session, and a shell's job in another group.
+    fn surely_started_by(&self, parent: &Self) -> bool {
+        self.session == parent.session && (self.group == parent.group || is_shell(&parent.name))
+    }
+}
+
+/// Builds a process's image from its ancestors as they are now.
+pub fn trace(
+    pid: u32,
+    status_of: &dyn Fn(u32) -> Option<Status>,
+    who: &dyn Fn(&Status) -> Who,
+) -> Option<Image> {
+    let mut line = vec![status_of(pid)?];
+    while let Some(child) = line.last()
+        && line.len() < DEEPEST
+        && let Some(parent) = status_of(child.parent)
+    {
+        let parent_matters = is_go_between(&child.name) || is_shell(&child.name);
+        if parent_matters && !child.surely_started_by(&parent) {
+            break;
+        }
+        let past_the_program = !is_go_between(&child.name);
+        line.push(parent);
+        if past_the_program {
+            break;
+        }
+    }
+    line.iter().rev().fold(None, |parent, status| Some(Image::found(who(status), parent.as_ref())))
+}
+
+/// The start of a process in clock ticks since boot, from `/proc/PID/stat`.
+pub fn start_ticks(stat: &[u8]) -> Option<u64> {
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()
+}
+
+pub fn details(exe: Option<&[u8]>, cmdline: &[u8], network: Option<u64>) -> Details {
+    let bounded = |bytes: &[u8]| printable(&bytes[..bytes.len().min(LONGEST_TEXT)]);
+    let arguments: Vec<_> = cmdline.split(|&byte| byte == 0).collect();
+    Details {
+        // A program that was upgraded while it runs is still that program.
+        exe: exe.map(|path| bounded(path.strip_suffix(b" (deleted)").unwrap_or(path))),
+        cmdline: (!cmdline.is_empty()).then(|| bounded(arguments.join(&b' ').trim_ascii_end())),
+        network,
+        errand: is_errand(&arguments),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_orphan_is_not_taken_for_its_reapers_child() {
+        let program = |group, session| {
+            let status_of = |pid| match pid {
+                7 => {
+                    Some(Status { pid, name: "kube-proxy".into(), parent: 0, group: 7, session: 7 })
+                }
+                9 => Some(Status { pid, name: "nft".into(), parent: 7, group, session }),
+                _ => None,
+            };
+            let image = trace(9, &status_of, &|status| Who::new(status.pid, &status.name));
+            image.unwrap().culprit().map(|culprit| culprit.program.pid)
+        };
+        assert_eq!([program(7, 7), program(8, 7), program(8, 8)], [Some(7), None, None]);
+    }
+
+    #[test]
+    fn a_name_cannot_shift_the_fields_of_stat() {
+        let stat = b"5 (a) S 1 (b) S 1 5 5 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 4242 99";
+        assert_eq!(start_ticks(stat), Some(4242));
+    }
+
+    #[test]
+    fn a_command_line_is_printable_and_bounded() {
+        let found = details(Some(b"/bin/a (deleted)"), b"a\0b\nc\0", None);
+        assert_eq!(
+            (found.exe.unwrap(), found.cmdline.unwrap()),
+            ("/bin/a".into(), "a b\\nc".into())
+        );
+        assert_eq!(details(None, &[b'x'; 4000], None).cmdline.unwrap().len(), LONGEST_TEXT);
+    }
+}

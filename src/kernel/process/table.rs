@@ -1,0 +1,312 @@
+//! The processes that live or lately lived, kept from the kernel's records.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::image::{Image, Who};
+use super::record::Event;
+use crate::model::HashMap;
+use crate::model::update::{Culprit, Process};
+
+/// How long, and how many of, the dead are remembered. The guard may be seconds behind.
+const REMEMBERED_FOR: Duration = Duration::from_secs(30);
+const MOST_DEAD: usize = 4096;
+/// Beyond this many processes or threads, new ones are left to `/proc`.
+const MOST_TASKS: usize = 1 << 16;
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub image: Image,
+    /// When it, or the process that it is a copy of, began to run its program.
+    pub started: Instant,
+    pub ended: Option<Instant>,
+    /// Until then, a question about this id may be about its last holder.
+    doubtful_until: Option<Instant>,
+}
+
+struct Thread {
+    pid: u32,
+    ended: Option<Instant>,
+    reused: bool,
+}
+
+pub struct Table {
+    processes: HashMap<u32, Entry>,
+    threads: HashMap<u32, Thread>,
+    dead: VecDeque<(u32, Instant)>,
+    /// Every process that lived after this moment is here. `None` until `/proc` has been listed.
+    complete_since: Option<Instant>,
+    /// Counts the losses of records.
+    pub epoch: u64,
+}
+
+impl Table {
+    pub fn new() -> Self {
+        Self {
+            processes: HashMap::default(),
+            threads: HashMap::default(),
+            dead: VecDeque::new(),
+            complete_since: None,
+            epoch: 0,
+        }
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.complete_since.is_some()
+    }
+
+    pub fn get(&self, pid: u32) -> Option<&Entry> {
+        self.processes.get(&pid)
+    }
+
+    pub fn living(&self) -> impl Iterator<Item = &Entry> {
+        self.processes.values().filter(|entry| entry.ended.is_none())
+    }
+
+    /// Returns the process, if it has begun to run a new program.
+    pub fn apply(&mut self, event: Event, at: Instant) -> Option<Who> {
+        match event {
+            Event::Fork { pid, parent } => {
+                let doubtful_until = self.vacate(pid, at).then(|| at + REMEMBERED_FOR);
+                let (image, started) = match self.processes.get(&parent) {
+                    Some(parent) => (parent.image.fork(pid), parent.started),
+                    None => (Image::default().fork(pid), at),
+                };
+                self.insert(Entry { image, started, ended: None, doubtful_until }, at);
+            }
+            Event::Thread { tid, pid } => {
+                let reused = self.vacate(tid, at);
+                if self.threads.len() < MOST_TASKS {
+                    self.threads.insert(tid, Thread { pid, ended: None, reused });
+                }
+            }
+            // An exec by a second thread, or of a set-uid file, follows a record of an exit.
+            Event::Exec { pid, name } => {
+                let before = self.processes.remove(&pid).unwrap_or_else(|| stranger(pid, at));
+                let image = before.image.exec(&name);
+                let who = image.who.clone();
+                self.insert(Entry { image, started: at, ended: None, ..before }, at);
+                return Some(who);
+            }
+            Event::Rename { pid, name } => {
+                self.processes.get_mut(&pid)?.image.who.name = name.into();
+            }
+            Event::Exit { tid } => self.bury(tid, at),
+            // Any entry may have missed an exec, an exit or the reuse of its id.
+            Event::Lost => *self = Self { epoch: self.epoch + 1, ..Self::new() },
+        }
+        None
+    }
+
+    /// Frees an id for a new task, and says whether it had a holder.
+    fn vacate(&mut self, id: u32, at: Instant) -> bool {
+        let process = self.processes.remove(&id);
+        if let Some(entry) = &process {
+            self.forgot(entry.ended.unwrap_or(at));
+        }
+        self.threads.remove(&id).is_some() || process.is_some()
+    }
+
+    fn insert(&mut self, entry: Entry, at: Instant) {
+        if self.processes.len() < MOST_TASKS {
+            self.processes.insert(entry.image.who.pid, entry);
+        } else {
+            self.forgot(at + REMEMBERED_FOR);
+        }
+    }
+
+    fn forgot(&mut self, alive_until: Instant) {
+        self.complete_since = self.complete_since.map(|since| since.max(alive_until));
+    }
+
+    fn bury(&mut self, id: u32, at: Instant) {
+        if let Some(thread) = self.threads.get_mut(&id) {
+            thread.ended = Some(at);
+        } else if let Some(entry) = self.processes.get_mut(&id) {
+            entry.ended = Some(at);
+        } else if !self.is_complete() {
+            // The listing under way may have seen it alive.
+            self.insert(Entry { ended: Some(at), ..stranger(id, at) }, at);
+        }
+        self.dead.push_back((id, at));
+        self.expire(at);
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        while let Some(&(id, ended)) = self.dead.front()
+            && (self.dead.len() > MOST_DEAD || ended + REMEMBERED_FOR < now)
+        {
+            self.dead.pop_front();
+            if self.threads.get(&id).is_some_and(|thread| thread.ended == Some(ended)) {
+                self.threads.remove(&id);
+            } else if self.processes.get(&id).is_some_and(|entry| entry.ended == Some(ended)) {
+                self.vacate(id, ended);
+            }
+        }
+    }
+
+    /// Adds a listing of `/proc` where the records say nothing, and returns what it added.
+    pub fn fill(&mut self, listing: Vec<(Image, Instant)>, now: Instant) -> Vec<Who> {
+        let mut added = Vec::new();
+        self.complete_since.get_or_insert(now);
+        for (image, started) in listing {
+            let known = self.processes.get(&image.who.pid);
+            if known.is_none_or(|entry| entry.image.is_nameless() && entry.ended.is_none()) {
+                added.push(image.who.clone());
+                self.insert(Entry { image, started, ended: None, doubtful_until: None }, now);
+            }
+        }
+        added
+    }
+
+    /// Drops processes, where no records tell of exits and execs.
+    pub fn retain(&mut self, keep: impl Fn(&Entry) -> bool) {
+        self.processes.retain(|_, entry| keep(entry));
+    }
+
+    /// Who is behind a thread that had `name` when it wrote.
+    pub fn writer(&self, tid: u32, name: Option<&str>, now: Instant) -> Lookup {
+        let thread = self.threads.get(&tid);
+        let Some(entry) = self.processes.get(&thread.map_or(tid, |thread| thread.pid)) else {
+            return Lookup::Unseen;
+        };
+        if thread.is_some_and(|thread| thread.reused)
+            || entry.doubtful_until.is_some_and(|until| now < until)
+        {
+            return Lookup::Doubtful;
+        }
+        let mut image = entry.image.clone();
+        // Threads have names of their own.
+        match name.filter(|_| thread.is_none()) {
+            Some(name) if image.is_nameless() => image.who.name = name.into(),
+            Some(name) if *image.who.name != *name => return Lookup::Doubtful,
+            _ => {}
+        }
+        image.culprit().map_or(Lookup::Unseen, |culprit| Lookup::Found(Box::new(culprit)))
+    }
+
+    /// Leaves out processes that are known to be in another network namespace than `network`.
+    pub fn culprits_since(
+        &self,
+        since: Instant,
+        network: Option<u64>,
+        is_tool: &dyn Fn(&Process) -> bool,
+    ) -> Option<Vec<Culprit>> {
+        self.complete_since.filter(|complete| *complete <= since)?;
+        let mut culprits = Vec::new();
+        for Entry { image, ended, .. } in self.processes.values() {
+            let theirs = image.who.details.get().and_then(|details| details.network);
+            let elsewhere = theirs.zip(network).is_some_and(|(theirs, ours)| theirs != ours);
+            if elsewhere || ended.is_some_and(|ended| ended < since) {
+                continue;
+            }
+            if image.is_nameless() || is_tool(&image.who.process()) {
+                culprits.push(image.culprit()?);
+            }
+        }
+        culprits.sort_by_key(|culprit| culprit.tool.pid);
+        Some(culprits)
+    }
+}
+
+fn stranger(pid: u32, at: Instant) -> Entry {
+    let image = Image::found(Who::new(pid, ""), None);
+    Entry { image, started: at, ended: None, doubtful_until: None }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Lookup {
+    Found(Box<Culprit>),
+    /// The records do not say; `/proc` may.
+    Unseen,
+    /// The id may have changed hands since the write.
+    Doubtful,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PROXY: u32 = 10;
+
+    struct Node(Table, Instant);
+
+    impl Node {
+        fn new() -> Self {
+            let (mut table, now) = (Table::new(), Instant::now());
+            let found = |pid, name| (Image::found(Who::new(pid, name), None), now);
+            table.fill(vec![found(PROXY, "kube-proxy"), found(2, "cron")], now);
+            Self(table, now)
+        }
+
+        fn apply(&mut self, event: Event) {
+            self.0.apply(event, self.1);
+        }
+
+        fn spawn(&mut self, parent: u32, pid: u32, names: &[&str]) {
+            self.apply(Event::Fork { pid, parent });
+            names.iter().for_each(|&name| self.apply(Event::Exec { pid, name: name.into() }));
+        }
+
+        fn program(&self, tid: u32, name: &str) -> Option<String> {
+            match self.0.writer(tid, Some(name), self.1) {
+                Lookup::Found(culprit) => Some(culprit.program.name),
+                _ => None,
+            }
+        }
+    }
+
+    #[test]
+    fn wrappers_and_scripts_are_looked_through_but_a_shell_is_not() {
+        for (names, program) in [
+            (&["nsenter", "env", "nft"][..], "kube-proxy"),
+            (&["iptables", "bash", "nft"], "kube-proxy"),
+            (&["sh", "nft"], "sh"),
+            (&["ip", "sh", "nft"], "sh"),
+        ] {
+            let mut node = Node::new();
+            node.spawn(PROXY, 20, names);
+            node.apply(Event::Exit { tid: 20 });
+            assert_eq!(node.program(20, "nft").as_deref(), Some(program), "{names:?}");
+        }
+    }
+
+    #[test]
+    fn a_parent_that_becomes_kube_proxy_later_is_not_blamed() {
+        let mut node = Node::new();
+        node.spawn(2, 20, &["sh"]);
+        node.spawn(20, 21, &["nft"]);
+        node.apply(Event::Exec { pid: 20, name: "kube-proxy".into() });
+        assert_eq!(node.program(21, "nft").as_deref(), Some("sh"));
+    }
+
+    #[test]
+    fn a_reused_id_another_name_or_lost_records_leave_the_writer_unknown() {
+        let mut node = Node::new();
+        node.spawn(2, 20, &["nft"]);
+        assert_eq!(node.program(20, "iptables"), None);
+        node.apply(Event::Exit { tid: 20 });
+        node.spawn(PROXY, 20, &["nft"]);
+        assert_eq!(node.program(20, "nft"), None);
+
+        node.apply(Event::Lost);
+        node.spawn(PROXY, 21, &["nft"]);
+        assert_eq!(node.program(21, "nft"), None);
+        assert_eq!(node.0.culprits_since(node.1, None, &|_| false), None);
+    }
+
+    #[test]
+    fn the_dead_are_bounded_and_forgetting_them_is_admitted() {
+        let mut node = Node::new();
+        let start = node.1;
+        node.1 += Duration::from_secs(1);
+        for pid in 100..100 + 2 * MOST_DEAD as u32 {
+            node.spawn(2, pid, &["nft"]);
+            node.apply(Event::Exit { tid: pid });
+        }
+        assert_eq!(node.0.processes.len(), MOST_DEAD + 2);
+        assert_eq!(node.0.culprits_since(start, None, &|_| false), None);
+        node.0.expire(node.1 + 2 * REMEMBERED_FOR);
+        assert_eq!(node.0.processes.len(), 2);
+    }
+}
