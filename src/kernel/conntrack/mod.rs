@@ -1,1 +1,88 @@
-//! Conntrack.
+//! Releases flows that began while their rules were missing.
+//!
+//! NAT is decided on a flow's first packet. One that met no rule stays untranslated for as long as
+//! its entry lives, and every retransmission keeps the entry alive.
+
+mod flow;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+
+use rustix::net::netlink;
+
+use self::flow::Flow;
+use super::netlink::message::{DUMP, Message};
+use super::netlink::socket::Socket;
+use crate::model::HashSet;
+use crate::model::key::Family;
+use crate::model::service::{Frontend, Protocol};
+
+const GET: u16 = 0x101;
+const DELETE: u16 = 0x102;
+
+/// Deletes the entries of stuck TCP and UDP flows to `frontends`, and says how many there were.
+pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
+    let wanted =
+        |family| frontends.iter().any(|to| to.family == family && to.protocol != Protocol::Sctp);
+    // Each dump walks the whole hash table, so two families share one.
+    let family = match (wanted(Family::Ipv4), wanted(Family::Ipv6)) {
+        (false, false) => return Ok(0),
+        (true, false) => libc::AF_INET,
+        (false, true) => libc::AF_INET6,
+        (true, true) => libc::AF_UNSPEC,
+    };
+    let node_ports = frontends.iter().any(|frontend| frontend.address.is_none());
+    let own = if node_ports { own_addresses()? } else { HashSet::default() };
+    let is_local = |address: IpAddr| address.is_loopback() || own.contains(&address);
+
+    // Deleting on a second socket, as the dump goes by, keeps nothing in memory.
+    let mut reader = Socket::open(Some(netlink::NETFILTER), 0)?;
+    let mut deleter = Socket::open(Some(netlink::NETFILTER), 0)?;
+    let (mut released, mut failure) = (0, None);
+    let each = |entry: Message<'_>| {
+        let attrs = entry.attrs(flow::HEADER);
+        let stuck =
+            Flow::parse(&attrs).is_some_and(|f| f.is_stuck() && f.is_for(frontends, is_local));
+        let family = entry.payload.first().filter(|_| stuck);
+        let Some(request) = family.and_then(|&family| flow::deletion(family, &attrs)) else {
+            return;
+        };
+        match deleter.request(DELETE, 0, |out| out.extend(request), |_| ()) {
+            Ok(()) => released += 1,
+            // It has expired, or made way for a new flow.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => failure = Some(error),
+        }
+    };
+    reader.request(GET, DUMP, |out| flow::put_dump(out, family as u8), each)?;
+    failure.map_or(Ok(released), Err)
+}
+
+fn own_addresses() -> io::Result<HashSet<IpAddr>> {
+    const GET_ADDRESS: u16 = 22;
+    let mut addresses = HashSet::default();
+    let each = |message: Message<'_>| addresses.extend(own_address(message));
+    match Socket::open(None, 0)?.request(GET_ADDRESS, DUMP, |out| out.extend([0; 8]), each) {
+        // Whatever was listed is the node's own, even if a pod's link came or went meanwhile.
+        Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+        _ => Ok(addresses),
+    }
+}
+
+fn own_address(message: Message<'_>) -> Option<IpAddr> {
+    const ADDRESS: u16 = 1;
+    const LOCAL: u16 = 2;
+    // Where there are both, ADDRESS is the far end of a point-to-point link.
+    let attrs = message.attrs(8);
+    let address = attrs.get(LOCAL).or_else(|| attrs.get(ADDRESS))?;
+    address.array::<4>().map(IpAddr::from).or_else(|| address.array::<16>().map(IpAddr::from))
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let message = Message { kind: 0, flags: 0, sequence: 0, port: 0, payload: data };
+    let attrs = message.attrs(flow::HEADER);
+    let _ = (Flow::parse(&attrs).map(|flow| flow.is_stuck()), flow::deletion(2, &attrs));
+    let _ = own_address(message);
+}
