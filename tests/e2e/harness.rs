@@ -1,0 +1,60 @@
+//! The test bed itself, so that a fault in it is not taken for one in nfmend.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::*;
+
+#[test]
+fn commands_run_in_a_namespace_that_leaves_nothing_behind() {
+    let node = Node::new(Iptables::Legacy);
+    let ours = fs::read_link("/proc/thread-self/ns/net").unwrap();
+    assert_ne!(node.sh("readlink /proc/self/ns/net").trim(), ours.to_str().unwrap());
+    assert!(node.sh("iptables --version").contains("legacy"));
+
+    let parent = "sh -c 'cat /proc/$PPID/comm'";
+    assert_eq!(node.sh_as("flanneld", parent), "flanneld\n");
+    assert_eq!(node.resident("kubelet").sh(parent), "kubelet\n");
+
+    let shell = node.spawn("shell", &["sh", "-c", "sleep 600 & echo $!; wait"]);
+    let grandchild: u32 = wait_for("a pid", || shell.log().trim().parse().ok());
+    let dir = node.dir().to_owned();
+    drop((shell, node));
+    wait_until("the grandchild to end", || !Path::new(&format!("/proc/{grandchild}/cwd")).exists());
+    assert!(!dir.exists());
+}
+
+fn kube_proxy_serves_every_shape(mode: Mode) {
+    let cluster = Cluster::with_shapes(mode);
+    for plan in [V4, V6] {
+        let source = |to| wait_for("an answer", || cluster.client.get(to)).source;
+        assert_eq!(source(plan.node_port(NODE_PORT)), plan.gateway());
+        assert_eq!(source(plan.node_port(30015)), plan.client);
+        assert_eq!(source((plan.external_ip(16), 80).into()), plan.gateway());
+        assert_eq!(cluster.client.get((plan.external_ip(17), 80)), None);
+        wait_for("a UDP answer", || cluster.app.get_udp((plan.cluster_ip(11), 80)));
+        wait_for("a sticky answer", || cluster.app.get((plan.cluster_ip(13), 80)));
+    }
+    cluster.scale_web(&[1]);
+    cluster.wait_for_fresh_rules("an undisturbed node");
+
+    let before = cluster.kube_rules();
+    let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), 1000, 2);
+    cluster.sh(mode.flush());
+    let flushed = std::time::Instant::now();
+    wait_until("failures", || probe.since(flushed).failed() > 10);
+    let traffic = probe.stop();
+    assert_eq!(traffic.pods(), ["pod-1"].into());
+    assert!(!traffic.recovered() && !traffic.outage().is_zero());
+    assert!(before.same_as(&cluster.kube_rules()).is_err());
+}
+
+#[test]
+fn kube_proxy_serves_every_shape_on_iptables() {
+    kube_proxy_serves_every_shape(Mode::IptablesNft);
+}
+
+#[test]
+fn kube_proxy_serves_every_shape_on_nftables() {
+    kube_proxy_serves_every_shape(Mode::Nftables);
+}

@@ -1,0 +1,165 @@
+//! A real etcd and kube-apiserver on a node's loopback.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use super::netns::Netns;
+use super::node::{V4, V6};
+use super::process::{Process, Signal, locate};
+use super::wait::within;
+
+pub const API_PORT: u16 = 6443;
+pub const SERVICES: &str = "/api/v1/namespaces/default/services";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+
+/// Each user's token is its name: nothing outside the namespace can reach the server.
+const USERS: &str = "admin,admin,1,system:masters\nproxier,system:kube-proxy,2\nnobody,nobody,3\n";
+const CERTIFICATE: &str = "[req]\ndistinguished_name=name\nx509_extensions=server\n[name]\n\
+    [server]\nbasicConstraints=CA:FALSE\n\
+    subjectAltName=DNS:localhost,IP:127.0.0.1,IP:192.0.2.1,IP:10.96.0.1\n";
+
+pub struct Api {
+    pub server: Process,
+    pub etcd: Process,
+    client: kube::Client,
+    runtime: Runtime,
+    netns: Netns,
+    last_write: Mutex<SystemTime>,
+}
+
+impl Api {
+    pub fn start(netns: &Netns) -> Self {
+        netns.write("tokens.csv", USERS);
+        netns.write("openssl.cnf", CERTIFICATE);
+        netns.sh("openssl req -x509 -config openssl.cnf -subj /CN=api -nodes -newkey ec \
+                  -pkeyopt ec_paramgen_curve:prime256v1 -keyout api.key -out api.crt");
+        let flags = "--data-dir=etcd --unsafe-no-fsync --heartbeat-interval=20 \
+            --election-timeout=200 --listen-peer-urls=http://127.0.0.1:2380 \
+            --listen-client-urls=http://127.0.0.1:2379 \
+            --advertise-client-urls=http://127.0.0.1:2379";
+        let etcd = launch(netns, "etcd", flags);
+        within(60.0, "etcd", || match netns.http(2379, "/health") {
+            Ok((200, _)) => Ok(()),
+            other => Err(format!("{other:?}")),
+        });
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.expect("a runtime");
+        let client = runtime.block_on(async {
+            let file = Kubeconfig::read_from(kubeconfig(netns, "admin")).expect("a kubeconfig");
+            let options = KubeConfigOptions::default();
+            let config = kube::Config::from_custom_kubeconfig(file, &options).await;
+            let mut config = config.expect("a kubeconfig");
+            config.proxy_url = None;
+            kube::Client::try_from(config).expect("an API client")
+        });
+        let (server, last_write) = (launch_server(netns), Mutex::new(SystemTime::UNIX_EPOCH));
+        let api = Self { server, etcd, client, runtime, netns: netns.clone(), last_write };
+        api.wait_ready();
+        api
+    }
+
+    pub fn stop_server(&mut self) {
+        self.server.stop(Signal::KILL);
+    }
+
+    pub fn start_server(&mut self) {
+        self.server = launch_server(&self.netns);
+        self.wait_ready();
+    }
+
+    fn wait_ready(&self) {
+        within(120.0, "kube-apiserver", || {
+            self.request("GET", "/readyz", &Value::Null)?;
+            self.request("GET", &format!("{SLICES}/kubernetes"), &Value::Null)
+        });
+    }
+
+    /// For `admin`, `proxier` (only `system:node-proxier`) or `nobody` (no rights).
+    pub fn kubeconfig(&self, user: &str) -> PathBuf {
+        kubeconfig(&self.netns, user)
+    }
+
+    /// As the administrator. A PATCH is a merge patch; an answer that is not JSON is a string.
+    pub fn request(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
+        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
+        let request = http::Request::builder().method(method).uri(path);
+        let request = request.header("content-type", format!("application/{kind}"));
+        let bytes = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        let request = request.body(bytes).expect("a request");
+        if method != "GET" {
+            *self.last_write.lock().expect("a lock") = SystemTime::now();
+        }
+        // The runtime has no threads of its own, so every connection is made inside.
+        let text = self.netns.enter(|| self.runtime.block_on(self.client.request_text(request)));
+        let text = text.map_err(|error| format!("{method} {path}: {error}"))?;
+        Ok(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+    }
+
+    #[track_caller]
+    pub fn get(&self, path: &str) -> Value {
+        self.request("GET", path, &Value::Null).unwrap()
+    }
+
+    #[track_caller]
+    pub fn post(&self, path: &str, body: &Value) -> Value {
+        self.request("POST", path, body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn patch(&self, path: &str, body: &Value) -> Value {
+        self.request("PATCH", path, body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn delete(&self, path: &str) {
+        self.request("DELETE", path, &Value::Null).unwrap();
+    }
+
+    pub(super) fn last_write(&self) -> SystemTime {
+        *self.last_write.lock().expect("a lock")
+    }
+}
+
+fn launch(netns: &Netns, program: &str, flags: &str) -> Process {
+    let mut command = netns.command(&[locate(program)]);
+    command.args(flags.split_whitespace());
+    let mut process = netns.spawn_command(program, command);
+    process.lines_on_failure = 2;
+    process
+}
+
+fn launch_server(netns: &Netns) -> Process {
+    let flags = format!(
+        "--etcd-servers=http://127.0.0.1:2379 --advertise-address={} --cert-dir=. \
+         --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
+         --authorization-mode=RBAC --service-account-key-file=api.crt \
+         --service-account-signing-key-file=api.key --service-account-issuer=https://api.invalid \
+         --enable-priority-and-fairness=false --allow-privileged --profiling=false \
+         --service-cluster-ip-range={},{}",
+        V4.node, V4.service_cidr, V6.service_cidr
+    );
+    launch(netns, "kube-apiserver", &flags)
+}
+
+fn kubeconfig(netns: &Netns, user: &str) -> PathBuf {
+    let path = netns.dir().join(format!("{user}.kubeconfig"));
+    let cluster = json!({
+        "server": format!("https://127.0.0.1:{API_PORT}"),
+        "certificate-authority": netns.dir().join("api.crt"),
+    });
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "test",
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": user}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+    });
+    if !path.exists() {
+        std::fs::write(&path, config.to_string()).expect("writing a kubeconfig");
+    }
+    path
+}
