@@ -61,6 +61,10 @@ pub trait Dialect {
         Entry::builtin(key)
     }
 
+    fn is_dormant(&self, _key: &Key, _table: &Object) -> bool {
+        false
+    }
+
     fn elements(&self, _set: &Object) -> Vec<Element> {
         Vec::new()
     }

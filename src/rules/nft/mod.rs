@@ -1,0 +1,145 @@
+//! The lens of nf_tables, for iptables-nft's tables and native ones alike.
+
+mod decode;
+mod rewrite;
+pub mod show;
+pub mod wire;
+
+use std::net::SocketAddr;
+
+use self::wire::{chain, element, set, table};
+use super::dialect::{Dialect, Entry, Hook};
+use super::iptables;
+use super::ir::{Element, Rule};
+use crate::kernel::netlink::attr::Attrs;
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::lens::Lens;
+use crate::model::object::{Item, Object, Ruleset, Version};
+use crate::model::service::{Frontend, Routes};
+
+pub struct NftLens;
+
+impl Lens for NftLens {
+    fn refs(&self, key: &Key, item: &Item) -> Vec<Key> {
+        let to_chain = |name| key.scope.key(Kind::Chain, name);
+        if key.kind == Kind::Set {
+            return wire::target(&Attrs(&item.body), element::DATA)
+                .map(to_chain)
+                .into_iter()
+                .collect();
+        }
+        if key.kind != Kind::Chain {
+            return Vec::new();
+        }
+        let mut refs = Vec::new();
+        for (name, attrs) in wire::expressions(&item.body) {
+            let set = match name {
+                b"immediate" => {
+                    refs.extend(wire::target(&attrs, 2).map(to_chain));
+                    continue;
+                }
+                b"lookup" | b"dynset" => attrs.text(1),
+                b"objref" => attrs.text(4),
+                _ => continue,
+            };
+            let named = set.filter(|set| !wire::is_anonymous(set));
+            refs.extend(named.map(|set| key.scope.key(Kind::Set, set)));
+        }
+        for inline in Attrs(&item.body).filter(|attr| attr.kind == wire::INLINE_ELEMENT) {
+            refs.extend(wire::target(&inline.nested(), element::DATA).map(to_chain));
+        }
+        refs
+    }
+
+    fn harmless(&self, key: &Key, lost: &Object) -> Object {
+        let attrs = match key.kind {
+            Kind::Table => rewrite::replace(&lost.attrs, table::FLAGS, |flags| {
+                (flags.be32().unwrap_or(0) & !table::DORMANT).to_be_bytes().into()
+            }),
+            Kind::Chain => {
+                rewrite::replace(&lost.attrs, chain::POLICY, |_| chain::ACCEPT.to_be_bytes().into())
+            }
+            _ => lost.attrs.to_vec(),
+        };
+        Object { attrs: attrs.into(), ..lost.with_items(Vec::new()) }
+    }
+
+    fn shuts_out(&self, key: &Key, object: &Object) -> bool {
+        let attrs = Attrs(&object.attrs);
+        match key.kind {
+            Kind::Table => attrs.be32(table::FLAGS).unwrap_or(0) & table::DORMANT != 0,
+            Kind::Chain => attrs.be32(chain::POLICY) == Some(chain::DROP),
+            _ => false,
+        }
+    }
+
+    fn routes(&self, rules: &Ruleset) -> Routes {
+        super::routes(self, rules)
+    }
+
+    fn without(
+        &self,
+        rules: &Ruleset,
+        stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
+    ) -> Vec<(Key, Version)> {
+        super::without(self, rules, stale)
+    }
+
+    fn show_object(&self, key: &Key, object: &Object) -> String {
+        match (key.scope.backend, key.kind, self.shuts_out(key, object)) {
+            (Backend::IptablesNft, Kind::Table, false) => format!("*{}", key.name),
+            (Backend::IptablesNft, Kind::Chain, true) => format!(":{} DROP", key.name),
+            (Backend::IptablesNft, Kind::Chain, false) => {
+                format!(":{} {}", key.name, if object.entry { "ACCEPT" } else { "-" })
+            }
+            _ => show::object(key, object),
+        }
+    }
+
+    fn show_item(&self, key: &Key, object: &Object, item: &Item) -> String {
+        match (key.scope.backend, key.kind) {
+            (_, Kind::Set) => show::set_item(object, item),
+            (Backend::IptablesNft, _) => iptables::show_rule(&key.name, &self.rule(key, item)),
+            _ => show::rule(&self.rule(key, item)),
+        }
+    }
+}
+
+impl Dialect for NftLens {
+    fn rule(&self, key: &Key, item: &Item) -> Rule {
+        decode::rule(&key.scope, &item.body)
+    }
+
+    fn with_chance(&self, _key: &Key, item: &Item, chance: Option<u32>) -> Option<Item> {
+        Some(rewrite::with_chance(item, chance))
+    }
+
+    fn entry(&self, _key: &Key, object: &Object) -> Option<Entry> {
+        let attrs = Attrs(&object.attrs);
+        let hook = attrs.inside(chain::HOOK);
+        Some(Entry {
+            hook: *Hook::ALL.get(hook.be32(chain::HOOK_NUMBER)? as usize)?,
+            priority: hook.be32(chain::HOOK_PRIORITY)?.cast_signed(),
+            nat: attrs.text(chain::TYPE) == Some(b"nat"),
+        })
+    }
+
+    fn is_dormant(&self, key: &Key, table: &Object) -> bool {
+        self.shuts_out(key, table)
+    }
+
+    fn elements(&self, object: &Object) -> Vec<Element> {
+        wire::elements(&Attrs(&object.attrs), object.items.iter().map(|item| &*item.body))
+    }
+
+    fn remembers_seconds(&self, object: &Object) -> Option<u32> {
+        let attrs = Attrs(&object.attrs);
+        let seconds = attrs.be64(set::TIMEOUT).unwrap_or(0) / 1000;
+        let is_dynamic = attrs.be32(set::FLAGS)? & set::DYNAMIC != 0;
+        is_dynamic.then(|| seconds.try_into().unwrap_or(u32::MAX))
+    }
+
+    fn with_choices(&self, item: &Item, kept: &[usize]) -> Option<Item> {
+        rewrite::with_choices(item, kept)
+    }
+}

@@ -1,0 +1,352 @@
+//! Rules, elements and declarations in the syntax of `nft list`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::wire::{self, chain, datatype, set, table};
+use crate::kernel::netlink::attr::Attrs;
+use crate::model::key::{Key, Kind, printable};
+use crate::model::object::{Item, Object};
+use crate::rules::dialect::Hook;
+use crate::rules::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Set, Side};
+use crate::rules::ir::{Step, Test, Verdict};
+use crate::rules::sets;
+
+/// A type's number and its length in bytes.
+type Type = (u32, usize);
+
+pub fn rule(rule: &Rule) -> String {
+    let protocol = rule.conditions().find_map(|condition| match condition.test {
+        Test::Protocol(number @ (6 | 17 | 132)) if !condition.negated => Some(number),
+        _ => None,
+    });
+    let header = protocol.map_or_else(|| "th".into(), ir::protocol_name);
+    let mut words: Vec<_> = Vec::new();
+    let mut implied = None;
+    for step in &rule.steps {
+        let text = match step {
+            Step::If(condition) => show_condition(condition, &header),
+            Step::Do(action) => show_action(action, &header),
+            Step::Comment(text) => format!("comment \"{text}\""),
+            Step::Module(name) => format!("xt match \"{name}\""),
+            Step::Remark(text) => text.clone(),
+        };
+        // `tcp dport` says `meta l4proto tcp` as well.
+        if protocol.is_some() && text.starts_with("meta l4proto ") {
+            implied = Some(words.len());
+        } else if ["sport", "dport"].iter().any(|port| text.contains(&format!("{header} {port}")))
+            && let Some(at) = implied.take()
+        {
+            words.remove(at);
+        }
+        words.push(text);
+    }
+    words.join(" ")
+}
+
+fn letter(side: Side) -> char {
+    if side == Side::Source { 's' } else { 'd' }
+}
+
+fn field(field: &Field, header: &str) -> String {
+    match field {
+        Field::Address { side, v6: false } => format!("ip {}addr", letter(*side)),
+        Field::Address { side, v6: true } => format!("ip6 {}addr", letter(*side)),
+        Field::Protocol => "meta l4proto".into(),
+        Field::Port(side) => format!("{header} {}port", letter(*side)),
+        Field::Interface(Side::Source) => "iifname".into(),
+        Field::Interface(Side::Destination) => "oifname".into(),
+        Field::Mark => "meta mark".into(),
+        Field::Random(modulus) => format!("numgen random mod {modulus}"),
+        Field::Unknown(name, _) => format!("[{name}]"),
+    }
+}
+
+fn key(fields: &[Field], header: &str) -> String {
+    fields.iter().map(|part| field(part, header)).collect::<Vec<_>>().join(" . ")
+}
+
+fn one_or_set(values: impl Iterator<Item = String>) -> String {
+    let values: Vec<_> = values.collect();
+    if values.len() == 1 { values.concat() } else { format!("{{ {} }}", values.join(", ")) }
+}
+
+fn net(net: &IpNet) -> String {
+    if net.prefix_len() == net.max_prefix_len() { net.addr().to_string() } else { net.to_string() }
+}
+
+/// `header` names the transport protocol, or is `th`.
+pub fn show_condition(condition: &Condition, header: &str) -> String {
+    let not = if condition.negated { "!= " } else { "" };
+    let (subject, value) = match &condition.test {
+        Test::Address(side, nets) => {
+            let v6 = matches!(nets.first(), Some(IpNet::V6(_)));
+            (Field::Address { side: *side, v6 }, one_or_set(nets.iter().map(net)))
+        }
+        Test::Protocol(number) => (Field::Protocol, ir::protocol_name(*number)),
+        Test::Port(side, ranges) => {
+            let range = |&(low, high): &(u16, u16)| {
+                if low == high { low.to_string() } else { format!("{low}-{high}") }
+            };
+            (Field::Port(*side), one_or_set(ranges.iter().map(range)))
+        }
+        Test::Interface { side, name, prefix } => {
+            (Field::Interface(*side), format!("\"{name}{}\"", if *prefix { "*" } else { "" }))
+        }
+        Test::Mark { value, mask: u32::MAX } => (Field::Mark, format!("{value:#010x}")),
+        Test::Mark { value, mask } => {
+            let operator = if condition.negated { "!=" } else { "==" };
+            return format!("meta mark & {mask:#010x} {operator} {value:#010x}");
+        }
+        Test::AddressType(side, types) => {
+            let types = ir::address_types(*types).to_lowercase();
+            return format!("fib {}addr type {not}{types}", letter(*side));
+        }
+        Test::State(states) => {
+            let mut names = ir::STATES;
+            names.sort_unstable();
+            let is_status = states & (ir::STATE_SNAT | ir::STATE_DNAT) != 0;
+            let subject = if is_status { "status" } else { "state" };
+            let not = if condition.negated { "! " } else { "" };
+            return format!("ct {subject} {not}{}", ir::bit_names(*states, &names).to_lowercase());
+        }
+        Test::Member(lookup) => {
+            return format!("{} {not}{}", key(&lookup.key, header), members(lookup));
+        }
+        Test::Other(text) => return format!("{not}{text}"),
+        _ => return crate::rules::iptables::show_condition(condition, ""),
+    };
+    format!("{} {not}{value}", field(&subject, header))
+}
+
+fn show_action(action: &Action, header: &str) -> String {
+    let flag_names = |flags: u32| {
+        let names = [
+            (ir::NAT_RANDOM as u16, "random"),
+            (ir::NAT_RANDOM_FULLY as u16, "fully-random"),
+            (ir::NAT_PERSISTENT as u16, "persistent"),
+        ];
+        let names = ir::bit_names(flags as u16, &names);
+        if names.is_empty() { names } else { format!(" {names}") }
+    };
+    match action {
+        Action::Verdict(verdict) => show_verdict(verdict),
+        Action::VerdictMap(map) => format!("{} vmap {}", key(&map.key, header), members(map)),
+        Action::Mark { keep, flip } => match (*keep, *flip) {
+            (0, _) => format!("meta mark set {flip:#010x}"),
+            (u32::MAX, _) => format!("meta mark set meta mark ^ {flip:#010x}"),
+            (_, 0) => format!("meta mark set meta mark & {keep:#010x}"),
+            _ if *keep == !flip => format!("meta mark set meta mark | {flip:#010x}"),
+            _ => format!("meta mark set meta mark & {keep:#010x} ^ {flip:#010x}"),
+        },
+        Action::Dnat { address, port: Some(port), flags } => {
+            format!("dnat to {}{}", SocketAddr::new(*address, *port), flag_names(*flags))
+        }
+        Action::Dnat { address, flags, .. } => format!("dnat to {address}{}", flag_names(*flags)),
+        Action::DnatMap(map) => {
+            let v6 = match &map.set {
+                Set::Inline(all) => {
+                    all.iter().any(|e| e.data.as_ref().is_some_and(|d| d.len() > 8))
+                }
+                Set::Named(_) => matches!(map.key.first(), Some(Field::Address { v6: true, .. })),
+            };
+            let family = if v6 { "ip6" } else { "ip" };
+            format!("dnat {family} to {} map {}", key(&map.key, header), members(map))
+        }
+        Action::Masquerade { flags } => format!("masquerade{}", flag_names(*flags)),
+        Action::Reject(answer) if answer.is_empty() => "reject".into(),
+        Action::Reject(answer) => format!("reject with {answer}"),
+        Action::Remember { verb, key: fields, set } => {
+            format!("{verb} @{set} {{ {} }}", key(fields, header))
+        }
+        Action::OtherNat(text) => text.clone(),
+        Action::Unknown(name) => format!("[{name}]"),
+    }
+}
+
+pub fn show_verdict(verdict: &Verdict) -> String {
+    match verdict {
+        Verdict::Accept => "accept".into(),
+        Verdict::Drop => "drop".into(),
+        Verdict::Return => "return".into(),
+        Verdict::Continue => "continue".into(),
+        Verdict::Jump(chain) => format!("jump {chain}"),
+        Verdict::Goto(chain) => format!("goto {chain}"),
+    }
+}
+
+fn members(lookup: &Lookup) -> String {
+    let mut elements: Vec<_> = match &lookup.set {
+        Set::Named(name) => return format!("@{name}"),
+        Set::Inline(elements) => elements.iter().collect(),
+    };
+    if let [Field::Random(_) | Field::Mark] = lookup.key[..] {
+        elements.sort_by_key(|element| sets::number(&element.key));
+    }
+    let type_of = |field: &Field| match field {
+        Field::Address { v6: false, .. } => datatype::IPV4,
+        Field::Address { v6: true, .. } => datatype::IPV6,
+        Field::Protocol => datatype::PROTOCOL,
+        Field::Port(_) => datatype::PORT,
+        Field::Interface(_) => datatype::INTERFACE,
+        Field::Mark => datatype::MARK,
+        Field::Random(_) => datatype::INTEGER,
+        Field::Unknown(..) => 0,
+    };
+    let types: Vec<_> = lookup.key.iter().map(|field| (type_of(field), field.length())).collect();
+    let show = |member: &&Element| {
+        // Inline maps of data are read only where they feed a DNAT.
+        let data: &[Type] = match member.data.as_ref().map_or(0, Vec::len) {
+            4 => &[(datatype::IPV4, 4)],
+            8 => &[(datatype::IPV4, 4), (datatype::PORT, 2)],
+            16 => &[(datatype::IPV6, 16)],
+            _ => &[(datatype::IPV6, 16), (datatype::PORT, 2)],
+        };
+        element(member, &types, data)
+    };
+    format!("{{ {} }}", elements.iter().map(show).collect::<Vec<_>>().join(", "))
+}
+
+fn scalar(kind: u32, bytes: &[u8]) -> String {
+    match (kind, bytes, ir::address(bytes), sets::number(bytes)) {
+        (datatype::IPV4 | datatype::IPV6, _, Some(address), _) => address.to_string(),
+        (datatype::PROTOCOL, &[number], ..) => ir::protocol_name(number),
+        (datatype::PORT, &[high, low], ..) => u16::from_be_bytes([high, low]).to_string(),
+        (datatype::INTEGER, _, _, Some(number)) => number.to_string(),
+        (datatype::MARK, _, _, Some(number)) => format!("{number:#010x}"),
+        (datatype::INTERFACE, ..) => {
+            format!("\"{}\"", printable(bytes.split(|&byte| byte == 0).next().unwrap_or_default()))
+        }
+        _ => format!("0x{}", bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
+    }
+}
+
+fn values(types: &[Type], first: &[u8], last: &[u8]) -> String {
+    let fields = |key| ir::split(types.iter().map(|(_, length)| *length), key);
+    let show = |(&(kind, _), (first, last)): (&Type, (&[u8], &[u8]))| {
+        let is_address = matches!(kind, datatype::IPV4 | datatype::IPV6);
+        match &sets::networks(first, last)[..] {
+            _ if first == last => scalar(kind, first),
+            [only] if is_address => net(only),
+            _ => format!("{}-{}", scalar(kind, first), scalar(kind, last)),
+        }
+    };
+    types.iter().zip(fields(first).zip(fields(last))).map(show).collect::<Vec<_>>().join(" . ")
+}
+
+fn element(element: &Element, key: &[Type], data: &[Type]) -> String {
+    let mut words = vec![match &element.key[..] {
+        [] => "*".into(),
+        first => values(key, first, element.last.as_deref().unwrap_or(first)),
+    }];
+    words.extend(element.comment.iter().map(|text| format!("comment \"{text}\"")));
+    words.extend(element.verdict.iter().map(|verdict| format!(": {}", show_verdict(verdict))));
+    words.extend(element.data.iter().map(|bytes| format!(": {}", values(data, bytes, bytes))));
+    words.join(" ")
+}
+
+fn known_type(number: u32) -> Option<(&'static str, usize)> {
+    Some(match number {
+        datatype::IPV4 => ("ipv4_addr", 4),
+        datatype::IPV6 => ("ipv6_addr", 16),
+        datatype::PROTOCOL => ("inet_proto", 1),
+        datatype::PORT => ("inet_service", 2),
+        datatype::MARK => ("mark", 4),
+        datatype::INTEGER => ("integer", 4),
+        datatype::CLASS => ("classid", 4),
+        datatype::INTERFACE => ("ifname", 16),
+        _ => return None,
+    })
+}
+
+/// The parts of a declared type; one nameless part if any of them is unknown.
+fn types(attrs: &Attrs<'_>, kind: u16, length: u16) -> Vec<Type> {
+    let whole = attrs.be32(kind).unwrap_or(0);
+    let parts = (0..5).rev().map(|at| whole >> (at * datatype::BITS) & 0x3f);
+    let parts = parts.skip_while(|&part| part == 0).map(|part| Some((part, known_type(part)?.1)));
+    let parts = parts.collect::<Option<Vec<_>>>().filter(|parts| !parts.is_empty());
+    parts.unwrap_or_else(|| vec![(0, attrs.be32(length).unwrap_or(0).min(64) as usize)])
+}
+
+pub fn set_item(object: &Object, item: &Item) -> String {
+    let attrs = Attrs(&object.attrs);
+    let key = types(&attrs, set::KEY_TYPE, set::KEY_LENGTH);
+    let data = types(&attrs, set::DATA_TYPE, set::DATA_LENGTH);
+    let mut shown = wire::element(0, &item.body);
+    if wire::ends_interval(&item.body) {
+        return format!("[end of a range, before {}]", element(&shown, &key, &data));
+    }
+    if attrs.be32(set::FLAGS).unwrap_or(0) & set::INTERVAL != 0 && shown.last.is_none() {
+        let all = wire::elements(&attrs, object.items.iter().map(|item| &*item.body));
+        shown.last = all.into_iter().find(|other| other.key == shown.key).and_then(|e| e.last);
+    }
+    element(&shown, &key, &data)
+}
+
+pub fn object(key: &Key, object: &Object) -> String {
+    let attrs = Attrs(&object.attrs);
+    let mut kind = key.kind.label();
+    let (mut parts, comment) = match key.kind {
+        Kind::Table => {
+            let flags = attrs.be32(table::FLAGS).unwrap_or(0) as u16;
+            let flags = ir::bit_names(flags, &[(1, "dormant"), (2, "owner"), (4, "persist")]);
+            let flags = (!flags.is_empty()).then(|| format!("flags {flags}"));
+            (Vec::from_iter(flags), wire::comment(&attrs, table::USERDATA, 0))
+        }
+        Kind::Chain => {
+            (hook(&attrs).unwrap_or_default(), wire::comment(&attrs, chain::USERDATA, 0))
+        }
+        Kind::Set => {
+            kind = if attrs.get(set::DATA_TYPE).is_some() { "map" } else { "set" };
+            (declaration(&attrs), wire::comment(&attrs, set::USERDATA, 7))
+        }
+        _ => (Vec::new(), None),
+    };
+    parts.extend(comment.map(|text| format!("comment \"{text}\"")));
+    let head = match key.kind {
+        Kind::Table => key.to_string(),
+        _ => format!("{kind} {} {} {}", key.scope.family, key.scope.table, key.name),
+    };
+    if parts.is_empty() { head } else { format!("{head} {{ {}; }}", parts.join("; ")) }
+}
+
+fn hook(attrs: &Attrs<'_>) -> Option<Vec<String>> {
+    let hook = attrs.inside(chain::HOOK);
+    let number = hook.be32(chain::HOOK_NUMBER)?;
+    let name = Hook::ALL.get(number as usize).map_or("ingress", |hook| hook.name());
+    let priority = hook.be32(chain::HOOK_PRIORITY)?.cast_signed();
+    let kind = printable(attrs.text(chain::TYPE).unwrap_or(b"filter"));
+    let drops = attrs.be32(chain::POLICY) == Some(chain::DROP);
+    Some(vec![
+        format!("type {kind} hook {name} priority {priority}"),
+        format!("policy {}", if drops { "drop" } else { "accept" }),
+    ])
+}
+
+fn declaration(attrs: &Attrs<'_>) -> Vec<String> {
+    let names = |kind, length| {
+        let name = |(number, _): Type| known_type(number).map_or("[type]", |(name, _)| name);
+        types(attrs, kind, length).into_iter().map(name).collect::<Vec<_>>().join(" . ")
+    };
+    let data = match attrs.be32(set::DATA_TYPE) {
+        None => String::new(),
+        Some(set::VERDICTS) => " : verdict".into(),
+        Some(_) => format!(" : {}", names(set::DATA_TYPE, set::DATA_LENGTH)),
+    };
+    let mut parts = vec![format!("type {}{data}", names(set::KEY_TYPE, set::KEY_LENGTH))];
+    parts.extend(attrs.inside(set::DESCRIPTION).be32(set::SIZE).map(|size| format!("size {size}")));
+    let flags = [
+        (set::CONSTANT as u16, "constant"),
+        (set::DYNAMIC as u16, "dynamic"),
+        (set::INTERVAL as u16, "interval"),
+        (set::TIMES_OUT as u16, "timeout"),
+    ];
+    let flags = ir::bit_names(attrs.be32(set::FLAGS).unwrap_or(0) as u16, &flags);
+    parts.extend((!flags.is_empty()).then(|| format!("flags {flags}")));
+    let timeout = attrs.be64(set::TIMEOUT).map(Duration::from_millis);
+    let timeout = timeout.map(|time| humantime::format_duration(time).to_string().replace(' ', ""));
+    parts.extend(timeout.map(|time| format!("timeout {time}")));
+    parts
+}

@@ -1,0 +1,91 @@
+//! A ruleset seen through its dialect, and the names that say whose a chain is.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::dialect::{Dialect, Entry};
+use super::ir::{Element, Set};
+use crate::model::HashMap;
+use crate::model::key::{Family, Key, Kind, Scope};
+use crate::model::object::Ruleset;
+
+/// Chains nest no deeper in the kernel.
+pub const DEEPEST: usize = 16;
+
+pub struct View<'a> {
+    pub dialect: &'a dyn Dialect,
+    pub rules: &'a Ruleset,
+    /// Named sets are decoded once, since every frontend may look at the same one.
+    sets: RefCell<HashMap<Key, Rc<[Element]>>>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(dialect: &'a dyn Dialect, rules: &'a Ruleset) -> Self {
+        Self { dialect, rules, sets: RefCell::default() }
+    }
+
+    /// The base chains that IP packets pass, in the order in which they do.
+    pub fn entries(&self) -> Vec<(Entry, &'a Key)> {
+        let chains = self.rules.iter().filter(|(_, chain)| chain.entry);
+        let mut entries: Vec<_> =
+            chains.filter_map(|(key, _)| Some((self.entry(key)?, key))).collect();
+        entries.sort_unstable();
+        entries
+    }
+
+    pub fn entry(&self, key: &Key) -> Option<Entry> {
+        let chain = self.rules.get(key).filter(|chain| chain.entry && key.kind == Kind::Chain)?;
+        let table = key.scope.table_key();
+        let sleeps = self.rules.get(&table).is_some_and(|it| self.dialect.is_dormant(&table, it));
+        let is_ip = matches!(key.scope.family, Family::Ipv4 | Family::Ipv6);
+        self.dialect.entry(key, chain).filter(|_| is_ip && !sleeps)
+    }
+
+    /// Sorted by key. A set that is missing has none.
+    pub fn elements(&self, scope: &Scope, set: &Set) -> Rc<[Element]> {
+        let key = match set {
+            Set::Inline(elements) => return elements[..].into(),
+            Set::Named(name) => scope.key(Kind::Set, name.clone()),
+        };
+        let decode = |key: &Key| {
+            self.rules.get(key).map(|set| self.dialect.elements(set)).unwrap_or_default().into()
+        };
+        self.sets.borrow_mut().entry(key).or_insert_with_key(decode).clone()
+    }
+}
+
+pub fn is_kube_proxys(key: &Key) -> bool {
+    let name = key.name.as_bytes();
+    // kube-router and the hostPort manager of old kubelets use the same prefix.
+    let others: [&[u8]; 5] =
+        [b"KUBE-ROUTER-", b"KUBE-POD-", b"KUBE-NWPLCY-", b"KUBE-HOSTP", b"KUBE-HP-"];
+    key.scope.table == *"kube-proxy"
+        || name.starts_with(b"KUBE-") && !others.iter().any(|prefix| name.starts_with(prefix))
+}
+
+pub fn is_portmaps(key: &Key) -> bool {
+    let name = key.name.as_bytes();
+    key.scope.table == *"cni_hostport"
+        || name.starts_with(b"CNI-HOSTPORT-")
+        || name.starts_with(b"CNI-DN-")
+}
+
+/// The `namespace/name` in a comment such as `default/web:http cluster IP`, or in a chain name
+/// such as `service-X546UWPH-default/web/tcp/http`.
+pub fn service_named(comment: Option<&str>, chain: Option<&[u8]>) -> Option<String> {
+    let is_label = |text: &str| {
+        let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        !text.is_empty() && text.bytes().all(is_allowed)
+    };
+    let named = |text: &str| {
+        let (namespace, rest) = text.split_once('/')?;
+        let name = rest.split([':', '/']).next()?;
+        (is_label(namespace) && is_label(name)).then(|| format!("{namespace}/{name}"))
+    };
+    let in_chain = || {
+        let text = str::from_utf8(chain?).ok()?.splitn(3, '-').nth(2)?;
+        // kube-proxy cuts long names short, and a cut one may be another Service's.
+        named(text).filter(|_| text.matches('/').count() > 1)
+    };
+    comment.and_then(|text| text.split(' ').find_map(named)).or_else(in_chain)
+}

@@ -1,0 +1,137 @@
+//! Takes endpoints out of the rules as kube-proxy would.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::dialect::Dialect;
+use super::doors::{Door, doors};
+use super::ir::{Action, Element, Field, Rule, Set, Test};
+use super::routes::{Leads, Reach};
+use super::view::View;
+use super::{sets, xt};
+use crate::model::key::{Key, Kind};
+use crate::model::object::{Item, Ruleset, Version};
+use crate::model::service::Frontend;
+
+/// See `Lens::without`. Frontends share chains, so an endpoint leaves a chain only if it is stale
+/// for all that use it. A frontend whose endpoints are all stale loses its own rule or element.
+pub fn without(
+    dialect: &dyn Dialect,
+    rules: &Ruleset,
+    stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
+) -> Vec<(Key, Version)> {
+    let view = View::new(dialect, rules);
+    let mut reach = Reach::new(&view);
+    let mut shut: BTreeMap<Key, BTreeSet<usize>> = BTreeMap::new();
+    let mut users: BTreeMap<Key, Vec<Frontend>> = BTreeMap::new();
+    let mut suspects = BTreeSet::new();
+    for (frontend, mut doors) in doors(&view).of {
+        doors.retain(|door| !door.is_host_port());
+        let behind = reach.behind(&doors, frontend.port);
+        let gone = behind.endpoints.iter().filter(|endpoint| stale(&frontend, endpoint)).count();
+        if gone > 0 && gone == behind.endpoints.len() {
+            let translates = |door: &&Door| door.way.entry.is_some_and(|entry| entry.nat);
+            for door in doors.iter().filter(translates) {
+                let own_rule = || (door.way.chain.clone(), door.rule);
+                let (key, index) = door.element.clone().unwrap_or_else(own_rule);
+                shut.entry(key).or_default().insert(index);
+            }
+            continue;
+        }
+        for key in behind.objects.into_iter().filter(|key| key.kind == Kind::Chain) {
+            if gone > 0 {
+                suspects.insert(key.clone());
+            }
+            users.entry(key).or_default().push(frontend);
+        }
+    }
+
+    let mut changes = Vec::new();
+    for (key, indices) in &shut {
+        let Some(object) = rules.get(key) else { continue };
+        let kept = object.items.iter().enumerate().filter(|(index, _)| !indices.contains(index));
+        let items = kept.map(|(_, item)| item.clone()).collect();
+        changes.push((key.clone(), Some(Arc::new(object.with_items(items)))));
+    }
+    for key in suspects.iter().filter(|key| !shut.contains_key(key)) {
+        let (Some(chain), Some(users)) = (rules.get(key), users.get(key)) else { continue };
+        let mut is_stale = |leads| {
+            let endpoints = reach.all(leads, users[0].port).endpoints;
+            let unwanted = |endpoint| users.iter().all(|frontend| stale(frontend, endpoint));
+            !endpoints.is_empty() && endpoints.iter().all(unwanted)
+        };
+        if let Some(items) = thin(&view, key, &chain.items, &mut is_stale) {
+            changes.push((key.clone(), Some(Arc::new(chain.with_items(items)))));
+        }
+    }
+    changes
+}
+
+/// A chain's rules less those that lead only to stale endpoints; `None` if that is no change.
+fn thin(
+    view: &View<'_>,
+    key: &Key,
+    items: &[Item],
+    is_stale: &mut dyn FnMut(Leads) -> bool,
+) -> Option<Vec<Item>> {
+    let mut kept = Vec::new();
+    // Places in `kept` of the rules that share the traffic by chance, the last one included.
+    let mut sharers = Vec::new();
+    let mut changed = false;
+    for item in items {
+        let rule = view.dialect.rule(key, item);
+        let mut leads = Leads::default();
+        leads.add(view, &key.scope, &rule.steps);
+        let translates_itself = !leads.endpoints.is_empty();
+        if let Some(mut choices) = choices(&rule) {
+            let count = choices.len();
+            choices.retain(|element| {
+                let mut leads = Leads::default();
+                leads.verdict(&key.scope, element.verdict.as_ref());
+                leads.endpoints.extend(sets::endpoint(element, 0));
+                !is_stale(leads)
+            });
+            let indices: Vec<_> = choices.iter().map(|element| element.index).collect();
+            changed |= indices.len() < count;
+            if indices.len() == count {
+                kept.push(item.clone());
+            } else if !indices.is_empty() {
+                kept.push(view.dialect.with_choices(item, &indices)?);
+            }
+        } else if !translates_itself && is_stale(leads) {
+            // An endpoint's own chain stays whole: it is orphaned, not emptied.
+            changed = true;
+        } else {
+            let by_chance = rule.conditions().any(|it| matches!(it.test, Test::Chance(_)));
+            let takes_the_rest = !sharers.is_empty() && rule.conditions().next().is_none();
+            sharers.extend((by_chance || takes_the_rest).then_some(kept.len()));
+            kept.push(item.clone());
+        }
+    }
+    if !changed {
+        return None;
+    }
+    for (nth, &place) in sharers.iter().enumerate() {
+        let left = sharers.len() - nth;
+        let item =
+            view.dialect.with_chance(key, &kept[place], (left > 1).then(|| xt::one_in(left)))?;
+        if item.hash != kept[place].hash {
+            kept[place] = item;
+        }
+    }
+    Some(kept)
+}
+
+/// The elements, by number, of a map that a rule picks from at random.
+fn choices(rule: &Rule) -> Option<Vec<&Element>> {
+    rule.actions().find_map(|action| {
+        let (Action::VerdictMap(map) | Action::DnatMap(map)) = action else { return None };
+        let ([Field::Random(_)], Set::Inline(elements)) = (&map.key[..], &map.set) else {
+            return None;
+        };
+        let mut elements: Vec<_> = elements.iter().collect();
+        elements.sort_by_key(|element| sets::number(&element.key));
+        Some(elements)
+    })
+}
