@@ -5,8 +5,11 @@ pub mod ipset;
 pub mod ipvs;
 pub mod netlink;
 pub mod nftables;
+pub mod polled;
 pub mod process;
 pub mod route;
 pub mod store;
 pub mod sysctl;
 pub mod xtables;
+#[cfg(test)]
+pub mod testbed;

@@ -4,9 +4,11 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use crate::config::Settings;
 use crate::model::key::Backend;
 use crate::model::lens::Lens;
 use crate::model::object::Ruleset;
+use crate::model::owner::Owner;
 use crate::model::update::{Plan, Refusal, Update};
 
 /// Why the loop is asking for updates.
@@ -29,6 +31,9 @@ pub trait Store: Send {
 
     fn lens(&self) -> &'static dyn Lens;
 
+    /// Called before the first look, and before the full look that follows a reload.
+    fn configure(&mut self, _settings: &Settings, _owners: &[Owner]) {}
+
     /// Readable when there may be something new. `next` must drain it.
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         None
@@ -41,7 +46,7 @@ pub trait Store: Send {
 
     /// The next change to `live`, which is every earlier update applied in order. After an update
     /// the loop asks again with `Look::Events` until there is none. A failed read is an error,
-    /// never an empty store.
+    /// never an empty store. An update without changes has refused objects tried again.
     fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>>;
 
     /// Applies a plan made from `live`, unless the kernel has moved on. What it changed comes back
@@ -55,6 +60,11 @@ pub trait Store: Send {
 
     /// Says which generation the saved `live` had, before the first look.
     fn resume_from(&mut self, _generation: u32) {}
+
+    /// How often it lost events and read everything again.
+    fn rereads(&self) -> u64 {
+        0
+    }
 
     /// Conditions that last and that an operator should know of.
     fn warnings(&self) -> Vec<String> {

@@ -55,7 +55,9 @@ pub enum Style {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
     /// `since` is the start of the youngest such process.
-    Running { since: Instant },
+    Running {
+        since: Instant,
+    },
     Gone,
 }
 

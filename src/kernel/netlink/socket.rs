@@ -19,6 +19,7 @@ pub struct Socket {
     port: u32,
     sequence: u32,
     buffer: Vec<u8>,
+    disposable: bool,
 }
 
 impl Socket {
@@ -32,7 +33,12 @@ impl Socket {
         )?;
         net::bind(&fd, &SocketAddrNetlink::new(0, groups))?;
         let port = SocketAddrNetlink::try_from(net::getsockname(&fd)?)?.pid();
-        Ok(Self { fd, port, sequence: 0, buffer: vec![0; LARGEST_DATAGRAM] })
+        Ok(Self { fd, port, sequence: 0, buffer: vec![0; LARGEST_DATAGRAM], disposable: false })
+    }
+
+    /// Gives up an interrupted dump at once, after which the socket is of no more use.
+    pub fn disposable(self) -> Self {
+        Self { disposable: true, ..self }
     }
 
     pub fn port(&self) -> u32 {
@@ -102,11 +108,14 @@ impl Socket {
         self.send(&request)?;
 
         // The kernel queues each part of its answer during our own calls, so there is no waiting.
-        let mut interrupted = false;
+        let (mut interrupted, disposable) = (false, self.disposable);
         while let Some(replies) = self.receive()? {
             for reply in replies.filter(|reply| reply.sequence == sequence) {
                 interrupted |= reply.flags & message::DUMP_INTERRUPTED != 0;
                 match reply.errno() {
+                    None if interrupted && disposable => {
+                        return Err(io::ErrorKind::Interrupted.into());
+                    }
                     None => each(reply),
                     Some(0) if interrupted => return Err(io::ErrorKind::Interrupted.into()),
                     Some(0) => return Ok(()),

@@ -1,0 +1,295 @@
+//! Folds the messages of one commit, or of one dump, into new versions of objects.
+
+use std::sync::Arc;
+
+use super::codec;
+use super::wire::{self, element, msg, rule, set};
+use crate::kernel::netlink::attr::Attrs;
+use crate::kernel::netlink::message::{self, Message};
+use crate::model::key::{Family, Key, Kind, Name, Scope};
+use crate::model::object::{Item, Object, Ruleset, Version};
+use crate::model::{HashMap, HashSet};
+
+#[derive(Default)]
+pub struct Draft {
+    objects: HashMap<Key, Pending>,
+    anonymous: HashMap<Key, Object>,
+    /// The last table and chain named, and whether it is of interest: messages come in runs.
+    last_scope: Option<(Scope, bool)>,
+    last_name: Name,
+    scratch: Vec<u8>,
+    /// The messages are a dump, so they come in the kernel's order.
+    in_order: bool,
+    /// Something happened that the messages do not tell in full.
+    pub incomplete: bool,
+    /// Chains that came under a name that `live` lacks, with their handles.
+    pub named: Vec<(Key, u64)>,
+}
+
+#[derive(Default)]
+struct Pending {
+    object: Option<Object>,
+    /// Deletions wait here, so that flushing a long chain is not quadratic.
+    dropped_rules: HashSet<u64>,
+    elements: HashMap<u64, Option<Item>>,
+    /// The highest handle among the rules that were there before.
+    newest_old_rule: u64,
+    unsure_of_order: bool,
+}
+
+impl Pending {
+    fn settle(&mut self) {
+        let Some(object) = &mut self.object else { return };
+        if !self.dropped_rules.is_empty() {
+            object.items.retain(|item| !self.dropped_rules.contains(&item.handle));
+            self.dropped_rules.clear();
+        }
+        if !self.elements.is_empty() {
+            object.items.retain(|item| !self.elements.contains_key(&item.id));
+            object.items.extend(self.elements.drain().filter_map(|(_, item)| item));
+            object.items.sort_by_key(|item| item.id);
+        }
+    }
+
+    /// Events tell a new rule's place only in part, and before Linux 5.16 not at all.
+    fn add_rule(&mut self, item: Item, after: Option<u64>, appended: bool) {
+        self.settle();
+        let Some(Object { items, .. }) = &mut self.object else { return };
+        let replaces = item.handle <= self.newest_old_rule;
+        let Some(last) = items.last() else { return items.push(item) };
+        if appended && !replaces && after.is_none_or(|after| after == last.handle) {
+            return items.push(item);
+        }
+        self.unsure_of_order = true;
+        let place_of = |handle| items.iter().position(|item| item.handle == handle);
+        let guess = match after.and_then(place_of) {
+            Some(previous) => previous + 1,
+            None if items[0].handle > self.newest_old_rule => items.len(),
+            None => 0,
+        };
+        items.insert(guess, item);
+    }
+}
+
+impl Draft {
+    pub fn for_dump() -> Self {
+        Self { in_order: true, ..Self::default() }
+    }
+
+    /// Takes one message. In a dump, `live` only lends the bodies of unchanged rules.
+    pub fn take(&mut self, message: &Message<'_>, live: &Ruleset, wanted: &dyn Fn(&Scope) -> bool) {
+        let (Some(operation), Some((family, table, attrs))) =
+            (wire::operation(message), wire::subject(message))
+        else {
+            return;
+        };
+        let Some(scope) = self.scope(family, table, wanted) else { return };
+        let understood = match operation {
+            msg::NEW_TABLE => self.declare(scope, Kind::Table, &attrs, live),
+            msg::NEW_CHAIN => self.declare(scope, Kind::Chain, &attrs, live),
+            msg::NEW_SET => self.declare(scope, Kind::Set, &attrs, live),
+            msg::NEW_OBJECT => self.declare(scope, Kind::Stateful, &attrs, live),
+            msg::NEW_FLOWTABLE => self.declare(scope, Kind::Flowtable, &attrs, live),
+            msg::DEL_TABLE => self.delete(scope, Kind::Table, &attrs, live),
+            msg::DEL_CHAIN => self.delete(scope, Kind::Chain, &attrs, live),
+            msg::DEL_SET => self.delete(scope, Kind::Set, &attrs, live),
+            msg::DEL_OBJECT => self.delete(scope, Kind::Stateful, &attrs, live),
+            msg::DEL_FLOWTABLE => self.delete(scope, Kind::Flowtable, &attrs, live),
+            msg::NEW_RULE => self.add_rule(scope, &attrs, message.flags, live),
+            msg::DEL_RULE => self.drop_rule(scope, &attrs, live),
+            msg::NEW_ELEMENTS => self.elements(scope, &attrs, true, live),
+            msg::DEL_ELEMENTS => self.elements(scope, &attrs, false, live),
+            _ => None,
+        };
+        self.incomplete |= understood.is_none();
+    }
+
+    fn scope(
+        &mut self,
+        family: Family,
+        table: &[u8],
+        wanted: &dyn Fn(&Scope) -> bool,
+    ) -> Option<Scope> {
+        let same =
+            |(scope, _): &(Scope, bool)| scope.family == family && scope.table.as_bytes() == table;
+        let (scope, is_wanted) = self.last_scope.take().filter(same).unwrap_or_else(|| {
+            let scope = wire::scope(family, table);
+            let is_wanted = wanted(&scope);
+            (scope, is_wanted)
+        });
+        self.last_scope = Some((scope.clone(), is_wanted));
+        is_wanted.then_some(scope)
+    }
+
+    fn key(&mut self, scope: Scope, kind: Kind, name: &[u8]) -> Key {
+        if self.last_name.as_bytes() != name {
+            self.last_name = name.into();
+        }
+        Key { scope, kind, name: self.last_name.clone() }
+    }
+
+    fn pending(&mut self, key: Key, live: &Ruleset) -> &mut Pending {
+        let in_order = self.in_order;
+        self.objects.entry(key).or_insert_with_key(|key| {
+            let object = live.get(key).filter(|_| !in_order).map(|object| Object::clone(object));
+            let handles = object.iter().flat_map(|object| &object.items).map(|item| item.handle);
+            Pending { newest_old_rule: handles.max().unwrap_or(0), object, ..Pending::default() }
+        })
+    }
+
+    /// Events about hooks on devices carry only the devices that changed.
+    fn is_partial(&self, scope: &Scope, kind: Kind) -> bool {
+        !self.in_order && (kind == Kind::Flowtable || scope.family == Family::Netdev)
+    }
+
+    fn declare(
+        &mut self,
+        scope: Scope,
+        kind: Kind,
+        attrs: &Attrs<'_>,
+        live: &Ruleset,
+    ) -> Option<()> {
+        self.incomplete |= self.is_partial(&scope, kind);
+        let key = Key { scope, kind, name: codec::key_name(kind, attrs)? };
+        let mut declared = codec::object(kind, attrs);
+        if kind == Kind::Set && codec::set_flags(&declared) & set::FLAG_ANONYMOUS != 0 {
+            self.anonymous.insert(key, declared);
+            return Some(());
+        }
+        let handle = declared.handle;
+        let pending = self.pending(key.clone(), live);
+        let earlier = pending.object.take();
+        let is_new = earlier.is_none();
+        declared.items = earlier.map(|object| object.items).unwrap_or_default();
+        pending.object = Some(declared);
+        if is_new && kind == Kind::Chain && !self.in_order {
+            self.named.push((key, handle));
+        }
+        Some(())
+    }
+
+    fn delete(
+        &mut self,
+        scope: Scope,
+        kind: Kind,
+        attrs: &Attrs<'_>,
+        live: &Ruleset,
+    ) -> Option<()> {
+        self.incomplete |= self.is_partial(&scope, kind);
+        let key = Key { scope, kind, name: codec::key_name(kind, attrs)? };
+        if kind == Kind::Table {
+            // Whatever was in it goes too, with or without an event of its own.
+            let inside = |other: &&Key| other.scope == key.scope;
+            let contents: Vec<_> =
+                live.keys().chain(self.objects.keys()).filter(inside).cloned().collect();
+            self.objects.extend(contents.into_iter().map(|key| (key, Pending::default())));
+        } else if live.contains_key(&key) || self.objects.contains_key(&key) {
+            self.objects.insert(key, Pending::default());
+        }
+        Some(())
+    }
+
+    fn add_rule(
+        &mut self,
+        scope: Scope,
+        attrs: &Attrs<'_>,
+        flags: u16,
+        live: &Ruleset,
+    ) -> Option<()> {
+        let key = self.key(scope, Kind::Chain, attrs.text(rule::CHAIN)?);
+        self.scratch.clear();
+        codec::put_rule(&mut self.scratch, attrs, |name| {
+            self.anonymous.remove(&key.scope.key(Kind::Set, name))
+        });
+        let mut item = Item::rule(attrs.be64(rule::HANDLE)?, &self.scratch);
+
+        let (in_order, earlier) = (self.in_order, live.get(&key));
+        let pending = self.pending(key, live);
+        let items = &mut pending.object.as_mut()?.items;
+        if in_order {
+            let twin = earlier.and_then(|chain| chain.items.get(items.len()));
+            if let Some(twin) = twin.filter(|twin| twin.hash == item.hash) {
+                item.body = twin.body.clone();
+            }
+            items.push(item);
+        } else {
+            pending.add_rule(item, attrs.be64(rule::POSITION), flags & message::APPEND != 0);
+        }
+        Some(())
+    }
+
+    fn drop_rule(&mut self, scope: Scope, attrs: &Attrs<'_>, live: &Ruleset) -> Option<()> {
+        let key = self.key(scope, Kind::Chain, attrs.text(rule::CHAIN)?);
+        let pending = self.pending(key, live);
+        pending.object.as_ref()?;
+        pending.dropped_rules.insert(attrs.be64(rule::HANDLE)?);
+        Some(())
+    }
+
+    fn elements(
+        &mut self,
+        scope: Scope,
+        attrs: &Attrs<'_>,
+        added: bool,
+        live: &Ruleset,
+    ) -> Option<()> {
+        let key = self.key(scope, Kind::Set, attrs.text(element::LIST_SET)?);
+        let items = attrs.inside(element::LIST).map(|entry| codec::element(&entry.nested()));
+        if let Some(set) = self.anonymous.get_mut(&key) {
+            set.items.extend(items.filter(|_| added));
+            return Some(());
+        }
+        let pending = self.pending(key, live);
+        if !codec::is_volatile(pending.object.as_ref()?) {
+            pending.elements.extend(items.map(|item| (item.id, added.then_some(item))));
+        }
+        Some(())
+    }
+
+    /// The sets whose elements a dump must fetch.
+    pub fn sets(&self) -> Vec<Key> {
+        let named =
+            self.objects.iter().filter_map(|(key, pending)| Some((key, pending.object.as_ref()?)));
+        let sets = named.chain(&self.anonymous).filter(|(key, _)| key.kind == Kind::Set);
+        sets.filter(|(_, set)| !codec::is_volatile(set)).map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn tables(&self) -> Vec<Scope> {
+        let tables = self.objects.keys().filter(|key| key.kind == Kind::Table);
+        tables.map(|key| key.scope.clone()).collect()
+    }
+
+    /// The chains whose order was guessed.
+    pub fn unsure_of_order(&self) -> Vec<Key> {
+        let unsure = self.objects.iter().filter(|(_, pending)| pending.unsure_of_order);
+        unsure.map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Corrects a guess with the ranks that the rules have now. Rules never move, so a later
+    /// read is as good; one that is gone by then keeps its guessed place.
+    pub fn reorder(&mut self, key: &Key, ranks: &HashMap<u64, usize>) {
+        let Some(pending) = self.objects.get_mut(key) else { return };
+        pending.settle();
+        let Some(Object { items, .. }) = &mut pending.object else { return };
+        let is_ranked = |item: &Item| ranks.contains_key(&item.handle);
+        let mut ranked: Vec<_> = items.iter().filter(|item| is_ranked(item)).cloned().collect();
+        ranked.sort_by_key(|item| ranks.get(&item.handle));
+        items
+            .iter_mut()
+            .filter(|item| is_ranked(item))
+            .zip(ranked)
+            .for_each(|(slot, item)| *slot = item);
+    }
+
+    pub fn finish(self) -> Vec<(Key, Version)> {
+        let finish = |(key, mut pending): (Key, Pending)| {
+            pending.settle();
+            let version = pending.object.map(|mut object| {
+                object.items.shrink_to_fit();
+                Arc::new(object)
+            });
+            (key, version)
+        };
+        self.objects.into_iter().map(finish).collect()
+    }
+}

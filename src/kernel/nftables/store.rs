@@ -1,0 +1,386 @@
+//! Follows nf_tables commit by commit, and reads it again whenever events cannot be trusted.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::net::netlink::NETFILTER;
+
+use super::batch::Batch;
+use super::commit::{Commit, distance};
+use super::draft::Draft;
+use super::session::Session;
+use super::{dump, wire};
+use crate::config::Settings;
+use crate::kernel::netlink::message::Messages;
+use crate::kernel::netlink::socket::Socket;
+use crate::kernel::store::{Look, Store};
+use crate::model::HashMap;
+use crate::model::key::{Backend, Key, Kind, Scope};
+use crate::model::lens::Lens;
+use crate::model::object::{self, Ruleset};
+use crate::model::owner::{Owner, covered};
+use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
+
+/// A flush of 50,000 endpoints queues about 150 MB. The kernel spends only what is queued.
+const EVENT_QUEUE: usize = 256 << 20;
+const MOST_RENAMES: usize = 1024;
+
+/// Which tables to keep track of.
+type Interest = Box<dyn Fn(&Scope) -> bool + Send>;
+/// Names the writer behind a thread id and name.
+type Identify = Box<dyn Fn(u32, Option<&[u8]>) -> Writer + Send>;
+
+pub struct NftStore {
+    events: Socket,
+    session: Session,
+    lens: &'static dyn Lens,
+    interest: Interest,
+    identify: Identify,
+    /// The generation of `live`.
+    generation: Option<u32>,
+    /// Events no longer add up to the kernel's state.
+    lost: bool,
+    rereads: u64,
+    /// When `live` was last known to be the kernel's state.
+    current_at: Instant,
+    draft: Draft,
+    draft_began: Option<Instant>,
+    /// The rest of a datagram that held the end of a commit.
+    backlog: Vec<u8>,
+    /// Handles rise, so a new name with an old handle is a rename.
+    newest_chain: HashMap<Scope, u64>,
+    /// Recently renamed chains: the old key, the new key and the handle.
+    renames: VecDeque<(Key, Key, u64)>,
+}
+
+impl NftStore {
+    pub fn open(lens: &'static dyn Lens, identify: Identify) -> io::Result<Self> {
+        let mut session = Session::open()?;
+        session.generation()?;
+        let events = Socket::open(Some(NETFILTER), wire::EVENT_GROUP)?;
+        events.enlarge_queue(EVENT_QUEUE)?;
+        Ok(Self {
+            events,
+            session,
+            lens,
+            interest: Box::new(|_| true),
+            identify,
+            generation: None,
+            lost: true,
+            rereads: 0,
+            current_at: Instant::now(),
+            draft: Draft::default(),
+            draft_began: None,
+            backlog: Vec::new(),
+            newest_chain: HashMap::default(),
+            renames: VecDeque::new(),
+        })
+    }
+
+    #[cfg(test)]
+    pub fn shrink_queue(&self) -> io::Result<()> {
+        self.events.enlarge_queue(4096)
+    }
+
+    /// Feeds waiting events to the draft, up to the end of a commit.
+    fn receive_commit(&mut self, live: &Ruleset) -> io::Result<Option<Commit>> {
+        loop {
+            let backlog = std::mem::take(&mut self.backlog);
+            let mut messages = if backlog.is_empty() {
+                let Some(messages) = self.events.receive()? else { return Ok(None) };
+                messages
+            } else {
+                Messages(&backlog)
+            };
+            self.draft_began.get_or_insert_with(Instant::now);
+            while let Some(message) = messages.next() {
+                if let Some(commit) = Commit::parse(&message) {
+                    self.backlog = messages.0.to_vec();
+                    return Ok(Some(commit));
+                }
+                self.draft.take(&message, live, &self.interest);
+            }
+        }
+    }
+
+    fn next_commit(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
+        while let (false, Some(generation)) = (self.lost, self.generation) {
+            let commit = match self.receive_commit(live) {
+                Ok(Some(commit)) => commit,
+                Ok(None) => break,
+                Err(error) => {
+                    self.lose_track();
+                    if error.raw_os_error() == Some(libc::ENOBUFS) {
+                        break;
+                    } else {
+                        return Err(error);
+                    }
+                }
+            };
+            let draft = std::mem::take(&mut self.draft);
+            let since = self.draft_began.take().unwrap_or_else(Instant::now);
+            match distance(generation, commit.generation) {
+                // The last dump already had it.
+                ..=0 => {}
+                1 => {
+                    // Whatever fails from here on, this commit's events are spent.
+                    self.lost = true;
+                    let update = self.conclude(draft, &commit, since, live)?;
+                    if !update.changes.is_empty() {
+                        return Ok(Some(update));
+                    }
+                }
+                _ => self.lose_track(),
+            }
+        }
+        Ok(None)
+    }
+
+    fn conclude(
+        &mut self,
+        mut draft: Draft,
+        commit: &Commit,
+        since: Instant,
+        live: &Ruleset,
+    ) -> io::Result<Update> {
+        let renamed = self.note_renames(&draft.named, live);
+        // A rename changes every jump to the chain, with no event.
+        if draft.incomplete || renamed {
+            let writer = self.writer(commit);
+            let update = self.reread(live)?;
+            let alone = self.generation == Some(commit.generation);
+            return Ok(if alone {
+                Update { writer, since, source: Source::Event, ..update }
+            } else {
+                update
+            });
+        }
+        dump::settle_order(&mut draft)?;
+        let mut changes = draft.finish();
+        changes.retain(|(key, version)| version.is_some() || live.contains_key(key));
+        let writer = if changes.is_empty() { Writer::Unknown(None) } else { self.writer(commit) };
+        (self.generation, self.lost, self.current_at) = (Some(commit.generation), false, since);
+        Ok(Update { changes, writer, span: Span::One, source: Source::Event, since })
+    }
+
+    fn writer(&self, commit: &Commit) -> Writer {
+        match commit.thread {
+            _ if commit.port == self.session.port() => Writer::Nfmend,
+            Some(thread) => (self.identify)(thread, commit.name.as_deref()),
+            None => Writer::Unknown(None),
+        }
+    }
+
+    fn note_renames(&mut self, named: &[(Key, u64)], live: &Ruleset) -> bool {
+        let mut suspects: HashMap<(&Scope, u64), &Key> = HashMap::default();
+        for (key, handle) in named {
+            let newest = self.newest_chain.entry(key.scope.clone()).or_default();
+            if handle <= newest {
+                suspects.insert((&key.scope, *handle), key);
+            }
+            *newest = (*newest).max(*handle);
+        }
+        let mut renamed = false;
+        // A table that was made anew counts from 1 again, so a suspect may be innocent.
+        for (old, chain) in live
+            .iter()
+            .filter(|(key, _)| key.kind == Kind::Chain)
+            .take_while(|_| !suspects.is_empty())
+        {
+            if let Some(&new) = suspects.get(&(&old.scope, chain.handle)).filter(|&&new| new != old)
+            {
+                if self.renames.len() == MOST_RENAMES {
+                    self.renames.pop_front();
+                }
+                self.renames.push_back((old.clone(), new.clone(), chain.handle));
+                renamed = true;
+            }
+        }
+        renamed
+    }
+
+    fn lose_track(&mut self) {
+        self.rereads += 1;
+        self.lost = true;
+    }
+
+    /// Starts afresh from a dump.
+    fn reread(&mut self, live: &Ruleset) -> io::Result<Update> {
+        loop {
+            match self.events.receive() {
+                Ok(None) => break,
+                Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => return Err(error),
+                _ => {}
+            }
+        }
+        (self.draft, self.draft_began, self.backlog) = Default::default();
+        let (generation, fresh) = dump::persistently(&mut self.session, live, &self.interest)?;
+        Ok(self.replace(live, generation, &fresh))
+    }
+
+    fn replace(&mut self, live: &Ruleset, generation: u32, fresh: &Ruleset) -> Update {
+        let missed = self.generation.replace(generation).map(|known| distance(known, generation));
+        self.lost = false;
+        self.newest_chain.clear();
+        for (key, chain) in fresh.iter().filter(|(key, _)| key.kind == Kind::Chain) {
+            let newest = self.newest_chain.entry(key.scope.clone()).or_default();
+            *newest = chain.handle.max(*newest);
+        }
+        Update {
+            changes: object::changes(live, fresh),
+            writer: Writer::Unknown(None),
+            span: if matches!(missed, Some(0 | 1)) { Span::One } else { Span::Many },
+            source: Source::Poll,
+            since: std::mem::replace(&mut self.current_at, Instant::now()),
+        }
+    }
+
+    /// Checks that events have told everything, and with `thorough` that they told it right.
+    fn poll(&mut self, live: &Ruleset, thorough: bool) -> io::Result<Option<Update>> {
+        let (began, generation) = (Instant::now(), self.session.generation()?);
+        if self.generation != Some(generation) {
+            self.session.settle()?;
+            if let Some(update) = self.next_commit(live)? {
+                return Ok(Some(update));
+            }
+            if !self.lost && self.generation.is_none_or(|known| distance(known, generation) > 0) {
+                self.lose_track();
+            }
+        } else if thorough {
+            return match dump::once(&mut self.session, live, &self.interest) {
+                Ok((read_at, fresh)) if read_at == generation => {
+                    Ok(Some(self.replace(live, generation, &fresh)))
+                }
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+                // A commit came, and its events matter more than this check.
+                _ => self.next_commit(live),
+            };
+        } else {
+            self.current_at = began;
+        }
+        Ok(None)
+    }
+
+    /// What must be committed by itself, before the rest can be planned.
+    fn preliminary(&self, plan: &Plan, live: &Ruleset, generation: u32) -> Option<Batch> {
+        let still_named =
+            |new: &Key, handle: u64| live.get(new).is_some_and(|chain| chain.handle == handle);
+        let renames: HashMap<&Key, u64> = self
+            .renames
+            .iter()
+            .filter(|(_, new, handle)| still_named(new, *handle))
+            .map(|(old, _, handle)| (old, *handle))
+            .collect();
+        let missing =
+            plan.iter().zip(1..).filter(|(edit, _)| edit.live.is_none() && !renames.is_empty());
+        let renamed: Vec<_> = missing
+            .filter_map(|(edit, sequence)| Some((sequence, &edit.key, *renames.get(&edit.key)?)))
+            .collect();
+        if !renamed.is_empty() {
+            return Some(Batch::renaming(&renamed, generation));
+        }
+        // The kernel does not wake a dormant table and change its hooks in one transaction.
+        let is_table = |edit: &&Edit| edit.key.kind == Kind::Table;
+        let updates = |edit: &Edit| edit.live.is_some() && edit.want.is_some();
+        let tables: Vec<_> = plan.iter().take_while(is_table).cloned().collect();
+        (tables.len() < plan.len() && tables.iter().any(updates)).then(|| {
+            let keep = |edit: Edit| Edit {
+                want: edit.want.or_else(|| edit.live.as_ref().map(Arc::clone)),
+                ..edit
+            };
+            let tables: Vec<_> = tables.into_iter().map(keep).collect();
+            Batch::new(&tables, live, &|key, item| self.lens.refs(key, item), generation)
+        })
+    }
+}
+
+/// Finds whom to blame for a refused batch.
+fn refusal(plan: &Plan, errors: &[(u32, i32)], errno: i32) -> Refusal {
+    let reason = format!("the kernel refused it: {}", io::Error::from_raw_os_error(errno));
+    let blamed =
+        errors.iter().filter_map(|(sequence, _)| plan.get((*sequence as usize).checked_sub(1)?));
+    let mut keys: Vec<_> = blamed.map(|edit| edit.key.clone()).collect();
+    keys.dedup();
+    match errno {
+        libc::ERESTART => Refusal::Raced,
+        _ if !keys.is_empty() => Refusal::Objects { keys, reason },
+        // The final check for loops names no message, so the plan is halved until it passes.
+        libc::ELOOP | libc::EMLINK | libc::EOPNOTSUPP | libc::EINVAL => {
+            let keys = plan[plan.len() / 2..].iter().map(|edit| edit.key.clone()).collect();
+            Refusal::Objects { keys, reason }
+        }
+        _ => Refusal::Whole(reason),
+    }
+}
+
+impl Store for NftStore {
+    fn name(&self) -> &'static str {
+        "nf_tables"
+    }
+
+    fn backends(&self) -> &'static [Backend] {
+        &[Backend::IptablesNft, Backend::Nftables]
+    }
+
+    fn lens(&self) -> &'static dyn Lens {
+        self.lens
+    }
+
+    /// Other people's native tables can be large, and have no bearing on what is guarded.
+    fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
+        let claims: Vec<_> = owners.iter().flat_map(|owner| owner.claims.clone()).collect();
+        self.interest = Box::new(move |scope| {
+            scope.backend == Backend::IptablesNft || covered(&claims, &scope.table_key())
+        });
+        self.lost = true;
+    }
+
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.events.as_fd())
+    }
+
+    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
+        let mut update = self.next_commit(live)?;
+        if update.is_none() && !self.lost && look != Look::Events {
+            update = self.poll(live, look == Look::Full)?;
+        }
+        if update.is_none() && self.lost {
+            update = Some(self.reread(live)?);
+        }
+        Ok(update)
+    }
+
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
+        let Some(generation) = self.generation.filter(|_| !self.lost) else {
+            return Err(Refusal::Raced);
+        };
+        let batch = self.preliminary(plan, live, generation).unwrap_or_else(|| {
+            Batch::new(plan, live, &|key, item| self.lens.refs(key, item), generation)
+        });
+        let failed = |error| Refusal::Whole(format!("the repair could not be sent: {error}"));
+        let errors = self.session.send(&batch).map_err(failed)?;
+        match errors.first() {
+            None => Ok(()),
+            Some(&(_, errno)) => {
+                // The commit that came first may not have sent its events yet.
+                self.session.settle().map_err(failed)?;
+                Err(refusal(plan, &errors, errno))
+            }
+        }
+    }
+
+    fn generation(&self) -> Option<u32> {
+        self.generation
+    }
+
+    fn resume_from(&mut self, generation: u32) {
+        self.generation = Some(generation);
+    }
+
+    fn rereads(&self) -> u64 {
+        self.rereads
+    }
+}

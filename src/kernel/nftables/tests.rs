@@ -1,0 +1,319 @@
+//! Generated rulesets and edits, through the real kernel and the stock tools.
+
+use fastrand::Rng;
+
+use super::NftStore;
+use crate::kernel::store::{Look, Store};
+use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::key::Kind;
+use crate::model::object::{Ruleset, changes, put};
+use crate::model::update::{Edit, Plan, Refusal, Span, Update, Writer};
+use crate::rules::NftLens;
+
+struct Bench {
+    store: NftStore,
+    live: Ruleset,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let identify = Box::new(|_, _: Option<&[u8]>| Writer::Unknown(None));
+        let store = NftStore::open(&NftLens, identify).unwrap();
+        let mut bench = Self { store, live: Ruleset::default() };
+        bench.follow();
+        bench
+    }
+
+    /// Applies all events, and checks that they add up to what a dump says.
+    fn follow(&mut self) -> Vec<Update> {
+        let mut updates = Vec::new();
+        while let Some(update) = self.store.next(&self.live, Look::Events).unwrap() {
+            for (key, version) in &update.changes {
+                put(&mut self.live, key, version.clone());
+            }
+            updates.push(update);
+        }
+        assert_eq!(changes(&self.live, &super::read().unwrap()), [], "events disagree with a dump");
+        updates
+    }
+
+    fn plan(&self, want: &Ruleset) -> Plan {
+        let edit = |(key, want)| Edit { live: self.live.get(&key).cloned(), key, want };
+        let differs = |edit: &Edit| {
+            !edit.live.as_ref().zip(edit.want.as_ref()).is_some_and(|(a, b)| a.same_content(b))
+        };
+        let mut plan: Plan =
+            changes(&self.live, want).into_iter().map(edit).filter(differs).collect();
+        plan.sort_by_key(|edit| {
+            (edit.key.kind != Kind::Table, edit.want.as_ref().map(|object| object.handle))
+        });
+        plan
+    }
+
+    /// Does the damage, undoes it, and checks that the stock tools cannot tell.
+    fn survives(&mut self, damage: &str, listing: fn() -> Vec<String>) {
+        self.follow();
+        let (want, before) = (self.live.clone(), listing());
+        sh(damage);
+        self.follow();
+        for _ in 0..3 {
+            let plan = self.plan(&want);
+            if !plan.is_empty() {
+                self.store
+                    .apply(&plan, &self.live)
+                    .unwrap_or_else(|refusal| panic!("after `{damage}`: {refusal:?}"));
+                assert!(self.follow().iter().all(|update| update.writer == Writer::Nfmend));
+            }
+        }
+        assert!(self.plan(&want).is_empty(), "`{damage}` was not undone");
+        assert_eq!(listing(), before, "after `{damage}`");
+    }
+}
+
+fn iptables_listing() -> Vec<String> {
+    let text = sh("iptables-nft-save; ip6tables-nft-save");
+    let mut tables: Vec<String> = text
+        .split("COMMIT")
+        .map(|table| table.lines().filter(|line| !line.starts_with('#')).collect())
+        .collect();
+    tables.iter_mut().for_each(|table| *table = table.replace("[0:0]", ""));
+    tables.sort();
+    tables
+}
+
+/// One entry per chain and set: an object that was made anew is listed last.
+fn nft_listing() -> Vec<String> {
+    let text = sh("nft --stateless list ruleset");
+    let text = text.replace("\n\n", "\n").replace("\n\t\t", "|").replace("\n\t}", "");
+    let mut blocks: Vec<String> = text.lines().map(String::from).collect();
+    blocks.sort();
+    blocks
+}
+
+fn pick<'a>(rng: &mut Rng, options: &[&'a str]) -> &'a str {
+    options[rng.usize(..options.len())]
+}
+
+fn iptables_rule(rng: &mut Rng, chain: usize, ipv6: bool) -> String {
+    let address =
+        if ipv6 { format!("fd00::{:x}", rng.u16(1..)) } else { format!("10.0.0.{}", rng.u8(1..)) };
+    let source = pick(rng, &["", "-s", "! -s", "-d"]);
+    let source = if source.is_empty() { String::new() } else { format!("{source} {address}") };
+    let transport = pick(
+        rng,
+        &[
+            "",
+            "-p tcp -m tcp --dport 80",
+            "-p udp --sport 5:9",
+            "-p sctp --dport 7",
+            "! -p tcp",
+            "-p tcp -m multiport --dports 1,2",
+        ],
+    );
+    let extra = pick(
+        rng,
+        &[
+            "",
+            "-m comment --comment hello",
+            "-m statistic --mode random --probability 0.25",
+            "-m recent --set --name seen",
+            "-m conntrack --ctstate NEW",
+            "-m addrtype --dst-type LOCAL",
+            "-m limit --limit 5/s",
+            "-m mark --mark 4/4",
+        ],
+    );
+    let (jump, dnat) =
+        (format!("-j C{}", chain + 1), format!("-j DNAT --to-destination {address}"));
+    format!(
+        "{source} {transport} {extra} {}",
+        pick(rng, &["", "-j RETURN", "-j MARK --or-mark 4", &jump, &dnat])
+    )
+}
+
+#[test]
+fn generated_iptables_rules_come_back_exactly() {
+    in_namespace(|| {
+        let mut rng = Rng::with_seed(7);
+        for (tool, ipv6) in [("iptables-nft", false), ("ip6tables-nft", true)] {
+            let mut script =
+                String::from("*nat\n:C0 -\n:C1 -\n:C2 -\n:C3 -\n:C4 -\n-A PREROUTING -j C0\n");
+            for index in 0..80 {
+                script +=
+                    &format!("-A C{} {}\n", index % 4, iptables_rule(&mut rng, index % 4, ipv6));
+            }
+            sh(&format!("{tool}-restore <<E\n{script}COMMIT\nE"));
+        }
+        let mut bench = Bench::new();
+        for damage in [
+            "iptables-nft -t nat -F",
+            "ip6tables-nft -t nat -F; ip6tables-nft -t nat -X",
+            "nft flush ruleset",
+            "iptables-nft -t nat -E C2 OTHER",
+            "iptables-nft -t nat -N EXTRA; iptables-nft -t nat -I C1 -j EXTRA",
+            "iptables-nft -t nat -R C1 1 -j ACCEPT",
+        ] {
+            bench.survives(damage, iptables_listing);
+        }
+        for _ in 0..25 {
+            let mut script = String::new();
+            for _ in 0..rng.usize(1..6) {
+                let (chain, place) = (rng.usize(..4), rng.usize(1..15));
+                let rule = iptables_rule(&mut rng, chain, false);
+                script += &match rng.u8(..3) {
+                    0 => format!("-I C{chain} {place} {rule}\n"),
+                    1 => format!("-A C{chain} {rule}\n"),
+                    _ => format!("-D C{chain} {place}\n"),
+                };
+            }
+            bench.survives(
+                &format!("iptables-nft-restore --noflush <<E\n*nat\n{script}COMMIT\nE"),
+                iptables_listing,
+            );
+        }
+    });
+}
+
+const NATIVE: &str = r#"table ip t {
+    comment "mine"
+    counter seen {}
+    quota spent { over 1 mbytes }
+    set plain { type ipv4_addr; elements = { 10.0.0.1 }; }
+    set ranges { type ipv4_addr; flags interval; elements = { 10.1.0.0/16, 10.2.0.0/16, 10.9.0.1-10.9.0.7 }; }
+    set boxes { type ipv4_addr . inet_service; flags interval; elements = { 10.1.0.0/16 . 1-9 }; }
+    set sticky { type ipv4_addr; flags dynamic,timeout; timeout 3h; }
+    map ports { type inet_proto . inet_service : verdict; elements = { tcp . 80 comment "web" : goto a }; }
+    chain in { type filter hook input priority 3; policy accept; jump c; }
+    chain a { comment "first"; }
+    chain b { counter; }
+    chain c { meta l4proto . th dport vmap @ports; ip saddr @plain jump a; }
+}"#;
+
+#[test]
+fn generated_native_rules_come_back_exactly() {
+    in_namespace(|| {
+        let mut rng = Rng::with_seed(11);
+        let rule = |rng: &mut Rng| {
+            let test = pick(
+                rng,
+                &[
+                    "",
+                    "ip saddr @ranges",
+                    "ip saddr != { 192.0.2.0/28, 198.51.100.10, 203.0.113.0/24 }",
+                    "tcp dport { 22, 80, 443 }",
+                    "ip saddr . tcp dport @boxes",
+                    "ct state new",
+                    "fib saddr type local",
+                    "limit rate 5/second",
+                    "quota 9 mbytes",
+                ],
+            );
+            let action = pick(
+                rng,
+                &[
+                    "counter",
+                    "counter name seen",
+                    "update @sticky { ip saddr }",
+                    "meta mark set meta mark | 4",
+                    "numgen random mod 2 vmap { 0 : goto a, 1 : goto b }",
+                    "reject",
+                    "jump b comment \"why\"",
+                ],
+            );
+            format!("{test} {action}")
+        };
+        let rules: String =
+            (0..60).map(|_| format!("add rule ip t c {}\n", rule(&mut rng))).collect();
+        sh(&format!("nft -f - <<'E'\n{NATIVE}\n{rules}E"));
+        let mut bench = Bench::new();
+        for damage in [
+            "flush ruleset",
+            "flush table ip t",
+            "delete table ip t; add table ip t",
+            "add table ip t { flags dormant; }",
+            "add chain ip t in { policy drop; }",
+            "delete chain ip t in; add chain ip t in { type filter hook input priority 4; }",
+            "flush map ip t ports; flush set ip t ranges; flush set ip t boxes",
+            "add element ip t ranges { 10.3.0.0/16 }; add element ip t plain { 10.0.0.2 }",
+            "delete element ip t ports { tcp . 80 }; add element ip t ports { tcp . 80 : drop }",
+            "flush chain ip t c; delete set ip t plain; add set ip t plain { type inet_service; }",
+            "flush chain ip t c; delete counter ip t seen; delete set ip t sticky",
+            "add counter ip t extra; add set ip t more { type mark; }; add chain ip t d; add rule ip t d jump a",
+            "rename chain ip t b z",
+        ] {
+            bench.survives(&format!("nft '{damage}'"), nft_listing);
+        }
+        for _ in 0..20 {
+            let key =
+                super::wire::scope(crate::model::key::Family::Ipv4, b"t").key(Kind::Chain, "c");
+            let mut handles: Vec<_> =
+                bench.live[&key].items.iter().map(|item| item.handle).collect();
+            let mut script = String::new();
+            for _ in 0..rng.usize(1..6) {
+                let handle =
+                    handles.remove(if rng.bool() { 0 } else { rng.usize(..handles.len()) });
+                script += &match pick(&mut rng, &["insert", "add", "replace", "delete"]) {
+                    "delete" => format!("delete rule ip t c handle {handle}\n"),
+                    verb => format!("{verb} rule ip t c handle {handle} {}\n", rule(&mut rng)),
+                };
+            }
+            bench.survives(&format!("nft -f - <<'E'\n{script}E"), nft_listing);
+        }
+    });
+}
+
+#[test]
+fn a_large_set_comes_back_in_one_transaction() {
+    in_namespace(|| {
+        sh("nft add table ip t; nft 'add set ip t s { type inet_service; flags interval; }'");
+        sh("echo \"add element ip t s { $(seq -s, 1 2 9000) }\" | nft -f -");
+        Bench::new().survives("nft flush ruleset", nft_listing);
+    });
+}
+
+#[test]
+fn a_plan_fails_if_someone_else_committed_first() {
+    in_namespace(|| {
+        sh("nft add table ip t");
+        let mut bench = Bench::new();
+        let plan = bench.plan(&Ruleset::default());
+        sh("nft add table ip other");
+        assert_eq!(bench.store.apply(&plan, &bench.live), Err(Refusal::Raced));
+        assert_eq!(sh("nft list tables").lines().count(), 2);
+    });
+}
+
+#[test]
+fn lost_events_lead_to_a_clean_read() {
+    in_namespace(|| {
+        let mut bench = Bench::new();
+        bench.store.shrink_queue().unwrap();
+        sh(
+            "nft add table ip t; seq 500 | sed 's/^/add chain ip t c/' | nft -f -; nft add chain ip t last",
+        );
+        let spans: Vec<_> = bench.follow().iter().map(|update| update.span).collect();
+        assert_eq!((spans, bench.live.len(), bench.store.rereads()), (vec![Span::Many], 502, 1));
+    });
+}
+
+#[test]
+fn mangled_events_never_panic() {
+    let events = in_namespace(|| {
+        let mut socket = crate::kernel::netlink::socket::Socket::open(
+            Some(rustix::net::netlink::NETFILTER),
+            super::wire::EVENT_GROUP,
+        )
+        .unwrap();
+        sh(&format!("nft -f - <<'E'\n{NATIVE}\nadd rule ip t a tcp dport {{ 1, 2 }}\nE"));
+        std::iter::from_fn(|| socket.receive().unwrap().map(|messages| messages.0.to_vec()))
+            .flatten()
+            .collect::<Vec<_>>()
+    });
+    assert!(events.len() > 1000);
+    let mut rng = Rng::with_seed(3);
+    for _ in 0..1000 {
+        let mut mangled = events.clone();
+        (0..rng.usize(1..30)).for_each(|_| mangled[rng.usize(..events.len())] = rng.u8(..));
+        super::fuzz(&mangled);
+    }
+}

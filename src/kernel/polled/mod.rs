@@ -1,0 +1,1 @@
+//! The driver of stores that are read whole.
