@@ -1,8 +1,15 @@
 //! The command line: one file per command.
 
+mod accept;
+mod check;
 mod demo;
 mod drill;
 mod explain;
+mod incidents;
+mod pause;
+mod resume;
+mod run;
+mod status;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -10,7 +17,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::config::Settings;
+use crate::config::{Options, Settings};
 
 /// The exit status of a command that could not do its job.
 const TROUBLE: u8 = 2;
@@ -29,6 +36,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Guard this node's rules (the daemon)
+    Run(Options),
+    /// Show what is guarded, and whether it is in sync
+    Status(status::Args),
+    /// Compare the kernel with the expected state, and print the difference
+    Check(check::Args),
+    /// Print the incident journal
+    Incidents(incidents::Args),
+    /// Stop repairs for a while, for maintenance
+    Pause(pause::Args),
+    /// End a pause
+    Resume,
+    /// Take the live state as expected
+    Accept,
     /// Show a flush with and without nfmend, on a throwaway node
     Demo(demo::Args),
     /// Trace a Service, address or node port through the live rules to its pods
@@ -40,18 +61,24 @@ enum Command {
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let state_dir = cli.state_dir.unwrap_or_else(|| Settings::default().state_dir);
+    let state_dir = || cli.state_dir.clone().unwrap_or_else(configured_state_dir);
     let outcome = match cli.command {
-        Command::Demo(args) => demo::run(args, &state_dir),
-        Command::Explain(args) => explain::run(args, &state_dir),
-        Command::Drill(args) => drill::run(args, &state_dir),
+        Command::Run(options) => run::run(options, cli.state_dir),
+        Command::Status(args) => status::run(args, &state_dir()),
+        Command::Check(args) => check::run(args, &state_dir()),
+        Command::Incidents(args) => incidents::run(args, &state_dir()),
+        Command::Pause(args) => pause::run(args, &state_dir()),
+        Command::Resume => resume::run(&state_dir()),
+        Command::Accept => accept::run(&state_dir()),
+        Command::Demo(args) => demo::run(args, &state_dir()),
+        Command::Explain(args) => explain::run(args, &state_dir()),
+        Command::Drill(args) => drill::run(args, &state_dir()),
     };
     match outcome {
         Ok(code) => code,
         Err(error) if reader_left(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            // With stderr gone too, the status is all that is left to say.
-            let _ = writeln!(io::stderr(), "nfmend: {error:#}");
+            remark(&format!("{error:#}"));
             ExitCode::from(TROUBLE)
         }
     }
@@ -61,4 +88,25 @@ pub fn main() -> ExitCode {
 fn reader_left(error: &anyhow::Error) -> bool {
     let broken = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     error.chain().count() == 1 && error.downcast_ref().is_some_and(broken)
+}
+
+/// Where a daemon started without flags keeps its state. A broken config file must not keep an
+/// operator from `pause`, so it counts as none.
+fn configured_state_dir() -> PathBuf {
+    let config = std::env::var_os("NFMEND_CONFIG").map(PathBuf::from);
+    let loaded = Options { config, ..Options::default() }.load();
+    loaded.map_or_else(|_| Settings::default(), |config| config.settings).state_dir
+}
+
+fn remark(text: &str) {
+    // With stderr gone, the exit status is all that is left to say.
+    let _ = writeln!(io::stderr(), "nfmend: {text}");
+}
+
+/// The exit status of a command that judges, which stands even if its reader left early.
+fn verdict(fine: bool, printed: io::Result<()>) -> anyhow::Result<ExitCode> {
+    match printed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(if fine { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+    }
 }

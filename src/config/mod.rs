@@ -1,6 +1,12 @@
 //! The config file, the flags and the built-in owners.
 
 pub mod builtin;
+mod declared;
+pub mod duration;
+pub mod file;
+mod options;
+pub mod reload;
 mod settings;
 
+pub use options::{ApiAccess, Config, Options};
 pub use settings::Settings;

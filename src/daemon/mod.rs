@@ -1,3 +1,12 @@
 //! The process around the guard loop: start-up, signals, the control socket.
 
+pub mod control;
 pub mod link;
+pub mod lock;
+mod pause;
+mod reload;
+mod reports;
+mod resync;
+mod run;
+
+pub use run::run;

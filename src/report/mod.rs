@@ -1,1 +1,10 @@
 //! Metrics, HTTP, logs, the incident journal and systemd.
+
+mod gauges;
+pub mod http;
+pub mod journal;
+pub mod log;
+pub mod metrics;
+pub mod summary;
+pub mod systemd;
+mod worker;

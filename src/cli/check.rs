@@ -1,0 +1,60 @@
+//! `nfmend check`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use crate::daemon::control::client;
+use crate::model::key::printable;
+use crate::model::status::Check;
+use crate::report::summary::count;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
+    let check = client::check(state_dir)?;
+    let mut out = BufWriter::new(io::stdout().lock());
+    let printed = if args.json {
+        writeln!(out, "{}", serde_json::to_string(&check)?)
+    } else {
+        print(&check, &mut out)
+    };
+    super::verdict(in_sync(&check), printed.and_then(|()| out.flush()))
+}
+
+fn in_sync(check: &Check) -> bool {
+    check.differences.is_empty() && check.omitted == 0 && check.disagreements.is_empty()
+}
+
+fn print(check: &Check, out: &mut impl Write) -> io::Result<()> {
+    let mut say = |line: &str| writeln!(out, "{}", printable(line.as_bytes()));
+    if in_sync(check) {
+        return say("in sync");
+    }
+    for difference in &check.differences {
+        say(&format!("{} ({} on {})", difference.object, difference.owner, difference.backend))?;
+        difference.lines.iter().try_for_each(|line| say(line))?;
+        say("")?;
+    }
+    if check.omitted > 0 {
+        say(&format!("({} more not shown)", check.omitted))?;
+    }
+    for disagreement in &check.disagreements {
+        say(&format!("disagrees with the Kubernetes API: {disagreement}"))?;
+    }
+    if !check.services.is_empty() {
+        say(&format!("Services affected: {}", check.services.join(", ")))?;
+    }
+    match check.differences.len() + check.omitted {
+        0 => say("out of sync with the Kubernetes API"),
+        objects => say(&format!(
+            "out of sync: {} (- missing from the kernel, + not expected)",
+            count(objects, "object")
+        )),
+    }
+}

@@ -1,0 +1,229 @@
+//! The TOML config file.
+
+use std::fs;
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::{Spanned, Value};
+
+use super::{ApiAccess, Config, Settings, declared, duration};
+use crate::model::key::printable;
+
+pub const DEFAULT_PATH: &str = "/etc/nfmend/config.toml";
+const LARGEST: u64 = 1 << 20;
+/// A shorter interval would keep a core busy.
+const SHORTEST: Duration = Duration::from_millis(1);
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+struct File {
+    state_dir: Option<PathBuf>,
+    listen: Option<Spanned<String>>,
+    audit: bool,
+    standby: bool,
+    kubeconfig: Option<PathBuf>,
+    api_server: Option<Spanned<String>>,
+    node_name: Option<Spanned<String>>,
+    poll_interval: Option<Spanned<Value>>,
+    reread_interval: Option<Spanned<Value>>,
+    fast_poll_interval: Option<Spanned<Value>>,
+    stand_down_after: Option<Spanned<Value>>,
+    proxy_lag: Option<Spanned<Value>>,
+    resync_command: Vec<String>,
+    resync_interval: Option<Spanned<Value>>,
+    sysctls: Option<Vec<Spanned<String>>>,
+    owner: Vec<Spanned<declared::Entry>>,
+}
+
+/// A mistake, and its byte offset in the file.
+pub(super) struct Fault {
+    offset: usize,
+    message: String,
+}
+
+impl Fault {
+    pub(super) fn at<T>(place: &Spanned<T>, message: String) -> Self {
+        Self { offset: place.span().start, message }
+    }
+}
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    // Without the flag, opening a pipe would wait for its writer.
+    let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    let mut bytes = Vec::new();
+    if file.take(LARGEST + 1).read_to_end(&mut bytes)? as u64 > LARGEST {
+        return Err(io::Error::other("it is larger than 1 MiB; is this the right file?"));
+    }
+    Ok(bytes)
+}
+
+/// Relative paths in the file are taken from `folder`. The error starts with the line.
+pub fn parse(bytes: &[u8], folder: &Path) -> Result<Config, String> {
+    let text = decode(bytes);
+    interpret(&text, folder).map_err(|Fault { offset, message }| {
+        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        format!("line {line}: {}", printable(message.as_bytes()))
+    })
+}
+
+/// Undoes what editors on other systems do to a text file.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
+}
+
+fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
+    let file: File = toml::from_str(text).map_err(|error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        Fault { offset, message: advise(error.message(), line_at(text, offset)) }
+    })?;
+    let usual = Settings::default();
+    let path = |path: Option<PathBuf>| {
+        path.filter(|path| !path.as_os_str().is_empty()).map(|path| folder.join(path))
+    };
+    let sysctls = file.sysctls.map(|names| names.iter().map(sysctl).collect());
+    let settings = Settings {
+        state_dir: path(file.state_dir).unwrap_or(usual.state_dir),
+        listen: optional(&file.listen, listen)?.unwrap_or(usual.listen),
+        audit: file.audit,
+        standby: file.standby,
+        poll_interval: time(&file.poll_interval, usual.poll_interval)?,
+        reread_interval: time(&file.reread_interval, usual.reread_interval)?,
+        fast_poll_interval: time(&file.fast_poll_interval, usual.fast_poll_interval)?,
+        stand_down_after: time(&file.stand_down_after, usual.stand_down_after)?,
+        proxy_lag: time(&file.proxy_lag, usual.proxy_lag)?,
+        resync_command: file.resync_command,
+        resync_interval: time(&file.resync_interval, usual.resync_interval)?,
+        sysctls: sysctls.transpose()?.unwrap_or(usual.sysctls),
+        owners: declared::owners(&file.owner)?,
+    };
+    let api = ApiAccess {
+        kubeconfig: path(file.kubeconfig),
+        server: optional(&file.api_server, api_server)?,
+        node_name: optional(&file.node_name, node_name)?,
+    };
+    Ok(Config { settings, api })
+}
+
+fn line_at(text: &str, offset: usize) -> &str {
+    let index = text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+    text.lines().nth(index).unwrap_or_default()
+}
+
+/// Turns the parser's complaint into one that names the mend.
+fn advise(message: &str, line: &str) -> String {
+    if let Some(rest) = message.strip_prefix("unknown field `") {
+        let (key, known) = rest.rsplit_once("`, expected ").unwrap_or((rest, ""));
+        let top_level = toml::from_str::<File>(&format!("{key:?} = 0"))
+            .map_or_else(|error| !error.message().starts_with("unknown field"), |_| true);
+        if top_level {
+            return format!("`{key}` is not a key of an owner; move it above the first [[owner]]");
+        }
+        let lower = key.to_lowercase();
+        let likeness = |known: &&str| (strsim::jaro_winkler(&lower, known) * 1e6) as u32;
+        let nearest = known.split('`').skip(1).step_by(2).max_by_key(likeness).unwrap_or_default();
+        return format!("unknown key `{key}`; the nearest valid key is `{nearest}`");
+    }
+    let mend = if line.trim_start().starts_with("[owner") {
+        "; start each owner with [[owner]]"
+    } else if message.ends_with("expected a sequence") {
+        "; write a list, as in [\"one\", \"two\"]"
+    } else if message.ends_with("expected a boolean") {
+        "; write true or false, without quotes"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        "; use straight quotes"
+    } else if line.split_once('=').is_some_and(|(_, value)| duration::parse(value).is_ok()) {
+        "; put the duration in quotes"
+    } else {
+        ""
+    };
+    let quoted: String = line.trim().chars().take(80).collect();
+    format!("{message} in `{quoted}`{mend}")
+}
+
+/// An empty string, which templates leave behind, counts as not set.
+fn optional<T>(
+    text: &Option<Spanned<String>>,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, Fault> {
+    let text = text.as_ref().filter(|text| !text.get_ref().trim().is_empty());
+    text.map(|text| parse(text.get_ref()).map_err(|message| Fault::at(text, message))).transpose()
+}
+
+fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fault> {
+    let Some(value) = value else { return Ok(usual) };
+    let text = value.get_ref().as_str().map_or_else(|| value.get_ref().to_string(), str::to_owned);
+    match duration::parse(&text) {
+        Ok(time) if time >= SHORTEST => Ok(time),
+        Ok(_) => Err(Fault::at(value, format!("{text:?} is too short; the least is \"1ms\""))),
+        Err(message) => Err(Fault::at(value, message)),
+    }
+}
+
+fn sysctl(text: &Spanned<String>) -> Result<String, Fault> {
+    let mut name = text.get_ref().trim().trim_start_matches("/proc/sys/").to_owned();
+    if name.starts_with("net/") {
+        // In dotted form, a slash stands for a dot in an interface's name.
+        name = name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".");
+    }
+    let plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_@".contains(c))
+    };
+    if name.starts_with("net.") && name.split(['.', '/']).all(plain) {
+        return Ok(name);
+    }
+    Err(Fault::at(text, format!("{name:?} is not a network sysctl like \"net.ipv4.ip_forward\"")))
+}
+
+pub fn listen(text: &str) -> Result<SocketAddr, String> {
+    let address = match text.trim().rsplit_once(':') {
+        Some(("", port)) => format!("0.0.0.0:{port}"),
+        Some(("localhost", port)) => format!("127.0.0.1:{port}"),
+        // A pod's IP, pasted in by Kubernetes, comes without brackets.
+        Some((host, port)) if host.parse::<std::net::Ipv6Addr>().is_ok() => {
+            format!("[{host}]:{port}")
+        }
+        _ => text.trim().to_owned(),
+    };
+    address.parse().map_err(|_| format!("{text:?} is not an address like \"127.0.0.1:10293\""))
+}
+
+pub fn api_server(text: &str) -> Result<http::Uri, String> {
+    let url = text.trim();
+    let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
+    let usable = |url: &http::Uri| matches!(url.scheme_str(), Some("https" | "http"));
+    let url = url.parse().ok().filter(usable);
+    url.ok_or_else(|| format!("{text:?} is not a URL like \"https://10.0.0.10:6443\""))
+}
+
+/// Lower-cased, as kubelet does with a host name.
+pub fn node_name(text: &str) -> Result<String, String> {
+    let name = text.trim().to_lowercase();
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if plain && (1..=253).contains(&name.len()) {
+        return Ok(name);
+    }
+    Err(format!("{text:?} cannot name a Node; use the name that `kubectl get nodes` shows"))
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    if let Err(message) = parse(data, Path::new("/")) {
+        assert!(message.starts_with("line ") && !message.contains('\n'), "{message}");
+    }
+}
+
+#[cfg(test)]
+mod tests;

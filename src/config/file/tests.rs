@@ -1,0 +1,108 @@
+use super::*;
+use crate::model::key::{Backend, Family, Kind, Scope};
+use crate::model::owner::covered;
+
+const SAMPLE: &str = r#"poll_interval = "2 seconds"
+kubeconfig = "kubeconfig"
+sysctls = ["net/ipv4/conf/eth0.7/forwarding"]
+
+[[owner]]
+name = "flannel"
+writers = ["flanneld"]
+chains = ["FLANNEL-*"]
+tables = ["ip flannel-ipv4"]
+routes = [{ to = "10.5.0.0/16" }]
+ip_rules = [{ priority = 512 }]
+"#;
+
+fn parsed(text: impl AsRef<[u8]>) -> Result<Config, String> {
+    parse(text.as_ref(), Path::new("/etc/nfmend"))
+}
+
+#[test]
+fn an_empty_file_gives_the_defaults() {
+    assert_eq!(parsed(""), Ok(Config::default()));
+}
+
+#[test]
+fn a_declared_owner_claims_what_it_lists_and_no_more() {
+    let Config { settings, api } = parsed(SAMPLE).unwrap();
+    assert_eq!(settings.poll_interval, Duration::from_secs(2));
+    assert_eq!(settings.sysctls, ["net.ipv4.conf.eth0/7.forwarding"]);
+    assert_eq!(api.kubeconfig, Some("/etc/nfmend/kubeconfig".into()));
+    let owner = &settings.owners[0];
+    assert!(!owner.habits.resident);
+    for (backend, table, kind, name, claimed) in [
+        (Backend::IptablesLegacy, "nat", Kind::Chain, "FLANNEL-POSTRTG", true),
+        (Backend::IptablesNft, "nat", Kind::Chain, "DOCKER", false),
+        (Backend::Nftables, "flannel-ipv4", Kind::Set, "any", true),
+        (Backend::Nftables, "other", Kind::Chain, "FLANNEL-X", false),
+        (Backend::Route, "", Kind::Route, "10.5.3.0/24", true),
+        (Backend::Route, "", Kind::Route, "10.0.0.0/8", false),
+        (Backend::Route, "", Kind::IpRule, "512", true),
+        (Backend::Route, "", Kind::IpRule, "5120", false),
+    ] {
+        let key = Scope::new(backend, Family::Ipv4, table).key(kind, name);
+        assert_eq!(covered(&owner.claims, &key), claimed, "{key}");
+    }
+}
+
+#[test]
+fn other_systems_text_files_read_the_same() {
+    let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
+    let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin = [b"# caf\xe9\n", SAMPLE.as_bytes()].concat();
+    for bytes in [windows.into_bytes(), wide, latin, SAMPLE.replace('\n', "\r").into_bytes()] {
+        assert_eq!(parsed(bytes).unwrap(), parsed(SAMPLE).unwrap());
+    }
+}
+
+#[test]
+fn a_mistake_is_told_with_its_line_and_its_mend() {
+    let owner = |rest: &str| format!("[[owner]]\nname = \"x\"\n{rest}");
+    for (text, line, mend) in [
+        ("\npol_interval = \"1s\"".to_owned(), 2, "nearest valid key is `poll_interval`"),
+        ("[[owners]]".into(), 1, "nearest valid key is `owner`"),
+        ("[owner]\nname = \"x\"".into(), 1, "[[owner]]"),
+        ("poll_interval = 5".into(), 1, "\"5s\""),
+        ("poll_interval = 5s".into(), 1, "in quotes"),
+        ("poll_interval = \"0s\"".into(), 1, "too short"),
+        ("audit = \"yes\"".into(), 1, "true or false"),
+        ("listen = \"10293\"".into(), 1, "127.0.0.1:10293"),
+        ("sysctls = [\"kernel.sysrq\"]".into(), 1, "network sysctl"),
+        ("sysctls = [\"net/../kernel/sysrq\"]".into(), 1, "network sysctl"),
+        ("resync_command = \"systemctl restart kube-proxy\"".into(), 1, "write a list"),
+        (owner("chain = [\"A\"]"), 3, "nearest valid key is `chains`"),
+        (owner("audit = true"), 3, "above the first [[owner]]"),
+        (owner(""), 1, "nothing to guard"),
+        (owner("chains = [\"*\"]"), 3, "built-in chain INPUT"),
+        (owner("chains = [\"KUBE-*\"]"), 3, "KUBE-PROXY-CANARY"),
+        (owner("tables = [\"ip6 nat\"]"), 3, "iptables table"),
+        (owner("tables = [\"ipv4 x\"]"), 3, "not a family"),
+        (owner("routes = [{ to = \"10.5/16\" }]"), 3, "not a prefix"),
+        (owner("chains = [\"A\"]\n").repeat(2), 4, "twice"),
+    ] {
+        let error = parsed(&text).unwrap_err();
+        assert!(error.starts_with(&format!("line {line}: ")) && error.contains(mend), "{error}");
+    }
+}
+
+#[test]
+fn a_built_in_owner_can_be_given_another_writer() {
+    let config = parsed("[[owner]]\nname = \"kube-proxy\"\nwriters = [\"proxy\"]").unwrap();
+    let owners = crate::config::builtin::owners(&config.settings);
+    assert!(owners[0].writers.contains(&"proxy".to_owned()));
+}
+
+#[test]
+fn mangled_files_never_panic() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..1000 {
+        let mut bytes = SAMPLE.as_bytes().to_vec();
+        for _ in 0..random.usize(1..4) {
+            let at = random.usize(..bytes.len());
+            bytes[at] = random.u8(..);
+        }
+        fuzz(&bytes);
+    }
+}

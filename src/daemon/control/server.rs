@@ -1,0 +1,122 @@
+//! The daemon's end of the control socket.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::fs::Mode;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::Serialize;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::{ANSWER_TIME, Overview, Request, SOCKET, with_address};
+use crate::cluster::Witness;
+use crate::config::duration::{LONGEST, brief};
+use crate::daemon::link::{Command, Commander};
+use crate::daemon::pause;
+use crate::report::log;
+use crate::report::metrics::Metrics;
+
+const MOST_CLIENTS: usize = 16;
+const LARGEST_REQUEST: u64 = 1024;
+const TRANSFER_TIME: Duration = Duration::from_secs(10);
+
+/// The caller holds the state directory's lock, so a socket found there is a dead daemon's.
+pub fn bind(state_dir: &Path) -> io::Result<UnixListener> {
+    let _ = std::fs::remove_file(state_dir.join(SOCKET));
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    // The file takes its mode from the socket, so it is never open to others.
+    rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+    with_address(state_dir, |address| Ok(net::bind(&socket, &SocketAddrUnix::new(address)?)?))?;
+    net::listen(&socket, 128)?;
+    UnixListener::from_std(socket.into())
+}
+
+pub struct Server {
+    pub state_dir: PathBuf,
+    pub commander: Commander,
+    pub metrics: Arc<Metrics>,
+    pub witness: Option<Witness>,
+    pub config_problem: watch::Receiver<Option<String>>,
+}
+
+impl Server {
+    pub async fn serve(self, listener: UnixListener) {
+        let (server, mut clients) = (Arc::new(self), JoinSet::new());
+        loop {
+            tokio::select! {
+                Some(_) = clients.join_next() => {}
+                client = listener.accept(), if clients.len() < MOST_CLIENTS => match client {
+                    Ok((stream, _)) => drop(clients.spawn(server.clone().converse(stream))),
+                    Err(_) => sleep(Duration::from_millis(50)).await,
+                },
+            }
+        }
+    }
+
+    async fn converse(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
+        let user = stream.peer_cred()?.uid();
+        if user != 0 && user != rustix::process::geteuid().as_raw() {
+            return Ok(());
+        }
+        let mut line = Vec::new();
+        let mut reader = BufReader::new((&mut stream).take(LARGEST_REQUEST));
+        timeout(TRANSFER_TIME, reader.read_until(b'\n', &mut line)).await??;
+        let answer = match serde_json::from_slice(&line) {
+            Ok(Request::Status) => encode(self.overview().await),
+            Ok(Request::Check) => encode(self.ask(Command::Check).await.flatten()),
+            Ok(Request::Pause { millis }) => {
+                encode(self.pause(Some(Duration::from_millis(millis).min(LONGEST))).await)
+            }
+            Ok(Request::Resume) => encode(self.pause(None).await),
+            Ok(Request::Accept) => encode(self.ask(Command::Accept).await.flatten()),
+            Err(_) => encode::<()>(Err("the daemon does not know this request; restart it".into())),
+        }?;
+        timeout(TRANSFER_TIME, stream.write_all(&answer)).await?
+    }
+
+    async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Result<T, String> {
+        let (tell, answer) = oneshot::channel();
+        if !self.commander.send(command(tell)) {
+            return Err("the guard loop is too busy to take a command; try again".into());
+        }
+        match timeout(ANSWER_TIME, answer).await {
+            Ok(answer) => answer.map_err(|_| "the daemon is stopping".into()),
+            Err(_) => Err("the guard loop does not answer; see the daemon's log".into()),
+        }
+    }
+
+    async fn overview(&self) -> Result<Overview, String> {
+        let mut guard = self.ask(Command::Status).await?;
+        guard.warnings.extend(self.config_problem.borrow().clone());
+        guard.warnings.extend(self.witness.iter().filter_map(Witness::warning));
+        let api = self.witness.as_ref().map(Witness::status);
+        Ok(Overview { version: env!("CARGO_PKG_VERSION").into(), guard, api })
+    }
+
+    async fn pause(&self, length: Option<Duration>) -> Result<Option<String>, String> {
+        self.ask(|done| Command::Pause(length, done)).await?;
+        log::info(length.map_or("resumed by command".into(), |length| {
+            format!("paused by command for {}", brief(length.as_secs_f64()))
+        }));
+        let state_dir = self.state_dir.clone();
+        let saved = tokio::task::spawn_blocking(move || pause::save(&state_dir, length)).await;
+        Ok(saved.unwrap_or_else(|error| Err(error.into())).err().map(|error| {
+            self.metrics.save_failures.with_label_values(&["pause"]).inc();
+            format!("a restart of the daemon would forget this, as it cannot be saved: {error}")
+        }))
+    }
+}
+
+fn encode<T: Serialize>(answer: Result<T, String>) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec(&answer)
+}

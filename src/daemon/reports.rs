@@ -1,0 +1,89 @@
+//! Hands each report of the guard loop to those who want it.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::link::{Report, ResyncMethod};
+use super::resync;
+use crate::cluster::Witness;
+use crate::config::Settings;
+use crate::report::journal::Journal;
+use crate::report::log;
+use crate::report::metrics::Metrics;
+
+pub struct Reports {
+    pub metrics: Arc<Metrics>,
+    pub journal: Journal,
+    pub witness: Option<Witness>,
+    pub settings: watch::Receiver<Arc<Settings>>,
+    pub resync: Option<JoinHandle<()>>,
+    /// A full disk fails every save in the same way; once is enough for the log.
+    pub last_save_error: String,
+}
+
+impl Reports {
+    pub fn handle(&mut self, report: Report) {
+        let metrics = &self.metrics;
+        match report {
+            Report::Incident(incident) => {
+                metrics.count(&incident);
+                log::incident(&incident);
+                if let Some(witness) = &self.witness {
+                    witness.announce(&incident);
+                }
+                self.journal.add(*incident);
+            }
+            Report::Repair(backend, result) => {
+                metrics.repairs.with_label_values(&[backend.label(), result.label()]).inc();
+            }
+            Report::Confirm => self.witness.iter().for_each(Witness::confirm),
+            Report::Resync { method, reason } => self.resync(method, &reason),
+            Report::Fight { backend, owner, writer, objects } => {
+                metrics.fights.with_label_values(&[backend.label(), &owner]).inc();
+                log::warning(format!(
+                    "fight: {writer} keeps undoing repairs to the objects of {owner} on {backend}, \
+                     so nfmend is backing off from {}; stop it, or add it to the owner's `writers`",
+                    objects.join(", ")
+                ));
+            }
+            Report::SaveFailed(error) => {
+                metrics.save_failures.with_label_values(&["state"]).inc();
+                if error != self.last_save_error {
+                    log::warning(format!("cannot save the expected state: {error}; repairs go on"));
+                    self.last_save_error = error;
+                }
+            }
+            Report::Info(text) => log::info(text),
+            Report::Warning(text) => log::warning(text),
+        }
+    }
+
+    fn resync(&mut self, method: ResyncMethod, reason: &str) {
+        self.metrics.resyncs.with_label_values(&[method.label()]).inc();
+        let how = match method {
+            ResyncMethod::Canary => "deleted its canary chain, which it notices within about 35 s",
+            ResyncMethod::Command => "running resync_command",
+            ResyncMethod::None => "nfmend has no way to ask: restart it, or set resync_command",
+        };
+        log::warning(format!("kube-proxy must resync ({reason}); {how}"));
+        if method != ResyncMethod::Command {
+            return;
+        }
+        if self.resync.as_ref().is_some_and(|task| !task.is_finished()) {
+            return log::warning("resync_command is still running, so it is not started again");
+        }
+        let command = self.settings.borrow().resync_command.clone();
+        let failures = self.metrics.resync_failures.clone();
+        self.resync = Some(tokio::spawn(async move {
+            match resync::run(&command, resync::TIME_LIMIT).await {
+                Ok(()) => log::info("resync_command succeeded"),
+                Err(error) => {
+                    failures.inc();
+                    log::warning(format!("resync_command failed: {error}"));
+                }
+            }
+        }));
+    }
+}

@@ -1,0 +1,209 @@
+//! The daemon from start to exit.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{interval, timeout};
+
+use super::control::server::{self, Server};
+use super::link::{self, Command, Commander, Inside, Outside, Report};
+use super::reload::Reloader;
+use super::reports::Reports;
+use super::{lock, pause};
+use crate::cluster::{Connector, Witness};
+use crate::config::duration::brief;
+use crate::config::reload::FileWatch;
+use crate::config::{Options, Settings, builtin};
+use crate::report::http::{self, Pages};
+use crate::report::journal::Journal;
+use crate::report::metrics::Metrics;
+use crate::report::{log, systemd};
+
+/// How long the guard loop may take to save its state and end.
+const STOP_TIME: Duration = Duration::from_secs(15);
+
+type GuardEnd = oneshot::Receiver<anyhow::Result<()>>;
+
+struct Daemon {
+    commander: Commander,
+    inbox: mpsc::Receiver<Report>,
+    reports: Reports,
+    guard_end: GuardEnd,
+    /// None of these ends by itself.
+    tasks: JoinSet<()>,
+    terminate: Signal,
+    interrupt: Signal,
+    _locks: (lock::NamespaceLock, Option<std::fs::File>),
+}
+
+/// An error means that it never started. Later failures go to the log, which cannot block the exit.
+pub fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    log::start()?;
+    std::panic::set_hook(Box::new(|panic| log::error(panic.to_string())));
+    let outcome = runtime.block_on(async {
+        let mut daemon = start(options).await?;
+        let outcome = daemon.serve().await;
+        daemon.finish();
+        Ok(outcome.map_or_else(
+            |error| {
+                log::error(format!("{error:#}"));
+                ExitCode::from(2)
+            },
+            |()| ExitCode::SUCCESS,
+        ))
+    });
+    runtime.shutdown_background();
+    log::drain();
+    outcome
+}
+
+async fn start(options: Options) -> anyhow::Result<Daemon> {
+    let terminate = signal(SignalKind::terminate())?;
+    let interrupt = signal(SignalKind::interrupt())?;
+    let hangup = signal(SignalKind::hangup())?;
+    // With a handler, a file size limit fails the write instead of ending the process.
+    drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+
+    let file = FileWatch::new(options.path());
+    let config = options.load()?;
+    let settings = Arc::new(config.settings.clone());
+    let state_dir = settings.state_dir.clone();
+    let connector = Connector::new(&config.api)?;
+    let locks = (lock::namespace()?, lock::state_dir(&state_dir)?);
+    let listener = TcpListener::bind(settings.listen).await.with_context(|| {
+        format!("cannot listen on {} (choose another address with --listen)", settings.listen)
+    })?;
+    let control = match server::bind(&state_dir) {
+        Err(error) if lock::is_full(&error) || locks.1.is_none() => {
+            log::warning("the disk is full: repairs work, but commands will not until a restart");
+            None
+        }
+        bound => Some(bound.context("cannot create the control socket in the state directory")?),
+    };
+
+    let metrics = Arc::new(Metrics::new()?);
+    metrics.expect(&builtin::owners(&settings));
+    metrics.config_valid.set(1);
+    metrics.api_configured.set(connector.is_some().into());
+    let journal =
+        Journal::start(&state_dir, metrics.save_failures.with_label_values(&["journal"]))?;
+
+    let (inside, Outside { commander, reports: inbox, status, pulse }) = link::link()?;
+    carry_on_pause(&state_dir, &commander)?;
+    let guard_end = await_end(start_guard(settings.clone(), connector.is_some(), inside)?)?;
+    log::info(format!(
+        "nfmend {} started{}; state in {}, metrics at http://{}/metrics",
+        env!("CARGO_PKG_VERSION"),
+        if settings.audit { " in audit mode" } else { "" },
+        state_dir.display(),
+        listener.local_addr()?,
+    ));
+
+    let mut tasks = JoinSet::new();
+    let witness = connector.map(|to| Witness::start(to, &commander, &metrics, &mut tasks));
+    let (publish_settings, settings) = watch::channel(settings);
+    let (problem, config_problem) = watch::channel(None);
+    let reloader = Reloader {
+        options,
+        running: config,
+        commander: commander.clone(),
+        metrics: metrics.clone(),
+        settings: publish_settings,
+        problem,
+    };
+    tasks.spawn(reloader.run(file, hangup));
+    if let Some(control) = control {
+        let (commander, metrics, witness) = (commander.clone(), metrics.clone(), witness.clone());
+        let server = Server { state_dir, commander, metrics, witness, config_problem };
+        tasks.spawn(server.serve(control));
+    }
+    tasks.spawn(systemd::attend(pulse.clone(), status.clone()));
+    tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, pulse }));
+
+    let last_save_error = String::new();
+    let reports = Reports { metrics, journal, witness, settings, resync: None, last_save_error };
+    Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _locks: locks })
+}
+
+fn start_guard(
+    _settings: Arc<Settings>,
+    _api_configured: bool,
+    _inside: Inside,
+) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
+    bail!("this build has no guard loop")
+}
+
+/// Queued before the loop starts, so that it is in force before the first repair.
+fn carry_on_pause(state_dir: &Path, commander: &Commander) -> anyhow::Result<()> {
+    match pause::left(state_dir) {
+        Ok(Some(left)) => {
+            let queued = commander.send(Command::Pause(Some(left), oneshot::channel().0));
+            anyhow::ensure!(queued, "cannot carry on with the pause");
+            log::info(format!("still paused for {}", brief(left.as_secs_f64())));
+            return Ok(());
+        }
+        Ok(None) => {}
+        Err(error) => {
+            log::warning(format!("ignoring the saved pause, which is unreadable: {error}"))
+        }
+    }
+    // Reserves the file's space; a failure is reported when a pause needs it.
+    let _ = pause::save(state_dir, None);
+    Ok(())
+}
+
+fn await_end(guard: JoinHandle<anyhow::Result<()>>) -> anyhow::Result<GuardEnd> {
+    let (tell, end) = oneshot::channel();
+    thread::Builder::new().name("guard-end".into()).spawn(move || {
+        let _ = tell.send(guard.join().unwrap_or_else(|_| Err(anyhow!("it panicked"))));
+    })?;
+    Ok(end)
+}
+
+impl Daemon {
+    async fn serve(&mut self) -> anyhow::Result<()> {
+        let outcome = loop {
+            tokio::select! {
+                Some(report) = self.inbox.recv() => self.reports.handle(report),
+                _ = self.terminate.recv() => break Ok(()),
+                _ = self.interrupt.recv() => break Ok(()),
+                _ = self.tasks.join_next() => break Err(anyhow!("a task of the daemon failed")),
+                end = &mut self.guard_end => {
+                    end?.context("the guard loop failed")?;
+                    bail!("the guard loop ended unasked");
+                }
+            }
+        };
+        systemd::stopping();
+        timeout(STOP_TIME, self.stop_guard()).await.context("the guard loop did not stop")??;
+        log::info("stopped; the rules stay as they are");
+        outcome
+    }
+
+    async fn stop_guard(&mut self) -> anyhow::Result<()> {
+        let (mut asked, mut retry) = (false, interval(Duration::from_millis(20)));
+        loop {
+            tokio::select! {
+                _ = retry.tick(), if !asked => asked = self.commander.send(Command::Stop),
+                Some(report) = self.inbox.recv() => self.reports.handle(report),
+                end = &mut self.guard_end => return end?.context("the guard loop failed"),
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        while let Ok(report) = self.inbox.try_recv() {
+            self.reports.handle(report);
+        }
+        self.reports.journal.drain();
+    }
+}

@@ -1,0 +1,138 @@
+//! /metrics, /healthz and /readyz.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ALLOW, CONTENT_TYPE};
+use http::{HeaderValue, Method, Response, StatusCode};
+use http_body_util::Full;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::metrics::Metrics;
+use crate::daemon::link::Pulse;
+use crate::model::status::Status;
+
+const MOST_CLIENTS: usize = 64;
+const CLIENT_TIME: Duration = Duration::from_secs(10);
+const LARGEST_REQUEST: usize = 16 << 10;
+/// Longer than the biggest repair takes.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+
+pub struct Pages {
+    pub metrics: Arc<Metrics>,
+    pub status: watch::Receiver<Option<Status>>,
+    pub pulse: Arc<Pulse>,
+}
+
+fn is_alive(pulse: &Pulse) -> bool {
+    pulse.silence() < LONGEST_SILENCE
+}
+
+pub fn is_ready(pulse: &Pulse) -> bool {
+    is_alive(pulse) && pulse.is_ready()
+}
+
+pub async fn serve(listener: TcpListener, pages: Pages) {
+    let pages = Arc::new(pages);
+    let mut clients: VecDeque<JoinHandle<()>> = VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors or memory, which trying again at once would not mend.
+            sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        clients.retain(|client| !client.is_finished());
+        // The oldest makes room, so idle connections cannot lock a probe out.
+        if clients.len() >= MOST_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
+        }
+        clients.push_back(tokio::spawn(converse(stream, pages.clone())));
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn converse(stream: TcpStream, pages: Arc<Pages>) {
+    let service = service_fn(|request| {
+        let response = pages.answer(request.method(), request.uri().path());
+        async { Ok::<_, Infallible>(response) }
+    });
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(LARGEST_REQUEST)
+        .serve_connection(TokioIo::new(stream), service);
+    // A client's failure is its own business.
+    let _ = timeout(CLIENT_TIME, connection).await;
+}
+
+impl Pages {
+    fn answer(&self, method: &Method, path: &str) -> Response<Full<Bytes>> {
+        if method != Method::GET && method != Method::HEAD {
+            let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "use GET\n");
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return response;
+        }
+        let unavailable = StatusCode::SERVICE_UNAVAILABLE;
+        match path {
+            "/metrics" => self.metrics_page(),
+            "/healthz" | "/readyz" if !is_alive(&self.pulse) => {
+                text(unavailable, "the guard loop is stuck\n")
+            }
+            "/readyz" if !self.pulse.is_ready() => {
+                text(unavailable, "starting, or a watcher is failing; see `nfmend status`\n")
+            }
+            "/healthz" | "/readyz" => text(StatusCode::OK, "ok\n"),
+            _ => text(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n"),
+        }
+    }
+
+    fn metrics_page(&self) -> Response<Full<Bytes>> {
+        // A copy, because the guard loop cannot publish while this is borrowed.
+        let status = self.status.borrow().clone();
+        match self.metrics.render(status.as_ref(), &self.pulse) {
+            Ok(page) => {
+                let mut response = text(StatusCode::OK, page);
+                let format = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+                response.headers_mut().insert(CONTENT_TYPE, format);
+                response
+            }
+            Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
+        }
+    }
+}
+
+fn text(status: StatusCode, body: impl Into<Bytes>) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn readiness_follows_the_guard_loop() {
+        let (_inside, outside) = crate::daemon::link::link().unwrap();
+        let metrics = Arc::new(Metrics::new().unwrap());
+        let pages = Pages { metrics, status: outside.status, pulse: outside.pulse };
+        let codes =
+            || ["/healthz", "/readyz"].map(|path| pages.answer(&Method::GET, path).status());
+        pages.pulse.beat(false);
+        assert_eq!(codes(), [200, 503]);
+        pages.pulse.beat(true);
+        assert_eq!(codes(), [200, 200]);
+    }
+}

@@ -1,0 +1,207 @@
+//! The incident journal: one JSON object a line, in a current file and one older one.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use prometheus::IntCounter;
+use serde::{Deserialize, Serialize};
+
+use super::log;
+use super::worker::Worker;
+use crate::model::incident::Incident;
+
+const CURRENT: &str = "incidents.jsonl";
+const OLDER: &str = "incidents.1.jsonl";
+const VERSION: u32 = 1;
+const FILE_BYTES: u64 = 2 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Record<T> {
+    version: u32,
+    #[serde(flatten)]
+    incident: T,
+}
+
+pub struct Journal {
+    writer: Worker<Incident>,
+    failures: IntCounter,
+}
+
+impl Journal {
+    pub fn start(state_dir: &Path, failures: IntCounter) -> io::Result<Self> {
+        let (folder, counter, mut failing) = (state_dir.to_owned(), failures.clone(), false);
+        let writer = Worker::spawn("journal", move |incident| {
+            let outcome = append(&folder, &incident, FILE_BYTES);
+            if let Err(error) = &outcome {
+                counter.inc();
+                if !failing {
+                    let path = folder.join(CURRENT);
+                    log::warning(format!(
+                        "cannot write {}: {error}; repairs go on, and incidents are only logged",
+                        path.display()
+                    ));
+                }
+            }
+            failing = outcome.is_err();
+        })?;
+        Ok(Self { writer, failures })
+    }
+
+    pub fn add(&self, incident: Incident) {
+        if !self.writer.offer(incident) {
+            self.failures.inc();
+        }
+    }
+
+    pub fn drain(&self) {
+        self.writer.drain();
+    }
+}
+
+fn append(folder: &Path, incident: &Incident, limit: u64) -> io::Result<()> {
+    let path = folder.join(CURRENT);
+    let mut line = serde_json::to_vec(&Record { version: VERSION, incident })?;
+    line.push(b'\n');
+    if path.metadata().is_ok_and(|about| about.len() + line.len() as u64 > limit) {
+        fs::rename(&path, folder.join(OLDER))?;
+    }
+    // Command lines can hold secrets.
+    let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
+    if let Some(end) = file.metadata()?.len().checked_sub(1) {
+        let mut last = [0];
+        file.read_exact_at(&mut last, end)?;
+        if last != *b"\n" {
+            // A crash or a full disk tore the last line; keep it from spoiling this one.
+            line.insert(0, b'\n');
+        }
+    }
+    file.write_all(&line)
+}
+
+/// Every incident in the journal, oldest first.
+pub fn read(state_dir: &Path) -> io::Result<Vec<Incident>> {
+    Tail::new(state_dir).more()
+}
+
+/// Reads the journal as it grows and rotates.
+pub struct Tail {
+    folder: PathBuf,
+    file: Option<File>,
+    unfinished: Vec<u8>,
+    /// Lines that were torn, or written in a newer format.
+    pub skipped: usize,
+}
+
+impl Tail {
+    pub fn new(state_dir: &Path) -> Self {
+        Self { folder: state_dir.to_owned(), file: None, unfinished: Vec::new(), skipped: 0 }
+    }
+
+    /// The incidents since the last call; the first call gives all.
+    pub fn more(&mut self) -> io::Result<Vec<Incident>> {
+        // Newest first: a rotation in between then shows one file twice instead of hiding one.
+        let (current, older) = (self.open(CURRENT)?, self.open(OLDER)?);
+        let mut incidents = Vec::new();
+        self.read_on(&mut incidents)?;
+        if inode(&current).is_some() && inode(&current) == inode(&self.file) {
+            return Ok(incidents);
+        }
+        for next in [older, current] {
+            if next.is_some() && inode(&next) != inode(&self.file) {
+                self.skipped += usize::from(!std::mem::take(&mut self.unfinished).is_empty());
+                self.file = next;
+                self.read_on(&mut incidents)?;
+            }
+        }
+        Ok(incidents)
+    }
+
+    fn open(&self, name: &str) -> io::Result<Option<File>> {
+        match File::open(self.folder.join(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    fn read_on(&mut self, incidents: &mut Vec<Incident>) -> io::Result<()> {
+        let Some(file) = &self.file else { return Ok(()) };
+        file.take(4 * FILE_BYTES).read_to_end(&mut self.unfinished)?;
+        let whole = self.unfinished.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        for line in self.unfinished[..whole].split(|&byte| byte == b'\n') {
+            match decode(line) {
+                Some(incident) => incidents.push(incident),
+                None => self.skipped += usize::from(!line.is_empty()),
+            }
+        }
+        self.unfinished.drain(..whole);
+        Ok(())
+    }
+}
+
+fn inode(file: &Option<File>) -> Option<u64> {
+    Some(file.as_ref()?.metadata().ok()?.ino())
+}
+
+fn decode(line: &[u8]) -> Option<Incident> {
+    let record: Record<Incident> = serde_json::from_slice(line).ok()?;
+    (record.version == VERSION).then_some(record.incident)
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    if let Some(incident) = decode(data) {
+        assert!(!super::summary::summary(&incident).contains('\n'));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::summary::sample;
+
+    fn numbered(number: usize) -> Incident {
+        Incident { flows_released: number, ..sample() }
+    }
+
+    fn numbers(incidents: io::Result<Vec<Incident>>) -> Vec<usize> {
+        incidents.unwrap().iter().map(|incident| incident.flows_released).collect()
+    }
+
+    #[test]
+    fn it_stays_bounded_and_a_follower_misses_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut tail, mut followed) = (Tail::new(folder.path()), Vec::new());
+        for number in 0..100 {
+            append(folder.path(), &numbered(number), 3000).unwrap();
+            if number % 7 == 1 {
+                followed.extend(numbers(tail.more()));
+            }
+        }
+        assert_eq!(followed, (0..100).collect::<Vec<_>>());
+        let kept = numbers(read(folder.path()));
+        assert!((5..15).contains(&kept.len()) && followed.ends_with(&kept), "{kept:?}");
+    }
+
+    #[test]
+    fn a_torn_or_newer_line_costs_only_itself() {
+        let folder = tempfile::tempdir().unwrap();
+        let newer = serde_json::to_string(&Record { version: 2, incident: sample() }).unwrap();
+        fs::write(folder.path().join(CURRENT), format!("{newer}\n{{\"version\":1,\"ti")).unwrap();
+        append(folder.path(), &numbered(1), FILE_BYTES).unwrap();
+        let mut tail = Tail::new(folder.path());
+        assert_eq!((numbers(tail.more()), tail.skipped), (vec![1], 2));
+    }
+
+    #[test]
+    fn mangled_lines_never_panic() {
+        let line = serde_json::to_vec(&Record { version: VERSION, incident: sample() }).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let mut bytes = line.clone();
+            bytes[random.usize(..line.len())] = random.u8(..128);
+            fuzz(&bytes);
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The metrics that count what happens. Those that describe the present are in `gauges`.
+
+use std::fmt::Display;
+
+use prometheus::core::Collector;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+};
+
+use super::gauges;
+use crate::daemon::link::{Pulse, RepairResult, ResyncMethod};
+use crate::model::incident::{DriftKind, Incident, Outcome};
+use crate::model::key::{Backend, labelled};
+use crate::model::owner::Owner;
+use crate::model::status::Status;
+use crate::model::update::Source;
+
+const SECONDS: [f64; 18] = [
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
+    5.0, 10.0, 30.0, 60.0,
+];
+
+labelled! {
+    /// Why a request to the Kubernetes API failed.
+    ApiFailure {
+        Unreachable = "unreachable",
+        Timeout = "timeout",
+        Unauthorized = "unauthorized",
+        Forbidden = "forbidden",
+        Gone = "gone",
+        Throttled = "throttled",
+        /// Any other status, or an answer that makes no sense.
+        Server = "server",
+    }
+}
+
+pub struct Metrics {
+    registry: Registry,
+    recovery: HistogramVec,
+    detection: HistogramVec,
+    drift: IntCounterVec,
+    incidents: IntCounterVec,
+    flows_released: IntCounter,
+    standby_carried: IntCounter,
+    pub repairs: IntCounterVec,
+    pub fights: IntCounterVec,
+    pub resyncs: IntCounterVec,
+    pub resync_failures: IntCounter,
+    pub save_failures: IntCounterVec,
+    pub config_reloads: IntCounterVec,
+    pub config_valid: IntGauge,
+    pub api_configured: IntGauge,
+    pub api_synced: IntGauge,
+    pub api_frontends: IntGauge,
+    pub api_errors: IntCounterVec,
+    pub api_events: IntCounter,
+}
+
+/// A label, and the values that exist from the start.
+type Label = (&'static str, Vec<String>);
+
+fn label(name: &'static str, values: &[impl Display]) -> Label {
+    (name, values.iter().map(ToString::to_string).collect())
+}
+
+fn combinations(labels: &[Label]) -> Vec<Vec<&str>> {
+    labels.iter().fold(vec![Vec::new()], |heads, (_, values)| {
+        let extend =
+            |head: Vec<_>| values.iter().map(move |value| [&head[..], &[&**value]].concat());
+        heads.into_iter().flat_map(extend).collect()
+    })
+}
+
+struct Builder(Registry);
+
+impl Builder {
+    fn add<T: Collector + Clone + 'static>(&self, metric: T) -> prometheus::Result<T> {
+        self.0.register(Box::new(metric.clone()))?;
+        Ok(metric)
+    }
+
+    fn counter(&self, name: &str, help: &str) -> prometheus::Result<IntCounter> {
+        self.add(IntCounter::new(name, help)?)
+    }
+
+    fn gauge(&self, name: &str, help: &str) -> prometheus::Result<IntGauge> {
+        self.add(IntGauge::new(name, help)?)
+    }
+
+    fn counters(&self, name: &str, help: &str, by: &[Label]) -> prometheus::Result<IntCounterVec> {
+        let names: Vec<_> = by.iter().map(|label| label.0).collect();
+        let counters = IntCounterVec::new(Opts::new(name, help), &names)?;
+        combinations(by).iter().for_each(|values| drop(counters.with_label_values(values)));
+        self.add(counters)
+    }
+
+    fn times(&self, name: &str, help: &str, by: &[Label]) -> prometheus::Result<HistogramVec> {
+        let names: Vec<_> = by.iter().map(|label| label.0).collect();
+        let times =
+            HistogramVec::new(HistogramOpts::new(name, help).buckets(SECONDS.into()), &names)?;
+        combinations(by).iter().for_each(|values| drop(times.with_label_values(values)));
+        self.add(times)
+    }
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let new = Builder(Registry::new());
+        let backend = || label("backend", Backend::ALL);
+        let owner = || ("owner", Vec::new());
+        Ok(Self {
+            recovery: new.times(
+                "nfmend_recovery_seconds",
+                "Time from the damage to the kernel's acceptance of the repair.",
+                &[backend()],
+            )?,
+            detection: new.times(
+                "nfmend_detection_seconds",
+                "Time from the damage to nfmend seeing it.",
+                &[backend(), label("source", Source::ALL)],
+            )?,
+            drift: new.counters(
+                "nfmend_drift_total",
+                "Incidents in which an owner's objects drifted in this way.",
+                &[backend(), owner(), label("kind", DriftKind::ALL)],
+            )?,
+            incidents: new.counters(
+                "nfmend_incidents_total",
+                "Journal entries, by how they ended.",
+                &[backend(), label("outcome", Outcome::ALL)],
+            )?,
+            flows_released: new.counter(
+                "nfmend_flows_released_total",
+                "Stuck conntrack entries deleted after repairs.",
+            )?,
+            standby_carried: new.counter(
+                "nfmend_standby_carried_total",
+                "Incidents during which the standby carried the traffic.",
+            )?,
+            repairs: new.counters(
+                "nfmend_repairs_total",
+                "Repair transactions sent to the kernel.",
+                &[backend(), label("result", RepairResult::ALL)],
+            )?,
+            fights: new.counters(
+                "nfmend_fights_total",
+                "Times that nfmend backed off from a program that kept undoing repairs.",
+                &[backend(), owner()],
+            )?,
+            resyncs: new.counters(
+                "nfmend_resyncs_total",
+                "Times that kube-proxy had to write everything again, by how it was asked.",
+                &[label("method", ResyncMethod::ALL)],
+            )?,
+            resync_failures: new.counter(
+                "nfmend_resync_failures_total",
+                "Runs of the resync command that failed or timed out.",
+            )?,
+            save_failures: new.counters(
+                "nfmend_save_failures_total",
+                "Failed writes to the state directory.",
+                &[label("file", &["state", "journal", "pause"])],
+            )?,
+            config_reloads: new.counters(
+                "nfmend_config_reloads_total",
+                "Attempts to reload the config file.",
+                &[label("result", &["ok", "error"])],
+            )?,
+            config_valid: new
+                .gauge("nfmend_config_valid", "Whether the last config read was good.")?,
+            api_configured: new
+                .gauge("nfmend_api_configured", "Whether the Kubernetes API is used.")?,
+            api_synced: new
+                .gauge("nfmend_api_synced", "Whether the API's view counts as evidence.")?,
+            api_frontends: new.gauge(
+                "nfmend_api_frontends",
+                "Service addresses and node ports that the API wants on this node.",
+            )?,
+            api_errors: new.counters(
+                "nfmend_api_errors_total",
+                "Failed requests to the Kubernetes API.",
+                &[label("reason", ApiFailure::ALL)],
+            )?,
+            api_events: new.counter("nfmend_api_events_total", "Events posted or updated.")?,
+            registry: new.0,
+        })
+    }
+
+    /// Creates these owners' series at zero, so that `increase()` sees their first incident.
+    pub fn expect(&self, owners: &[Owner]) {
+        for owner in owners {
+            for &backend in owner.claims.iter().flat_map(|claim| &claim.backends) {
+                self.expect_owner(backend, &owner.name);
+            }
+        }
+    }
+
+    fn expect_owner(&self, backend: Backend, owner: &str) {
+        self.fights.with_label_values(&[backend.label(), owner]);
+        for kind in DriftKind::ALL {
+            self.drift.with_label_values(&[backend.label(), owner, kind.label()]);
+        }
+    }
+
+    pub fn count(&self, incident: &Incident) {
+        let backend = incident.backend.label();
+        self.incidents.with_label_values(&[backend, incident.outcome.label()]).inc();
+        self.flows_released.inc_by(incident.flows_released as u64);
+        self.standby_carried.inc_by(incident.standby.into());
+        if let Some(seconds) = incident.recovery_seconds {
+            self.recovery.with_label_values(&[backend]).observe(seconds);
+        }
+        if incident.follow_up {
+            return;
+        }
+        let detection = self.detection.with_label_values(&[backend, incident.source.label()]);
+        detection.observe(incident.detection_seconds);
+        for drift in &incident.drift {
+            let values = [drift.backend.label(), &drift.owner, drift.kind.label()];
+            self.drift.with_label_values(&values).inc();
+        }
+    }
+
+    /// Prometheus's text format.
+    pub fn render(&self, status: Option<&Status>, pulse: &Pulse) -> prometheus::Result<String> {
+        for owner in status.iter().flat_map(|status| &status.owners) {
+            self.expect_owner(owner.backend, &owner.owner);
+        }
+        let mut families = self.registry.gather();
+        families.extend(gauges::gather(status, pulse)?);
+        TextEncoder::new().encode_to_string(&families)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Settings, builtin};
+    use crate::report::summary::sample;
+
+    #[test]
+    fn drift_starts_at_zero_and_a_follow_up_is_not_counted_again() {
+        let (metrics, (_, outside)) =
+            (Metrics::new().unwrap(), crate::daemon::link::link().unwrap());
+        let shows = |line: &str| metrics.render(None, &outside.pulse).unwrap().contains(line);
+        let drift =
+            r#"nfmend_drift_total{backend="iptables-nft",kind="flushed",owner="kube-proxy"}"#;
+        metrics.expect(&builtin::owners(&Settings::default()));
+        assert!(shows(&format!("{drift} 0\n")));
+        metrics.count(&Incident { recovery_seconds: None, ..sample() });
+        metrics.count(&Incident { follow_up: true, ..sample() });
+        assert!(shows(&format!("{drift} 1\n")));
+        assert!(shows("nfmend_recovery_seconds_count{backend=\"iptables-nft\"} 1\n"));
+    }
+}

@@ -1,0 +1,77 @@
+//! An incident in one sentence.
+
+use std::collections::BTreeSet;
+
+use crate::config::duration::brief;
+use crate::model::incident::Incident;
+use crate::model::key::printable;
+
+const NAMED_SERVICES: usize = 3;
+
+pub fn count(number: usize, noun: &str) -> String {
+    let plural = if noun.ends_with('s') { "es" } else { "s" };
+    format!("{number} {noun}{}", if number == 1 { "" } else { plural })
+}
+
+/// For example: `repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by
+/// firewalld (pid 812); affects default/web`.
+pub fn summary(incident: &Incident) -> String {
+    let joined = |words: BTreeSet<&str>| words.into_iter().collect::<Vec<_>>().join(", ");
+    let owners = joined(incident.drift.iter().map(|drift| &*drift.owner).collect());
+    let kinds = joined(incident.drift.iter().map(|drift| drift.kind.label()).collect());
+    let mut text = incident.outcome.to_string();
+    if let Some(seconds) = incident.recovery_seconds {
+        text += &format!(" in {}", brief(seconds));
+    }
+    let objects = match &incident.objects[..] {
+        [only] if incident.object_count == 1 => only.clone(),
+        _ => count(incident.object_count, "object"),
+    };
+    let Incident { backend, writer, .. } = incident;
+    text += &format!(": {objects} of {owners} {kinds} on {backend} by {writer}");
+    if let Some(program) = &incident.program {
+        text += &format!(" (pid {})", program.pid);
+    }
+    if let Some(reason) = &incident.reason {
+        text += &format!("; {reason}");
+    }
+    let named = &incident.services[..incident.services.len().min(NAMED_SERVICES)];
+    if !named.is_empty() {
+        text += &format!("; affects {}", named.join(", "));
+        if incident.service_count > named.len() {
+            text += &format!(" and {} more", incident.service_count - named.len());
+        }
+    }
+    if incident.standby {
+        text += "; the standby carried the traffic";
+    }
+    printable(text.as_bytes())
+}
+
+#[cfg(test)]
+pub fn sample() -> Incident {
+    let json = serde_json::json!({
+        "time": "2026-01-02T03:04:05.678Z", "outcome": "repaired", "backend": "iptables-nft",
+        "source": "event", "follow_up": false, "writer": "fire\nwalld",
+        "drift": [{ "backend": "iptables-nft", "owner": "kube-proxy", "kind": "flushed", "objects": 40 }],
+        "program": { "pid": 812, "name": "firewalld" },
+        "object_count": 40, "objects": ["chain ip nat KUBE-SERVICES"],
+        "service_count": 5, "services": ["a/b", "c/d", "e/f", "g/h"],
+        "detection_seconds": 0.001, "recovery_seconds": 0.0213, "flows_released": 7, "standby": false,
+    });
+    serde_json::from_value(json).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_incident_is_one_line_whatever_its_writer_is_called() {
+        assert_eq!(
+            summary(&sample()),
+            "repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by fire\\nwalld \
+             (pid 812); affects a/b, c/d, e/f and 2 more"
+        );
+    }
+}
