@@ -1,44 +1,215 @@
 //! What the Kubernetes API wants on this node, and Events.
-use crate::daemon::link::Commander;
+
+mod cache;
+mod client;
+mod events;
+mod feed;
+pub mod objects;
+mod select;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use self::cache::Cache;
+pub use self::client::Connector;
+use self::client::{Failure, escape};
+use self::feed::Feed;
+use self::objects::{Node, Service, Slice};
+use crate::daemon::link::{Command, Commander};
+use crate::model::incident::Incident;
+use crate::model::service::Wants;
+use crate::report::log;
 use crate::report::metrics::Metrics;
-use std::sync::Arc;
-#[derive(Debug, serde::Serialize, serde::Deserialize)]
+
+const FEEDS: usize = 3;
+/// Changes within this time reach the guard loop together.
+const COALESCE: Duration = Duration::from_millis(20);
+/// After working out a view, rest this many times as long, which bounds the CPU under churn.
+const REST: u32 = 20;
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ApiStatus {
     pub node: String,
     pub synced: bool,
     pub frontends: usize,
+    /// Why the API is no evidence.
     pub error: Option<String>,
 }
-pub enum Connector {}
-impl Connector {
-    pub fn new(access: &crate::config::ApiAccess) -> anyhow::Result<Option<Self>> {
-        if access.kubeconfig.is_some() {
-            crate::report::log::warning("this build does not use the Kubernetes API");
-        }
-        Ok(None)
-    }
-}
+
+/// The daemon's handle on the tasks that talk to the API. No method waits.
 #[derive(Clone)]
-pub enum Witness {}
+pub struct Witness(Arc<Shared>);
+
+struct Shared {
+    api: Connector,
+    metrics: Arc<Metrics>,
+    cache: Mutex<Cache>,
+    /// For each feed, the moment that it vouches for, or why it cannot.
+    feeds: Mutex<BTreeMap<&'static str, Result<Instant, Failure>>>,
+    changed: Notify,
+    /// When a proof of freshness was last asked for.
+    asked: watch::Sender<Instant>,
+    outbox: Mutex<events::Outbox>,
+    announced: Notify,
+}
+
+/// A panic in any task ends the daemon, so a poisoned lock is never used for long.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The collections of Services, EndpointSlices and this Node, as kube-proxy narrows them.
+pub fn collections(node: &str) -> [String; FEEDS] {
+    let without =
+        |label| format!("labelSelector={}", escape(&format!("!service.kubernetes.io/{label}")));
+    [
+        format!("/api/v1/services?{}", without("service-proxy-name")),
+        format!("/apis/discovery.k8s.io/v1/endpointslices?{}", without("headless")),
+        format!("/api/v1/nodes?fieldSelector={}", escape(&format!("metadata.name={node}"))),
+    ]
+}
+
 impl Witness {
     pub fn start(
-        to: Connector,
-        _: &Commander,
-        _: &Arc<Metrics>,
-        _: &mut tokio::task::JoinSet<()>,
+        api: Connector,
+        commander: &Commander,
+        metrics: &Arc<Metrics>,
+        tasks: &mut JoinSet<()>,
     ) -> Self {
-        match to {}
+        let [services, slices, node] = collections(&api.node);
+        let shared = Arc::new(Shared {
+            api,
+            metrics: metrics.clone(),
+            cache: Mutex::default(),
+            feeds: Mutex::default(),
+            changed: Notify::new(),
+            asked: watch::Sender::new(Instant::now()),
+            outbox: Mutex::default(),
+            announced: Notify::new(),
+        });
+        // A namespace that holds nothing makes for the cheapest consistent read.
+        let probe = |group, plural| format!("{group}/v1/namespaces/nfmend-none/{plural}?");
+        tasks.spawn(Feed::<Service>::new(&shared, services, probe("/api", "services")).run());
+        let slice_probe = probe("/apis/discovery.k8s.io", "endpointslices");
+        tasks.spawn(Feed::<Slice>::new(&shared, slices, slice_probe).run());
+        tasks.spawn(Feed::<Node>::new(&shared, node.clone(), node).run());
+        tasks.spawn(events::post_all(shared.clone()));
+        tasks.spawn(publish(shared.clone(), commander.clone()));
+        Self(shared)
     }
-    pub fn announce(&self, _: &crate::model::incident::Incident) {
-        match *self {}
-    }
+
+    /// Leads to a `Wants` that is later than now, or to none if the API cannot prove one.
     pub fn confirm(&self) {
-        match *self {}
+        self.0.asked.send_replace(Instant::now());
     }
-    pub fn warning(&self) -> Option<String> {
-        match *self {}
+
+    pub fn announce(&self, incident: &Incident) {
+        locked(&self.0.outbox).add(incident, SystemTime::now());
+        self.0.announced.notify_one();
     }
+
     pub fn status(&self) -> ApiStatus {
-        match *self {}
+        let Shared { api, metrics, .. } = &*self.0;
+        ApiStatus {
+            node: api.node.clone(),
+            synced: metrics.api_synced.get() == 1,
+            frontends: metrics.api_frontends.get() as usize,
+            error: self.0.error(),
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        self.0.warning()
+    }
+}
+
+impl Shared {
+    fn edit(&self, change: impl FnOnce(&mut Cache)) {
+        change(&mut locked(&self.cache));
+        self.changed.notify_one();
+    }
+
+    fn vouch(&self, feed: &'static str, as_of: Instant) {
+        locked(&self.feeds).insert(feed, Ok(as_of));
+        self.changed.notify_one();
+    }
+
+    fn lose(&self, feed: &'static str, failure: Failure) {
+        self.metrics.api_errors.with_label_values(&[failure.kind.label()]).inc();
+        let mut feeds = locked(&self.feeds);
+        if !feeds
+            .values()
+            .flat_map(|state| state.as_ref().err())
+            .any(|old| old.kind == failure.kind)
+        {
+            log::warning(format!(
+                "the Kubernetes API is no evidence for now, and repairs go on: {feed}: {failure}"
+            ));
+        }
+        feeds.insert(feed, Err(failure));
+        self.changed.notify_one();
+    }
+
+    fn error(&self) -> Option<String> {
+        let feeds = locked(&self.feeds);
+        feeds.iter().find_map(|(feed, state)| Some(format!("{feed}: {}", state.as_ref().err()?)))
+    }
+
+    fn warning(&self) -> Option<String> {
+        if self.as_of().is_some() && !locked(&self.cache).has_node() {
+            return Some(format!(
+                "the API has no Node called {}, so Local traffic policies cannot be checked; \
+                 set --node-name",
+                self.api.node
+            ));
+        }
+        let mend = "the API is reached through the rules that nfmend guards; set --api-server";
+        self.api.needs_cluster_ip().then(|| mend.into())
+    }
+
+    fn as_of(&self) -> Option<Instant> {
+        let feeds = locked(&self.feeds);
+        let moments = feeds.values().map(|state| state.as_ref().ok().copied());
+        // `None` is the least, so one failing feed decides.
+        moments.min().flatten().filter(|_| feeds.len() == FEEDS)
+    }
+
+    fn wants(&self) -> Option<Wants> {
+        let as_of = self.as_of()?;
+        Some(Wants { as_of, frontends: locked(&self.cache).frontends(Instant::now()) })
+    }
+}
+
+/// Tells the guard loop of each new view.
+async fn publish(shared: Arc<Shared>, commander: Commander) {
+    let mut sent: Option<Wants> = None;
+    loop {
+        shared.changed.notified().await;
+        let started = Instant::now();
+        let wants = shared.wants();
+        let rest = COALESCE.max(started.elapsed().min(Duration::from_millis(50)) * REST);
+        let identity = |wants: &Wants| (wants.as_of, Arc::as_ptr(&wants.frontends).addr());
+        if wants.as_ref().map(identity) == sent.as_ref().map(identity) {
+            continue;
+        }
+        if commander.send(Command::Wants(wants.clone())) {
+            let frontends = wants.as_ref().map_or(0, |wants| wants.frontends.len());
+            shared.metrics.api_frontends.set(frontends as i64);
+            shared.metrics.api_synced.set(wants.is_some().into());
+            if sent.is_none() {
+                log::info(format!("in step with the Kubernetes API; frontends: {frontends}"));
+                shared.warning().into_iter().for_each(log::warning);
+            }
+            sent = wants;
+        } else {
+            shared.changed.notify_one();
+        }
+        sleep(rest).await;
     }
 }

@@ -1,0 +1,209 @@
+//! Keeps one kind of object in the cache current, and knows up to when it is.
+//!
+//! A silent watch proves nothing: the server may be cut off from etcd, or the connection dead.
+//! So the feed vouches only for moments that it has proved. A proof is a consistent read, which
+//! gives the newest version, and then a short watch that reaches that version or runs dry.
+
+use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::Method;
+use http_body_util::BodyExt;
+use kube::client::Body;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use tokio::time::{sleep, sleep_until, timeout};
+
+use super::Shared;
+use super::cache::Resource;
+use super::client::{Failure, LARGEST_ANSWER, escape};
+use super::objects::{Change, Page, change};
+use crate::report::metrics::ApiFailure;
+
+const PAGE: usize = 100;
+const PAGE_TIME: Duration = Duration::from_secs(30);
+const PROOF_TIME: Duration = Duration::from_secs(8);
+/// The least time between two proofs.
+const PROOF_GAP: Duration = Duration::from_secs(2);
+/// A short watch has run dry if the server ends it after sending nothing for this long.
+const DRY: Duration = Duration::from_millis(500);
+/// The server sends a bookmark every minute.
+const LONGEST_SILENCE: Duration = Duration::from_secs(75);
+const WATCH_TIME: Duration = Duration::from_secs(600);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(16);
+
+pub struct Feed<T> {
+    shared: Arc<Shared>,
+    /// A collection's path, with the start of a query.
+    path: String,
+    /// The same kind's, chosen to be nearly empty.
+    probe: String,
+    /// The version that the cache is at; `None` until it is listed.
+    version: Option<String>,
+    kind: PhantomData<fn() -> T>,
+}
+
+/// Between half and all of `time`, so that a fleet does not act in step.
+fn jitter(time: Duration) -> Duration {
+    time.mul_f64(0.5 + (RandomState::new().hash_one(()) % 1000) as f64 / 2000.0)
+}
+
+fn number(version: Option<&str>) -> Option<u64> {
+    version?.parse().ok()
+}
+
+impl<T: Resource> Feed<T> {
+    pub fn new(shared: &Arc<Shared>, path: String, probe: String) -> Self {
+        Self { shared: shared.clone(), path, probe, version: None, kind: PhantomData }
+    }
+
+    pub async fn run(mut self) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            let started = Instant::now();
+            let Err(failure) = self.follow().await;
+            // A server that has fallen behind our version says so with 504, not 410.
+            if matches!(failure.kind, ApiFailure::Gone | ApiFailure::Server) {
+                self.version = None;
+            }
+            self.shared.lose(T::PLURAL, failure);
+            if started.elapsed() > PAGE_TIME + LAST_RETRY {
+                retry = FIRST_RETRY;
+            }
+            sleep(jitter(retry)).await;
+            retry = (retry * 2).min(LAST_RETRY);
+        }
+    }
+
+    async fn follow(&mut self) -> Result<Infallible, Failure> {
+        let mut asked = self.shared.asked.subscribe();
+        loop {
+            let as_of = Instant::now();
+            if self.version.is_none() {
+                self.list().await?;
+            } else {
+                timeout(PROOF_TIME, self.prove()).await.map_err(|_| Failure::timeout())??;
+            }
+            // Only once the watch is open: the right to list is not the right to watch.
+            let mut watch = self.watch(jitter(WATCH_TIME)).await?;
+            self.shared.vouch(T::PLURAL, as_of);
+
+            let proof_due = async {
+                let _ = asked.wait_for(|&asked| asked >= as_of).await;
+                sleep_until((as_of + PROOF_GAP).into()).await;
+            };
+            let changes = async {
+                while let Ok(more) = timeout(LONGEST_SILENCE, self.step(&mut watch)).await
+                    && more?
+                {}
+                sleep_until((as_of + FIRST_RETRY).into()).await;
+                Ok::<_, Failure>(())
+            };
+            tokio::select! {
+                () = proof_due => {}
+                ended = changes => ended?,
+            }
+        }
+    }
+
+    async fn list(&mut self) -> Result<(), Failure> {
+        self.shared.edit(T::clear);
+        let mut next_page = String::new();
+        loop {
+            let path = format!("{}&limit={PAGE}&continue={}", self.path, escape(&next_page));
+            let page: Page<T> = self.shared.api.get(&path, PAGE_TIME).await?;
+            self.shared.edit(|cache| page.items.into_iter().for_each(|item| item.put(cache)));
+            next_page = page.metadata.next_page;
+            if next_page.is_empty() {
+                self.version = Some(page.metadata.resource_version);
+                return Ok(());
+            }
+        }
+    }
+
+    /// Returns once the cache holds every change that the API accepted before the call.
+    async fn prove(&mut self) -> Result<(), Failure> {
+        let path = format!("{}&limit=1", self.probe);
+        let page: Page<IgnoredAny> = self.shared.api.get(&path, PROOF_TIME).await?;
+        let newest = number(Some(&page.metadata.resource_version));
+        let versions = |feed: &Self| number(feed.version.as_deref()).zip(newest);
+        if versions(self).is_some_and(|(ours, newest)| ours > newest) {
+            let detail = "its versions went backwards, as after a restore of etcd".into();
+            return Err(Failure { kind: ApiFailure::Gone, detail });
+        }
+        let reached = |feed: &Self| versions(feed).is_some_and(|(ours, newest)| ours >= newest);
+        while !reached(self) {
+            let mut watch = self.watch(Duration::from_secs(1)).await?;
+            let mut heard = Instant::now();
+            while !reached(self) && self.step(&mut watch).await? {
+                heard = Instant::now();
+            }
+            if reached(self) || heard.elapsed() >= DRY {
+                break;
+            }
+            sleep(DRY / 5).await;
+        }
+        Ok(())
+    }
+
+    async fn watch(&self, length: Duration) -> Result<Lines, Failure> {
+        let path = format!(
+            "{}&watch=true&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
+            self.path,
+            length.as_secs(),
+            escape(self.version.as_deref().unwrap_or_default()),
+        );
+        let opening = timeout(PROOF_TIME, self.shared.api.open(Method::GET, &path, &Value::Null));
+        let body = opening.await.map_err(|_| Failure::timeout())??;
+        Ok(Lines { body, unfinished: Vec::new() })
+    }
+
+    /// Applies the next part of a watch. False at its clean end.
+    async fn step(&mut self, watch: &mut Lines) -> Result<bool, Failure> {
+        let Some(lines) = watch.next().await? else { return Ok(false) };
+        for line in lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
+            let change = change::<T>(line)?;
+            self.version = Some(match &change {
+                Change::Put(it) | Change::Removed(it) => it.metadata().resource_version.clone(),
+                Change::Bookmark(metadata) => metadata.resource_version.clone(),
+                Change::Failed(error) => return Err(error.clone().into()),
+            });
+            match change {
+                Change::Put(object) => self.shared.edit(|cache| object.put(cache)),
+                Change::Removed(object) => self.shared.edit(|cache| object.remove(cache)),
+                Change::Bookmark(_) | Change::Failed(_) => {}
+            }
+        }
+        Ok(true)
+    }
+}
+
+struct Lines {
+    body: Body,
+    unfinished: Vec<u8>,
+}
+
+impl Lines {
+    /// The lines that the next chunk completes, which may be none.
+    async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
+        let broken = |detail: &str| Failure { kind: ApiFailure::Server, detail: detail.into() };
+        let chunk = match self.body.frame().await {
+            None if self.unfinished.is_empty() => return Ok(None),
+            None => return Err(broken("a watch ended in the middle of an object")),
+            Some(Err(error)) => return Err(Failure::new(ApiFailure::Unreachable, &error)),
+            Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
+        };
+        let whole = chunk.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        let mut lines = if whole > 0 { std::mem::take(&mut self.unfinished) } else { Vec::new() };
+        lines.extend_from_slice(&chunk[..whole]);
+        self.unfinished.extend_from_slice(&chunk[whole..]);
+        if self.unfinished.len() > LARGEST_ANSWER {
+            return Err(broken("a watch sent an endless object"));
+        }
+        Ok(Some(lines))
+    }
+}
