@@ -1,1 +1,129 @@
-//! ipset.
+//! The ipsets that some owner claims. The kernel sends no events for them.
+
+mod client;
+mod codec;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::time::Instant;
+
+pub use client::Client;
+#[cfg(any(test, fuzzing))]
+pub use codec::fuzz;
+pub use codec::listener;
+
+use super::polled::suspects::{self, Tool};
+use super::polled::{Changes, Polled, Subsystem, counterpart, only_in};
+use super::process::Lineage;
+use super::store::Store;
+use crate::config::Settings;
+use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
+use crate::model::lens::Lens;
+use crate::model::object::{Object, Ruleset};
+use crate::model::owner::{Claim, Owner, covered};
+use crate::model::update::{Edit, Writer};
+
+/// The prefix of sets that exist only during a repair.
+const SCRATCH: &str = "nfmend-scratch-";
+/// The most free numbers that are stepped over to give a set its old one.
+const MOST_FILLERS: u64 = 256;
+
+pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
+    Ok(Polled::boxed(Ipsets { lineage, client: Client::open()?, claims: Vec::new() }))
+}
+
+fn key(name: &[u8]) -> Key {
+    Scope::new(Backend::Ipset, Family::Inet, "").key(Kind::Set, name)
+}
+
+struct Ipsets {
+    lineage: Lineage,
+    client: Client,
+    claims: Vec<Claim>,
+}
+
+impl Ipsets {
+    /// An iptables rule holds a set's number, not its name, and a new set gets the lowest free
+    /// one. So the free numbers below its old one are filled for a moment.
+    fn create_in_place(&mut self, name: &Name, set: &Object) -> io::Result<()> {
+        let mut fillers = Vec::new();
+        let mut create = || loop {
+            self.client.create(name, set)?;
+            let handle = self.client.set(name)?.map_or(0, |made| made.handle);
+            if handle == 0 || handle >= set.handle || fillers.len() as u64 >= MOST_FILLERS {
+                return Ok(());
+            }
+            let filler = Name::from(format!("{SCRATCH}{handle}").as_str());
+            self.client.rename(name, &filler)?;
+            fillers.push(filler);
+        };
+        let created = create();
+        fillers.iter().try_for_each(|filler| self.client.destroy(filler)).and(created)
+    }
+
+    /// A set that rules refer to cannot be destroyed, only swapped with one of a like type.
+    fn redefine(&mut self, name: &Name, set: &Object) -> io::Result<()> {
+        if self.client.destroy(name).is_ok() {
+            return self.create_in_place(name, set);
+        }
+        let scratch = Name::from(format!("{SCRATCH}swap").as_str());
+        self.client.create(&scratch, set)?;
+        let swapped = self.client.swap(name, &scratch);
+        self.client.destroy(&scratch).and(swapped)
+    }
+
+    fn restore(&mut self, edit: &Edit) -> io::Result<()> {
+        let name = &edit.key.name;
+        let Some(want) = &edit.want else { return self.client.destroy(name) };
+        let mut live = edit.live.clone();
+        match live.take_if(|live| live.attrs != want.attrs) {
+            Some(_) => self.redefine(name, want)?,
+            None if live.is_none() => self.create_in_place(name, want)?,
+            None => {}
+        }
+        only_in(&edit.want, &live).try_for_each(|member| self.client.add(name, member))?;
+        let mut extra =
+            only_in(&live, &edit.want).filter(|old| counterpart(&edit.want, old).is_none());
+        extra.try_for_each(|member| self.client.delete(name, member))
+    }
+}
+
+impl Subsystem for Ipsets {
+    const BACKEND: &'static [Backend; 1] = &[Backend::Ipset];
+    const IDLE_SHARE: u32 = 50;
+
+    fn lens(&self) -> &'static dyn Lens {
+        &codec::IpsetLens
+    }
+
+    fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
+        let claims = owners.iter().flat_map(|owner| &owner.claims);
+        self.claims =
+            claims.filter(|claim| claim.backends.contains(&Backend::Ipset)).cloned().collect();
+    }
+
+    fn read(&mut self, _live: &Ruleset) -> io::Result<Ruleset> {
+        let mut sets = Ruleset::default();
+        for name in self.client.names()? {
+            let key = key(name.as_bytes());
+            if covered(&self.claims, &key) {
+                sets.extend(self.client.set(&name)?.map(|set| (key, set)));
+            }
+        }
+        Ok(sets)
+    }
+
+    fn blame(&mut self, changes: &Changes, _live: &Ruleset, since: Instant) -> Vec<Writer> {
+        if changes.is_empty() {
+            return Vec::new();
+        }
+        let runs = suspects::writers(&self.lineage, Tool::Ipset, since).unwrap_or_default();
+        vec![suspects::verdict(runs); changes.len()]
+    }
+
+    fn write(&mut self, edit: &Edit) -> Result<(), String> {
+        self.restore(edit)
+            .map_err(|error| format!("cannot restore ipset {}: {error}", edit.key.name))
+    }
+}

@@ -1,1 +1,282 @@
-//! The driver of stores that are read whole.
+//! One store for every back end that is read whole and written an object at a time.
+
+pub mod pace;
+#[cfg(test)]
+pub mod rig;
+pub mod sockopt;
+pub mod suspects;
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::pace::Pace;
+use super::netlink::message::Message;
+use super::netlink::socket::Socket;
+use super::store::{Look, Store};
+use crate::config::Settings;
+use crate::model::key::{Backend, Key};
+use crate::model::lens::Lens;
+use crate::model::object::{self, Item, Object, Ruleset, Version, items_of};
+use crate::model::owner::Owner;
+use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
+
+pub type Changes = Vec<(Key, Version)>;
+
+/// What differs from one such back end to the next.
+pub trait Subsystem: Send {
+    const BACKEND: &'static [Backend; 1];
+    /// Routine reads may take one part in this many of a core.
+    const IDLE_SHARE: u32;
+
+    fn lens(&self) -> &'static dyn Lens;
+
+    fn configure(&mut self, settings: &Settings, owners: &[Owner]);
+
+    /// With a wake-up, polling is only a backstop and is done at the slow interval.
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Drains the wake-up or makes a cheap check. True if a read is called for.
+    fn stirred(&mut self) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Everything that it guards, as it is now.
+    fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset>;
+
+    /// The writer of each change to `live`, all of them made after `since`.
+    fn blame(&mut self, changes: &Changes, _live: &Ruleset, _since: Instant) -> Vec<Writer> {
+        vec![Writer::Unknown(None); changes.len()]
+    }
+
+    /// The error is a reason that an operator can act on.
+    fn write(&mut self, edit: &Edit) -> Result<(), String>;
+
+    fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// An update that changes nothing, but says that a refused plan may work now.
+pub fn retry() -> Update {
+    let (writer, since) = (Writer::Unknown(None), Instant::now());
+    Update { changes: Vec::new(), writer, span: Span::One, source: Source::Event, since }
+}
+
+/// Passes every waiting event to `each`. True if some were lost.
+pub fn drain(events: &mut Socket, mut each: impl FnMut(Message<'_>)) -> io::Result<bool> {
+    let mut lost = false;
+    loop {
+        match events.receive() {
+            Ok(Some(messages)) => messages.for_each(&mut each),
+            Ok(None) => return Ok(lost),
+            Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => lost = true,
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// An object whose items are members: sorted by `id`, and distinct.
+pub fn with_members(handle: u64, attrs: &[u8], mut items: Vec<Item>) -> Arc<Object> {
+    items.sort_by_key(|item| item.id);
+    items.dedup_by_key(|item| item.id);
+    Arc::new(Object { handle, entry: false, attrs: attrs.into(), items })
+}
+
+/// The member of `version` that has the identity of `item`.
+pub fn counterpart<'a>(version: &'a Version, item: &Item) -> Option<&'a Item> {
+    let items = items_of(version.as_ref());
+    items.get(items.binary_search_by_key(&item.id, |other| other.id).ok()?)
+}
+
+/// The members of `version` that `other` lacks, or holds in another form.
+pub fn only_in<'a>(version: &'a Version, other: &'a Version) -> impl Iterator<Item = &'a Item> {
+    let differs = |item: &&Item| counterpart(other, item).is_none_or(|twin| twin.hash != item.hash);
+    items_of(version.as_ref()).iter().filter(differs)
+}
+
+pub struct Polled<S> {
+    system: S,
+    queue: VecDeque<Update>,
+    pace: Pace,
+    fast_poll: Duration,
+    slow_poll: Duration,
+    in_use: bool,
+    /// The last read worked, so the next one covers a single interval.
+    continuous: bool,
+    looked_at: Instant,
+    /// A read is called for, by a change that had not happened at this moment.
+    owed: Option<Instant>,
+    refused: bool,
+}
+
+impl<S: Subsystem + 'static> Polled<S> {
+    pub fn boxed(system: S) -> Box<dyn Store> {
+        let (defaults, now) = (Settings::default(), Instant::now());
+        Box::new(Self {
+            system,
+            queue: VecDeque::new(),
+            pace: Pace::new(S::IDLE_SHARE, now),
+            fast_poll: defaults.fast_poll_interval,
+            slow_poll: defaults.poll_interval,
+            in_use: false,
+            continuous: false,
+            looked_at: now,
+            owed: None,
+            refused: false,
+        })
+    }
+
+    fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset> {
+        for _ in 0..4 {
+            match self.system.read(live) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome,
+            }
+        }
+        self.system.read(live)
+    }
+
+    /// A dump can overlap a flush and show half of it, which would pass for the owner's own
+    /// removals. So a read that shows losses is repeated until they stop growing.
+    fn read_settled(&mut self, live: &Ruleset) -> io::Result<Changes> {
+        let mut lost_before = 0;
+        for tries_left in (0..4).rev() {
+            let reading = Pace::start();
+            let changes = object::changes(live, &self.read(live)?);
+            self.pace.record(reading.at, reading.cost());
+            let lost = losses(&changes, live);
+            if lost <= lost_before || tries_left == 0 {
+                return Ok(changes);
+            }
+            lost_before = lost;
+        }
+        Ok(Vec::new())
+    }
+
+    fn catch_up(&mut self, live: &Ruleset) -> io::Result<()> {
+        let last_read = self.pace.read_at();
+        let continuous = std::mem::take(&mut self.continuous);
+        let changes = self.read_settled(live)?;
+        self.continuous = true;
+        let owed = self.owed.take();
+        let woken = owed.is_some() && self.system.wakeup().is_some();
+        let source = if woken { Source::Event } else { Source::Poll };
+        let since = owed.unwrap_or(last_read);
+
+        let writers = self.system.blame(&changes, live, last_read);
+        let span = if continuous { Span::One } else { Span::Many };
+        for (change, writer) in changes.into_iter().zip(writers) {
+            let writer = if continuous { writer } else { Writer::Unknown(None) };
+            match self.queue.iter_mut().find(|update| update.writer == writer) {
+                Some(update) => update.changes.push(change),
+                None => self.queue.push_back(Update {
+                    changes: vec![change],
+                    writer,
+                    span,
+                    source,
+                    since,
+                }),
+            }
+        }
+        if woken && std::mem::take(&mut self.refused) && self.queue.is_empty() {
+            self.queue.push_back(retry());
+        }
+        Ok(())
+    }
+
+    /// Reports what a repair left, which for a failed edit has to be read.
+    fn report_own(&mut self, plan: &Plan, failed: &[Key], live: &Ruleset) {
+        let after = if failed.is_empty() { None } else { self.read(live).ok() };
+        let result = |edit: &Edit| {
+            if !failed.contains(&edit.key) {
+                return Some((edit.key.clone(), edit.want.clone()));
+            }
+            let version = after.as_ref()?.get(&edit.key).cloned();
+            (version != edit.live).then(|| (edit.key.clone(), version))
+        };
+        let changes: Changes = plan.iter().filter_map(result).collect();
+        if !changes.is_empty() {
+            self.queue.push_back(Update { changes, writer: Writer::Nfmend, ..retry() });
+        }
+    }
+}
+
+/// How many objects and items fewer there are in the objects that shrank.
+fn losses(changes: &Changes, live: &Ruleset) -> usize {
+    let size = |version: Option<_>| usize::from(version.is_some()) + items_of(version).len();
+    changes.iter().map(|(key, new)| size(live.get(key)).saturating_sub(size(new.as_ref()))).sum()
+}
+
+impl<S: Subsystem + 'static> Store for Polled<S> {
+    fn name(&self) -> &'static str {
+        S::BACKEND[0].label()
+    }
+
+    fn backends(&self) -> &'static [Backend] {
+        S::BACKEND
+    }
+
+    fn lens(&self) -> &'static dyn Lens {
+        self.system.lens()
+    }
+
+    fn configure(&mut self, settings: &Settings, owners: &[Owner]) {
+        (self.fast_poll, self.slow_poll) = (settings.fast_poll_interval, settings.poll_interval);
+        self.system.configure(settings, owners);
+    }
+
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        self.system.wakeup()
+    }
+
+    fn poll_interval(&self) -> Option<Duration> {
+        let fast = self.owed.is_some() || self.in_use && self.system.wakeup().is_none();
+        Some(if fast { self.fast_poll } else { self.slow_poll })
+    }
+
+    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
+        self.in_use = !live.is_empty();
+        let has_events = self.system.wakeup().is_some();
+        if self.queue.is_empty() && (has_events || look != Look::Events || self.owed.is_some()) {
+            let now = Instant::now();
+            if self.system.stirred()? {
+                self.owed.get_or_insert(if has_events { now } else { self.looked_at });
+            }
+            self.looked_at = now;
+            let called_for = self.owed.is_some() && self.pace.may_hurry(now);
+            if called_for || look == Look::Full || look == Look::Poll && self.pace.is_due(now) {
+                self.catch_up(live)?;
+            }
+        }
+        Ok(self.queue.pop_front())
+    }
+
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
+        let unreadable = |error| Refusal::Whole(format!("cannot read {}: {error}", S::BACKEND[0]));
+        let current = self.read(live).map_err(unreadable)?;
+        let moved = |edit: &Edit| current.get(&edit.key) != edit.live.as_ref();
+        if !self.queue.is_empty() || plan.iter().any(moved) {
+            self.owed.get_or_insert(self.looked_at);
+            return Err(Refusal::Raced);
+        }
+        let (mut keys, mut first_reason) = (Vec::new(), None);
+        for edit in plan {
+            if let Err(reason) = self.system.write(edit) {
+                keys.push(edit.key.clone());
+                first_reason.get_or_insert(reason);
+            }
+        }
+        self.report_own(plan, &keys, live);
+        self.refused |= first_reason.is_some();
+        first_reason.map_or(Ok(()), |reason| Err(Refusal::Objects { keys, reason }))
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.system.warnings()
+    }
+}

@@ -1,0 +1,137 @@
+//! ipset's netlink commands.
+
+use std::io;
+use std::sync::Arc;
+
+use rustix::net::netlink;
+
+use super::codec::{DATA, Listing, SET_NAME};
+use crate::kernel::netlink::attr::{Attrs, Put};
+use crate::kernel::netlink::message::{DUMP, EXCL};
+use crate::kernel::netlink::socket::Socket;
+use crate::kernel::polled::sockopt::OptionSocket;
+use crate::kernel::polled::with_members;
+use crate::model::key::{Family, Name};
+use crate::model::object::{Item, Object};
+
+const SUBSYSTEM: u16 = 6 << 8;
+const CREATE: u16 = 2;
+const DESTROY: u16 = 3;
+const RENAME: u16 = 5;
+const SWAP: u16 = 6;
+const LIST: u16 = 7;
+const ADD: u16 = 9;
+const DELETE: u16 = 10;
+
+const PROTOCOL: u16 = 1;
+/// The first version that lists each set's number, from Linux 5.0.
+const VERSION: u8 = 7;
+const OTHER_NAME: u16 = 3;
+const FLAGS: u16 = 6 | 0x4000;
+const NAMES_ONLY: u32 = 2;
+
+const SO_IP_SET: i32 = 83;
+const ASK_VERSION: u32 = 0x100;
+/// Error numbers from here up are ipset's own.
+const PRIVATE_ERRORS: i32 = 4096;
+const REFERENCED: [i32; 2] = [4100, 4108];
+
+pub struct Client {
+    probe: OptionSocket,
+    socket: Option<Socket>,
+}
+
+impl Client {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { probe: OptionSocket::open(Family::Ipv4)?, socket: None })
+    }
+
+    fn request(
+        &mut self,
+        command: u16,
+        flags: u16,
+        fill: impl FnOnce(&mut Vec<u8>),
+        mut each: impl FnMut(Attrs<'_>),
+    ) -> io::Result<()> {
+        let socket = match &mut self.socket {
+            Some(socket) => socket,
+            none => none.insert(Socket::open(Some(netlink::NETFILTER), 0)?),
+        };
+        let fill = |out: &mut Vec<u8>| {
+            out.extend([libc::AF_INET as u8, 0, 0, 0]);
+            out.put(PROTOCOL, &[VERSION]);
+            fill(out);
+        };
+        let sent = socket.request(SUBSYSTEM | command, flags, fill, |reply| each(reply.attrs(4)));
+        sent.map_err(|error| match error.raw_os_error() {
+            Some(code) if REFERENCED.contains(&code) => io::Error::other("a rule refers to it"),
+            Some(code @ PRIVATE_ERRORS..) => io::Error::other(format!("ipset error {code}")),
+            _ => error,
+        })
+    }
+
+    fn command(
+        &mut self,
+        command: u16,
+        flags: u16,
+        name: &Name,
+        fill: impl FnOnce(&mut Vec<u8>),
+    ) -> io::Result<()> {
+        let fill = |out: &mut Vec<u8>| {
+            out.put_text(SET_NAME, name.as_bytes());
+            fill(out);
+        };
+        self.request(command, flags, fill, |_| ())
+    }
+
+    /// None where the module is not loaded; a netlink request would load it.
+    pub fn names(&mut self) -> io::Result<Vec<Name>> {
+        let mut names = Vec::new();
+        let mut question = [ASK_VERSION.to_ne_bytes(), [0; 4]];
+        if self.probe.get_if_loaded(SO_IP_SET, question.as_flattened_mut())? {
+            let each = |reply: Attrs<'_>| names.extend(reply.text(SET_NAME).map(Name::from));
+            self.request(LIST, DUMP, |out| out.put_be32(FLAGS, NAMES_ONLY), each)?;
+        }
+        Ok(names)
+    }
+
+    /// A set, with its number plus one as its handle.
+    pub fn set(&mut self, name: &Name) -> io::Result<Option<Arc<Object>>> {
+        let mut listing = Listing::default();
+        let fill = |out: &mut Vec<u8>| out.put_text(SET_NAME, name.as_bytes());
+        match self.request(LIST, DUMP, fill, |reply| listing.take(reply)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            listed => listed?,
+        }
+        let handle = listing.index.map_or(0, |index| u64::from(index) + 1);
+        Ok((!listing.attrs.is_empty())
+            .then(|| with_members(handle, &listing.attrs, listing.members)))
+    }
+
+    pub fn create(&mut self, name: &Name, set: &Object) -> io::Result<()> {
+        self.command(CREATE, EXCL, name, |out| out.extend_from_slice(&set.attrs))
+    }
+
+    pub fn destroy(&mut self, name: &Name) -> io::Result<()> {
+        self.command(DESTROY, 0, name, |_| ())
+    }
+
+    pub fn rename(&mut self, name: &Name, to: &Name) -> io::Result<()> {
+        self.command(RENAME, 0, name, |out| out.put_text(OTHER_NAME, to.as_bytes()))
+    }
+
+    pub fn swap(&mut self, name: &Name, with: &Name) -> io::Result<()> {
+        self.command(SWAP, 0, name, |out| out.put_text(OTHER_NAME, with.as_bytes()))
+    }
+
+    /// Also updates what is attached to a member that is there already.
+    pub fn add(&mut self, name: &Name, member: &Item) -> io::Result<()> {
+        self.command(ADD, 0, name, |out| out.nest(DATA, |out| out.extend_from_slice(&member.body)))
+    }
+
+    pub fn delete(&mut self, name: &Name, member: &Item) -> io::Result<()> {
+        self.command(DELETE, 0, name, |out| {
+            out.nest(DATA, |out| out.extend_from_slice(&member.body))
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! Who changed which key, from the port ids in rtnetlink's events.
+//!
+//! A process's first netlink socket gets its pid as its port, but the pid as its own namespace
+//! sees it. So a port names a process only where something else agrees.
+
+use std::time::Instant;
+
+use crate::kernel::polled::suspects::{self, Tool};
+use crate::kernel::process::Lineage;
+use crate::model::HashMap;
+use crate::model::key::Key;
+use crate::model::owner::Owner;
+use crate::model::update::{Process, Writer};
+
+/// Beyond this many keys between two reads, nobody is named.
+const MOST_KEYS: usize = 1 << 16;
+
+/// The events between two reads.
+#[derive(Clone, Default)]
+pub struct Heard {
+    /// `None` where several sockets changed the key. Port 0 is the kernel, or an untold writer.
+    ports: HashMap<Key, Option<u32>>,
+    /// A link or an address changed.
+    pub links: bool,
+    pub lost: bool,
+}
+
+impl Heard {
+    pub fn note(&mut self, key: Key, port: Option<u32>) {
+        self.lost |= self.ports.len() >= MOST_KEYS;
+        if !self.lost {
+            let noted = self.ports.entry(key).or_insert(port);
+            *noted = port.filter(|_| *noted == port);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.links |= other.links;
+        self.lost |= other.lost;
+        other.ports.iter().for_each(|(key, port)| self.note(key.clone(), *port));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ports.is_empty() && !self.links && !self.lost
+    }
+
+    /// The one port that changed a key; 0 if no request is known to have.
+    pub fn port(&self, key: &Key) -> Option<u32> {
+        self.ports.get(key).copied().unwrap_or(Some(0)).filter(|_| !self.lost)
+    }
+}
+
+pub fn writer(lineage: &Lineage, owners: &[Owner], port: u32, since: Instant) -> Writer {
+    let agrees = |process: &Process| {
+        process.pid == port
+            && (Tool::Ip.is(process) || suspects::writes_for(owners, process) || holds(port))
+    };
+    suspects::verdict(lineage.culprits_since(since, &agrees).unwrap_or_default())
+}
+
+/// Whether the process with this number has the rtnetlink socket with this port open.
+fn holds(port: u32) -> bool {
+    let sockets = std::fs::read_to_string("/proc/thread-self/net/netlink").unwrap_or_default();
+    let link =
+        sockets.lines().find_map(|line| match *line.split_whitespace().collect::<Vec<_>>() {
+            [_, "0", bound, .., inode] if bound.parse() == Ok(port) => {
+                Some(format!("socket:[{inode}]"))
+            }
+            _ => None,
+        });
+    link.zip(std::fs::read_dir(format!("/proc/{port}/fd")).ok()).is_some_and(|(link, fds)| {
+        fds.flatten()
+            .any(|fd| std::fs::read_link(fd.path()).is_ok_and(|to| to.as_os_str() == &*link))
+    })
+}

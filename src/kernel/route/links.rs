@@ -1,0 +1,59 @@
+//! Network interfaces, as far as routes and addresses depend on them.
+
+use std::io;
+
+use super::codec::Link;
+use crate::kernel::netlink::attr::Put;
+use crate::kernel::netlink::message::{CREATE, DUMP, EXCL, Message};
+use crate::kernel::netlink::socket::Socket;
+
+/// The dummy link to which kube-proxy binds Service addresses in IPVS mode.
+pub const IPVS_LINK: &str = "kube-ipvs0";
+
+pub const NEW_LINK: u16 = 16;
+pub const DEL_LINK: u16 = 17;
+const GET_LINK: u16 = 18;
+const HEADER: usize = 16;
+const NAME: u16 = 3;
+const LINK_INFO: u16 = 18;
+const INFO_KIND: u16 = 1;
+const UP: u32 = 1;
+
+pub fn decode(message: Message<'_>) -> Option<Link> {
+    let &[_, index, flags, ..] = message.payload.as_chunks().0 else { return None };
+    let name = message.attrs(HEADER).text(NAME)?.into();
+    Some(Link { index: u32::from_ne_bytes(index), name, up: u32::from_ne_bytes(flags) & UP != 0 })
+}
+
+pub fn all(socket: &mut Socket) -> io::Result<Vec<Link>> {
+    let mut links = Vec::new();
+    socket.request(
+        GET_LINK,
+        DUMP,
+        |out| out.extend([0; HEADER]),
+        |reply| links.extend(decode(reply)),
+    )?;
+    Ok(links)
+}
+
+/// Asks over rtnetlink, because the ioctl would run modprobe for a name that it does not know.
+pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
+    let mut index = None;
+    let fill = |out: &mut Vec<u8>| {
+        out.extend([0; HEADER]);
+        out.put_text(NAME, name.as_bytes());
+    };
+    match socket.request(GET_LINK, 0, fill, |reply| index = decode(reply).map(|link| link.index)) {
+        Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),
+        _ => Ok(index),
+    }
+}
+
+pub fn create_dummy(socket: &mut Socket, name: &str) -> io::Result<()> {
+    let fill = |out: &mut Vec<u8>| {
+        out.extend([0; HEADER]);
+        out.put_text(NAME, name.as_bytes());
+        out.nest(LINK_INFO, |info| info.put_text(INFO_KIND, b"dummy"));
+    };
+    socket.request(NEW_LINK, CREATE | EXCL, fill, |_| ())
+}

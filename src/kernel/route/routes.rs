@@ -1,0 +1,207 @@
+//! The routes and ip rules that some owner claims. Events say when to read, and who wrote.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use super::authors::{self, Heard};
+use super::codec::{self, Link};
+use super::lens::IpLens;
+use super::links;
+use crate::config::Settings;
+use crate::kernel::netlink::message::{APPEND, CREATE, DUMP, Message};
+use crate::kernel::netlink::socket::Socket;
+use crate::kernel::polled::{self, Changes, Subsystem, only_in, suspects};
+use crate::kernel::process::Lineage;
+use crate::model::HashMap;
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::lens::Lens;
+use crate::model::object::{Item, Ruleset, Version, items_of};
+use crate::model::owner::{Claim, Owner, covered};
+use crate::model::update::{Culprit, Edit, Process, Writer};
+
+const NEW_ROUTE: u16 = 24;
+const DEL_ROUTE: u16 = 25;
+const GET_ROUTE: u16 = 26;
+const NEW_RULE: u16 = 32;
+const DEL_RULE: u16 = 33;
+const GET_RULE: u16 = 34;
+const REPLACE: u16 = 0x100;
+/// Links; IPv4 addresses, routes and rules; the same for IPv6. The kernel drops the IPv4 routes of
+/// a link or an address without an event of their own.
+const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 18;
+
+pub struct Routes {
+    lineage: Lineage,
+    socket: Socket,
+    /// Only while something is claimed, so that a busy BGP speaker costs nothing otherwise.
+    events: Option<Socket>,
+    owners: Vec<Owner>,
+    claims: Vec<Claim>,
+    links: Vec<Link>,
+    heard: Heard,
+}
+
+fn key_of(message: Message<'_>) -> Option<Key> {
+    match message.kind {
+        NEW_ROUTE | DEL_ROUTE => codec::route_key(message.payload),
+        NEW_RULE | DEL_RULE => codec::rule_key(message.payload),
+        _ => None,
+    }
+}
+
+impl Routes {
+    pub fn open(lineage: Lineage) -> io::Result<Self> {
+        let (socket, heard) = (Socket::open(None, 0)?, Heard::default());
+        Ok(Self {
+            lineage,
+            socket,
+            events: None,
+            owners: Vec::new(),
+            claims: Vec::new(),
+            links: Vec::new(),
+            heard,
+        })
+    }
+
+    fn listen(&mut self) -> io::Result<Heard> {
+        let mut heard = Heard::default();
+        let Some(events) = &mut self.events else { return Ok(heard) };
+        let lost = polled::drain(events, |event| match key_of(event) {
+            _ if event.port == self.socket.port() => {}
+            Some(key) if covered(&self.claims, &key) => heard.note(key, Some(event.port)),
+            _ => heard.links |= event.kind < NEW_ROUTE,
+        })?;
+        heard.lost |= lost;
+        Ok(heard)
+    }
+
+    /// Whether a key lost routes, and nothing else, on links that are still there.
+    fn fell_with_link(&self, old: &Version, new: &Version) -> bool {
+        let mut names = only_in(old, new).flat_map(|item| codec::link_names(&item.body)).peekable();
+        only_in(new, old).next().is_none()
+            && names.peek().is_some()
+            && names.all(|name| self.links.iter().any(|link| link.name == name))
+    }
+
+    fn send(&mut self, kind: u16, flags: u16, request: &[u8]) -> Result<(), String> {
+        let sent = self.socket.request(kind, flags, |out| out.extend(request), |_| ());
+        sent.map_err(|error| format!("the kernel refused the route or rule: {error}"))
+    }
+
+    fn write_routes(&mut self, edit: &Edit) -> Result<(), String> {
+        let requests = |from, other| {
+            let bodies =
+                only_in(from, other).map(|item| codec::route_request(&item.body, &self.links));
+            bodies.collect::<Result<Vec<_>, _>>()
+        };
+        // Before anything is deleted, so that a stand-in stays while the route's link is down.
+        let (new, old) = (requests(&edit.want, &edit.live)?, requests(&edit.live, &edit.want)?);
+        if let ([request], [_], [_]) = (&new[..], &old[..], items_of(edit.live.as_ref())) {
+            return self.send(NEW_ROUTE, CREATE | REPLACE, request);
+        }
+        old.iter().try_for_each(|request| self.send(DEL_ROUTE, 0, request))?;
+        new.iter().try_for_each(|request| self.send(NEW_ROUTE, CREATE | APPEND, request))
+    }
+
+    /// A new rule goes last among those of its priority, and a deletion takes the first that fits.
+    /// So adding all and then deleting the old ones restores their order too, without a gap.
+    fn write_rules(&mut self, edit: &Edit) -> Result<(), String> {
+        for (version, kind, flags) in [(&edit.want, NEW_RULE, CREATE), (&edit.live, DEL_RULE, 0)] {
+            let mut rules: Vec<_> = items_of(version.as_ref()).iter().collect();
+            rules.sort_by_key(|rule| rule.handle);
+            rules.iter().try_for_each(|rule| self.send(kind, flags, &rule.body))?;
+        }
+        Ok(())
+    }
+}
+
+impl Subsystem for Routes {
+    const BACKEND: &'static [Backend; 1] = &[Backend::Route];
+    const IDLE_SHARE: u32 = 400;
+
+    fn lens(&self) -> &'static dyn Lens {
+        &IpLens
+    }
+
+    fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
+        let is_ours = |claim: &Claim| claim.backends.contains(&Backend::Route);
+        self.owners = suspects::claimants(owners, Backend::Route);
+        self.claims =
+            self.owners.iter().flat_map(|owner| owner.claims.clone()).filter(is_ours).collect();
+        if self.claims.is_empty() {
+            self.events = None;
+        }
+    }
+
+    fn wakeup(&self) -> Option<BorrowedFd<'_>> {
+        self.events.as_ref().map(AsFd::as_fd)
+    }
+
+    fn stirred(&mut self) -> io::Result<bool> {
+        let heard = self.listen()?;
+        self.heard.merge(&heard);
+        Ok(!self.heard.is_empty())
+    }
+
+    fn read(&mut self, _live: &Ruleset) -> io::Result<Ruleset> {
+        if self.claims.is_empty() {
+            return Ok(Ruleset::default());
+        }
+        if self.events.is_none() {
+            self.events.insert(Socket::open(None, GROUPS)?).enlarge_queue(4 << 20)?;
+        }
+        self.links = links::all(&mut self.socket)?;
+        let (mut found, mut raced) = (HashMap::<Key, Vec<Item>>::default(), false);
+        let mut keep = |reply: Message<'_>| {
+            let Some(key) = key_of(reply).filter(|key| covered(&self.claims, key)) else { return };
+            let is_rule = key.kind == Kind::IpRule;
+            let body = if is_rule {
+                codec::rule_body(reply.payload)
+            } else {
+                codec::route_body(reply.payload, &self.links)
+            };
+            let Some(body) = body else { return raced = true };
+            let items = found.entry(key).or_default();
+            // The kernel allows twins, and each needs an identity of its own.
+            let twins = items.iter().filter(|item| is_rule && *item.body == *body).count();
+            let mut item = Item::member(&[&body[..], &twins.to_ne_bytes()].concat(), &body);
+            item.handle = if is_rule { items.len() as u64 + 1 } else { 0 };
+            items.push(item);
+        };
+        for kind in [GET_ROUTE, GET_RULE] {
+            self.socket.request(kind, DUMP, |out| out.extend([0; codec::HEADER]), &mut keep)?;
+        }
+        if raced {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        Ok(found
+            .into_iter()
+            .map(|(key, items)| (key, polled::with_members(0, &[], items)))
+            .collect())
+    }
+
+    fn blame(&mut self, changes: &Changes, live: &Ruleset, since: Instant) -> Vec<Writer> {
+        // What came during the read may or may not show in it, so it counts now and next time.
+        let late = self.listen().unwrap_or_default();
+        let mut heard = std::mem::replace(&mut self.heard, late);
+        heard.merge(&self.heard);
+        let mut named = HashMap::default();
+        let writer = |(key, new): &(Key, Version)| match heard.port(key) {
+            Some(0) if heard.links && self.fell_with_link(&live.get(key).cloned(), new) => {
+                let program = Process { name: "kernel".into(), ..Process::default() };
+                Writer::Known(Box::new(Culprit { tool: program.clone(), program, parent: None }))
+            }
+            Some(0) | None => Writer::Unknown(None),
+            Some(port) => {
+                let name = || authors::writer(&self.lineage, &self.owners, port, since);
+                named.entry(port).or_insert_with(name).clone()
+            }
+        };
+        changes.iter().map(writer).collect()
+    }
+
+    fn write(&mut self, edit: &Edit) -> Result<(), String> {
+        if edit.key.kind == Kind::IpRule { self.write_rules(edit) } else { self.write_routes(edit) }
+    }
+}
