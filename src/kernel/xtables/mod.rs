@@ -1,1 +1,55 @@
-//! Legacy iptables.
+//! iptables-legacy, IPv4 and IPv6.
+//!
+//! The kernel holds each table as one blob, replaces it whole and tells nobody. Three things
+//! stand in for events: a writer closing the lock file, a poll of each table's shape, and a full
+//! read, paced by its cost, for edits of equal size by writers that skip the lock.
+
+mod codec;
+mod entry;
+mod lens;
+mod lock;
+mod repair;
+mod socket;
+mod split;
+mod store;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+pub use lens::LegacyLens;
+#[cfg(any(test, fuzzing))]
+pub use lens::fuzz;
+
+use super::process::Lineage;
+use super::store::Store;
+use crate::model::key::{Backend, Family, Scope};
+use crate::model::object::{Ruleset, put};
+
+pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
+    let lock = std::env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
+    let lock = lock.unwrap_or_else(|| "/run/xtables.lock".into());
+    Ok(Box::new(store::Legacy::new(lock.into(), lineage)))
+}
+
+/// Every legacy table that exists.
+pub fn read() -> io::Result<Ruleset> {
+    let mut rules = Ruleset::default();
+    for scope in scopes()? {
+        let snapshot = socket::TableSocket::open(&scope)?.read()?;
+        for (key, version) in table::changes(&scope, &snapshot, &rules)? {
+            put(&mut rules, &key, version);
+        }
+    }
+    Ok(rules)
+}
+
+fn scopes() -> io::Result<Vec<Scope>> {
+    let mut scopes = Vec::new();
+    for family in [Family::Ipv4, Family::Ipv6] {
+        let names = socket::table_names(family)?.into_iter();
+        scopes.extend(names.map(|name| Scope::new(Backend::IptablesLegacy, family, name)));
+    }
+    Ok(scopes)
+}
