@@ -16,6 +16,7 @@
 pub mod api;
 pub mod cluster;
 pub mod daemon;
+pub mod damage;
 pub mod http;
 pub mod netns;
 pub mod node;

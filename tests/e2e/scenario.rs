@@ -1,0 +1,121 @@
+//! What the tests of the guard's behaviour share.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::daemon::Launch;
+use crate::support::wait::within;
+use crate::support::*;
+
+/// Makes the tests `NAME::iptables` and `NAME::nftables` of each `fn NAME(mode: Mode)`.
+macro_rules! in_both_modes {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn iptables() {
+                super::$name(crate::support::Mode::IptablesNft);
+            }
+
+            #[test]
+            fn nftables() {
+                super::$name(crate::support::Mode::Nftables);
+            }
+        }
+    )+};
+}
+pub(crate) use in_both_modes;
+
+/// A cluster whose kube-proxy checks its canary, and retries a failed sync, after two seconds.
+pub fn brisk_cluster(mode: Mode) -> Cluster {
+    let mut cluster = Cluster::without_proxy(mode);
+    cluster.setup.flags.push("--iptables-sync-period=2s".into());
+    cluster.api.create(&other());
+    cluster.start_proxy();
+    cluster
+}
+
+/// A second Service, on pods 0 and 1.
+pub fn other() -> Service {
+    Service::new("other", 81).node_port(30001)
+}
+
+/// A daemon that can ask for a resync: by the canary, or by a file that [`converge`] looks for.
+pub fn able_to_resync(cluster: &Cluster) -> Launch {
+    let mut config = String::from("proxy_lag = \"3s\"\nresync_interval = \"5s\"\n");
+    if cluster.mode() == Mode::Nftables {
+        config += &format!("resync_command = [\"touch\", {:?}]\n", cluster.dir().join("resync"));
+    }
+    Daemon::on(cluster).config(&config)
+}
+
+/// Waits for the rules of a fresh kube-proxy, restarting the node's own whenever nfmend asks for
+/// that, as an operator's command would. Returns how often it asked.
+#[track_caller]
+pub fn converge(cluster: &mut Cluster, what: &str) -> usize {
+    let (fresh, mut restarts) = (cluster.fresh_rules(), 0);
+    within(90.0, &format!("the rules of a fresh kube-proxy: {what}"), || {
+        if fs::remove_file(cluster.dir().join("resync")).is_ok() {
+            cluster.restart_proxy();
+            restarts += 1;
+        }
+        fresh.same_as(&cluster.kube_rules().unordered())
+    });
+    restarts
+}
+
+/// Does the damage, and sees exactly the same rules come back. Returns the first incident.
+#[track_caller]
+pub fn heals(netns: &Netns, daemon: &Daemon, script: &str) -> Value {
+    let (before, seen) = (netns.kube_rules(), daemon.incidents().len());
+    netns.sh(script);
+    netns.wait_for_kube_rules(&before, &format!("the repair of `{script}`"));
+    daemon.wait_for_incident(seen, |incident| incident["outcome"] == "repaired")
+}
+
+#[track_caller]
+pub fn assert_no_drift(daemon: &Daemon) {
+    daemon.wait_in_sync();
+    assert_eq!(daemon.incidents(), [] as [Value; 0]);
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0);
+    assert_eq!(daemon.metric("nfmend_repairs_total", &[]), 0.0);
+}
+
+pub fn has_kind(incident: &Value, kind: &str) -> bool {
+    incident["drift"].as_array().is_some_and(|all| all.iter().any(|drift| drift["kind"] == kind))
+}
+
+#[track_caller]
+pub fn wait_for_state(daemon: &Daemon, mode: Mode, state: &str) -> Value {
+    within(90.0, &format!("the state {state}"), || {
+        let owner = daemon.owner("kube-proxy", mode.backend());
+        if owner["state"] == state { Ok(owner) } else { Err(owner.to_string()) }
+    })
+}
+
+#[track_caller]
+pub fn pause(netns: &Netns) {
+    netns.nfmend(&["pause", "--for", "1h"]).expect("nfmend pause");
+}
+
+#[track_caller]
+pub fn resume(netns: &Netns) {
+    netns.nfmend(&["resume"]).expect("nfmend resume");
+}
+
+/// Traffic to `web` from outside.
+#[track_caller]
+pub fn probe(node: &Node) -> Probe {
+    Probe::start(&node.client, V4.node_port(NODE_PORT), 300, 0)
+}
+
+#[track_caller]
+pub fn stop_cleanly(mut daemon: Daemon) {
+    assert_eq!(daemon.stop(Signal::TERM), 0, "{}", daemon.log());
+}
+
+/// A daemon that has saved the node's present rules, and was then killed.
+pub fn crash_after_saving(launch: &Launch) {
+    stop_cleanly(launch.start());
+    launch.start().stop(Signal::KILL);
+}
