@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::dialect::Entry;
+use super::dialect::{Entry, Hook};
 use super::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Set, Side, Step};
 use super::ir::{Test, Verdict};
 use super::view::{self, DEEPEST, View};
@@ -65,6 +65,28 @@ pub struct Doors {
     pub read: HashSet<Key>,
 }
 
+impl Doors {
+    /// The doors that a connection to a frontend meets at one hook, in order, less hostPorts'.
+    pub fn at(&self, frontend: &Frontend, hook: Hook) -> Vec<&Door> {
+        let is_met = |door: &&Door| door.way.entry.is_some_and(|entry| entry.hook == hook);
+        let own = self.of.get(frontend).into_iter().flatten().filter(|door| !door.is_host_port());
+        let mut doors: Vec<_> = own.filter(is_met).collect();
+        if let Some(last) = doors.last().map(|door| door.order) {
+            doors.extend(self.common.iter().filter(is_met).filter(|door| door.order < last));
+            doors.sort_by_key(|door| door.order);
+        }
+        doors
+    }
+}
+
+/// Whether two runs of doors do the same to a packet.
+pub fn same(a: &[&Door], b: &[&Door]) -> bool {
+    let alike = |(a, b): (&&Door, &&Door)| {
+        (&a.way.chain, &a.way.guards, &a.steps) == (&b.way.chain, &b.way.guards, &b.steps)
+    };
+    a.len() == b.len() && a.iter().zip(b).all(alike)
+}
+
 struct Walk<'a> {
     view: &'a View<'a>,
     doors: Doors,
@@ -83,8 +105,7 @@ pub fn doors(view: &View<'_>) -> Doors {
     let mut lists: Vec<_> = view.rules.keys().filter(is_list).collect();
     lists.sort_unstable_by(|a, b| b.cmp(a));
     for key in lists {
-        let is_ip = matches!(key.scope.family, Family::Ipv4 | Family::Ipv6);
-        if is_ip && key.kind == Kind::Chain && !walk.doors.read.contains(key) {
+        if view.covers(key) && key.kind == Kind::Chain && !walk.doors.read.contains(key) {
             walk.chain(start(None, key.clone()));
         }
     }

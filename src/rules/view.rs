@@ -15,13 +15,24 @@ pub const DEEPEST: usize = 16;
 pub struct View<'a> {
     pub dialect: &'a dyn Dialect,
     pub rules: &'a Ruleset,
+    /// The one IP family to look at, if not both.
+    pub family: Option<Family>,
     /// Named sets are decoded once, since every frontend may look at the same one.
     sets: RefCell<HashMap<Key, Rc<[Element]>>>,
 }
 
 impl<'a> View<'a> {
     pub fn new(dialect: &'a dyn Dialect, rules: &'a Ruleset) -> Self {
-        Self { dialect, rules, sets: RefCell::default() }
+        Self { dialect, rules, family: None, sets: RefCell::default() }
+    }
+
+    pub fn only(self, family: Family) -> Self {
+        Self { family: Some(family), ..self }
+    }
+
+    pub fn covers(&self, key: &Key) -> bool {
+        let family = key.scope.family;
+        matches!(family, Family::Ipv4 | Family::Ipv6) && self.family.is_none_or(|it| it == family)
     }
 
     /// The base chains that IP packets pass, in the order in which they do.
@@ -33,12 +44,17 @@ impl<'a> View<'a> {
         entries
     }
 
+    /// The tables that have base chains, asleep or not.
+    pub fn entry_tables(&self) -> Vec<Key> {
+        let chains = self.rules.iter().filter(|(key, chain)| chain.entry && self.covers(key));
+        chains.map(|(key, _)| key.scope.table_key()).collect()
+    }
+
     pub fn entry(&self, key: &Key) -> Option<Entry> {
         let chain = self.rules.get(key).filter(|chain| chain.entry && key.kind == Kind::Chain)?;
         let table = key.scope.table_key();
         let sleeps = self.rules.get(&table).is_some_and(|it| self.dialect.is_dormant(&table, it));
-        let is_ip = matches!(key.scope.family, Family::Ipv4 | Family::Ipv6);
-        self.dialect.entry(key, chain).filter(|_| is_ip && !sleeps)
+        self.dialect.entry(key, chain).filter(|_| self.covers(key) && !sleeps)
     }
 
     /// Sorted by key. A set that is missing has none.

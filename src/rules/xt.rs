@@ -225,7 +225,10 @@ pub fn one_in(count: usize) -> u32 {
 
 /// Sets the probability in a `statistic` match's data.
 pub fn set_chance(data: &mut [u8], chance: u32) {
-    if let Some(field) = data.get_mut(PROBABILITY) {
-        field.copy_from_slice(&chance.to_ne_bytes());
+    // iptables also leaves a copy in the counter of the `nth` mode, which shares the space.
+    for place in [PROBABILITY, 12..16] {
+        if let Some(field) = data.get_mut(place) {
+            field.copy_from_slice(&chance.to_ne_bytes());
+        }
     }
 }

@@ -1,11 +1,9 @@
 //! The pieces of nf_tables attributes that rules, sets and chains share.
 
 use crate::kernel::netlink::attr::Attrs;
+pub use crate::kernel::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
 use crate::model::key::printable;
 use crate::rules::ir::{Element, Verdict};
-
-pub const INLINE_SET: u16 = 0x3f00;
-pub const INLINE_ELEMENT: u16 = 0x3f01;
 
 pub const RULE_EXPRESSIONS: u16 = 4;
 pub const RULE_USERDATA: u16 = 7;
@@ -55,10 +53,8 @@ pub mod set {
 pub mod element {
     pub const KEY: u16 = 1;
     pub const DATA: u16 = 2;
-    pub const FLAGS: u16 = 3;
     pub const USERDATA: u16 = 6;
     pub const KEY_END: u16 = 10;
-    pub const ENDS_INTERVAL: u32 = 1;
 }
 
 /// The numbers by which `nft` knows a set's types. A concatenation has `BITS` for each.
@@ -144,10 +140,6 @@ pub fn element(index: usize, body: &[u8]) -> Element {
         comment: comment(&attrs, element::USERDATA, 0),
         index,
     }
-}
-
-pub fn ends_interval(body: &[u8]) -> bool {
-    Attrs(body).be32(element::FLAGS).is_some_and(|flags| flags & element::ENDS_INTERVAL != 0)
 }
 
 /// A set's elements by key. The kernel holds a plain range as two elements, which become one.

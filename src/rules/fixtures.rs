@@ -1,0 +1,178 @@
+//! Rules in kube-proxy's layouts, loaded into a test's namespace with the stock tools.
+
+use std::fmt::Write;
+
+use crate::kernel::nftables::read;
+use crate::kernel::testbed::sh;
+use crate::model::key::Family;
+use crate::model::object::Ruleset;
+use crate::model::service::{Frontend, Protocol};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    Iptables,
+    Nftables,
+    /// With the DNATs in a map rather than in a chain each.
+    Inline,
+}
+
+pub const LAYOUTS: [Layout; 3] = [Layout::Iptables, Layout::Nftables, Layout::Inline];
+
+/// `test/sN`, on `cluster_ip(N)` and `node_port(N)`. Its endpoints are 10.244.x.y:8080.
+#[derive(Clone)]
+pub struct Service {
+    pub endpoints: Vec<u16>,
+    pub sticky: bool,
+}
+
+pub fn service(endpoints: &[u16]) -> Service {
+    Service { endpoints: endpoints.into(), sticky: false }
+}
+
+pub fn pod(number: u16) -> String {
+    format!("10.244.{}.{}", number >> 8, number & 0xff)
+}
+
+fn address(index: usize) -> String {
+    format!("10.96.{}.{}", (index + 1) >> 8, (index + 1) & 0xff)
+}
+
+pub fn node_port(index: usize) -> Frontend {
+    let port = 30000 + index as u16;
+    Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port }
+}
+
+pub fn cluster_ip(index: usize) -> Frontend {
+    Frontend { address: address(index).parse().ok(), port: 80, ..node_port(0) }
+}
+
+/// Gives `text` to a program's standard input.
+pub fn feed(program: &str, text: &str) {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    sh(&format!("{program} < {}", file.path().display()));
+}
+
+/// Replaces the whole ruleset.
+pub fn load(layout: Layout, services: &[Service]) -> Ruleset {
+    sh("nft flush ruleset");
+    match layout {
+        Layout::Iptables => feed("iptables-nft-restore", &iptables(services)),
+        _ => feed("nft -f -", &nftables(services, layout == Layout::Inline)),
+    }
+    read().unwrap()
+}
+
+fn iptables(services: &[Service]) -> String {
+    let mut chains =
+        ["SERVICES", "NODEPORTS", "MARK-MASQ", "POSTROUTING"].map(String::from).to_vec();
+    let mut rules = String::from(
+        "-A PREROUTING -j KUBE-SERVICES
+-A OUTPUT -j KUBE-SERVICES
+-A POSTROUTING -j KUBE-POSTROUTING
+-A KUBE-MARK-MASQ -j MARK --or-mark 0x4000
+-A KUBE-POSTROUTING -m mark ! --mark 0x4000/0x4000 -j RETURN
+-A KUBE-POSTROUTING -j MARK --xor-mark 0x4000
+-A KUBE-POSTROUTING -j MASQUERADE --random-fully
+",
+    );
+    let mut add = |rule: String| writeln!(rules, "-A KUBE-{rule}").unwrap();
+    for (n, service) in services.iter().enumerate() {
+        let (ip, name) = (address(n), format!("-m comment --comment test/s{n}:p"));
+        chains.extend([format!("SVC-{n}"), format!("EXT-{n}")]);
+        add(format!("SERVICES -d {ip} -p tcp {name} --dport 80 -j KUBE-SVC-{n}"));
+        add(format!("NODEPORTS -p tcp {name} --dport {} -j KUBE-EXT-{n}", node_port(n).port));
+        add(format!("EXT-{n} -j KUBE-MARK-MASQ"));
+        add(format!("EXT-{n} -j KUBE-SVC-{n}"));
+        add(format!("SVC-{n} ! -s 10.244.0.0/16 -d {ip} -p tcp --dport 80 -j KUBE-MARK-MASQ"));
+        for e in service.endpoints.iter().filter(|_| service.sticky) {
+            add(format!(
+                "SVC-{n} -m recent --name {n}-{e} --rcheck --seconds 60 --reap -j KUBE-SEP-{n}-{e}"
+            ));
+        }
+        for (nth, e) in service.endpoints.iter().enumerate() {
+            let left = (service.endpoints.len() - nth) as f64;
+            let chance = format!("-m statistic --mode random --probability {:.10}", 1.0 / left);
+            let remember = if service.sticky {
+                format!("-m recent --name {n}-{e} --set")
+            } else {
+                String::new()
+            };
+            chains.push(format!("SEP-{n}-{e}"));
+            add(format!(
+                "SVC-{n} {name} {} -j KUBE-SEP-{n}-{e}",
+                if left > 1.0 { &chance } else { "" }
+            ));
+            add(format!("SEP-{n}-{e} -s {} -j KUBE-MARK-MASQ", pod(*e)));
+            add(format!("SEP-{n}-{e} -p tcp {remember} -m tcp -j DNAT --to {}:8080", pod(*e)));
+        }
+    }
+    add("SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS".into());
+    let chains: String = chains.iter().map(|name| format!(":KUBE-{name} -\n")).collect();
+    format!("*nat\n{chains}{rules}COMMIT\n")
+}
+
+fn nftables(services: &[Service], inline: bool) -> String {
+    let mut text = String::from(
+        "table ip kube-proxy {
+set nodeport-ips { type ipv4_addr; elements = { 127.0.0.1, 192.0.2.1 }; }
+map service-ips { type ipv4_addr . inet_proto . inet_service : verdict; }
+map service-nodeports { type inet_proto . inet_service : verdict; }
+chain services {
+  ip daddr . meta l4proto . th dport vmap @service-ips
+  ip daddr @nodeport-ips meta l4proto . th dport vmap @service-nodeports
+}
+chain mark-for-masquerade { meta mark set meta mark | 0x4000; }
+chain masquerading {
+  meta mark & 0x4000 == 0 return
+  meta mark set meta mark ^ 0x4000
+  masquerade fully-random
+}
+chain nat-prerouting { type nat hook prerouting priority -100; jump services; }
+chain nat-output { type nat hook output priority -100; jump services; }
+chain nat-postrouting { type nat hook postrouting priority 100; jump masquerading; }
+",
+    );
+    let mut elements = String::new();
+    for (n, service) in services.iter().enumerate() {
+        let (ip, name) = (address(n), format!("ABCDEFGH-test/s{n}/tcp/p"));
+        let (mut returning, mut choices) = (String::new(), Vec::new());
+        for (nth, &e) in service.endpoints.iter().enumerate() {
+            let pod = pod(e);
+            if inline && !service.sticky {
+                choices.push(format!("{nth} : {pod} . 8080"));
+                continue;
+            }
+            let mut remember = String::new();
+            if service.sticky {
+                text += &format!(
+                    "set a{n}-{e} {{ type ipv4_addr; flags dynamic,timeout; timeout 1m; }}\n"
+                );
+                remember = format!("update @a{n}-{e} {{ ip saddr }};");
+                returning += &format!("ip saddr @a{n}-{e} goto endpoint-{n}-{e};");
+            }
+            choices.push(format!("{nth} : goto endpoint-{n}-{e}"));
+            text += &format!(
+                "chain endpoint-{n}-{e} {{ ip saddr {pod} jump mark-for-masquerade; {remember}
+                 meta l4proto tcp dnat to {pod}:8080; }}\n"
+            );
+        }
+        let draw = format!("numgen random mod {}", choices.len());
+        let pick = match inline && !service.sticky {
+            true => format!("meta l4proto tcp dnat ip addr . port to {draw} map"),
+            false => format!("{draw} vmap"),
+        };
+        text += &format!(
+            "chain service-{name} {{ ip daddr {ip} ip saddr != 10.244.0.0/16 jump mark-for-masquerade
+             {returning} {pick} {{ {} }}; }}
+             chain external-{name} {{ jump mark-for-masquerade; goto service-{name}; }}\n",
+            choices.join(", ")
+        );
+        elements += &format!(
+            "add element ip kube-proxy service-ips {{ {ip} . tcp . 80 : goto service-{name} }}
+             add element ip kube-proxy service-nodeports {{ tcp . {} : goto external-{name} }}\n",
+            node_port(n).port
+        );
+    }
+    format!("{text}}}\n{elements}")
+}

@@ -1,0 +1,273 @@
+//! Every ruleset here is written by the stock tools and read back from the kernel.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use super::fixtures::*;
+use super::{NftLens, fuzz, is_host_port};
+use crate::kernel::nftables::read;
+use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::key::{Key, Kind};
+use crate::model::lens::Lens;
+use crate::model::object::{Ruleset, put};
+use crate::model::service::Frontend;
+
+const OTHER_IPTABLES: &str = r#"*nat
+:CNI-HOSTPORT-DNAT -
+:CNI-DN-1 -
+-A PREROUTING -m addrtype --dst-type LOCAL -j CNI-HOSTPORT-DNAT
+-A CNI-HOSTPORT-DNAT -p tcp -m comment --comment "dnat name: \"net\" id: \"it's\"" -m multiport --dports 8080,8443,1:9 -j CNI-DN-1
+-A CNI-DN-1 -p tcp --dport 8080 -j DNAT --to-destination POD:80
+-A CNI-DN-1 -p udp --sport 5:9 ! --dport 7 -j REDIRECT --to-ports 53
+-A POSTROUTING ! -o eth+ -m comment --comment plain -m mark --mark 0x2000/0x2000 -j MASQUERADE
+-A POSTROUTING -p sctp -m sctp --dport 9 -j SNAT --to-source POD:9
+COMMIT
+*filter
+:X -
+-A INPUT -i lo -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
+-A INPUT -m state --state NEW,INVALID -m addrtype ! --src-type LOCAL -g X
+-A INPUT -p udp --sport 1 --dport 2 -j REJECT
+-A INPUT -p tcp -m mark --mark 7 -j REJECT --reject-with tcp-reset
+-A X -m comment --comment "no target"
+COMMIT
+"#;
+
+const OTHER_NFTABLES: &str = r#"table ip6 other {
+map refused { type ipv6_addr . inet_proto . inet_service : verdict; elements = { fd00::1 . udp . 53 comment "a/b:c" : drop }; }
+set ranges { type ipv6_addr . ipv6_addr; flags interval; elements = { fd00::1 . fd01::/64 }; }
+chain c {
+  ct state new ip6 saddr != { fd00::/64, fd01::1, fd02::1-fd02::6 } drop
+  ct state established,related iifname "eth*" oifname != "lo" accept
+  fib saddr type local ip6 daddr fd00:96::/108 reject comment "a comment"
+  ip6 daddr fd00::1 tcp dport 80 dnat to [fd00::2]:8080
+  udp dport 10-20 meta mark set 0x00000001
+  ct status dnat ip6 saddr . ip6 daddr @ranges masquerade
+  tcp dport { 1, 3-5 } return
+}
+}"#;
+
+fn shown(rules: &Ruleset) -> BTreeSet<String> {
+    let items = rules.iter().flat_map(|(key, it)| it.items.iter().map(move |item| (key, it, item)));
+    items.map(|(key, object, item)| NftLens.show_item(key, object, item)).collect()
+}
+
+fn mixed() -> Vec<Service> {
+    vec![service(&[1, 2, 3]), Service { sticky: true, ..service(&[2, 4, 5]) }, service(&[6])]
+}
+
+fn endpoints(pods: &[u16]) -> BTreeSet<SocketAddr> {
+    pods.iter().map(|&number| format!("{}:8080", pod(number)).parse().unwrap()).collect()
+}
+
+#[test]
+fn iptables_rules_print_as_iptables_save_prints_them() {
+    in_namespace(|| {
+        load(Layout::Iptables, &mixed());
+        feed("iptables-nft-restore -n", &OTHER_IPTABLES.replace("POD", "10.0.0.1"));
+        feed("ip6tables-nft-restore -n", &OTHER_IPTABLES.replace("POD", "[fd00::1]"));
+        sh("ip6tables-nft -A X -s fd00::/56 ! -d fd00::/61 -m recent --name r --set");
+        let saved = sh("iptables-nft-save; ip6tables-nft-save");
+        let saved = saved.lines().filter(|line| line.starts_with("-A")).map(String::from);
+        assert_eq!(shown(&read().unwrap()), saved.collect());
+    });
+}
+
+#[test]
+fn native_rules_and_elements_print_as_nft_prints_them() {
+    in_namespace(|| {
+        load(Layout::Nftables, &mixed());
+        feed("nft -f -", OTHER_NFTABLES);
+        let (listed, rules) = (sh("nft list ruleset"), read().unwrap());
+        for line in shown(&rules) {
+            let whole = [format!("\t{line}\n"), format!(" {line},"), format!(" {line} }}")];
+            assert!(whole.iter().any(|it| listed.contains(it)), "{line}\nis not in\n{listed}");
+        }
+        let declared: BTreeSet<_> =
+            rules.iter().map(|(key, it)| NftLens.show_object(key, it)).collect();
+        for line in [
+            "table ip kube-proxy",
+            "chain ip kube-proxy nat-output { type nat hook output priority -100; policy accept; }",
+            "map ip kube-proxy service-nodeports { type inet_proto . inet_service : verdict; }",
+            "set ip kube-proxy a1-2 { type ipv4_addr; flags dynamic,timeout; timeout 1m; }",
+        ] {
+            assert!(declared.contains(line), "{line} is not in {declared:#?}");
+        }
+    });
+}
+
+#[test]
+fn what_is_unknown_prints_by_name() {
+    in_namespace(|| {
+        sh("iptables-nft -A OUTPUT -m owner --uid-owner 7 -j ACCEPT
+            nft 'table ip t { chain c { meta skuid 7 ct mark set 1; }; }'");
+        let expected = ["-A OUTPUT -m owner [owner options] -j ACCEPT", "[meta cmp] [ct]"];
+        assert_eq!(shown(&read().unwrap()), expected.map(String::from).into());
+    });
+}
+
+/// Everything that the entry chains refer to, however indirectly.
+fn reachable(rules: &Ruleset) -> Ruleset {
+    let mut waiting: Vec<Key> =
+        rules.iter().filter(|(_, it)| it.entry).map(|(key, _)| key.clone()).collect();
+    let mut found = Ruleset::default();
+    while let Some(key) = waiting.pop() {
+        if found.insert(key.clone(), rules[&key].clone()).is_none() {
+            waiting.extend(rules[&key].items.iter().flat_map(|item| NftLens.refs(&key, item)));
+        }
+    }
+    found
+}
+
+#[test]
+fn routes_and_references_lead_to_everything_in_every_layout() {
+    in_namespace(|| {
+        for layout in LAYOUTS {
+            let rules = load(layout, &mixed());
+            let objects = rules.keys().filter(|key| key.kind != Kind::Table).count();
+            assert_eq!(reachable(&rules).len(), objects);
+            let routes = NftLens.routes(&rules);
+            assert_eq!(routes.len(), 6);
+            for (n, service) in mixed().iter().enumerate() {
+                for route in [&routes[&cluster_ip(n)], &routes[&node_port(n)]] {
+                    assert_eq!(route.endpoints, endpoints(&service.endpoints), "{layout:?}");
+                    assert_eq!(route.service, Some(format!("test/s{n}")));
+                    assert_eq!(route.via.iter().filter(|key| rules[key].entry).count(), 2);
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_broken_path_has_no_endpoints() {
+    let cases = [
+        (Layout::Iptables, "iptables-nft -t nat -F PREROUTING; iptables-nft -t nat -F OUTPUT"),
+        (Layout::Iptables, "iptables-nft -t nat -I KUBE-SVC-0 -j RETURN"),
+        (Layout::Iptables, "iptables-nft -t nat -F KUBE-SVC-0"),
+        (Layout::Iptables, "iptables-nft -t nat -I KUBE-SERVICES -j RETURN"),
+        (Layout::Nftables, "nft insert rule kube-proxy services accept"),
+        (Layout::Nftables, "nft 'add table kube-proxy { flags dormant; }'"),
+    ];
+    in_namespace(|| {
+        for (layout, damage) in cases {
+            load(layout, &mixed());
+            sh(damage);
+            let routes = NftLens.routes(&read().unwrap());
+            for route in [cluster_ip(0), node_port(0)].iter().filter_map(|it| routes.get(it)) {
+                assert_eq!(route.endpoints, endpoints(&[]), "{damage}");
+            }
+        }
+    });
+}
+
+#[test]
+fn host_ports_are_marked_and_other_translations_are_ignored() {
+    in_namespace(|| {
+        feed("iptables-nft-restore", &OTHER_IPTABLES.replace("POD", "10.0.0.1"));
+        sh("iptables-nft -t nat -A PREROUTING -p tcp --dport 81 -j DNAT --to 10.0.0.2");
+        let rules = read().unwrap();
+        let routes = Vec::from_iter(NftLens.routes(&rules));
+        let [(frontend, route)] = &routes[..] else { panic!("{routes:?}") };
+        assert_eq!(*frontend, Frontend { port: 8080, ..node_port(0) });
+        assert!(is_host_port(route));
+        assert_eq!(route.endpoints, ["10.0.0.1:80".parse().unwrap()].into());
+        assert!(NftLens.without(&rules, &|_, _| true).is_empty());
+    });
+}
+
+#[test]
+fn a_loop_ends_the_walk() {
+    let mut rules = in_namespace(|| load(Layout::Iptables, &mixed()));
+    let key = |name: &str| rules.keys().find(|key| key.name == *name).unwrap().clone();
+    let (list, endpoint) = (key("KUBE-SERVICES"), key("KUBE-SEP-0-1"));
+    let back = rules[&key("OUTPUT")].items.clone();
+    for chain in [list, endpoint] {
+        let looped = rules[&chain].with_items([&back[..], &rules[&chain].items].concat());
+        rules.insert(chain, looped.into());
+    }
+    assert_eq!(NftLens.routes(&rules)[&cluster_ip(2)].endpoints, endpoints(&[6]));
+}
+
+#[test]
+fn taking_endpoints_out_gives_the_bytes_of_rules_written_without_them() {
+    let many = || service(&Vec::from_iter(10..310));
+    in_namespace(|| {
+        for layout in LAYOUTS {
+            for gone in [&[1, 10][..], &[3, 5, 309], &[2, 3, 4], &[6, 200]] {
+                let mut services = mixed();
+                services.insert(0, many());
+                let mut rules = load(layout, &services);
+                for (key, version) in NftLens.without(&rules, &|_, it| endpoints(gone).contains(it))
+                {
+                    put(&mut rules, &key, version);
+                }
+                services.iter_mut().for_each(|it| it.endpoints.retain(|pod| !gone.contains(pod)));
+                services.retain(|service| !service.endpoints.is_empty());
+                let (got, want) = (reachable(&rules), reachable(&load(layout, &services)));
+                assert_eq!(shown(&got), shown(&want), "{layout:?} {gone:?}");
+                for (key, object) in &want {
+                    assert_eq!(got[key].items.len(), object.items.len());
+                    for (got, want) in got[key].items.iter().zip(&object.items) {
+                        assert_eq!(got.body, want.body, "{layout:?} {gone:?} {key}");
+                    }
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_stale_frontend_leaves_the_chains_that_another_still_uses() {
+    in_namespace(|| {
+        for layout in LAYOUTS {
+            let mut rules = load(layout, &mixed());
+            for (key, version) in NftLens.without(&rules, &|frontend, _| *frontend == node_port(0))
+            {
+                put(&mut rules, &key, version);
+            }
+            let routes = NftLens.routes(&rules);
+            assert!(!routes.contains_key(&node_port(0)));
+            assert_eq!(routes[&cluster_ip(0)].endpoints, endpoints(&[1, 2, 3]));
+        }
+    });
+}
+
+#[test]
+fn a_harmless_copy_neither_drops_nor_sleeps() {
+    let rules = in_namespace(|| {
+        sh("iptables-nft -P FORWARD DROP; nft 'add table filter { flags dormant; }'");
+        read().unwrap()
+    });
+    assert_eq!(rules.len(), 2);
+    for (key, object) in &rules {
+        assert!(NftLens.shuts_out(key, object));
+        assert!(!NftLens.shuts_out(key, &NftLens.harmless(key, object)));
+    }
+}
+
+#[test]
+fn mangled_bytes_never_panic() {
+    let mut seeds = Vec::new();
+    in_namespace(|| {
+        for layout in LAYOUTS {
+            load(layout, &mixed());
+            feed("iptables-nft-restore -n", &OTHER_IPTABLES.replace("POD", "10.0.0.1"));
+            feed("nft -f -", OTHER_NFTABLES);
+            for object in read().unwrap().values() {
+                seeds.extend(object.items.iter().map(|item| item.body.to_vec()));
+                seeds.push(object.attrs.to_vec());
+            }
+        }
+    });
+    seeds.retain(|seed| !seed.is_empty());
+    seeds.sort();
+    seeds.dedup();
+    let mut rng = fastrand::Rng::with_seed(7);
+    for seed in seeds.iter().cycle().take(6000) {
+        let mut data = seed.clone();
+        for _ in 0..rng.usize(1..4) {
+            data[rng.usize(..seed.len())] = if rng.bool() { rng.u8(..24) } else { rng.u8(..) };
+        }
+        fuzz(&data);
+    }
+}
