@@ -1,0 +1,178 @@
+//! One frontend's behaviour, split into a shape that many frontends share and its own endpoints.
+
+use std::net::SocketAddr;
+
+use super::expr;
+use crate::model::key::Key;
+use crate::model::service::Frontend;
+use crate::rules::dialect::Hook;
+use crate::rules::doors::{self, Doors};
+use crate::rules::ir::Condition;
+use crate::rules::masquerade::Masquerade;
+use crate::rules::trace::{End, Path, Trace, trace};
+use crate::rules::view::View;
+
+/// The hooks at which the standby looks frontends up: two to translate, then three to refuse.
+pub const LANES: [Lane; 5] = [
+    Lane { hook: Hook::Prerouting, nat: true },
+    Lane { hook: Hook::Output, nat: true },
+    Lane { hook: Hook::Input, nat: false },
+    Lane { hook: Hook::Forward, nat: false },
+    Lane { hook: Hook::Output, nat: false },
+];
+const MOST_CASES: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lane {
+    pub hook: Hook,
+    pub nat: bool,
+}
+
+impl Lane {
+    /// The doors that this lane stands in for. Filters that run before NAT belong to NAT's lane.
+    pub fn doors<'a>(self, all: &'a Doors, frontend: &Frontend) -> Vec<&'a doors::Door> {
+        let mut doors = all.at(frontend, self.hook);
+        let translates_here = matches!(self.hook, Hook::Prerouting | Hook::Output);
+        doors.retain(|door| {
+            let is_early = door.way.entry.is_some_and(|entry| entry.nat || entry.priority < -100);
+            (translates_here && is_early) == self.nat
+        });
+        doors
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fate {
+    /// To one of `count` slots from `first` on.
+    Translate {
+        first: u32,
+        count: u32,
+        mark: u32,
+        hairpin: u32,
+        sticky: bool,
+    },
+    Drop,
+    Reject,
+    Pass,
+}
+
+/// The first case whose conditions all hold decides.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub node_port: bool,
+    pub cases: Vec<(Vec<Condition>, Fate)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Copy {
+    pub shapes: [Option<Shape>; LANES.len()],
+    pub slots: Vec<SocketAddr>,
+}
+
+impl Copy {
+    pub fn fates(&self) -> impl Iterator<Item = &Fate> {
+        self.shapes.iter().flatten().flat_map(|shape| &shape.cases).map(|(_, fate)| fate)
+    }
+}
+
+/// Copies a frontend, or says why it cannot. Either way `read` gains what the answer depends on.
+pub fn copy(
+    view: &View<'_>,
+    doors: &Doors,
+    masquerade: Option<&Masquerade>,
+    frontend: &Frontend,
+    read: &mut Vec<Key>,
+) -> Result<Copy, String> {
+    let mut copy = Copy::default();
+    let mut previous = Vec::new();
+    let hairpin = masquerade.filter(|it| it.hairpins).map_or(0, |it| it.mark);
+    for (index, lane) in LANES.into_iter().enumerate() {
+        let met = lane.doors(doors, frontend);
+        if met.is_empty() {
+        } else if index == 1 && doors::same(&met, &previous) {
+            copy.shapes[1] = copy.shapes[0].clone();
+        } else {
+            let mut trace = trace(view, frontend, &met);
+            read.append(&mut trace.read);
+            copy.shapes[index] = shape(&trace, frontend, lane, hairpin, &mut copy.slots)?;
+        }
+        previous = met;
+    }
+    Ok(copy)
+}
+
+fn shape(
+    trace: &Trace,
+    frontend: &Frontend,
+    lane: Lane,
+    hairpin: u32,
+    slots: &mut Vec<SocketAddr>,
+) -> Result<Option<Shape>, String> {
+    let mut cases = Vec::new();
+    for paths in trace.classes() {
+        let fate = fate(paths, trace.affinity.is_some(), hairpin, slots)?;
+        if matches!(fate, Fate::Translate { .. }) && !lane.nat {
+            return Err("it is translated outside a NAT chain".into());
+        }
+        // The clients that fail a test are those left by the cases before.
+        let passed = paths[0].client.iter().filter(|condition| !condition.negated);
+        let passed: Vec<_> = passed.cloned().collect();
+        if let Some(odd) = passed.iter().find(|condition| !expr::can_test(condition)) {
+            return Err(format!(
+                "it depends on `{}`",
+                crate::rules::iptables::show_condition(odd, "")
+            ));
+        }
+        let alternatives = expr::alternatives(&passed, MOST_CASES - cases.len());
+        let alternatives = alternatives.ok_or("it tells too many kinds of client apart")?;
+        cases.extend(alternatives.into_iter().map(|when| (when, fate)));
+    }
+    while cases.last().is_some_and(|(_, fate)| *fate == Fate::Pass) {
+        cases.pop();
+    }
+    Ok((!cases.is_empty()).then_some(Shape { node_port: frontend.address.is_none(), cases }))
+}
+
+fn fate(
+    paths: &[Path],
+    sticky: bool,
+    hairpin: u32,
+    slots: &mut Vec<SocketAddr>,
+) -> Result<Fate, String> {
+    let uneven = || "its connections are not shared evenly".to_string();
+    let (first, even) = (&paths[0], 1.0 / paths.len() as f64);
+    let mut endpoints = Vec::new();
+    for path in paths {
+        if let End::Unclear(what) = &path.end {
+            return Err(format!("its rules hold {what}"));
+        }
+        let alike = (path.mark, path.hairpin) == (first.mark, first.hairpin);
+        if !alike || (path.share / even - 1.0).abs() > 1e-3 {
+            return Err(uneven());
+        }
+        if let End::Endpoint(endpoint) = path.end {
+            endpoints.push(endpoint);
+        }
+    }
+    match (&first.end, paths.len()) {
+        (End::Dropped, 1) => return Ok(Fate::Drop),
+        (End::Rejected, 1) => return Ok(Fate::Reject),
+        (End::Exempt | End::Untranslated, 1) => return Ok(Fate::Pass),
+        (_, count) if count != endpoints.len() => return Err(uneven()),
+        _ => {}
+    }
+    // kube-proxy's order differs between syncs, which must not count as a change.
+    endpoints.sort_unstable();
+    let start =
+        slots.windows(endpoints.len()).position(|run| run == endpoints).unwrap_or_else(|| {
+            slots.extend(&endpoints);
+            slots.len() - endpoints.len()
+        });
+    Ok(Fate::Translate {
+        first: start as u32,
+        count: endpoints.len() as u32,
+        mark: first.mark,
+        hairpin: (first.hairpin | hairpin) & !first.mark,
+        sticky,
+    })
+}
