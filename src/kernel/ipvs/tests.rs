@@ -4,7 +4,7 @@ use crate::kernel::store::Look;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::update::Refusal;
 
-const CLUSTER: &str = "ip link add kube-ipvs0 type dummy
+const CLUSTER: &str = "ip link set lo up; ip link add kube-ipvs0 type dummy
     ipset create KUBE-CLUSTER-IP hash:ip,port; ipset add KUBE-CLUSTER-IP 10.96.0.1,80
     ipset create KUBE-6-CLUSTER-IP hash:ip,port family inet6; ipset add KUBE-6-CLUSTER-IP fd00::1,udp:53
     ipset create KUBE-NODE-PORT-TCP bitmap:port range 0-65535; ipset add KUBE-NODE-PORT-TCP 30000";
