@@ -48,17 +48,33 @@ fn kube_proxy(sysctls: &[String]) -> Owner {
     let iptables = chains(
         "KUBE-SEP-* KUBE-SVC-* KUBE-EXT-* KUBE-SVL-* KUBE-FW-* KUBE-XLB-* KUBE-SERVICES \
          KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ KUBE-FORWARD \
-         KUBE-PROXY-FIREWALL",
+         KUBE-PROXY-FIREWALL KUBE-NODE-PORT KUBE-LOAD-BALANCER KUBE-SOURCE-RANGES-FIREWALL \
+         KUBE-IPVS-FILTER KUBE-IPVS-OUT-FILTER",
     );
+    let userspace = chains("KUBE-PORTALS-* KUBE-NODEPORT-*");
+    let ipsets = "KUBE-LOOP-BACK KUBE-CLUSTER-IP KUBE-EXTERNAL-IP* KUBE-LOAD-BALANCER* KUBE-NODE-PORT-* \
+         KUBE-HEALTH-CHECK-NODE-PORT KUBE-IPVS-IPS KUBE-6-*";
+    let ipsets = ipsets.split_whitespace().map(|name| Claim::named(Backend::Ipset, name)).collect();
+    // These two stores hold nothing but kube-proxy's.
+    let ipvs = vec![Claim::named(Backend::Ipvs, "*"), Claim::named(Backend::Address, "*")];
     let sysctls: Vec<_> = sysctls.iter().map(|name| Claim::named(Backend::Sysctl, name)).collect();
     Owner {
         name: KUBE_PROXY.into(),
         writers: [KUBE_PROXY].iter().chain(&EMBEDDERS).map(|&name| name.into()).collect(),
         // Before 1.25 it writes KUBE-MARK-MASQ and KUBE-POSTROUTING too.
         allies: vec!["kubelet".into()],
-        claims: [iptables, vec![Claim::table(None, KUBE_PROXY)], sysctls.clone()].concat(),
+        claims: [
+            iptables,
+            vec![Claim::table(None, KUBE_PROXY)],
+            userspace.clone(),
+            ipsets,
+            ipvs,
+            sysctls.clone(),
+        ]
+        .concat(),
         habits: Habits {
             style: Style::Rewrites,
+            edited: userspace,
             resident: true,
             direct: true,
             jumps_first: true,
@@ -68,6 +84,7 @@ fn kube_proxy(sysctls: &[String]) -> Owner {
             full_sync: native(Kind::Chain, "services"),
             swept: [
                 chains("KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-PROXY-FIREWALL"),
+                chains("KUBE-NODE-PORT KUBE-LOAD-BALANCER KUBE-SOURCE-RANGES-FIREWALL KUBE-IPVS-*"),
                 native(Kind::Set, "cluster-ips nodeport-ips no-endpoint-* firewall* service-*"),
             ]
             .concat(),

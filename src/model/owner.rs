@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use ipnet::IpNet;
 
-use super::key::{Backend, Family, Key, Kind};
-use super::update::Process;
+use super::key::{Backend, Family, Key, Kind, Scope};
+use super::update::{Culprit, Process};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Owner {
@@ -23,6 +23,8 @@ pub struct Owner {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Habits {
     pub style: Style,
+    /// Chains that it edits rule by rule, whatever its style.
+    pub edited: Vec<Claim>,
     /// It runs all the time, so its absence means that its rules are going stale.
     pub resident: bool,
     /// It never goes through a shell, so a shell that it started is someone else.
@@ -79,6 +81,27 @@ pub enum Pattern {
     Within(IpNet),
 }
 
+impl Owner {
+    pub fn is_pinned(&self) -> bool {
+        self.writers.is_empty()
+    }
+
+    pub fn style_of(&self, key: &Key) -> Style {
+        if covered(&self.habits.edited, key) { Style::Edits } else { self.habits.style }
+    }
+
+    pub fn wrote(&self, culprit: &Culprit) -> bool {
+        const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "busybox"];
+        let is_ours = |process: &Process| {
+            self.writers.iter().chain(&self.allies).any(|writer| process.is(writer))
+        };
+        let through_shell = !self.habits.direct && SHELLS.contains(&culprit.program.name.as_str());
+        is_ours(&culprit.program)
+            || is_ours(&culprit.tool)
+            || through_shell && culprit.parent.as_ref().is_some_and(is_ours)
+    }
+}
+
 impl Claim {
     /// Objects of one back end, by name.
     pub fn named(backend: Backend, glob: &str) -> Self {
@@ -105,11 +128,21 @@ impl Claim {
     }
 
     pub fn covers(&self, key: &Key) -> bool {
-        self.backends.contains(&key.scope.backend)
+        self.covers_scope(&key.scope)
             && self.kind.is_none_or(|kind| kind == key.kind)
-            && self.family.is_none_or(|family| family == key.scope.family)
-            && self.table.as_deref().is_none_or(|table| key.scope.table == *table)
             && self.name.matches(key.name.as_bytes())
+    }
+
+    pub fn covers_scope(&self, scope: &Scope) -> bool {
+        self.backends.contains(&scope.backend)
+            && self.family.is_none_or(|family| family == scope.family)
+            && self.table.as_deref().is_none_or(|table| scope.table == *table)
+    }
+
+    /// The one key in `scope` of a claim that has a kind and a plain name.
+    pub fn key_in(&self, scope: &Scope) -> Option<Key> {
+        let Pattern::Glob(name) = &self.name else { return None };
+        self.covers_scope(scope).then_some(scope.key(self.kind?, name.as_str()))
     }
 }
 

@@ -18,6 +18,13 @@ pub struct Update {
     pub since: Instant,
 }
 
+impl Update {
+    /// The cause of drift that no single update explains.
+    pub fn unexplained(writer: Writer, since: Instant) -> Self {
+        Self { changes: Vec::new(), writer, span: Span::Many, source: Source::Poll, since }
+    }
+}
+
 /// How many writes an update may hide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Span {
@@ -41,6 +48,16 @@ pub enum Writer {
     Known(Box<Culprit>),
     /// With the name of the tool, where the kernel gave one.
     Unknown(Option<String>),
+}
+
+impl Writer {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Nfmend => "nfmend",
+            Self::Known(culprit) => &culprit.program.name,
+            Self::Unknown(_) => "unknown",
+        }
+    }
 }
 
 /// The processes behind one write.

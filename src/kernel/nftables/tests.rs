@@ -254,6 +254,10 @@ fn generated_native_rules_come_back_exactly() {
                     handles.remove(if rng.bool() { 0 } else { rng.usize(..handles.len()) });
                 script += &match pick(&mut rng, &["insert", "add", "replace", "delete"]) {
                     "delete" => format!("delete rule ip t c handle {handle}\n"),
+                    // nft 1.0.6 aborts on a replacement that holds an interval set.
+                    "replace" => {
+                        format!("replace rule ip t c handle {handle} tcp dport {{ 1, 2 }}\n")
+                    }
                     verb => format!("{verb} rule ip t c handle {handle} {}\n", rule(&mut rng)),
                 };
             }

@@ -1,0 +1,258 @@
+//! Judging a change whose writer is not known, by what a running owner never does to itself.
+//!
+//! Whatever could be the owner's work is followed, and kept as a suspect for the API to confirm
+//! or contradict. Damage is replayed only if the owner cannot have written unseen; otherwise it
+//! is held in doubt.
+
+use std::time::Instant;
+
+use super::Guard;
+use super::book::OwnerId;
+use super::change::{Change, missing_from};
+use crate::model::HashSet;
+use crate::model::key::{Key, Kind, Scope};
+use crate::model::object::items_of;
+use crate::model::owner::{Style, covered};
+use crate::model::update::{Span, Update};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    /// The owner may have done it.
+    Plausible,
+    /// The owner did not, and what it wrote last is what is expected.
+    Tampering,
+    /// An object or all its items went: damage if it is still needed.
+    Loss,
+}
+
+/// What the whole of an update says about one owner.
+struct Context<'a> {
+    owner: OwnerId,
+    own: &'a [&'a Change],
+    changed: HashSet<&'a Key>,
+    /// It hit other people's objects too, as a flush does and an owner does not.
+    is_indiscriminate: bool,
+}
+
+impl Guard {
+    /// Moves the expected state as far as the evidence allows. Returns the keys in doubt.
+    pub(super) fn weigh(
+        &mut self,
+        owner: OwnerId,
+        own: &[&Change],
+        all: &[Change],
+        update: &Update,
+        now: Instant,
+    ) -> Vec<Key> {
+        let changed = own.iter().map(|change| &change.key).collect();
+        let context = Context {
+            owner,
+            own,
+            changed,
+            is_indiscriminate: self.is_indiscriminate(owner, own, all),
+        };
+        let policy = self.policy.clone();
+        let spec = &policy.owners[owner];
+        if spec.is_pinned() {
+            self.survey(owner, own, now);
+            return Vec::new();
+        }
+        // An owner that is stopped or starting may be cleaning up after itself.
+        let may_clean_up = spec.habits.resident && self.standings[owner].may_clean_up(now);
+        let unsynced = self.unsynced_scopes(&context);
+
+        let (mut plausible, mut tampered, mut lost) = (Vec::new(), Vec::new(), Vec::new());
+        for &change in own {
+            match self.read(&context, change, &unsynced, may_clean_up) {
+                Reading::Plausible => plausible.push(change),
+                Reading::Tampering => tampered.push(change),
+                Reading::Loss => lost.push(change),
+            }
+        }
+        for change in tampered.iter().filter(|change| change.owner.is_none()) {
+            self.follow_jumps(owner, change, false, now);
+        }
+        self.follow_suspects(owner, &plausible, now);
+        let (damaged, dropped) =
+            self.sort_losses(&context, lost, !tampered.is_empty() && update.span == Span::One);
+        self.follow_suspects(owner, &dropped, now);
+
+        if update.span == Span::One || spec.habits.style == Style::Edits {
+            return Vec::new();
+        }
+        let vouched = self.vouched_scopes(owner, &unsynced);
+        let earlier =
+            self.cases.keys().into_iter().filter(|key| self.book.owner_of(key) == Some(owner));
+        let is_doubtful =
+            |key: &Key| !vouched.contains(&key.scope) && !covered(&spec.habits.fixed, key);
+        damaged.iter().map(|change| change.key.clone()).chain(earlier).filter(is_doubtful).collect()
+    }
+
+    /// Pins what a new claim finds.
+    fn survey(&mut self, owner: OwnerId, own: &[&Change], now: Instant) {
+        for change in own.iter().filter(|change| change.old.is_none()) {
+            if !self.book.expected().contains_key(&change.key) || change.owner.is_none() {
+                self.follow(owner, &[change], now);
+            }
+        }
+    }
+
+    fn is_indiscriminate(&self, owner: OwnerId, own: &[&Change], all: &[Change]) -> bool {
+        let hits_others = |change: &Change| match change.owner {
+            Some(other) => other != owner && change.is_loss(),
+            None if change.new.is_none() => true,
+            None => missing_from(change.old_items(), change.new_items())
+                .iter()
+                .any(|item| self.book.jump_owner(&change.key, item) != Some(owner)),
+        };
+        // An owner that tears down its chains unhooks them in a step of its own.
+        let flushes_all = own.len() > 1
+            && own.iter().all(|change| change.is_loss() && change.new.is_some())
+            && own.iter().any(|change| change.owner.is_none());
+        flushes_all || all.iter().filter(|change| change.key.kind != Kind::Set).any(hits_others)
+    }
+
+    /// The tables that the owner cannot have synced, because a chain that it refills on every
+    /// sync still has rules from before.
+    fn unsynced_scopes(&self, context: &Context<'_>) -> Vec<(Scope, usize)> {
+        let markers = &self.policy.owners[context.owner].habits.every_sync;
+        let tables = self.book.live.keys().filter(|key| key.kind == Kind::Table);
+        let mut unsynced = Vec::new();
+        for scope in tables.map(|key| &key.scope).take_while(|_| !markers.is_empty()) {
+            for (step, key) in markers
+                .iter()
+                .enumerate()
+                .filter_map(|(step, marker)| Some((step, marker.key_in(scope)?)))
+            {
+                let survives = match context.own.iter().find(|change| change.key == key) {
+                    Some(change) => change.is_in_place(),
+                    None => items_of(self.book.live.get(&key))
+                        .first()
+                        .is_some_and(|item| item.handle != 0),
+                };
+                unsynced.extend(survives.then(|| (scope.clone(), step)));
+            }
+        }
+        unsynced
+    }
+
+    /// The tables whose expected state is current. A sync that never reached its first table
+    /// did not reach the others, unless it was already under way.
+    fn vouched_scopes(&self, owner: OwnerId, unsynced: &[(Scope, usize)]) -> Vec<Scope> {
+        let markers = &self.policy.owners[owner].habits.every_sync;
+        let mut vouched = Vec::new();
+        for (scope, step) in unsynced {
+            vouched.push(scope.clone());
+            if !self.standings[owner].is_mid_sync(scope) {
+                let later = markers[step + 1..].iter().filter_map(|marker| marker.table.as_deref());
+                vouched.extend(later.map(|table| Scope::new(scope.backend, scope.family, table)));
+            }
+        }
+        vouched
+    }
+
+    fn read(
+        &self,
+        context: &Context<'_>,
+        change: &Change,
+        unsynced: &[(Scope, usize)],
+        may_clean_up: bool,
+    ) -> Reading {
+        let (owner, key) = (&self.policy.owners[context.owner], &change.key);
+        let tampering_if = |certain| if certain { Reading::Tampering } else { Reading::Plausible };
+        if key.kind == Kind::Setting {
+            return tampering_if(change.is_loss() && self.standings[context.owner].seen);
+        }
+        if may_clean_up || change.old.is_none() {
+            return Reading::Plausible;
+        }
+        if change.owner.is_none() {
+            return tampering_if(owner.habits.direct || context.is_indiscriminate);
+        }
+        let rewrites = owner.style_of(key) == Style::Rewrites;
+        let is_fixed = covered(&owner.habits.fixed, key);
+        let same_object = !change.reborn
+            && change
+                .old
+                .as_ref()
+                .zip(change.new.as_ref())
+                .is_some_and(|(old, new)| old.handle == new.handle);
+        if rewrites
+            && (change.is_in_place() || unsynced.iter().any(|(scope, _)| *scope == key.scope))
+            || is_fixed && change.changes_attrs() && same_object
+            || is_fixed && change.is_in_place() && !change.removed().is_empty()
+            || is_fixed && change.is_loss() && (key.kind != Kind::Set || change.new.is_none())
+        {
+            return Reading::Tampering;
+        }
+        let is_marker = |other: &&Change| {
+            let markers = [&owner.habits.every_sync, &owner.habits.full_sync];
+            other.key.scope == key.scope
+                && other.is_refill()
+                && markers.iter().any(|claims| covered(claims, &other.key))
+        };
+        let is_swept = || {
+            change.new.is_some()
+                && covered(&owner.habits.swept, key)
+                && context.own.iter().any(is_marker)
+        };
+        if change.is_loss() && !is_swept() { Reading::Loss } else { Reading::Plausible }
+    }
+
+    /// Splits losses into damage, and what the owner may have dropped.
+    fn sort_losses<'a>(
+        &self,
+        context: &Context<'_>,
+        lost: Vec<&'a Change>,
+        with_tampering: bool,
+    ) -> (Vec<&'a Change>, Vec<&'a Change>) {
+        let habits = &self.policy.owners[context.owner].habits;
+        if lost.is_empty() || with_tampering || !habits.routes_services && context.is_indiscriminate
+        {
+            return (lost, Vec::new());
+        }
+        if !habits.routes_services {
+            return (Vec::new(), lost);
+        }
+        // There is always a Service, so the owner never leaves a whole back end empty.
+        let wiped =
+            |kind: Kind, change: &Change| {
+                let alike = |key: &Key| {
+                    key.kind == kind
+                        && key.scope.backend == change.key.scope.backend
+                        && self.book.owner_of(key) == Some(context.owner)
+                };
+                !self.book.live.iter().any(|(key, object)| {
+                    alike(key) && (kind != Kind::Set || !object.items.is_empty())
+                })
+            };
+        let kinds: HashSet<_> = lost.iter().map(|change| change.key.kind).collect();
+        let wiped: Vec<_> = kinds
+            .into_iter()
+            .filter(|&kind| {
+                lost.iter()
+                    .find(|change| change.key.kind == kind)
+                    .is_some_and(|change| wiped(kind, change))
+            })
+            .collect();
+        // When it empties a map, it empties the chains that the map led to.
+        let strands_chains = |change: &Change| {
+            context.own.len() == lost.len()
+                && self.book.refs(&change.key, change.old_items()).any(|target| {
+                    !context.changed.contains(&target) && !covered(&habits.fixed, &target)
+                })
+                && lost.iter().all(|other| other.key.kind == Kind::Set)
+        };
+        let needed = self.book.reachable(|_| false);
+        let is_damage = |change: &&Change| match change.key.kind {
+            kind if wiped.contains(&kind) => true,
+            Kind::Set if change.new.is_some() => strands_chains(change),
+            _ => {
+                needed.contains(&change.key)
+                    && self.policy.owners[context.owner].style_of(&change.key) == Style::Rewrites
+            }
+        };
+        let (damaged, dropped): (Vec<_>, Vec<_>) = lost.iter().copied().partition(is_damage);
+        (damaged, dropped)
+    }
+}

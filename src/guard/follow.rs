@@ -1,0 +1,261 @@
+//! Moving the expected state with an owner's writes.
+//!
+//! For an object that is in sync this is a copy. The hard case is a write to a damaged object:
+//! its events tell only what differed from the damage, so what the owner meant is worked out from
+//! its habits.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::Guard;
+use super::book::OwnerId;
+use super::change::{Change, missing_from};
+use super::jumps;
+use crate::model::incident::Outcome;
+use crate::model::key::{Key, Kind, Scope};
+use crate::model::object::{Item, Object, Version, items_of};
+use crate::model::owner::{Style, covered};
+
+impl Guard {
+    pub(super) fn follow(&mut self, owner: OwnerId, changes: &[&Change], now: Instant) {
+        let is_damaged = self.cases.owners().contains(&owner);
+        let mut released = Vec::new();
+        for change in changes {
+            let earlier = self.book.expected().get(&change.key).cloned();
+            if change.owner.is_none() {
+                self.follow_jumps(owner, change, true, now);
+            } else if self.cases.holds(&change.key) {
+                let merged = merge(
+                    earlier.as_deref(),
+                    change,
+                    self.policy.owners[owner].style_of(&change.key),
+                );
+                self.book.expect(&change.key, merged);
+            } else {
+                self.book.expect(&change.key, change.new.clone());
+            }
+            self.suspects.remove(&change.key);
+            if is_damaged {
+                released.extend(self.book.refs(&change.key, items_of(earlier.as_ref())));
+            }
+        }
+        let synced = self.note_syncs(owner, changes, now);
+        if is_damaged {
+            released.extend(self.sweep(owner, &synced));
+            self.keep_what_is_used(owner, changes);
+            self.drop_orphans(owner, released);
+        }
+    }
+
+    /// Records the write, and returns the tables in which it was a whole sync.
+    fn note_syncs(&mut self, id: OwnerId, changes: &[&Change], now: Instant) -> Vec<Scope> {
+        let (habits, standing) = (&self.policy.owners[id].habits, &mut self.standings[id]);
+        let own = || changes.iter().filter(|change| change.owner.is_some());
+        if own().next().is_some() {
+            standing.wrote(own().any(|change| change.is_refill()), now);
+        }
+        let mut synced = Vec::new();
+        for (step, marker) in habits.every_sync.iter().enumerate() {
+            // Without handles an unchanged marker shows nothing, but any write to its table is a sync.
+            let is_sync = |change: &&&Change| match change.has_handles() {
+                true => marker.covers(&change.key) && change.is_refill(),
+                false => change.is_refill() && marker.covers_scope(&change.key.scope),
+            };
+            for scope in own().filter(is_sync).map(|change| &change.key.scope) {
+                standing.note_sync(scope, step + 1 == habits.every_sync.len());
+                synced.push(scope.clone());
+            }
+        }
+        let full =
+            own().filter(|change| covered(&habits.full_sync, &change.key) && change.is_refill());
+        synced.extend(full.map(|change| change.key.scope.clone()));
+        synced.dedup();
+        synced
+    }
+
+    /// Emptying a chain that damage had emptied shows no event. After a sync, what such an object
+    /// lacks is not wanted. Returns what the dropped items referred to.
+    fn sweep(&mut self, owner: OwnerId, synced: &[Scope]) -> Vec<Key> {
+        let mut released = Vec::new();
+        for key in self.cases.keys() {
+            if synced.contains(&key.scope) && covered(&self.policy.owners[owner].habits.swept, &key)
+            {
+                let earlier = self.book.expect(&key, self.book.live.get(&key).cloned());
+                released.extend(self.book.refs(&key, items_of(earlier.as_ref())));
+            }
+        }
+        released
+    }
+
+    /// Creating what a stranger has already created shows no event either, but using it does.
+    fn keep_what_is_used(&mut self, owner: OwnerId, changes: &[&Change]) {
+        for change in changes {
+            let used: Vec<_> = self
+                .book
+                .refs(&change.key, items_of(self.book.expected().get(&change.key)))
+                .collect();
+            for key in used {
+                if !self.book.expected().contains_key(&key)
+                    && self.book.owner_of(&key) == Some(owner)
+                {
+                    self.book.adopt(&key, None);
+                }
+            }
+        }
+    }
+
+    /// An owner does not delete what damage has deleted for it. Whatever it has just unhooked
+    /// keeps only what it still has.
+    pub(super) fn drop_orphans(&mut self, owner: OwnerId, released: Vec<Key>) {
+        for key in self.orphans_of(owner, released) {
+            let (live, expected) = (self.book.live.get(&key), self.book.expected().get(&key));
+            let left = live.zip(expected).map(|(live, expected)| {
+                Arc::new(expected.with_items(jumps::among(&live.items, &expected.items)))
+            });
+            if expected.is_some() && self.cases.holds(&key) {
+                self.book.expect(&key, left);
+            }
+        }
+    }
+
+    fn orphans_of(&self, owner: OwnerId, released: Vec<Key>) -> Vec<Key> {
+        let fixed = &self.policy.owners[owner].habits.fixed;
+        self.book
+            .orphans(released, |key| self.book.owner_of(key) == Some(owner) && !covered(fixed, key))
+    }
+
+    /// Follows the jumps that an owner added to a shared chain and, if `removals`, those it removed.
+    pub(super) fn follow_jumps(
+        &mut self,
+        owner: OwnerId,
+        change: &Change,
+        removals: bool,
+        now: Instant,
+    ) {
+        let Change { key, .. } = change;
+        let expected = self.book.expected().get(key);
+        let Some(pattern) = change.new.as_ref().filter(|chain| chain.entry).or(expected) else {
+            return;
+        };
+        let is_own = |item: &&Item| self.book.jump_owner(key, item) == Some(owner);
+        let mut guarded = items_of(expected).to_vec();
+
+        // An owner that found its jump gone adds it again, perhaps just after nfmend did.
+        let is_contested = self.cases.holds(key) || self.fights.repaired_lately(key, now);
+        let copies = |items: &[Item], item: &Item| {
+            items.iter().filter(|other| other.hash == item.hash).count()
+        };
+        for item in missing_from(change.old_items(), change.new_items())
+            .into_iter()
+            .filter(is_own)
+            .filter(|_| removals)
+        {
+            if copies(&guarded, item) > copies(change.new_items(), item) {
+                guarded
+                    .iter()
+                    .rposition(|other| other.hash == item.hash)
+                    .map(|index| guarded.remove(index));
+            }
+        }
+        let added: Vec<_> = missing_from(change.new_items(), change.old_items())
+            .into_iter()
+            .filter(is_own)
+            .cloned()
+            .collect();
+        if !is_contested {
+            // The owner's order counts, around any jumps whose loss is not its doing.
+            let present = jumps::among(change.new_items(), &[guarded.as_slice(), &added].concat());
+            let is_lost = |item: &Item| !jumps::contains(&present, item);
+            guarded = jumps::weave(&present, &guarded, &guarded, is_lost, |_| true);
+        } else {
+            let first = self.policy.owners[owner].habits.jumps_first;
+            let new: Vec<_> =
+                added.into_iter().filter(|item| !jumps::contains(&guarded, item)).collect();
+            guarded = jumps::weave(&guarded, &new, change.new_items(), |_| true, |_| first);
+        }
+        self.book.expect(key, Some(Arc::new(pattern.with_items(guarded))));
+    }
+
+    /// Drops an owner's items that are known to be obsolete, and the chains that only they
+    /// reached. If the kernel has them, they are removed from it.
+    pub fn forget(&mut self, owner: &str, is_obsolete: &dyn Fn(&Key, &Item) -> bool, now: Instant) {
+        let Some(owner) = self.policy.owners.iter().position(|known| known.name == owner) else {
+            return;
+        };
+        let (mut thinned, mut released) = (Vec::new(), Vec::new());
+        for (key, object) in self.book.expected() {
+            let holder = self.book.owner_of(key);
+            let goes = |item: &Item| {
+                holder.or_else(|| self.book.jump_owner(key, item)) == Some(owner)
+                    && is_obsolete(key, item)
+            };
+            if holder.is_none_or(|holder| holder == owner) && object.items.iter().any(goes) {
+                let (gone, kept): (Vec<_>, Vec<_>) = object.items.iter().cloned().partition(goes);
+                released.extend(self.book.refs(key, &gone));
+                thinned.push((
+                    key.clone(),
+                    object.with_items(kept),
+                    holder.is_none().then_some(gone),
+                ));
+            }
+        }
+        for (key, object, jumps) in thinned {
+            self.book.expect(&key, Some(Arc::new(object)));
+            jumps.into_iter().for_each(|jumps| self.book.retire(&key, jumps));
+        }
+        for key in self.orphans_of(owner, released) {
+            self.book.expect(&key, None);
+        }
+        self.settle(None, Outcome::Resolved, now);
+    }
+}
+
+/// What the owner means an object to be, when it writes to a damaged version of it.
+fn merge(expected: Option<&Object>, change: &Change, style: Style) -> Version {
+    let (Some(expected), Some(new)) = (expected, &change.new) else { return change.new.clone() };
+    let (added, removed) = (change.added(), change.removed());
+    let is_rewrite = match style {
+        Style::Edits => false,
+        // A chain that is only created is about to be filled.
+        Style::Rewrites => {
+            change.key.kind == Kind::Chain
+                && !change.is_in_place()
+                && added.len() + removed.len() > 0
+        }
+        Style::Unknown => {
+            change.old.is_none()
+                || change.key.kind == Kind::Chain
+                    && !change.is_in_place()
+                    && added.len() + removed.len() > 0
+        }
+    };
+    let items = if is_rewrite {
+        new.items.clone()
+    } else {
+        edit(&expected.items, change, &added, &removed)
+    };
+    let declared = if change.old.is_none() || change.changes_attrs() { new } else { expected };
+    Some(Arc::new(declared.with_items(items)))
+}
+
+/// Makes the owner's additions and removals to the expected items.
+fn edit(expected: &[Item], change: &Change, added: &[&Item], removed: &[&Item]) -> Vec<Item> {
+    let mut items = expected.to_vec();
+    if change.key.kind.is_ordered() {
+        for gone in removed.iter().filter(|gone| !jumps::contains(change.new_items(), gone)) {
+            items.retain(|item| item.hash != gone.hash);
+        }
+        let new: Vec<_> = added
+            .iter()
+            .filter(|item| !jumps::contains(&items, item))
+            .map(|&item| item.clone())
+            .collect();
+        return jumps::weave(&items, &new, change.new_items(), |_| true, |_| false);
+    }
+    let replaced: crate::model::HashSet<_> =
+        added.iter().chain(removed).map(|item| item.id).collect();
+    items.retain(|item| !replaced.contains(&item.id));
+    items.extend(added.iter().map(|&item| item.clone()));
+    items.sort_by_key(|item| item.id);
+    items
+}

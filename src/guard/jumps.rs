@@ -1,0 +1,103 @@
+//! Guarded rules in a list that they share with other people's.
+
+use crate::model::diff::common;
+use crate::model::object::Item;
+
+fn position(items: &[Item], wanted: &Item) -> Option<usize> {
+    items.iter().position(|item| item.hash == wanted.hash)
+}
+
+pub fn contains(items: &[Item], wanted: &Item) -> bool {
+    position(items, wanted).is_some()
+}
+
+/// The items of `live` that are copies of `guarded` ones.
+pub fn among(live: &[Item], guarded: &[Item]) -> Vec<Item> {
+    live.iter().filter(|item| contains(guarded, item)).cloned().collect()
+}
+
+/// Returns `live` with exactly the `guarded` items, in their order, and all others untouched.
+///
+/// A lost item goes beside the nearest of its neighbours in `layout` that survives. With none
+/// left it goes first if `goes_first`, else last. Items that are not `mendable` are left as
+/// they are, present or not.
+pub fn weave(
+    live: &[Item],
+    guarded: &[Item],
+    layout: &[Item],
+    mendable: impl Fn(&Item) -> bool,
+    goes_first: impl Fn(&Item) -> bool,
+) -> Vec<Item> {
+    let guarded: Vec<_> = guarded.iter().filter(|item| mendable(item)).cloned().collect();
+    let places: Vec<_> =
+        (0..live.len()).filter(|&index| contains(&guarded, &live[index])).collect();
+    let kept = common(&among(live, &guarded), &guarded);
+
+    // Each slot holds an item and, for a guarded one, its position in `guarded`.
+    let rank_of = |index| kept.iter().find(|(nth, _)| places[*nth] == index).map(|(_, rank)| *rank);
+    let mut slots: Vec<(Item, Option<usize>)> = (0..live.len())
+        .map(|index| (index, rank_of(index)))
+        .filter(|(index, rank)| rank.is_some() || !places.contains(index))
+        .map(|(index, rank)| (live[index].clone(), rank))
+        .collect();
+
+    for (rank, item) in guarded.iter().enumerate() {
+        if kept.iter().any(|(_, present)| *present == rank) {
+            continue;
+        }
+        let earliest = slots
+            .iter()
+            .rposition(|(_, other)| other.is_some_and(|other| other < rank))
+            .map_or(0, |index| index + 1);
+        let latest = slots
+            .iter()
+            .position(|(_, other)| other.is_some_and(|other| other > rank))
+            .unwrap_or(slots.len());
+        let find = |neighbour: Option<&Item>| {
+            let neighbour = neighbour?;
+            slots.iter().position(|(item, _)| item.hash == neighbour.hash)
+        };
+        let beside = position(layout, item).and_then(|home| {
+            (1..layout.len()).find_map(|distance| {
+                let before = home.checked_sub(distance).and_then(|index| layout.get(index));
+                find(before).map(|index| index + 1).or_else(|| find(layout.get(home + distance)))
+            })
+        });
+        let place = beside.unwrap_or(if goes_first(item) { 0 } else { slots.len() });
+        slots.insert(place.min(latest).max(earliest), (item.clone(), Some(rank)));
+    }
+    slots.into_iter().map(|(item, _)| item).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Capitals are guarded.
+    fn mended(layout: &str, live: &str, first: bool) -> String {
+        let items =
+            |text: &str| text.bytes().map(|byte| Item::rule(0, &[byte])).collect::<Vec<_>>();
+        let guarded = items(&layout.replace(char::is_lowercase, ""));
+        let woven = weave(&items(live), &guarded, &items(layout), |_| true, |_| first);
+        woven.iter().map(|item| item.body[0] as char).collect()
+    }
+
+    #[test]
+    fn a_lost_jump_goes_back_beside_its_neighbours() {
+        assert_eq!(mended("aJb", "xaby", true), "xaJby");
+        assert_eq!(mended("JKb", "xb", true), "xJKb");
+        assert_eq!(mended("JaK", "a", true), "JaK");
+    }
+
+    #[test]
+    fn without_neighbours_it_goes_where_its_owner_would_put_it() {
+        assert_eq!(mended("aJK", "xy", true), "JKxy");
+        assert_eq!(mended("aJK", "xy", false), "xyJK");
+    }
+
+    #[test]
+    fn copies_and_swaps_are_undone_around_other_peoples_rules() {
+        assert_eq!(mended("Ja", "JaJ", true), "Ja");
+        assert_eq!(mended("JKa", "KaJ", true), "JKa");
+    }
+}

@@ -1,0 +1,129 @@
+//! Whether nfmend may write for an owner: the operator's brakes, and the owner's own life.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use super::Guard;
+use super::book::OwnerId;
+use super::cases::Hold;
+use crate::model::incident::Outcome;
+use crate::model::key::{Backend, Family, Scope};
+use crate::model::owner::Presence;
+
+/// How long after its start an owner may still be removing another mode's rules.
+const START_UP: Duration = Duration::from_secs(10);
+/// Pinned objects that appear while nfmend runs are pinned once they are left alone this long.
+const SETTLING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Brake {
+    Audit,
+    Paused,
+}
+
+#[derive(Clone)]
+pub struct Standing {
+    /// It has been known to run, under a name that nfmend recognises.
+    pub seen: bool,
+    /// `None` while it runs.
+    gone_since: Option<Instant>,
+    /// The start of the last process, or failing that of nfmend.
+    started: Instant,
+    /// It started under nfmend's eyes and has not written its rules yet.
+    is_starting: bool,
+    learning_until: Option<Instant>,
+    pub last_write: Option<Instant>,
+    /// Where it has committed the first tables of a sync but not the last.
+    pub mid_sync: BTreeSet<(Backend, Family)>,
+}
+
+impl Standing {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            seen: false,
+            gone_since: Some(now),
+            started: now,
+            is_starting: false,
+            learning_until: None,
+            last_write: None,
+            mid_sync: BTreeSet::new(),
+        }
+    }
+
+    pub fn wrote(&mut self, rules: bool, now: Instant) {
+        self.last_write = Some(now);
+        self.is_starting &= !rules;
+    }
+
+    pub fn note_sync(&mut self, scope: &Scope, is_last_table: bool) {
+        match is_last_table {
+            true => self.mid_sync.remove(&(scope.backend, scope.family)),
+            false => self.mid_sync.insert((scope.backend, scope.family)),
+        };
+    }
+
+    pub fn is_mid_sync(&self, scope: &Scope) -> bool {
+        self.mid_sync.contains(&(scope.backend, scope.family))
+    }
+
+    pub fn may_clean_up(&self, now: Instant) -> bool {
+        self.seen
+            && (self.gone_since.is_some() || self.is_starting && now < self.started + START_UP)
+    }
+
+    /// Whether a pinned owner's objects are still being set up.
+    pub fn is_learning(&mut self, has_objects: bool, now: Instant) -> bool {
+        let is_learning = !has_objects || self.learning_until.is_some_and(|until| now < until);
+        self.learning_until = is_learning.then(|| now + SETTLING);
+        is_learning
+    }
+}
+
+impl Guard {
+    pub fn set_brake(&mut self, brake: Option<Brake>) {
+        self.brake = brake;
+    }
+
+    /// Says whether each owner runs, in the order of the policy's owners.
+    pub fn set_presence(&mut self, presence: &[Presence], now: Instant) {
+        for (owner, &presence) in presence.iter().enumerate().take(self.standings.len()) {
+            let Presence::Running { since } = presence else {
+                self.standings[owner].gone_since.get_or_insert(now);
+                continue;
+            };
+            // What it wrote before a long absence is not worth replaying: it is about to write anew.
+            if self.has_stood_down(owner, now) {
+                for key in self.cases.keys_of(owner) {
+                    self.book.adopt(&key, Some(owner));
+                }
+                self.settle(None, Outcome::Accepted, now);
+            }
+            let standing = &mut self.standings[owner];
+            self.book.revision += u64::from(!standing.seen);
+            if since > standing.started {
+                standing.started = since;
+                standing.is_starting = standing.last_write.is_none_or(|written| written < since);
+            }
+            (standing.seen, standing.gone_since) = (true, None);
+        }
+    }
+
+    pub(super) fn has_stood_down(&self, owner: OwnerId, now: Instant) -> bool {
+        let gone_for =
+            self.standings[owner].gone_since.map(|since| now.saturating_duration_since(since));
+        self.policy.owners[owner].habits.resident
+            && gone_for.is_some_and(|gone_for| gone_for >= self.policy.stand_down_after)
+    }
+
+    pub(super) fn hold_on(&self, owner: OwnerId, now: Instant) -> Option<Hold> {
+        self.brake
+            .map(Hold::Brake)
+            .or_else(|| self.has_stood_down(owner, now).then_some(Hold::StoodDown))
+    }
+
+    /// Whether the rules that route Services would be repaired now.
+    pub fn guards_services(&self, now: Instant) -> bool {
+        let mut owners = self.policy.owners.iter().enumerate();
+        owners.any(|(id, owner)| owner.habits.routes_services && self.hold_on(id, now).is_none())
+    }
+}

@@ -1,0 +1,121 @@
+//! What the Kubernetes API can do for one store: clear or convict suspects, and lift doubt.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::book::OwnerId;
+use super::change::Change;
+use super::witness::{Exhibit, Reversal};
+use super::{Action, Guard};
+use crate::model::incident::Outcome;
+use crate::model::object::{Version, items_of};
+use crate::model::service::Wants;
+use crate::model::update::{Update, Writer};
+
+/// A suspect that the API has not contradicted by then is let go.
+const SUSPECTED_FOR: Duration = Duration::from_secs(60);
+/// Damage older than this may have made the owner's syncs fail, leaving the expected state behind.
+const AGED: Duration = Duration::from_secs(2);
+
+fn is_same(a: &Version, b: Option<&Arc<crate::model::object::Object>>) -> bool {
+    a.as_ref().map(Arc::as_ptr) == b.map(Arc::as_ptr)
+}
+
+impl Guard {
+    /// Follows changes that may not be the owner's, and remembers the way back.
+    pub(super) fn follow_suspects(&mut self, owner: OwnerId, changes: &[&Change], now: Instant) {
+        let is_first_look = !self.book.has_objects(owner);
+        let can_be_judged = self.policy.has_api
+            && self.policy.owners[owner].habits.routes_services
+            && !is_first_look;
+        let way_back = |change: &&Change| {
+            let earlier = self.suspects.get(&change.key).map(|(version, _)| version.clone());
+            (
+                change.key.clone(),
+                (earlier.unwrap_or_else(|| self.book.expected().get(&change.key).cloned()), now),
+            )
+        };
+        let judged = changes.iter().filter(|change| can_be_judged && change.owner.is_some());
+        let suspects: Vec<_> = judged.map(way_back).collect();
+        self.follow(owner, changes, now);
+        self.suspects.extend(suspects);
+    }
+
+    pub fn has_suspects(&self) -> bool {
+        !self.suspects.is_empty()
+    }
+
+    pub(super) fn expire_suspects(&mut self, now: Instant) {
+        self.suspects.retain(|_, (_, since)| now < *since + SUSPECTED_FOR);
+    }
+
+    /// This store as the API is to judge it. Known drift is left out: it has an incident already.
+    pub fn exhibit(&self) -> Exhibit {
+        let mut rules = self.book.live.clone();
+        for key in self.cases.keys() {
+            crate::model::object::put(&mut rules, &key, self.book.expected().get(&key).cloned());
+        }
+        Exhibit { lens: self.book.lens, rules, suspects: self.suspects.clone() }
+    }
+
+    /// Lets go of the suspects that an examination at `taken` found nothing against.
+    pub fn acquit(&mut self, taken: Instant) {
+        self.suspects.retain(|_, (_, since)| *since > taken);
+    }
+
+    /// Goes back to what the API agrees with, unless any of it has been written again since.
+    pub fn revert(&mut self, reversal: &Reversal, now: Instant) {
+        let is_unchanged = |(key, examined, _): &(_, Version, Version)| {
+            self.suspects.contains_key(key) && is_same(examined, self.book.expected().get(key))
+        };
+        if !reversal.iter().all(is_unchanged) {
+            return;
+        }
+        let mut since = now;
+        for (key, _, earlier) in reversal {
+            since = self.suspects.remove(key).map_or(since, |(_, at)| at.min(since));
+            self.book.expect(key, earlier.clone());
+        }
+        let cause = Update::unexplained(Writer::Unknown(None), since);
+        self.settle(Some(&cause), Outcome::Resolved, now);
+    }
+
+    /// Takes what the API no longer wants out of what is about to be replayed, which lifts any
+    /// doubt. Fresh damage from a known writer is not held up for this.
+    pub fn vet(&mut self, wants: &Wants, now: Instant) {
+        for owner in self.cases.owners() {
+            let is_current =
+                self.standings[owner].last_write.is_none_or(|written| wants.as_of >= written);
+            if !self.policy.owners[owner].habits.routes_services
+                || !is_current
+                || self.hold_on(owner, now).is_some()
+            {
+                continue;
+            }
+            let Some(had_doubt) = self.cases.vet(owner, wants.as_of, now.checked_sub(AGED)) else {
+                continue;
+            };
+            let is_stale = |frontend: &_, endpoint: &_| {
+                wants
+                    .frontends
+                    .get(frontend)
+                    .is_none_or(|wanted| !wanted.allowed.contains(endpoint))
+            };
+            let mut released = Vec::new();
+            for (key, thinned) in self.book.lens.without(self.book.expected(), &is_stale) {
+                // What is in place stays the owner's business.
+                if self.cases.holds(&key) {
+                    let earlier = self.book.expect(&key, thinned);
+                    released.extend(self.book.refs(&key, items_of(earlier.as_ref())));
+                }
+            }
+            self.drop_orphans(owner, released);
+            self.settle(None, Outcome::Resolved, now);
+            if had_doubt {
+                self.actions.push(Action::Resync(
+                    "the restored rules may lack what it wrote unseen".into(),
+                ));
+            }
+        }
+    }
+}

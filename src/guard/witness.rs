@@ -1,0 +1,185 @@
+//! Comparing where the rules lead with what the Kubernetes API wants.
+//!
+//! kube-proxy may trail the API, and nfmend's view of the API may trail kube-proxy. So a
+//! disagreement counts only once it has lasted, and the view has been confirmed since.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use crate::model::HashMap;
+use crate::model::key::{Family, Key};
+use crate::model::lens::Lens;
+use crate::model::object::{Ruleset, Version, put};
+use crate::model::service::{Frontend, Route, Routes, Wanted, Wants};
+
+/// How long the API must have stood still on a frontend before a suspect is convicted.
+const STEADY: Duration = Duration::from_secs(3);
+
+/// One store, with what it expected before each write of unknown origin.
+pub struct Exhibit {
+    pub lens: &'static dyn Lens,
+    pub rules: Ruleset,
+    pub suspects: HashMap<Key, (Version, Instant)>,
+}
+
+/// Objects with their examined versions, and the earlier ones that the API agrees with.
+pub type Reversal = Vec<(Key, Version, Version)>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Disagreement {
+    pub service: Option<String>,
+    pub detail: String,
+    /// When the API last changed its mind on this frontend, if it knows it.
+    changed_at: Option<Instant>,
+}
+
+pub struct Findings {
+    pub taken: Instant,
+    pub as_of: Instant,
+    pub disagreements: BTreeMap<Frontend, Disagreement>,
+    /// One for each exhibit.
+    pub reversals: Vec<Reversal>,
+}
+
+fn disagreement(route: Option<&Route>, wanted: Option<&Wanted>) -> Option<Disagreement> {
+    let none = BTreeSet::new();
+    let routed = route.map_or(&none, |route| &route.endpoints);
+    let (selected, allowed) =
+        wanted.map_or((&none, &none), |wanted| (&wanted.selected, &wanted.allowed));
+    // Where releases differ in what they select, any choice will do, but not none.
+    let may_choose = selected != allowed && !routed.is_empty();
+    let detail = match (routed.difference(allowed).next(), selected.difference(routed).next()) {
+        (Some(stale), _) => format!("leads to {stale}, which is not one of its endpoints"),
+        (None, Some(missing)) if !may_choose => format!("does not lead to {missing}"),
+        _ => return None,
+    };
+    let service = wanted.map(|wanted| wanted.service.clone()).or_else(|| route?.service.clone());
+    Some(Disagreement { service, detail, changed_at: wanted.map(|wanted| wanted.changed_at) })
+}
+
+fn compare(routes: &[&Routes], wants: &Wants) -> BTreeMap<Frontend, Disagreement> {
+    let mut merged: BTreeMap<&Frontend, &Route> = BTreeMap::new();
+    for (frontend, route) in routes.iter().copied().flatten() {
+        if !route.endpoints.is_empty() || !merged.contains_key(frontend) {
+            merged.insert(frontend, route);
+        }
+    }
+    // kube-proxy leaves out a family that the node lacks. It never leaves out both.
+    let families: BTreeSet<Family> = merged.keys().map(|frontend| frontend.family).collect();
+    let is_served =
+        |frontend: &&Frontend| families.is_empty() || families.contains(&frontend.family);
+    let frontends: BTreeSet<_> =
+        wants.frontends.keys().filter(is_served).chain(merged.keys().copied()).collect();
+    let judge = |frontend: &Frontend| {
+        Some((
+            *frontend,
+            disagreement(merged.get(frontend).copied(), wants.frontends.get(frontend))?,
+        ))
+    };
+    frontends.into_iter().filter_map(judge).collect()
+}
+
+/// Follows every route, so it belongs off the repair path. `is_service` tells Services' routes
+/// from others, such as host ports.
+pub fn examine(
+    exhibits: &[Exhibit],
+    wants: &Wants,
+    is_service: fn(&Route) -> bool,
+    taken: Instant,
+) -> Findings {
+    let routes_of = |exhibit: &Exhibit, rules: &Ruleset| {
+        let mut routes = exhibit.lens.routes(rules);
+        routes.retain(|_, route| is_service(route));
+        routes
+    };
+    let routes: Vec<_> =
+        exhibits.iter().map(|exhibit| routes_of(exhibit, &exhibit.rules)).collect();
+    let disagreements = compare(&routes.iter().collect::<Vec<_>>(), wants);
+
+    let reversal = |(index, exhibit): (usize, &Exhibit)| -> Option<Reversal> {
+        if disagreements.is_empty() || exhibit.suspects.is_empty() {
+            return None;
+        }
+        let try_without = |keys: &BTreeSet<&Key>| {
+            let mut rules = exhibit.rules.clone();
+            keys.iter()
+                .for_each(|&key| drop(put(&mut rules, key, exhibit.suspects[key].0.clone())));
+            let earlier = routes_of(exhibit, &rules);
+            let mut all: Vec<_> = routes.iter().collect();
+            all[index] = &earlier;
+            (compare(&all, wants), earlier)
+        };
+        let (before, earlier) = try_without(&exhibit.suspects.keys().collect());
+        let is_steady =
+            |found: &Disagreement| found.changed_at.is_none_or(|at| wants.as_of >= at + STEADY);
+        let broken = disagreements
+            .iter()
+            .filter(|(frontend, found)| is_steady(found) && !before.contains_key(frontend));
+        let ways = broken.flat_map(|(frontend, _)| {
+            [&earlier, &routes[index]].map(|routes| routes.get(frontend))
+        });
+        let keys: BTreeSet<_> = ways
+            .flatten()
+            .flat_map(|route| &route.via)
+            .filter_map(|key| Some(exhibit.suspects.get_key_value(key)?.0))
+            .collect();
+        // A view from before the write may simply be behind kube-proxy's.
+        if keys.is_empty() || keys.iter().any(|&key| wants.as_of < exhibit.suspects[key].1) {
+            return None;
+        }
+        let (after, _) = try_without(&keys);
+        let improves = after.len() < disagreements.len()
+            && after.keys().all(|frontend| disagreements.contains_key(frontend));
+        improves.then(|| {
+            keys.into_iter()
+                .map(|key| {
+                    (key.clone(), exhibit.rules.get(key).cloned(), exhibit.suspects[key].0.clone())
+                })
+                .collect()
+        })
+    };
+    let reversals =
+        exhibits.iter().enumerate().map(|each| reversal(each).unwrap_or_default()).collect();
+    Findings { taken, as_of: wants.as_of, disagreements, reversals }
+}
+
+/// Disagreements over time.
+#[derive(Default)]
+pub struct Witness {
+    first_seen: BTreeMap<Frontend, (Instant, Disagreement)>,
+    /// Those that have outlasted kube-proxy's lag.
+    pub established: BTreeMap<Frontend, Disagreement>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Testimony {
+    /// Since when the node has been broken, if that has only now been established.
+    pub broken_since: Option<Instant>,
+    /// A newer view of the API would settle something.
+    pub needs_confirming: bool,
+}
+
+impl Witness {
+    pub fn hear(&mut self, findings: &Findings, lag: Duration) -> Testimony {
+        let earlier = std::mem::take(&mut self.first_seen);
+        let was_broken = !std::mem::take(&mut self.established).is_empty();
+        let mut testimony = Testimony::default();
+        for (frontend, found) in &findings.disagreements {
+            // Under churn the rules may always be behind, but each time about something else.
+            let same = earlier.get(frontend).filter(|(_, before)| before == found);
+            let since = same.map_or(findings.taken, |(since, _)| *since);
+            self.first_seen.insert(*frontend, (since, found.clone()));
+            if findings.as_of >= since + lag {
+                self.established.insert(*frontend, found.clone());
+                testimony.broken_since = Some(since).filter(|_| !was_broken);
+            } else {
+                testimony.needs_confirming |= findings.taken >= since + lag;
+            }
+        }
+        testimony
+    }
+
+    pub fn has_doubts(&self) -> bool {
+        self.first_seen.len() > self.established.len()
+    }
+}
