@@ -105,6 +105,11 @@ impl Pulse {
     }
 }
 
+fn ring(bell: &OwnedFd) {
+    // A full counter is already readable, which is all that this write is for.
+    let _ = rustix::io::write(bell, &1u64.to_ne_bytes());
+}
+
 #[derive(Clone)]
 pub struct Commander {
     queue: SyncSender<Command>,
@@ -116,8 +121,7 @@ impl Commander {
     #[must_use]
     pub fn send(&self, command: Command) -> bool {
         let queued = self.queue.try_send(command).is_ok();
-        // A full counter is already readable, which is all that this write is for.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        ring(&self.bell);
         queued
     }
 }
@@ -148,6 +152,12 @@ pub struct Inside {
 impl Inside {
     pub fn bell(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
+    }
+
+    /// Wakes the loop from one of its workers.
+    pub fn ringer(&self) -> impl Fn() + Send + 'static {
+        let bell = self.bell.clone();
+        move || ring(&bell)
     }
 
     pub fn take_commands(&self) -> Vec<Command> {

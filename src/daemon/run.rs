@@ -14,14 +14,14 @@ use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
 use super::control::server::{self, Server};
-use super::link::{self, Command, Commander, Inside, Outside, Report};
+use super::link::{self, Command, Commander, Outside, Report};
 use super::reload::Reloader;
 use super::reports::Reports;
 use super::{lock, pause};
 use crate::cluster::{Connector, Witness};
 use crate::config::duration::brief;
 use crate::config::reload::FileWatch;
-use crate::config::{Options, Settings, builtin};
+use crate::config::{Options, builtin};
 use crate::report::http::{self, Pages};
 use crate::report::journal::Journal;
 use crate::report::metrics::Metrics;
@@ -99,7 +99,7 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
 
     let (inside, Outside { commander, reports: inbox, status, pulse }) = link::link()?;
     carry_on_pause(&state_dir, &commander)?;
-    let guard_end = await_end(start_guard(settings.clone(), connector.is_some(), inside)?)?;
+    let guard_end = await_end(crate::watch::start(settings.clone(), connector.is_some(), inside)?)?;
     log::info(format!(
         "nfmend {} started{}; state in {}, metrics at http://{}/metrics",
         env!("CARGO_PKG_VERSION"),
@@ -132,14 +132,6 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     let last_save_error = String::new();
     let reports = Reports { metrics, journal, witness, settings, resync: None, last_save_error };
     Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _locks: locks })
-}
-
-fn start_guard(
-    _settings: Arc<Settings>,
-    _api_configured: bool,
-    _inside: Inside,
-) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
-    bail!("this build has no guard loop")
 }
 
 /// Queued before the loop starts, so that it is in force before the first repair.

@@ -1,7 +1,7 @@
 //! Open drift. What one update damaged is one case, which becomes one incident.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::book::OwnerId;
 use super::standing::Brake;
@@ -53,8 +53,6 @@ struct Case {
     open: usize,
     /// nfmend's own tidying, which is no incident.
     is_quiet: bool,
-    /// A resync has been asked for on its account.
-    has_asked: bool,
 }
 
 #[derive(Default)]
@@ -146,10 +144,7 @@ impl Cases {
         let own = Update::unexplained(Writer::Nfmend, now);
         let (open, verdict) =
             (keys.len(), Verdict::new(cause.unwrap_or(&own), drift.collect(), keys, now));
-        self.cases.insert(
-            self.last_id,
-            Case { verdict, open, is_quiet: cause.is_none(), has_asked: false },
-        );
+        self.cases.insert(self.last_id, Case { verdict, open, is_quiet: cause.is_none() });
     }
 
     /// Notes that an object is in sync. If it was the last of its case, that is now over.
@@ -187,26 +182,6 @@ impl Cases {
             Some(report)
         };
         reasons.into_iter().filter_map(report).collect()
-    }
-
-    /// Whether some case that has been in doubt for `patience` has not asked for a resync yet.
-    pub fn take_hopeless(
-        &mut self,
-        is_helped: impl Fn(&Drifted) -> bool,
-        patience: Duration,
-        now: Instant,
-    ) -> bool {
-        let mut any = false;
-        let hopeless = self
-            .drifted
-            .values()
-            .filter(|drifted| drifted.doubt.is_some_and(|since| now >= since + patience));
-        for drifted in hopeless.filter(|drifted| is_helped(drifted)) {
-            if let Some(case) = self.cases.get_mut(&drifted.case) {
-                any |= !std::mem::replace(&mut case.has_asked, true);
-            }
-        }
-        any
     }
 
     pub fn doubt(&mut self, keys: &[Key], now: Instant) {

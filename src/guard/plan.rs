@@ -262,7 +262,6 @@ impl Guard {
         if self.cases.drifted.is_empty() {
             return;
         }
-        let patience = if self.policy.has_api { PATIENCE } else { Duration::ZERO };
         let reported = |reason: &str| Some((Outcome::Reported, reason.to_owned()));
         let explain = |key: &Key, drifted: &Drifted| match self.hold(key, drifted, now)? {
             Hold::Brake(Brake::Audit) => reported("nfmend only audits"),
@@ -270,7 +269,7 @@ impl Guard {
             Hold::StoodDown => {
                 reported("its owner has been gone too long for its rules to be replayed")
             }
-            Hold::Doubt(since) if now >= since + patience => {
+            Hold::Doubt(since) if now >= since + self.patience() => {
                 reported("its owner may have written unseen, so there is nothing safe to replay")
             }
             Hold::Refused(reason) if drifted.attempts > 1 => {
@@ -285,28 +284,28 @@ impl Guard {
             .collect();
         self.actions.extend(self.cases.report(reasons).into_iter().map(Action::Report));
 
-        let helped: Vec<_> = self
-            .cases
-            .owners()
-            .into_iter()
-            .filter(|&id| {
-                self.policy.owners[id].habits.routes_services && self.hold_on(id, now).is_none()
-            })
-            .collect();
-        let is_helped =
-            |drifted: &Drifted| drifted.owners.iter().any(|owner| helped.contains(owner));
-        if self.policy.has_api
-            && self
-                .cases
-                .drifted
-                .values()
-                .any(|drifted| drifted.doubt.is_some() && is_helped(drifted))
-        {
+        if self.policy.has_api && self.doubts_on_services(now).next().is_some() {
             self.actions.push(Action::Confirm);
         }
-        if self.cases.take_hopeless(is_helped, patience, now) {
-            self.actions.push(Action::Resync("nfmend has nothing safe to replay".into()));
-        }
+    }
+
+    fn patience(&self) -> Duration {
+        if self.policy.has_api { PATIENCE } else { Duration::ZERO }
+    }
+
+    /// Since when each object that routes Services has been held in doubt alone.
+    fn doubts_on_services(&self, now: Instant) -> impl Iterator<Item = Instant> {
+        let is_helped = move |&id: &usize| {
+            self.policy.owners[id].habits.routes_services && self.hold_on(id, now).is_none()
+        };
+        let drifted =
+            self.cases.drifted.values().filter(move |drifted| drifted.owners.iter().any(is_helped));
+        drifted.filter_map(|drifted| drifted.doubt)
+    }
+
+    /// Whether there is damage that only the owner can mend.
+    pub fn needs_resync(&self, now: Instant) -> bool {
+        self.doubts_on_services(now).any(|since| now >= since + self.patience())
     }
 
     /// Forgets what has aged. To be called about once a second.

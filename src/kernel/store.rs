@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::config::Settings;
 use crate::model::key::Backend;
@@ -52,6 +52,11 @@ pub trait Store: Send {
     /// Applies a plan made from `live`, unless the kernel has moved on. What it changed comes back
     /// through `next`, written by `Writer::Nfmend`.
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal>;
+
+    /// When the last plan left for the kernel, where encoding it takes time.
+    fn handed_over(&self) -> Option<Instant> {
+        None
+    }
 
     /// The kernel's count of commits as of the last update, where it keeps one.
     fn generation(&self) -> Option<u32> {

@@ -18,6 +18,7 @@ pub struct Item {
     /// The fingerprint of `body`.
     pub hash: u64,
     /// What the back end replays, free of handles and counters.
+    #[serde(with = "whole")]
     pub body: Arc<[u8]>,
 }
 
@@ -30,6 +31,21 @@ impl Item {
     /// A member that is identified by `key` rather than by its position.
     pub fn member(key: &[u8], body: &[u8]) -> Self {
         Self { handle: 0, id: xxh3_64(key), hash: xxh3_64(body), body: body.into() }
+    }
+}
+
+/// Serialises bytes in one piece rather than one by one.
+mod whole {
+    use std::sync::Arc;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(bytes)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Arc<[u8]>, D::Error> {
+        <&[u8]>::deserialize(from).map(Arc::from)
     }
 }
 

@@ -1,1 +1,176 @@
-//! The guard loop.
+//! The guard loop: one thread that reads the stores, asks their guards and applies the answers.
+//!
+//! Whatever can wait or can block (the disk, following routes, conntrack) goes to a worker.
+
+mod aftercare;
+mod commands;
+mod inquiry;
+mod post;
+mod resync;
+mod saver;
+pub mod state_file;
+mod turn;
+mod worker;
+
+use std::io;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use anyhow::{Context, anyhow};
+
+use aftercare::Aftercare;
+use inquiry::Inquiry;
+use post::Post;
+use resync::Resync;
+use saver::Saver;
+
+use crate::config::{Settings, builtin};
+use crate::daemon::link::{Inside, Report};
+use crate::guard::{Guard, Policy};
+use crate::kernel::nftables::NftStore;
+use crate::kernel::process::Lineage;
+use crate::kernel::store::Store;
+use crate::kernel::{ipset, ipvs, route, sysctl, xtables};
+use crate::model::owner::Presence;
+use crate::model::status::Attribution;
+use crate::rules::NftLens;
+use crate::standby::Standby;
+
+/// The position of nf_tables among the stores. Sets and addresses come before it, because its
+/// rules may need them.
+const NF_TABLES: usize = 2;
+
+struct Watch {
+    settings: Arc<Settings>,
+    policy: Policy,
+    inside: Inside,
+    posts: Vec<Post>,
+    census: Census,
+    paused_until: Option<Instant>,
+    standby: Standby,
+    aftercare: Aftercare,
+    inquiry: Inquiry,
+    resync: Resync,
+    saver: Saver,
+    next_chores: Instant,
+}
+
+/// Which owners run.
+struct Census {
+    lineage: Lineage,
+    presence: Vec<Presence>,
+}
+
+impl Census {
+    fn take(&mut self, policy: &Policy) -> &[Presence] {
+        let ask = |owner: &crate::model::owner::Owner| {
+            if owner.habits.resident { self.lineage.presence(owner) } else { Presence::Gone }
+        };
+        self.presence = policy.owners.iter().map(ask).collect();
+        &self.presence
+    }
+
+    /// Whether the owner that routes Services was running when last asked.
+    fn has_proxy(&self, policy: &Policy) -> bool {
+        let mut owners = policy.owners.iter().zip(&self.presence);
+        owners.any(|(owner, presence)| owner.habits.routes_services && *presence != Presence::Gone)
+    }
+}
+
+fn policy(settings: &Settings, has_api: bool) -> Policy {
+    Policy {
+        owners: builtin::owners(settings).into(),
+        stand_down_after: settings.stand_down_after,
+        has_api,
+    }
+}
+
+fn unusable(error: io::Error) -> anyhow::Error {
+    match error.raw_os_error() {
+        Some(libc::EPERM | libc::EACCES) => anyhow!(
+            "cannot use nf_tables without CAP_NET_ADMIN in this network namespace: \
+             run nfmend as root, or give it that capability"
+        ),
+        Some(libc::EPROTONOSUPPORT | libc::EAFNOSUPPORT | libc::EINVAL | libc::EOPNOTSUPP) => {
+            anyhow!(
+                "this kernel offers no nf_tables over netlink ({error}): load the nf_tables module, \
+             and allow AF_NETLINK sockets if nfmend is sandboxed"
+            )
+        }
+        _ => anyhow!(error).context("cannot open nf_tables"),
+    }
+}
+
+fn open_stores(lineage: &Lineage) -> anyhow::Result<Vec<Box<dyn Store>>> {
+    let writers = lineage.clone();
+    let identify = Box::new(move |thread, name: Option<&[u8]>| writers.writer(thread, name));
+    let nf_tables = NftStore::open(&NftLens, identify).map_err(unusable)?;
+    let mut stores = vec![
+        ipset::open(lineage.clone()).context("cannot watch ipsets")?,
+        route::open_addresses(lineage.clone()).context("cannot watch addresses")?,
+        xtables::open(lineage.clone()).context("cannot watch legacy iptables")?,
+        ipvs::open(lineage.clone()).context("cannot watch IPVS")?,
+        route::open(lineage.clone()).context("cannot watch routes")?,
+        sysctl::open().context("cannot watch sysctls")?,
+    ];
+    stores.insert(NF_TABLES, Box::new(nf_tables));
+    Ok(stores)
+}
+
+/// What limits the naming of writers, if anything does.
+fn attribution_warning(attribution: Attribution) -> Option<&'static str> {
+    match attribution {
+        Attribution::Evidence => Some(
+            "nfmend has a PID namespace of its own, so it cannot name writers and judges each \
+             change by the evidence; share the host's PID namespace, or give it the Kubernetes API",
+        ),
+        Attribution::Proc => Some(
+            "fork records are not available, so a writer that exits at once is judged by the \
+             evidence; give nfmend CAP_PERFMON",
+        ),
+        Attribution::Perf | Attribution::Connector => None,
+    }
+}
+
+/// Opens the stores, or says what is lacking, and starts the loop.
+pub fn start(
+    settings: Arc<Settings>,
+    has_api: bool,
+    inside: Inside,
+) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
+    saver::return_large_buffers();
+    let lineage = Lineage::start();
+    let stores = open_stores(&lineage)?;
+    if let Some(warning) = attribution_warning(lineage.attribution()) {
+        inside.reporter.send(Report::Warning(warning.into()));
+    }
+    let (now, policy) = (Instant::now(), policy(&settings, has_api));
+    let (saver, mut recalled) = Saver::start(&settings.state_dir, &inside)?;
+    let post = |mut store: Box<dyn Store>| {
+        store.configure(&settings, &policy.owners);
+        let guard = Guard::new(store.lens(), policy.clone(), now);
+        let mut post = Post::new(store, guard, now);
+        if let Some((saved, since)) = recalled.take(post.store.name()) {
+            post.resume(saved, since, now);
+        }
+        post
+    };
+    let posts = stores.into_iter().map(post).collect();
+    let (aftercare, inquiry) = (Aftercare::start(&inside)?, Inquiry::start(&inside, now)?);
+    let watch = move || Watch {
+        posts,
+        census: Census { lineage, presence: Vec::new() },
+        paused_until: None,
+        standby: Standby::new(),
+        aftercare,
+        inquiry,
+        resync: Resync::default(),
+        saver,
+        next_chores: now,
+        settings,
+        policy,
+        inside,
+    };
+    Ok(thread::Builder::new().name("guard".into()).spawn(move || watch().run())?)
+}

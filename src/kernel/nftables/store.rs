@@ -46,6 +46,7 @@ pub struct NftStore {
     rereads: u64,
     /// When `live` was last known to be the kernel's state.
     current_at: Instant,
+    handed_over: Option<Instant>,
     draft: Draft,
     draft_began: Option<Instant>,
     /// The rest of a datagram that held the end of a commit.
@@ -72,6 +73,7 @@ impl NftStore {
             lost: true,
             rereads: 0,
             current_at: Instant::now(),
+            handed_over: None,
             draft: Draft::default(),
             draft_began: None,
             backlog: Vec::new(),
@@ -361,6 +363,7 @@ impl Store for NftStore {
             Batch::new(plan, live, &|key, item| self.lens.refs(key, item), generation)
         });
         let failed = |error| Refusal::Whole(format!("the repair could not be sent: {error}"));
+        self.handed_over = Some(Instant::now());
         let errors = self.session.send(&batch).map_err(failed)?;
         match errors.first() {
             None => Ok(()),
@@ -370,6 +373,10 @@ impl Store for NftStore {
                 Err(refusal(plan, &errors, errno))
             }
         }
+    }
+
+    fn handed_over(&self) -> Option<Instant> {
+        self.handed_over
     }
 
     fn generation(&self) -> Option<u32> {

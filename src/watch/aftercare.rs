@@ -1,0 +1,170 @@
+//! After a verdict: find the Services that it touched, release their flows, write it up.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Instant, SystemTime};
+
+use super::post::Post;
+use super::worker::Worker;
+use crate::daemon::link::{Inside, Report, Reporter};
+use crate::guard::Verdict;
+use crate::kernel::conntrack;
+use crate::model::HashSet;
+use crate::model::incident::{DriftKind, Incident, MOST_NAMED, Outcome};
+use crate::model::key::{Backend, Key};
+use crate::model::lens::Lens;
+use crate::model::object::Ruleset;
+use crate::model::service::{Frontend, Routes};
+use crate::model::update::{Process, Writer};
+use crate::standby::Standby;
+
+/// Each job holds an index of the ruleset, so few may wait.
+const BACKLOG: usize = 16;
+
+struct Job {
+    verdict: Verdict,
+    lens: &'static dyn Lens,
+    expected: Ruleset,
+    has_standby: bool,
+}
+
+/// An incident, and the frontends that a standby would have had to carry.
+type Done = (Incident, BTreeSet<Frontend>);
+
+pub struct Aftercare {
+    worker: Worker<Job, Done>,
+    reporter: Reporter,
+    /// A repair found the queue full, so the next job releases every frontend's flows.
+    owes_release: Arc<AtomicBool>,
+}
+
+/// The routes that pass through any of `keys`.
+pub fn affected(lens: &dyn Lens, expected: &Ruleset, keys: &[Key]) -> Routes {
+    narrow(lens.routes(expected), keys)
+}
+
+fn narrow(mut routes: Routes, keys: &[Key]) -> Routes {
+    let keys: HashSet<_> = keys.iter().collect();
+    routes.retain(|_, route| {
+        route.via.iter().any(|key| keys.contains(key) || keys.contains(&key.scope.table_key()))
+    });
+    routes
+}
+
+fn translated(routes: &Routes) -> BTreeSet<Frontend> {
+    routes
+        .iter()
+        .filter(|(_, route)| !route.endpoints.is_empty())
+        .map(|(frontend, _)| *frontend)
+        .collect()
+}
+
+/// Writes up a verdict. Only the worker can add the Services and the flows.
+pub fn incident(verdict: &Verdict) -> Incident {
+    let seconds = |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64();
+    let time =
+        SystemTime::now().checked_sub(verdict.since.elapsed()).unwrap_or(SystemTime::UNIX_EPOCH);
+    let (program, parent, tool) = match &verdict.writer {
+        Writer::Known(culprit) => {
+            (Some(culprit.program.clone()), culprit.parent.clone(), Some(culprit.tool.clone()))
+        }
+        Writer::Unknown(name) => {
+            (None, None, name.clone().map(|name| Process { name, ..Process::default() }))
+        }
+        Writer::Nfmend => (None, None, None),
+    };
+    let mut named: Vec<_> = verdict.keys.iter().collect();
+    named.sort_unstable();
+    let worst = verdict.drift.iter().max_by_key(|drift| drift.objects);
+    Incident {
+        time: humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string(),
+        outcome: verdict.outcome,
+        reason: verdict.reason.clone(),
+        backend: worst.map_or(Backend::Nftables, |drift| drift.backend),
+        source: verdict.source,
+        drift: verdict.drift.clone(),
+        follow_up: verdict.follow_up,
+        writer: verdict.writer.name().to_owned(),
+        program,
+        parent,
+        tool,
+        object_count: named.len(),
+        objects: named.iter().take(MOST_NAMED).map(ToString::to_string).collect(),
+        service_count: 0,
+        services: Vec::new(),
+        detection_seconds: seconds(verdict.since, verdict.detected),
+        planning_seconds: verdict.repair.map(|(sent, _)| seconds(verdict.detected, sent)),
+        recovery_seconds: verdict
+            .repair
+            .filter(|_| verdict.outcome == Outcome::Repaired)
+            .map(|(_, accepted)| seconds(verdict.since, accepted)),
+        flows_released: 0,
+        standby: false,
+    }
+}
+
+pub fn name_services(incident: &mut Incident, services: BTreeSet<String>) {
+    incident.service_count = services.len();
+    incident.services = services.into_iter().take(MOST_NAMED).collect();
+}
+
+fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Done {
+    let mut incident = incident(&job.verdict);
+    let all = job.lens.routes(&job.expected);
+    let owed = owes_release.then(|| translated(&all));
+    let routes = narrow(all, &job.verdict.keys);
+    let frontends = translated(&routes);
+    let stuck = owed.as_ref().or(job.verdict.repair.map(|_| &frontends));
+    match stuck.filter(|stuck| !stuck.is_empty()).map(conntrack::release) {
+        Some(Ok(released)) => incident.flows_released = released,
+        Some(Err(error)) => {
+            reporter.send(Report::Warning(format!("cannot release stuck flows: {error}")))
+        }
+        None => {}
+    }
+    name_services(&mut incident, routes.into_values().filter_map(|route| route.service).collect());
+    // The standby sees only what the real rules left untranslated.
+    let is_loss = incident
+        .drift
+        .iter()
+        .any(|drift| matches!(drift.kind, DriftKind::Flushed | DriftKind::Deleted));
+    (incident, if job.has_standby && is_loss { frontends } else { BTreeSet::new() })
+}
+
+impl Aftercare {
+    pub fn start(inside: &Inside) -> io::Result<Self> {
+        let owes_release = Arc::new(AtomicBool::new(false));
+        let (owed, reporter) = (owes_release.clone(), inside.reporter.clone());
+        let work = move |job| work(&job, owed.swap(false, Ordering::Relaxed), &reporter);
+        let worker = Worker::start("aftercare", BACKLOG, work, inside.ringer())?;
+        Ok(Self { worker, reporter: inside.reporter.clone(), owes_release })
+    }
+
+    pub fn take(&self, verdict: Verdict, post: &Post, has_standby: bool) {
+        let job = Job {
+            verdict,
+            lens: post.store.lens(),
+            expected: post.guard.expected().clone(),
+            has_standby,
+        };
+        if let Err(Job { verdict, .. }) = self.worker.offer(job) {
+            self.owes_release.fetch_or(verdict.repair.is_some(), Ordering::Relaxed);
+            self.reporter.send(Report::Incident(Box::new(incident(&verdict))));
+        }
+    }
+
+    /// Reports the incidents that are ready.
+    pub fn deliver(&self, standby: &Standby) {
+        for (mut incident, frontends) in self.worker.collect() {
+            incident.standby = frontends.iter().any(|frontend| standby.carries(frontend));
+            self.reporter.send(Report::Incident(Box::new(incident)));
+        }
+    }
+
+    pub fn finish(&mut self, standby: &Standby) {
+        self.worker.finish();
+        self.deliver(standby);
+    }
+}

@@ -1,0 +1,218 @@
+//! Keeps the state file current, on a thread of its own.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Context;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::post::Post;
+use super::state_file::{self, Identity, SavedStore, Unusable};
+use super::worker::Worker;
+use crate::daemon::link::{Inside, Report, Reporter};
+
+const LEAST_REST: Duration = Duration::from_millis(25);
+/// Saving takes at most one part in this many of a core.
+const REST_PER_WORK: u32 = 50;
+const MOST_REST: Duration = Duration::from_secs(30);
+const AFTER_FAILURE: Duration = Duration::from_secs(5);
+/// The file's time says until when it was right, which dates damage done while nfmend is down.
+const TOUCH_INTERVAL: Duration = Duration::from_secs(10);
+const LARGEST_FILE: u64 = 2 << 30;
+
+/// A guard's revision and its store's generation, for each post.
+type Mark = Vec<(u64, Option<u32>)>;
+
+enum Job {
+    Save(Vec<SavedStore>),
+    Touch,
+}
+
+pub struct Saver {
+    /// A save answers with the time that it took, unless it failed.
+    worker: Worker<Job, Option<Duration>>,
+    saved: Mark,
+    is_busy: bool,
+    is_stale: bool,
+    rest_until: Instant,
+    touched: Instant,
+}
+
+/// What the last run left.
+#[derive(Default)]
+pub struct Recalled(Vec<SavedStore>, Duration);
+
+impl Recalled {
+    /// A store's state, and the time up to which it was right.
+    pub fn take(&mut self, name: &str) -> Option<(SavedStore, Instant)> {
+        let store = self.0.swap_remove(self.0.iter().position(|store| store.name == name)?);
+        let now = Instant::now();
+        Some((store, now.checked_sub(self.1).unwrap_or(now)))
+    }
+}
+
+fn mark(posts: &[Post]) -> Mark {
+    posts.iter().map(|post| (post.guard.revision(), post.store.generation())).collect()
+}
+
+impl Saver {
+    pub fn start(state_dir: &Path, inside: &Inside) -> anyhow::Result<(Self, Recalled)> {
+        let (path, reporter) = (state_dir.join("state"), inside.reporter.clone());
+        let identity =
+            identity().context("cannot identify this boot and namespace; is /proc mounted?")?;
+        let recalled = recall(&path, &identity, &reporter);
+        let work = move |job| {
+            let began = Instant::now();
+            let result = match job {
+                Job::Save(stores) => save(&path, &identity, &stores),
+                Job::Touch => {
+                    File::open(&path).and_then(|file| file.set_modified(SystemTime::now()))
+                }
+            };
+            let took = began.elapsed();
+            return_free_memory();
+            result
+                .map_err(|error| {
+                    reporter.send(Report::SaveFailed(format!("{}: {error}", path.display())))
+                })
+                .ok()
+                .map(|()| took)
+        };
+        let (worker, now) = (Worker::start("saver", 2, work, inside.ringer())?, Instant::now());
+        Ok((
+            Self {
+                worker,
+                saved: Mark::new(),
+                is_busy: false,
+                is_stale: false,
+                rest_until: now,
+                touched: now,
+            },
+            recalled,
+        ))
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        (self.is_stale && !self.is_busy).then_some(self.rest_until)
+    }
+
+    pub fn tend(&mut self, posts: &[Post], now: Instant) {
+        if let Some(took) = self.worker.collect().last() {
+            self.is_busy = false;
+            self.rest_until = now
+                + took.map_or(AFTER_FAILURE, |took| {
+                    (took * REST_PER_WORK).clamp(LEAST_REST, MOST_REST)
+                });
+            if took.is_none() {
+                self.saved.clear();
+            }
+        }
+        let mark = mark(posts);
+        self.is_stale = mark != self.saved;
+        let is_wanted = self.is_stale || now >= self.touched + TOUCH_INTERVAL;
+        if is_wanted && !self.is_busy && now >= self.rest_until {
+            self.begin(posts);
+            (self.saved, self.is_stale, self.touched) = (mark, false, now);
+        }
+    }
+
+    fn begin(&mut self, posts: &[Post]) {
+        let job = if self.is_stale {
+            Job::Save(posts.iter().map(Post::save).collect())
+        } else {
+            Job::Touch
+        };
+        self.is_busy = self.worker.offer(job).is_ok();
+    }
+
+    pub fn finish(&mut self, posts: &[Post]) {
+        self.is_stale = true;
+        self.begin(posts);
+        self.worker.finish();
+    }
+}
+
+fn identity() -> io::Result<Identity> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound()?;
+    let (mut cookie, mut length) = (0u64, size_of::<u64>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes to `cookie`, and nothing if it fails.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut length,
+        )
+    };
+    Ok(Identity {
+        boot: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
+        namespace_inode: fs::metadata("/proc/thread-self/ns/net")?.ino(),
+        namespace_cookie: cookie,
+    })
+}
+
+/// Reads the state file, and sets it aside if it cannot be used.
+fn recall(path: &Path, identity: &Identity, reporter: &Reporter) -> Recalled {
+    let load = || -> io::Result<Result<Recalled, Unusable>> {
+        let metadata = fs::metadata(path)?;
+        if !metadata.is_file() || metadata.len() > LARGEST_FILE {
+            return Ok(Err(Unusable::NotOurs));
+        }
+        let age = metadata.modified()?.elapsed().unwrap_or_default();
+        Ok(state_file::read(&fs::read(path)?, identity).map(|stores| Recalled(stores, age)))
+    };
+    let (why, is_routine) = match load() {
+        Ok(Ok(recalled)) => return recalled,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Recalled::default(),
+        Ok(Err(why)) => (why.to_string(), why == Unusable::OtherBoot),
+        Err(error) => (error.to_string(), false),
+    };
+    let aside = path.with_extension("unusable");
+    let fate = match fs::rename(path, &aside) {
+        Ok(()) => format!("set it aside as {}", aside.display()),
+        Err(error) => format!("could not set it aside ({error})"),
+    };
+    let text = format!(
+        "cannot use the saved state {}: {why}; {fate}, and took the live rules as expected",
+        path.display()
+    );
+    reporter.send(if is_routine { Report::Info(text) } else { Report::Warning(text) });
+    Recalled::default()
+}
+
+/// The file is of no use after a reboot, so it need not reach the disk: there is no `fsync`.
+fn save(path: &Path, identity: &Identity, stores: &[SavedStore]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let _ = fs::remove_file(&draft);
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+    // Unlike renaming over a file, an exchange does not make ext4 write it out at once.
+    let result = state_file::write(file, identity, stores).and_then(|()| {
+        renameat_with(CWD, &draft, CWD, path, RenameFlags::EXCHANGE)
+            .or_else(|_| fs::rename(&draft, path))
+    });
+    let _ = fs::remove_file(&draft);
+    result
+}
+
+/// Stops glibc from keeping the buffers of a large repair for the next one.
+pub fn return_large_buffers() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a parameter of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+    }
+}
+
+fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only hands unused pages back to the kernel.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

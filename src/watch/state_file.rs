@@ -1,0 +1,104 @@
+//! The format of the saved state: a magic line, a version, postcard data and a checksum.
+
+use std::io::{self, BufWriter, Write};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+
+use crate::guard::Saved;
+
+const MAGIC: &[u8] = b"nfmend state\n";
+/// Any change to the types below, or to those inside `Saved`, needs a new version and a migration.
+const VERSION: u32 = 1;
+
+/// Rules die with the boot and the network namespace, and so does what is known of them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub boot: String,
+    pub namespace_inode: u64,
+    /// Unlike the inode it is never reused. 0 before Linux 5.14.
+    pub namespace_cookie: u64,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct SavedStore {
+    pub name: String,
+    pub generation: Option<u32>,
+    pub guard: Saved,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unusable {
+    #[error("it is not an nfmend state file")]
+    NotOurs,
+    #[error("it is truncated or corrupt")]
+    Corrupt,
+    #[error("it has format version {0}, from a newer nfmend; this one reads version {VERSION}")]
+    Newer(u32),
+    #[error("it is from an earlier boot")]
+    OtherBoot,
+    #[error("it is from another network namespace")]
+    OtherNamespace,
+}
+
+struct Summing<W>(W, Xxh3Default);
+
+impl<W: Write> Write for Summing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_all(bytes)?;
+        self.1.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+pub fn write(to: impl Write, identity: &Identity, stores: &[SavedStore]) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, Summing(to, Xxh3Default::new()));
+    out.write_all(MAGIC)?;
+    out.write_all(&VERSION.to_le_bytes())?;
+    let encoded = postcard::to_io(&(identity, stores), &mut out).map(drop);
+    // postcard hides why a write failed; trying again brings that out.
+    out.flush()?;
+    encoded.map_err(io::Error::other)?;
+    let Summing(to, sum) = out.get_mut();
+    to.write_all(&sum.digest().to_le_bytes())
+}
+
+pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> {
+    let unrecognised = if MAGIC.starts_with(bytes) { Unusable::Corrupt } else { Unusable::NotOurs };
+    let (version, rest) = bytes
+        .strip_prefix(MAGIC)
+        .ok_or(unrecognised)?
+        .split_first_chunk()
+        .ok_or(Unusable::Corrupt)?;
+    match u32::from_le_bytes(*version) {
+        VERSION => {}
+        0 => return Err(Unusable::Corrupt),
+        newer => return Err(Unusable::Newer(newer)),
+    }
+    let (data, sum) = rest.split_last_chunk().ok_or(Unusable::Corrupt)?;
+    if xxh3_64(&bytes[..bytes.len() - sum.len()]) != u64::from_le_bytes(*sum) {
+        return Err(Unusable::Corrupt);
+    }
+    let (identity, stores): (Identity, _) =
+        postcard::from_bytes(data).map_err(|_| Unusable::Corrupt)?;
+    if identity.boot != here.boot {
+        Err(Unusable::OtherBoot)
+    } else if identity != *here {
+        Err(Unusable::OtherNamespace)
+    } else {
+        Ok(stores)
+    }
+}
+
+/// Reads `data` as a file, and as the content of one whose checksum is right.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let here = Identity { boot: String::new(), namespace_inode: 0, namespace_cookie: 0 };
+    let mut file = [MAGIC, &VERSION.to_le_bytes(), data].concat();
+    file.extend(xxh3_64(&file).to_le_bytes());
+    let _ = (read(data, &here), read(&file, &here));
+}
