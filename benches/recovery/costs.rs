@@ -1,0 +1,75 @@
+//! What guarding costs a healthy node.
+
+use std::net::TcpStream;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::options::{Contender, Options, Size};
+use crate::results::{Cost, median};
+use crate::support::*;
+
+const SYNC_SECONDS: &str = "kubeproxy_sync_proxy_rules_duration_seconds_sum";
+
+/// Memory and processor figures are the daemon's, or kube-proxy's where it runs alone.
+pub fn measure(
+    cluster: &Cluster,
+    contender: Contender,
+    daemon: Option<&Daemon>,
+    size: Size,
+    options: &Options,
+) -> Cost {
+    let process = daemon.map_or(cluster.proxy(), |daemon| daemon);
+    wait_until_quiet(process);
+    let (start, used) = (Instant::now(), process.cpu_time());
+    sleep(options.idle);
+    let idle_cpu_percent = 100.0 * (process.cpu_time() - used).div_duration_f64(start.elapsed());
+
+    let (used, mut syncs) = (process.cpu_time(), Vec::new());
+    for change in 0..usize::from(options.changes) {
+        let before = cluster.proxy_metrics().sum(SYNC_SECONDS, &[]);
+        // One endpoint of one Service moves to an address that it has not had before.
+        let moved = 60_001 + (contender as usize * 1000 + change) % 5000;
+        cluster.api.scale(&Service::filler(0, 0).remote((1..size.endpoints).chain([moved])));
+        cluster.settle();
+        syncs.push((cluster.proxy_metrics().sum(SYNC_SECONDS, &[]) - before) * 1e3);
+    }
+    wait_until_quiet(process);
+    let churn = (process.cpu_time() - used).as_secs_f64() * 1e3;
+
+    Cost {
+        contender,
+        rss_mb: megabytes(process),
+        rss_after_mb: None,
+        idle_cpu_percent,
+        cpu_ms_per_change: churn / f64::from(options.changes),
+        proxy_sync_ms: median(&syncs),
+        connect_us: connect_time(cluster),
+    }
+}
+
+pub fn megabytes(process: &Process) -> f64 {
+    process.rss_bytes() as f64 / 1e6
+}
+
+/// Lets work that is under way end. A process that never calms down is measured as it is.
+fn wait_until_quiet(process: &Process) {
+    for _ in 0..50 {
+        let used = process.cpu_time();
+        sleep(Duration::from_millis(300));
+        if process.cpu_time() - used < Duration::from_millis(10) {
+            return;
+        }
+    }
+}
+
+/// The median handshake, through the node, of a connection that is for no Service.
+fn connect_time(node: &Node) -> f64 {
+    let connect = |_| {
+        let start = Instant::now();
+        let stream = TcpStream::connect((V4.pod(0), POD_PORT)).expect("a pod");
+        let took = start.elapsed();
+        rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO)).expect("SO_LINGER");
+        took.as_secs_f64() * 1e6
+    };
+    median(&node.app.enter(|| (0..2000).map(connect).collect::<Vec<_>>()))
+}

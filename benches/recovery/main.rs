@@ -1,0 +1,143 @@
+//! How long traffic is out after damage, and what guarding costs. See docs/performance.md.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod chart;
+mod costs;
+mod floor;
+mod legacy;
+mod netlink;
+mod options;
+mod outage;
+mod results;
+mod table;
+
+use std::thread;
+use std::time::{Instant, SystemTime};
+
+use clap::Parser;
+
+use floor::Rival;
+use options::{Contender, Options, Size};
+use results::{Results, Run};
+use support::*;
+
+fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    let mut results = Results::load(&options.out)?;
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !options.bench {
+        return Ok(());
+    }
+    for iptables in [Iptables::Nft, Iptables::Legacy] {
+        let modes = options.modes.iter().filter(|mode| mode.iptables() == iptables);
+        let modes: Vec<Mode> = modes.copied().collect();
+        if modes.is_empty() || options.render_only {
+            continue;
+        }
+        let mut cluster = Cluster::without_proxy(modes[0]);
+        let mut present = Size { services: 0, endpoints: 0 };
+        for &size in &options.sizes {
+            resize(&cluster, std::mem::replace(&mut present, size), size);
+            for &mode in &modes {
+                results.replace(measure(&mut cluster, mode, size, &options));
+                results.save(&options.out)?;
+            }
+        }
+    }
+    results.save(&options.out)?;
+    println!("{}", table::render(&results));
+    Ok(())
+}
+
+fn resize(cluster: &Cluster, from: Size, to: Size) {
+    const WRITERS: usize = 4;
+    eprintln!("creating {to} Services");
+    let write = |index| match (index < from.services, index < to.services) {
+        (true, true) if from.endpoints == to.endpoints => {}
+        (true, true) => cluster.api.scale(&Service::filler(index, to.endpoints)),
+        (true, false) => cluster.api.remove(&Service::filler(index, from.endpoints)),
+        (false, _) => cluster.api.create(&Service::filler(index, to.endpoints)),
+    };
+    let all = from.services.max(to.services);
+    thread::scope(|scope| {
+        for first in 0..WRITERS {
+            scope.spawn(move || (first..all).step_by(WRITERS).for_each(write));
+        }
+    });
+}
+
+fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> Run {
+    let began = Instant::now();
+    let progress = |step: &str| {
+        eprintln!("{} {size} [{:4.0} s] {step}", mode.backend(), began.elapsed().as_secs_f64());
+    };
+    progress("starting kube-proxy");
+    cluster.setup.mode = mode;
+    cluster.start_proxy();
+    let mut run = Run {
+        mode: mode.backend().into(),
+        size,
+        setting: setting(cluster),
+        legacy_read_ms: (mode == Mode::IptablesLegacy).then(|| legacy::read_time(cluster)),
+        outages: Vec::new(),
+        costs: Vec::new(),
+    };
+
+    for &contender in &options.contenders {
+        if contender == Contender::Standby && mode == Mode::IptablesLegacy {
+            continue;
+        }
+        progress(contender.label());
+        let daemon = start_daemon(cluster, contender);
+        let has_costs = !matches!(contender, Contender::Script | Contender::Floor);
+        let mut cost =
+            has_costs.then(|| costs::measure(cluster, contender, daemon.as_ref(), size, options));
+        for &damage in options.damages.iter().filter(|damage| damage.applies(mode, contender)) {
+            let rival = Rival::prepare(cluster, contender, damage);
+            let outage =
+                outage::measure(cluster, contender, damage, rival, daemon.as_ref(), options);
+            progress(&format!("  {}: {}", damage.label(), outage.summary()));
+            run.outages.push(outage);
+        }
+        if let (Some(cost), Some(daemon)) = (&mut cost, &daemon) {
+            cost.rss_after_mb = Some(costs::megabytes(daemon));
+        }
+        run.costs.extend(cost);
+    }
+
+    drop(cluster.proxy.take());
+    cluster.sh(if mode == Mode::IptablesLegacy { damage::wipe(mode) } else { "nft flush ruleset" });
+    run
+}
+
+fn start_daemon(cluster: &Cluster, contender: Contender) -> Option<Daemon> {
+    let flags: &[&str] = match contender {
+        Contender::Nfmend => &[],
+        Contender::Standby => &["--standby"],
+        _ => return None,
+    };
+    let _ = std::fs::remove_dir_all(cluster.state_dir());
+    let daemon = Daemon::on(cluster).api(cluster).args(flags).start();
+    wait::within(300.0, "the API cache and the standby", || {
+        let standby = &daemon.status()["standby"];
+        let ready = daemon.metric("nfmend_api_synced", &[]) == 1.0
+            && (flags.is_empty() || standby["state"] == "active" && standby["frontends"] != 0);
+        ready.then_some(()).ok_or_else(|| standby.to_string())
+    });
+    Some(daemon)
+}
+
+/// The machine, versions and day of a run.
+fn setting(cluster: &Cluster) -> String {
+    let facts = cluster.sh(&format!(
+        r#"sed -n 's/^model name.*: //p' /proc/cpuinfo | head -n 1; echo "$(nproc) cores"
+        echo "Linux $(uname -r | cut -d- -f1)"; '{}' --version | sed s/Kubernetes/kube-proxy/
+        iptables --version | cut -d' ' -f1,2; nft --version | cut -d' ' -f1,2"#,
+        cluster.setup.program.display()
+    ));
+    let day = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let build = if cfg!(debug_assertions) { ", a debug build of the benchmark" } else { "" };
+    format!("{}{build}, {}", facts.trim().replace('\n', ", "), &day[..10])
+}

@@ -1,0 +1,141 @@
+//! What to measure, and for how long.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use crate::support::{Mode, damage};
+
+/// Measures outages and costs beside a real kube-proxy, and redraws the table and the chart.
+#[derive(Parser)]
+#[command(name = "scripts/bench", bin_name = "scripts/bench")]
+pub struct Options {
+    #[arg(long, value_delimiter = ',', value_parser = mode)]
+    #[arg(default_value = "iptables-nft,nftables,iptables-legacy")]
+    pub modes: Vec<Mode>,
+    /// Services x endpoints.
+    #[arg(long, value_delimiter = ',', value_parser = size)]
+    #[arg(default_value = "10x3,100x5,500x10,1000x10,5000x10")]
+    pub sizes: Vec<Size>,
+    #[arg(long, value_delimiter = ',', default_value = "alone,script,floor,nfmend,standby")]
+    pub contenders: Vec<Contender>,
+    #[arg(long, value_delimiter = ',', default_value = "flush,rule,wipe,ruleset")]
+    pub damages: Vec<Damage>,
+    /// The most rounds for one contender and damage.
+    #[arg(long, default_value = "100", value_parser = clap::value_parser!(u16).range(1..))]
+    pub rounds: u16,
+    /// No further round starts after this long.
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "60s")]
+    #[arg(default_value_if("quick", "true", "3s"))]
+    pub budget: Duration,
+    /// How long to wait for kube-proxy alone.
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "40s")]
+    #[arg(default_value_if("quick", "true", "1s"))]
+    pub cap: Duration,
+    /// How long to measure idle processor use.
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "30s")]
+    #[arg(default_value_if("quick", "true", "3s"))]
+    pub idle: Duration,
+    /// Endpoint changes for the cost of churn.
+    #[arg(long, default_value = "21", default_value_if("quick", "true", "3"))]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub changes: u16,
+    /// Short defaults for the four options above.
+    #[arg(long)]
+    pub quick: bool,
+    /// The directory of performance.json, performance.md and recovery.svg.
+    #[arg(long, default_value = "docs")]
+    pub out: PathBuf,
+    /// Measures nothing; only redraws from performance.json.
+    #[arg(long)]
+    pub render_only: bool,
+    #[arg(long, hide = true)]
+    pub bench: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Size {
+    pub services: usize,
+    pub endpoints: usize,
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}×{}", self.services, self.endpoints)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Contender {
+    Alone,
+    Script,
+    Floor,
+    Nfmend,
+    Standby,
+}
+
+impl Contender {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Alone => "kube-proxy alone",
+            Self::Script => "script",
+            Self::Floor => "floor",
+            Self::Nfmend => "nfmend",
+            Self::Standby => "nfmend --standby",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Damage {
+    Flush,
+    Rule,
+    Wipe,
+    Ruleset,
+}
+
+impl Damage {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Flush => "full flush",
+            Self::Rule => "one lost rule",
+            Self::Wipe => "wipe of all tables",
+            Self::Ruleset => "nft flush ruleset",
+        }
+    }
+
+    pub fn script(self, mode: Mode) -> &'static str {
+        match self {
+            Self::Flush => mode.flush(),
+            Self::Rule => damage::lose_one_rule(mode),
+            Self::Wipe => damage::wipe(mode),
+            Self::Ruleset => "nft flush ruleset",
+        }
+    }
+
+    /// The last two only test the standby. In nftables mode they are the full flush again.
+    pub fn applies(self, mode: Mode, contender: Contender) -> bool {
+        matches!(self, Self::Flush | Self::Rule)
+            || contender == Contender::Standby && mode == Mode::IptablesNft
+    }
+}
+
+pub const MODES: [Mode; 3] = [Mode::IptablesNft, Mode::Nftables, Mode::IptablesLegacy];
+
+fn mode(text: &str) -> Result<Mode, String> {
+    let found = MODES.into_iter().find(|mode| mode.backend() == text);
+    found.ok_or_else(|| format!("choose from {}", MODES.map(Mode::backend).join(", ")))
+}
+
+fn size(text: &str) -> Result<Size, &'static str> {
+    let parsed = text.split_once(['x', '×']).and_then(|(services, endpoints)| {
+        Some(Size { services: services.parse().ok()?, endpoints: endpoints.parse().ok()? })
+    });
+    let fits = |size: &Size| (1..=60_000).contains(&size.services.saturating_mul(size.endpoints));
+    parsed.filter(fits).ok_or("write it as 100x5, with 1 to 60,000 endpoints in all")
+}

@@ -1,0 +1,116 @@
+//! Rounds of damage under live traffic.
+
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use crate::floor::Rival;
+use crate::options::{Contender, Damage, Options};
+use crate::results::Outage;
+use crate::support::probe::Traffic;
+use crate::support::*;
+
+const RATE: u32 = 1000;
+const LONG_LIVED: usize = 10;
+const LEAST_REST: Duration = Duration::from_millis(100);
+const LONGEST_REPAIR: Duration = Duration::from_secs(300);
+
+pub fn measure(
+    cluster: &Cluster,
+    contender: Contender,
+    damage: Damage,
+    mut rival: Option<Rival>,
+    daemon: Option<&Daemon>,
+    options: &Options,
+) -> Outage {
+    let script = damage.script(cluster.mode());
+    let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), RATE, LONG_LIVED);
+    let ipv6 = (contender == Contender::Standby)
+        .then(|| Probe::start(&cluster.client, V6.node_port(NODE_PORT), RATE / 5, 2));
+    let earlier = daemon.map_or(0, |daemon| daemon.incidents().len());
+    let (began, mut starts, mut capped) = (Instant::now(), Vec::new(), false);
+    let rounds = if contender == Contender::Alone { 1 } else { options.rounds.into() };
+
+    while starts.is_empty() || starts.len() < rounds && began.elapsed() < options.budget {
+        let repairs = daemon.map(repairs);
+        rival.iter().for_each(Rival::forget_events);
+        let start = Instant::now();
+        starts.push(start);
+        thread::scope(|scope| {
+            if let Some(rival) = rival.as_mut().filter(|_| contender != Contender::Alone) {
+                scope.spawn(|| rival.repair_on_event());
+                // Lets that thread get as far as waiting.
+                sleep(Duration::from_millis(2));
+            }
+            cluster.sh(script);
+        });
+        if contender == Contender::Alone {
+            capped = !flows_again(&probe, options.cap);
+        } else {
+            assert!(flows_again(&probe, LONGEST_REPAIR), "traffic did not come back");
+        }
+        if let (Some(daemon), Some(before)) = (daemon, repairs) {
+            // Behind the standby, traffic says nothing of the repair.
+            wait::within(LONGEST_REPAIR.as_secs_f64(), "the repair", || {
+                let in_sync = daemon.metrics().values("nfmend_in_sync", &[]);
+                let done = self::repairs(daemon) > before && !in_sync.contains(&0.0);
+                done.then_some(()).ok_or_else(String::new)
+            });
+        }
+        if !capped {
+            sleep(LEAST_REST.max(start.elapsed() / 4));
+        }
+    }
+
+    let (traffic, ipv6) = (probe.stop(), ipv6.map(Probe::stop));
+    if let Some(rival) = rival.as_mut().filter(|_| capped) {
+        rival.repair();
+    }
+    let incidents = daemon.map_or(Vec::new(), |daemon| daemon.incidents().split_off(earlier));
+    let millis = |field: &str| -> Vec<f64> {
+        incidents.iter().filter_map(|incident| Some(rounded(incident[field].as_f64()?))).collect()
+    };
+    let both = || [Some(&traffic), ipv6.as_ref()].into_iter().flatten();
+    Outage {
+        contender,
+        damage,
+        capped,
+        outage_ms: per_round(&traffic, &starts),
+        connections: both().map(|traffic| traffic.attempts.len()).sum(),
+        failed: both().map(Traffic::failed).sum(),
+        broken: both().map(|traffic| traffic.broken).sum(),
+        reported_ms: millis("recovery_seconds"),
+        planning_ms: millis("planning_seconds"),
+    }
+}
+
+fn repairs(daemon: &Daemon) -> f64 {
+    daemon.metric("nfmend_recovery_seconds_count", &[])
+}
+
+/// Watches only the probe, and gently, to leave the processors to the repair.
+fn flows_again(probe: &Probe, limit: Duration) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < limit {
+        let recent = Instant::now();
+        sleep(Duration::from_millis(80));
+        if probe.since(recent).recovered() {
+            return true;
+        }
+    }
+    false
+}
+
+fn per_round(traffic: &Traffic, starts: &[Instant]) -> Vec<f64> {
+    let index = |start: &Instant| traffic.attempts.partition_point(|attempt| attempt.at < *start);
+    let bounds: Vec<_> = starts.iter().map(index).chain([traffic.attempts.len()]).collect();
+    let outage = |round: &[usize]| {
+        let attempts = traffic.attempts[round[0]..round[1]].to_vec();
+        rounded(Traffic { attempts, ..*traffic }.outage().as_secs_f64())
+    };
+    bounds.windows(2).map(outage).collect()
+}
+
+/// Seconds as milliseconds, to the microsecond.
+fn rounded(seconds: f64) -> f64 {
+    (seconds * 1e6).round() / 1e3
+}
