@@ -4,6 +4,8 @@
 //! its entry lives, and every retransmission keeps the entry alive.
 
 mod flow;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::io;

@@ -15,6 +15,8 @@ mod procfs;
 mod record;
 mod status;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -1,0 +1,230 @@
+//! Real processes under borrowed names.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpListener;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::kernel::testbed::in_namespace;
+
+/// `kube-proxy` is a shell, `nft` exits at once and `iptables` sleeps.
+struct Stage(TempDir);
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        drop(self.0.stdin.take());
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+impl Stage {
+    fn new() -> Self {
+        let dir = TempDir::new().unwrap();
+        for (name, real) in [("kube-proxy", "sh"), ("nft", "true"), ("iptables", "cat")] {
+            std::os::unix::fs::symlink(format!("/bin/{real}"), dir.path().join(name)).unwrap();
+        }
+        Self(dir)
+    }
+
+    /// Runs `words` until it has printed a number, which is returned.
+    fn run(&self, words: &[&str]) -> (Running, u32) {
+        let path = format!("{}:/usr/bin:/bin", self.0.path().display());
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).env("PATH", path).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = Running(command.spawn().unwrap());
+        let mut line = String::new();
+        BufReader::new(child.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        (child, line.trim().parse().unwrap())
+    }
+}
+
+fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn known(writer: Writer) -> Option<Culprit> {
+    if let Writer::Known(culprit) = writer { Some(*culprit) } else { None }
+}
+
+fn proxy() -> Owner {
+    Owner { name: KUBE_PROXY.into(), writers: vec![KUBE_PROXY.into()], ..Owner::default() }
+}
+
+#[test]
+fn a_writer_is_named_after_it_and_its_parent_have_gone() {
+    in_namespace(|| {
+        let (stage, lineage) = (Stage::new(), Lineage::start());
+        assert_eq!(lineage.attribution(), Attribution::Perf);
+        for (tool, program) in [("env nice nft", "kube-proxy"), ("sh -c 'exec nft'", "sh")] {
+            for _ in 0..25 {
+                let since = Instant::now();
+                let (parent, pid) =
+                    stage.run(&["kube-proxy", "-c", &format!("{tool} & wait; echo $!")]);
+                let parent_pid = parent.0.id();
+                drop(parent);
+                let culprit = known(lineage.writer(pid, Some(b"nft"))).unwrap();
+                assert_eq!((culprit.tool.pid, &*culprit.program.name), (pid, program));
+                let proxy = if program == "sh" { culprit.parent.unwrap() } else { culprit.program };
+                assert_eq!(proxy.pid, parent_pid);
+                let found = lineage.culprits_since(since, &|process| process.pid == pid);
+                assert_eq!(found.unwrap()[0].program.name, program);
+                let later = lineage.culprits_since(Instant::now(), &|process| process.pid == pid);
+                assert_eq!(later, Some(Vec::new()));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
+    in_namespace(|| {
+        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let old_thread = rustix::thread::gettid().as_raw_pid() as u32;
+        let (thread, tool) = std::thread::spawn(move || {
+            let mut tool = Command::new(stage.0.path().join("nft")).spawn().unwrap();
+            tool.wait().unwrap();
+            (rustix::thread::gettid().as_raw_pid() as u32, tool.id())
+        })
+        .join()
+        .unwrap();
+        for tid in [old_thread, thread, tool] {
+            assert_eq!(known(lineage.writer(tid, None)).unwrap().program.pid, std::process::id());
+        }
+    });
+}
+
+#[test]
+fn a_living_tool_has_its_command_line_with_records_and_without() {
+    for best in [Attribution::Perf, Attribution::Proc] {
+        in_namespace(move || {
+            let (stage, lineage) = (Stage::new(), Lineage::start_with(best));
+            let script = "exec 3<&0; iptables - <&3 & echo $!; wait";
+            let (parent, pid) = stage.run(&["kube-proxy", "-c", script]);
+            let culprit = eventually(|| {
+                known(lineage.writer(pid, Some(b"iptables"))).filter(|culprit| {
+                    culprit.tool.cmdline.is_some() && culprit.program.exe.is_some()
+                })
+            });
+            assert_eq!(culprit.tool.cmdline.unwrap(), "iptables -");
+            assert_eq!(culprit.program.pid, parent.0.id());
+            assert_eq!(lineage.writer(pid, Some(b"nft")), Writer::Unknown(Some("nft".into())));
+        });
+    }
+}
+
+#[test]
+fn an_orphan_that_kube_proxy_inherits_is_not_its_tool() {
+    in_namespace(|| {
+        let (stage, recording) = (Stage::new(), Lineage::start());
+        let script = "exec 3<&0; setsid sh -c 'iptables - <&3 &'; echo 0; read _";
+        let (outer, _) = stage.run(&["unshare", "-pf", "--kill-child", "kube-proxy", "-c", script]);
+        let child_of = |pid: u32| -> Option<u32> {
+            let is_child = |other: &u32| {
+                let status = std::fs::read_to_string(format!("/proc/{other}/status"));
+                status.is_ok_and(|text| text.contains(&format!("\nPPid:\t{pid}\n")))
+            };
+            procfs::pids().into_iter().find(is_child)
+        };
+        let orphan = eventually(|| child_of(child_of(outer.0.id())?));
+        let culprit = eventually(|| known(recording.writer(orphan, Some(b"iptables"))));
+        assert_eq!(culprit.program.name, "sh");
+        for late in [Lineage::start(), Lineage::start_with(Attribution::Proc)] {
+            assert_eq!(known(late.writer(orphan, Some(b"iptables"))), None);
+        }
+    });
+}
+
+#[test]
+fn an_overflowing_ring_is_noticed_and_recovered_from() {
+    in_namespace(|| {
+        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let (_proxy, _) = stage.run(&["kube-proxy", "-c", "echo 0; read _"]);
+        let running =
+            eventually(|| Some(lineage.presence(&proxy())).filter(|p| *p != Presence::Gone));
+        let since = Instant::now();
+        let (held, mut one_cpu) = (lineage.0.current(), rustix::thread::CpuSet::new());
+        one_cpu.set(rustix::thread::sched_getcpu());
+        rustix::thread::sched_setaffinity(None, &one_cpu).unwrap();
+        (0..600).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
+        drop(held);
+        assert_eq!(lineage.presence(&proxy()), running);
+        assert_eq!(lineage.culprits_since(since, &|_| false), None);
+        eventually(|| lineage.culprits_since(Instant::now(), &|_| false));
+        assert_eq!(lineage.presence(&proxy()), running);
+    });
+}
+
+#[test]
+fn only_a_resident_of_this_namespace_is_present() {
+    in_namespace(|| {
+        let stage = Stage::new();
+        let wait = "echo 0; read _";
+        let _elsewhere = stage.run(&["unshare", "-n", "kube-proxy", "-c", wait]);
+        let _cleanup = stage.run(&["kube-proxy", "-c", wait, "--cleanup"]);
+        let lineage = Lineage::start();
+        assert_eq!(lineage.presence(&proxy()), Presence::Gone);
+
+        let before = Instant::now();
+        let (mut resident, _) = stage.run(&["kube-proxy", "-c", wait]);
+        let running =
+            eventually(|| Some(lineage.presence(&proxy())).filter(|p| *p != Presence::Gone));
+        assert!(matches!(running, Presence::Running { since } if since >= before));
+        assert_ne!(Lineage::start().presence(&proxy()), Presence::Gone);
+
+        // Killed but not yet waited for: a zombie.
+        resident.0.kill().unwrap();
+        eventually(|| (lineage.presence(&proxy()) == Presence::Gone).then_some(()));
+        assert_eq!(Lineage::start().presence(&proxy()), Presence::Gone);
+    });
+}
+
+#[test]
+fn in_isolation_a_listening_socket_is_the_sign_of_life() {
+    in_namespace(|| {
+        let first = TcpListener::bind("0.0.0.0:10256").unwrap();
+        let started = Instant::now();
+        let lineage = Lineage::start_with(Attribution::Evidence);
+        assert_eq!(lineage.attribution(), Attribution::Evidence);
+        assert_eq!(lineage.writer(std::process::id(), None), Writer::Unknown(None));
+        assert!(
+            matches!(lineage.presence(&proxy()), Presence::Running { since } if since < started)
+        );
+        assert_eq!(lineage.presence(&Owner::default()), Presence::Gone);
+
+        drop(first);
+        // Another test's fork holds the socket until its exec.
+        let second = eventually(|| TcpListener::bind("[::]:10256").ok());
+        assert!(
+            matches!(lineage.presence(&proxy()), Presence::Running { since } if since > started)
+        );
+        drop(second);
+        eventually(|| (lineage.presence(&proxy()) == Presence::Gone).then_some(()));
+    });
+}
+
+#[test]
+fn the_connector_gives_way_to_proc_inside_a_network_namespace() {
+    in_namespace(|| {
+        assert_eq!(Lineage::start_with(Attribution::Connector).attribution(), Attribution::Proc);
+    });
+}
+
+#[test]
+fn random_bytes_do_not_panic() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..5000 {
+        let mut byte = || [0, 0, 0, 2, 3, 4, 7, 24, 40, rng.u8(..)][rng.usize(..10)];
+        fuzz(&std::iter::repeat_with(&mut byte).take(96).collect::<Vec<_>>());
+    }
+}
