@@ -4,6 +4,7 @@
 
 mod cli;
 mod cluster;
+mod cni;
 mod config;
 mod daemon;
 mod doctor;

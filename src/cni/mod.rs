@@ -1,0 +1,77 @@
+//! The reference CNI plugins: `bridge` and `ptp` masquerading, and `portmap`'s hostPorts.
+//!
+//! They run once for each pod and never look again, so nothing else restores their rules. A DEL
+//! that finds the rules missing succeeds without a write, so the writes cannot tell whether a pod
+//! lives. Its link can: each pod is tied to the link that led to its address when its rules
+//! appeared. That link goes with the pod, and the kernel does not reuse its index.
+
+mod attachment;
+mod ledger;
+mod links;
+mod saved;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+pub use self::attachment::is_pods_chain;
+pub use self::ledger::Departed;
+use self::ledger::Ledger;
+use self::links::NodeLinks;
+use self::saved::Saver;
+use crate::model::object::Ruleset;
+use crate::model::owner::{Claim, Habits, Owner, Style};
+
+pub const NAME: &str = "cni";
+
+pub fn owner() -> Owner {
+    let chains = [attachment::MASQUERADE_CHAIN, "CNI-DN-*", "CNI-HOSTPORT-*"];
+    let chains = chains.map(|name| Claim::chains(name).in_table("nat"));
+    let tables = attachment::TABLES.map(|name| Claim::table(None, name));
+    Owner {
+        name: NAME.into(),
+        writers: ["bridge", "ptp", "portmap"].map(String::from).into(),
+        allies: Vec::new(),
+        claims: chains.into_iter().chain(tables).collect(),
+        habits: Habits { style: Style::Edits, direct: true, ..Habits::default() },
+    }
+}
+
+/// The pods that have rules in one store.
+pub struct Pods {
+    ledger: Ledger,
+    links: NodeLinks,
+    saver: Option<Saver>,
+}
+
+impl Pods {
+    /// With a `file`, what is learnt survives a restart.
+    pub fn new(file: Option<PathBuf>) -> Self {
+        let ties = file.as_deref().map(saved::load).unwrap_or_default();
+        Self { ledger: Ledger::new(ties), links: NodeLinks::default(), saver: file.map(Saver::new) }
+    }
+
+    /// The expected rules that must not come back. Ask after the first read, and after each change
+    /// to the plugins' objects but before its repair.
+    pub fn departed(&mut self, expected: &Ruleset, live: &Ruleset, now: Instant) -> Departed {
+        let before = self.ledger.ties();
+        let departed = self.ledger.review(expected, live, &mut self.links, now);
+        let after = self.ledger.ties();
+        if let Some(saver) = self.saver.as_mut().filter(|_| after != before) {
+            saver.save(after);
+        }
+        departed
+    }
+
+    /// Whether rules were lately missing, so that `departed` should be asked every second.
+    pub fn is_watching(&self) -> bool {
+        self.ledger.is_watching()
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let _ = (saved::decode(data), links::far_end(data), links::address(data));
+}
+
+#[cfg(test)]
+mod tests;

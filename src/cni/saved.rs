@@ -1,0 +1,69 @@
+//! Keeps the pods' links across a restart. Without the file, only rules that were lost while
+//! nfmend was down go unrestored, so a bad one is ignored and a failed write waits for the next.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+use super::ledger::Ties;
+
+const VERSION: u32 = 1;
+const LARGEST: u64 = 4 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    version: u32,
+    links: Ties,
+}
+
+pub fn decode(bytes: &[u8]) -> Option<Ties> {
+    let saved: Saved = serde_json::from_slice(bytes).ok()?;
+    (saved.version == VERSION).then_some(saved.links)
+}
+
+pub fn load(file: &Path) -> Ties {
+    let mut bytes = Vec::new();
+    let read = File::open(file).and_then(|file| file.take(LARGEST).read_to_end(&mut bytes));
+    read.ok().and_then(|_| decode(&bytes)).unwrap_or_default()
+}
+
+/// Writes the latest ties on a thread that starts with the first pod.
+pub struct Saver {
+    file: PathBuf,
+    latest: Arc<Mutex<Option<Ties>>>,
+    bell: Option<SyncSender<()>>,
+}
+
+impl Saver {
+    pub fn new(file: PathBuf) -> Self {
+        Self { file, latest: Arc::default(), bell: None }
+    }
+
+    pub fn save(&mut self, ties: Ties) {
+        if let Ok(mut latest) = self.latest.lock() {
+            *latest = Some(ties);
+        }
+        if self.bell.is_none() {
+            let ((bell, rings), file, latest) =
+                (sync_channel(1), self.file.clone(), self.latest.clone());
+            let work = move || {
+                let take = |()| latest.lock().ok()?.take();
+                rings.iter().filter_map(take).for_each(|links| _ = write(&file, links));
+            };
+            self.bell =
+                std::thread::Builder::new().name("pods".into()).spawn(work).ok().map(|_| bell);
+        }
+        // A bell that has already rung will do.
+        let _ = self.bell.as_ref().map(|bell| bell.try_send(()));
+    }
+}
+
+fn write(file: &Path, links: Ties) -> std::io::Result<()> {
+    let draft = file.with_extension("new");
+    fs::write(&draft, serde_json::to_vec(&Saved { version: VERSION, links })?)?;
+    fs::rename(draft, file)
+}
