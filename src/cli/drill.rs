@@ -1,11 +1,200 @@
 //! `nfmend drill`.
 
+use std::io::{self, IsTerminal, Write};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use clap::builder::PossibleValuesParser;
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::config::duration;
+use crate::daemon::control::client;
+use crate::drill::keeper::{self, Keeper};
+use crate::drill::report::{LEGEND, Outcome, Report, Skipped};
+use crate::drill::rounds::Rounds;
+use crate::drill::scenario::Scenario;
+use crate::model::status::Status;
+
+const ALL: &str = "all";
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// What to break; `all` is every scenario that fits this node
+    #[arg(value_name = "SCENARIO", default_value = "flush-nat", value_parser = names())]
+    scenarios: Vec<String>,
+    /// Name the scenarios and exit
+    #[arg(long)]
+    list: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    /// The TCP address to connect to [default: a cluster IP from this node's rules]
+    #[arg(long, value_name = "ADDR")]
+    probe: Option<SocketAddr>,
+    /// Connections a second
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = value_parser!(u32).range(10..=5000))]
+    rate: u32,
+    /// How often to run each scenario
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=10_000))]
+    rounds: u32,
+    /// Fail if any recovery takes longer
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    max_recovery: Option<Duration>,
+    /// How long to wait for a repair before undoing the damage and failing
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration::parse)]
+    timeout: Duration,
+    /// Print the results as one JSON object
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    keeper: bool,
+}
 
-pub fn run(_args: Args, _state_dir: &Path) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no `drill` command")
+fn names() -> PossibleValuesParser {
+    Scenario::ALL.iter().map(|scenario| scenario.label()).chain([ALL]).collect::<Vec<_>>().into()
+}
+
+pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
+    if args.keeper {
+        return keeper::serve().map(|()| ExitCode::SUCCESS);
+    }
+    if args.list {
+        return list(args.json).map(|()| ExitCode::SUCCESS);
+    }
+    let named = |name: &str| args.scenarios.iter().any(|given| given == name);
+    let wanted = Scenario::ALL.iter().filter(|scenario| named(ALL) || named(scenario.label()));
+    let mut keeper = Keeper::start()?;
+    let agenda = keeper.plan(wanted.copied().collect(), args.probe)?;
+    let (mut planned, mut skipped) = (Vec::new(), Vec::new());
+    for (scenario, command) in agenda.scenarios {
+        match command {
+            Ok(command) => planned.push((scenario, command)),
+            Err(reason) if named(scenario.label()) => bail!("will not run {scenario}: {reason}"),
+            Err(reason) => skipped.push(Skipped { scenario, reason }),
+        }
+    }
+    let daemon = client::status(state_dir).ok().map(|overview| overview.guard);
+    show_plan(&args, agenda.probe, &planned, &skipped, daemon.as_ref())
+        .context("cannot show the plan")?;
+    ensure!(!planned.is_empty(), "no scenario fits this node");
+    if !args.yes {
+        confirm()?;
+    }
+
+    let journal = daemon.is_some().then_some(state_dir);
+    let mut rounds = Rounds::start(keeper, agenda.probe, args.rate, args.timeout, journal)?;
+    let scenarios = run_all(&args, &mut rounds, planned)?;
+    let report = Report {
+        passed: scenarios.iter().all(|outcome| outcome.passed),
+        probe: agenda.probe,
+        rate: args.rate,
+        max_recovery_seconds: args.max_recovery.map(|limit| limit.as_secs_f64()),
+        scenarios,
+        skipped,
+    };
+    if args.json {
+        // The verdict matters even if nobody reads the report.
+        let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
+    }
+    Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn list(json: bool) -> anyhow::Result<()> {
+    let entry = |one: &Scenario| serde_json::json!({"scenario": one, "summary": one.summary()});
+    if json {
+        let all: Vec<_> = Scenario::ALL.iter().map(entry).collect();
+        return Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&all)?)?);
+    }
+    let line = |one: &Scenario| writeln!(io::stdout(), "{one:<18}{}", one.summary());
+    Ok(Scenario::ALL.iter().try_for_each(line)?)
+}
+
+fn show_plan(
+    args: &Args,
+    probe: SocketAddr,
+    planned: &[(Scenario, String)],
+    skipped: &[Skipped],
+    daemon: Option<&Status>,
+) -> io::Result<()> {
+    let mut out = io::stderr();
+    writeln!(
+        out,
+        "This drill damages this node's live rules, {} times with each of:",
+        args.rounds
+    )?;
+    for (scenario, command) in planned {
+        writeln!(out, "  {scenario:<18}{command}")?;
+    }
+    for Skipped { scenario, reason } in skipped {
+        writeln!(out, "  {scenario:<18}skipped: {reason}")?;
+    }
+    writeln!(out, "It opens {} connections a second to {probe}.", args.rate)?;
+    writeln!(
+        out,
+        "Real connections fail too, and other people's rules in those tables, firewalls included,\n\
+         are gone until the repair. After that, or after {}, the drill puts back what is missing.",
+        humantime::format_duration(args.timeout)
+    )?;
+    let idle = match daemon {
+        None => "No nfmend daemon answers",
+        Some(status) if status.audit => "nfmend is in audit mode",
+        Some(status) if status.paused_seconds_left.is_some() => "nfmend is paused",
+        Some(_) => return Ok(()),
+    };
+    writeln!(out, "{idle}: expect each scenario to cause an outage of that length.")
+}
+
+fn confirm() -> anyhow::Result<()> {
+    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on; pass --yes to go ahead");
+    let mut answer = String::new();
+    write!(io::stderr(), "Go ahead? [y/N] ")
+        .and_then(|()| io::stdin().read_line(&mut answer))
+        .context("cannot ask")?;
+    let agreed = ["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes));
+    ensure!(agreed, "nothing was changed");
+    Ok(())
+}
+
+fn run_all(
+    args: &Args,
+    rounds: &mut Rounds,
+    planned: Vec<(Scenario, String)>,
+) -> anyhow::Result<Vec<Outcome>> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")?;
+    let progress =
+        ProgressBar::new(planned.len() as u64 * u64::from(args.rounds)).with_style(style);
+    // With --json this is the progress. A reader that leaves must not turn a failure into a pass.
+    let say = |line: String| {
+        let _ = progress.suspend(|| match args.json {
+            true => writeln!(io::stderr(), "{line}"),
+            false => writeln!(io::stdout(), "{line}"),
+        });
+    };
+    say(format!("\n{LEGEND}"));
+    let mut outcomes = Vec::new();
+    for (scenario, command) in planned {
+        progress.set_message(scenario.label());
+        say(format!("\n{scenario}"));
+        let mut results = Vec::new();
+        for number in 1..=args.rounds {
+            let round = rounds.run(scenario).inspect_err(|_| progress.finish_and_clear())?;
+            say(format!("{number:>4} {round}"));
+            let recovered = round.recovery_seconds.is_some();
+            results.push(round);
+            // Another round would only be another outage.
+            progress.inc(if recovered { 1 } else { (args.rounds - number + 1).into() });
+            if !recovered {
+                break;
+            }
+        }
+        let outcome = Outcome::judge(scenario, command, results, args.max_recovery);
+        say(outcome.to_string());
+        outcomes.push(outcome);
+    }
+    progress.finish_and_clear();
+    Ok(outcomes)
 }

@@ -1,6 +1,17 @@
 //! Damage done on purpose: drills on a real node, and the demo on a throwaway one.
+//!
+//! A drill is two processes. The one that the user started probes and reports. Its keeper, which
+//! outlives it, does the damage and afterwards puts back whatever nobody else has.
 
+mod blow;
 pub mod demo;
-pub mod probe;
-pub mod timeline;
+mod hazard;
+pub mod keeper;
+mod node;
+mod probe;
+pub mod report;
+pub mod rounds;
+pub mod scenario;
+mod timeline;
 mod tools;
+mod undo;

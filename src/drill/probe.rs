@@ -91,7 +91,9 @@ fn run(to: SocketAddr, interval: Duration, log: &Weak<Log>) {
         // An interrupted wait leaves every attempt open.
         let _ = poll(&mut fds, Some(&pause.unwrap_or_default()));
         let ready: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-        for (Open(attempt, socket), ready) in open.iter_mut().filter(|one| one.1.is_some()).zip(ready) {
+        for (Open(attempt, socket), ready) in
+            open.iter_mut().filter(|one| one.1.is_some()).zip(ready)
+        {
             if let Some(socket) = socket.take_if(|_| ready || attempt.at + ANSWER_TIME < now) {
                 attempt.connected = ready && sockopt::socket_error(&socket) == Ok(Ok(()));
             }

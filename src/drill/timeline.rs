@@ -32,6 +32,18 @@ impl Traffic {
         after.unwrap_or(self.attempts[last].at + self.interval) - self.attempts[first].at
     }
 
+    /// A strip that begins just before the outage, at a scale that fits it, and that scale.
+    pub fn around_outage(&self, width: u32) -> (String, Duration) {
+        let Some(first) = self.attempts.first() else { return (String::new(), self.interval) };
+        let needed = (self.outage() * 3 / 2 / width).max(self.interval * 2);
+        let mut round = (0..5).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
+        let step = round.find(|&millis| Duration::from_millis(millis) >= needed);
+        let step = step.map_or(needed, Duration::from_millis);
+        let failure = self.attempts.iter().find(|attempt| !attempt.connected);
+        let start = failure.and_then(|attempt| attempt.at.checked_sub(step * 5));
+        (self.strip(start.map_or(first.at, |start| start.max(first.at)), step, width), step)
+    }
+
     /// One character for each `step` after `start`; blank where nothing was tried.
     pub fn strip(&self, start: Instant, step: Duration, width: u32) -> String {
         let before = |cell| self.attempts.partition_point(|one| one.at < start + step * cell);

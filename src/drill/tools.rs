@@ -11,7 +11,8 @@ use crate::model::key::printable;
 
 /// The caller's `PATH`, and the folders that only root's has.
 pub fn search_path() -> OsString {
-    let mut path = std::env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or("/bin".into());
+    let mut path =
+        std::env::var_os("PATH").filter(|path| !path.is_empty()).unwrap_or("/bin".into());
     path.push(":/usr/local/sbin:/usr/sbin:/sbin:/usr/bin");
     path
 }

@@ -20,7 +20,7 @@ const INSERT: &str = "iptables -t nat -I KUBE-SERVICES -d 203.0.113.1 -j RETURN"
 
 #[test]
 fn writers_are_named_and_kube_proxy_is_not_blamed() {
-    let mut cluster = Cluster::start(Mode::Iptables);
+    let mut cluster = Cluster::start(Mode::IptablesNft);
     let daemon = Daemon::start(&cluster);
     assert_eq!(daemon.status()["attribution"], "perf");
     let node: Netns = (**cluster).clone();
@@ -61,7 +61,7 @@ fn writers_are_named_and_kube_proxy_is_not_blamed() {
 
 #[test]
 fn without_perf_a_writer_is_named_rightly_or_not_at_all() {
-    let cluster = Cluster::start(Mode::Iptables);
+    let cluster = Cluster::start(Mode::IptablesNft);
     let blind = ["setpriv", "--bounding-set", "-perfmon,-sys_admin"];
     let daemon = Daemon::on(&cluster).wrapper(&blind).start();
     let allowed = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();

@@ -54,7 +54,8 @@ fn nothing_outlives_a_kill() {
         status.lines().find_map(|line| Some(line.strip_prefix(label)?.trim().to_owned()))
     };
     let children = wait_for("the demo's daemon and kube-proxy", || {
-        let pids = fs::read_dir("/proc").ok()?.filter_map(|e| e.ok()?.file_name().into_string().ok());
+        let pids =
+            fs::read_dir("/proc").ok()?.filter_map(|e| e.ok()?.file_name().into_string().ok());
         let children: Vec<_> =
             pids.filter(|pid| field(pid, "PPid:") == Some(demo.pid().to_string())).collect();
         let names: BTreeSet<_> = children.iter().filter_map(|pid| field(pid, "Name:")).collect();

@@ -28,10 +28,8 @@ fn stuck_flows_recover(mode: Mode, flush: &str) {
     let _on_node = Responder::start(&cluster, "node", 7000);
     let established = cluster.client.connect(V4.node_port(NODE_PORT)).unwrap();
     // Keeps conntrack and NAT switched on through the flush, as any other rule would.
-    cluster.sh(
-        "nft 'table inet other { chain post { type nat hook postrouting priority 0;
-           ip daddr 203.0.113.1 masquerade; ip6 daddr 2001:db8:f::1 masquerade; }; }'",
-    );
+    cluster.sh("nft 'table inet other { chain post { type nat hook postrouting priority 0;
+           ip daddr 203.0.113.1 masquerade; ip6 daddr 2001:db8:f::1 masquerade; }; }'");
 
     cluster.nfmend(&["pause", "--for", "10m"]).expect("pause");
     cluster.sh(flush);
@@ -73,24 +71,28 @@ fn stuck_flows_recover(mode: Mode, flush: &str) {
 
 #[test]
 fn stuck_flows_recover_in_iptables_mode() {
-    stuck_flows_recover(Mode::Iptables, "iptables -t nat -F; ip6tables -t nat -F");
+    stuck_flows_recover(Mode::IptablesNft, "iptables -t nat -F; ip6tables -t nat -F");
 }
 
 #[test]
 fn stuck_flows_recover_in_nftables_mode() {
-    stuck_flows_recover(Mode::Nftables, "nft 'flush table ip kube-proxy; flush table ip6 kube-proxy'");
+    stuck_flows_recover(
+        Mode::Nftables,
+        "nft 'flush table ip kube-proxy; flush table ip6 kube-proxy'",
+    );
 }
 
 #[test]
 fn the_reported_recovery_time_is_the_clients_outage() {
-    let cluster = Cluster::start(Mode::Iptables);
+    let cluster = Cluster::start(Mode::IptablesNft);
     let daemon = Daemon::start(&cluster);
     let mut rounds = Vec::new();
     // On a loaded machine, either side may be kept from running in any one round.
     let agrees = (0..20).any(|round| {
         let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), 1000, 0);
         cluster.sh("iptables -t nat -F");
-        let incident = daemon.wait_for_incident(round, |incident| incident["outcome"] == "repaired");
+        let incident =
+            daemon.wait_for_incident(round, |incident| incident["outcome"] == "repaired");
         probe.wait_healthy();
         let (reported, outage) =
             (incident["recovery_seconds"].as_f64().unwrap(), probe.stop().outage().as_secs_f64());

@@ -34,8 +34,14 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     let mut node = Node::build(Sandbox::enter()?)?;
     node.sync()?;
     let probe = node.probe(RATE)?;
-    writeln!(out, "A throwaway node, in namespaces of its own: this machine's rules are not touched.")?;
-    writeln!(out, "A stand-in for kube-proxy routes a NodePort Service to 3 pods, and a client opens")?;
+    writeln!(
+        out,
+        "A throwaway node, in namespaces of its own: this machine's rules are not touched."
+    )?;
+    writeln!(
+        out,
+        "A stand-in for kube-proxy routes a NodePort Service to 3 pods, and a client opens"
+    )?;
     writeln!(out, "{RATE} connections a second to {NODE_PORT}.\n")?;
     writeln!(out, "Each mark is {} ms:   {LEGEND}", STEP.as_millis())?;
 
@@ -43,7 +49,10 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     let (traffic, _) = flush(&probe, out)?;
     let (failed, all) = (traffic.failed(), traffic.attempts.len());
     let outage = show_seconds(traffic.outage().as_secs_f64());
-    writeln!(out, "  {failed} of {all} connections failed. Still down after {outage}, and it stays down")?;
+    writeln!(
+        out,
+        "  {failed} of {all} connections failed. Still down after {outage}, and it stays down"
+    )?;
     writeln!(out, "  until kube-proxy's next full sync, which may be an hour away.")?;
 
     node.sync()?;
@@ -53,7 +62,10 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     let repair = await_repair(flushed + PATIENCE).filter(|_| probe.await_health(PATIENCE));
     let (failed, all) = (traffic.failed(), traffic.attempts.len());
     let Some((incident, recovery)) = repair else {
-        writeln!(out, "  {failed} of {all} connections failed, and nfmend did not repair the node.")?;
+        writeln!(
+            out,
+            "  {failed} of {all} connections failed, and nfmend did not repair the node."
+        )?;
         return Ok(false);
     };
     let outage = show_seconds(traffic.outage().as_secs_f64());

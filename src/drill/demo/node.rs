@@ -16,7 +16,8 @@ use crate::drill::tools;
 use crate::model::key::printable;
 use crate::model::status::State;
 
-pub const NODE_PORT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 1), 30000));
+pub const NODE_PORT: SocketAddr =
+    SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 1), 30000));
 const RULES: &str = include_str!("web.rules");
 const START_TIME: Duration = Duration::from_secs(60);
 
@@ -85,7 +86,8 @@ impl Node {
         let mut daemon = Background(daemon.context("cannot start nfmend")?);
 
         let is_guarding = || {
-            let mut owners = client::status(&state_dir()).into_iter().flat_map(|all| all.guard.owners);
+            let mut owners =
+                client::status(&state_dir()).into_iter().flat_map(|all| all.guard.owners);
             owners.any(|owner| owner.state == State::Guarding && owner.in_sync)
         };
         let deadline = Instant::now() + START_TIME;
@@ -119,7 +121,8 @@ fn attach(sandbox: &Sandbox, name: &str, network: &str) -> anyhow::Result<Networ
 
 /// Accepts connections for as long as the process lives, which keeps the namespace alive too.
 fn serve() -> anyhow::Result<()> {
-    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 8080)).context("a pod cannot listen")?;
+    let listener =
+        TcpListener::bind((Ipv4Addr::UNSPECIFIED, 8080)).context("a pod cannot listen")?;
     rustix::net::listen(&listener, 4096).context("a pod cannot listen")?;
     let accept = move || listener.incoming().for_each(drop);
     std::thread::Builder::new().spawn(accept).map(drop).context("cannot start a pod")

@@ -48,7 +48,8 @@ impl Sandbox {
     }
 
     pub fn new_network(&self) -> anyhow::Result<Network> {
-        let make = || unshare(UnshareFlags::NEWNET).and_then(|()| File::open("/proc/thread-self/ns/net"));
+        let make =
+            || unshare(UnshareFlags::NEWNET).and_then(|()| File::open("/proc/thread-self/ns/net"));
         Ok(Network(on_thread(|| make().context("cannot make a network namespace"))?))
     }
 
@@ -88,7 +89,10 @@ impl Network {
     }
 
     /// Sockets, threads and processes that `work` makes stay inside.
-    pub fn inside<T: Send>(&self, work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
+    pub fn inside<T: Send>(
+        &self,
+        work: impl FnOnce() -> anyhow::Result<T> + Send,
+    ) -> anyhow::Result<T> {
         on_thread(|| {
             move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))
                 .context("cannot enter a network namespace")?;
@@ -98,5 +102,6 @@ impl Network {
 }
 
 fn on_thread<T: Send>(work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
-    std::thread::scope(|scope| scope.spawn(work).join()).map_err(|_| anyhow!("a thread panicked"))?
+    std::thread::scope(|scope| scope.spawn(work).join())
+        .map_err(|_| anyhow!("a thread panicked"))?
 }

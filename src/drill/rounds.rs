@@ -1,0 +1,90 @@
+//! Runs a scenario again and again under traffic, and measures each round.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+
+use super::keeper::Keeper;
+use super::probe::Probe;
+use super::report::Round;
+use super::scenario::Scenario;
+use crate::model::incident::Outcome;
+use crate::report::journal::Tail;
+
+/// How long traffic may take to flow once the rules are right.
+const TRAFFIC_TIME: Duration = Duration::from_secs(5);
+/// How long after a repair its incident may reach the journal.
+const JOURNAL_TIME: Duration = Duration::from_secs(3);
+/// Healthy traffic for the start of the timeline.
+const LEAD: Duration = Duration::from_millis(50);
+const CELLS: u32 = 50;
+
+pub struct Rounds {
+    keeper: Keeper,
+    address: SocketAddr,
+    probe: Probe,
+    journal: Option<Tail>,
+    patience: Duration,
+}
+
+impl Rounds {
+    /// `state_dir` is that of the daemon, if one answers.
+    pub fn start(
+        keeper: Keeper,
+        address: SocketAddr,
+        rate: u32,
+        patience: Duration,
+        state_dir: Option<&Path>,
+    ) -> anyhow::Result<Self> {
+        let probe = Probe::start(address, rate).context("cannot start the probe")?;
+        ensure!(
+            probe.await_health(Duration::from_secs(2)),
+            "connections to {address} fail even before any damage; name a working TCP Service \
+             with --probe"
+        );
+        Ok(Self { keeper, address, probe, journal: state_dir.map(Tail::new), patience })
+    }
+
+    pub fn run(&mut self, scenario: Scenario) -> anyhow::Result<Round> {
+        self.reported();
+        let began = Instant::now();
+        std::thread::sleep(LEAD);
+        let struck = self.keeper.strike(scenario, self.address, self.patience)?;
+        let traffic_recovered = self.probe.await_health(TRAFFIC_TIME);
+        let traffic = self.probe.take(began, Instant::now());
+
+        let (deadline, mut reported) = (Instant::now() + JOURNAL_TIME, self.reported());
+        let is_due = struck.healed_within.is_some() && self.journal.is_some();
+        while is_due && reported.is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(20));
+            reported = self.reported();
+        }
+        let outage = traffic.outage();
+        let rules = struck.healed_within.map(|bound| reported.unwrap_or(bound.as_secs_f64()));
+        let (timeline, step) = traffic.around_outage(CELLS);
+        Ok(Round {
+            healed: rules.is_some(),
+            traffic_recovered,
+            recovery_seconds: rules
+                .filter(|_| traffic_recovered)
+                .map(|rules| rules.max(outage.as_secs_f64())),
+            reported_seconds: reported,
+            outage_seconds: outage.as_secs_f64(),
+            connections: traffic.attempts.len(),
+            failed_connections: traffic.failed(),
+            objects_put_back: struck.put_back,
+            timeline,
+            timeline_step_seconds: step.as_secs_f64(),
+        })
+    }
+
+    /// The longest recovery among the repairs that the daemon has recorded since the last call.
+    fn reported(&mut self) -> Option<f64> {
+        let incidents = self.journal.as_mut()?.more().ok()?;
+        let repairs =
+            incidents.into_iter().filter(|incident| incident.outcome == Outcome::Repaired);
+        repairs.filter_map(|incident| incident.recovery_seconds).max_by(f64::total_cmp)
+    }
+}

@@ -1,0 +1,167 @@
+//! What is left to put back after a blow, given that others have been writing since. No I/O.
+
+use std::sync::Arc;
+
+use super::blow::{Effect, MARK};
+use crate::model::diff::{Step, steps};
+use crate::model::key::{Key, Kind};
+use crate::model::lens::Lens;
+use crate::model::object::{Item, Object, Ruleset, items_of};
+use crate::model::owner::{Owner, Style, covered};
+use crate::model::update::{Edit, Plan};
+use crate::model::{HashMap, HashSet};
+
+pub struct Undo<'a> {
+    pub effect: &'a Effect,
+    pub before: &'a Ruleset,
+    pub live: &'a Ruleset,
+    pub owners: &'a [Owner],
+    pub lens: &'a dyn Lens,
+}
+
+impl Undo<'_> {
+    pub fn plan(&self) -> Plan {
+        let mut wanted = Ruleset::default();
+        // An owner's chain comes back only if something still leads to it.
+        let mut if_reached = Ruleset::default();
+        let mut synced = HashMap::default();
+        for (key, was) in self.before.iter().filter(|(key, _)| self.effect.hits(key)) {
+            let now = self.live.get(key);
+            if now.is_none() && !self.effect.deletes_objects() {
+                continue;
+            }
+            match self.owner(key).filter(|owner| owner.habits.style == Style::Rewrites) {
+                Some(owner) => {
+                    let has_synced = || self.has_synced(owner, key);
+                    let swept =
+                        covered(&owner.habits.swept, key) || key.kind == Kind::VirtualServer;
+                    let rewritten = swept && *synced.entry(&key.scope).or_insert_with(has_synced);
+                    if !rewritten && self.is_as_struck(was, now) {
+                        if_reached.insert(key.clone(), was.clone());
+                    }
+                }
+                None => wanted.extend(self.merged(key, was, now).map(|want| (key.clone(), want))),
+            }
+        }
+        self.add_reached(&mut wanted, if_reached);
+
+        let exists = |key: &Key| wanted.contains_key(key) || self.live.contains_key(key);
+        let edit = |(key, want): (&Key, &Arc<Object>)| {
+            let stands = |item: &&Item| self.lens.refs(key, item).iter().all(exists);
+            let want = want.with_items(want.items.iter().filter(stands).cloned().collect());
+            let live = self.live.get(key).cloned();
+            let differs = live.as_ref().is_none_or(|live| !live.same_content(&want));
+            differs.then(|| Edit { key: key.clone(), live, want: Some(Arc::new(want)) })
+        };
+        let mut plan: Plan = wanted.iter().filter_map(edit).collect();
+        plan.sort_by_key(|edit| {
+            (edit.key.kind != Kind::Table, edit.want.as_ref().map(|want| want.handle))
+        });
+        plan
+    }
+
+    /// Whether an edit is one that nfmend should have made.
+    pub fn is_guarded(&self, edit: &Edit) -> bool {
+        let is_lost_jump = |step: &Step<'_>| match step {
+            Step::Add(item)
+                if !items_of(edit.live.as_ref()).iter().any(|live| live.hash == item.hash) =>
+            {
+                self.lens.refs(&edit.key, item).iter().any(|to| self.owner(to).is_some())
+            }
+            _ => false,
+        };
+        let entry = edit.want.as_ref().filter(|want| want.entry);
+        self.owner(&edit.key).is_some()
+            || entry.is_some_and(|want| {
+                steps(items_of(edit.live.as_ref()), &want.items).iter().any(is_lost_jump)
+            })
+    }
+
+    fn owner(&self, key: &Key) -> Option<&Owner> {
+        self.owners.iter().find(|owner| covered(&owner.claims, key))
+    }
+
+    /// Whether the owner, or nfmend, has refilled this table. What is empty then is meant to be.
+    fn has_synced(&self, owner: &Owner, swept: &Key) -> bool {
+        let is_sign = |(key, now): (&Key, &Arc<Object>)| {
+            let refilled =
+                covered(&owner.habits.every_sync, key) || covered(&owner.habits.full_sync, key);
+            let is_sign = key.kind == Kind::VirtualServer || refilled && !now.items.is_empty();
+            is_sign && self.effect.hits(key)
+        };
+        let is_near = |key: &Key| key.scope == swept.scope || swept.kind == Kind::VirtualServer;
+        self.live.iter().filter(|(key, _)| is_near(key)).any(is_sign)
+    }
+
+    /// Whether nobody has written the object since the blow.
+    fn is_as_struck(&self, was: &Object, now: Option<&Arc<Object>>) -> bool {
+        match (self.effect, now) {
+            (Effect::Rule(_, struck), Some(now)) => {
+                let marked =
+                    |item: &Item| item.body.windows(MARK.len()).any(|part| part == MARK.as_bytes());
+                let left = was.items.iter().map(|item| item.hash).filter(|hash| hash != struck);
+                now.items.iter().filter(|item| !marked(item)).map(|item| item.hash).eq(left)
+            }
+            (_, Some(now)) => now.items.is_empty() && !was.items.is_empty(),
+            (_, None) => true,
+        }
+    }
+
+    /// The lost items in their old order, with anything new after them. `None` if none is lost.
+    fn merged(
+        &self,
+        key: &Key,
+        was: &Arc<Object>,
+        now: Option<&Arc<Object>>,
+    ) -> Option<Arc<Object>> {
+        let Some(now) = now else { return Some(was.clone()) };
+        let mut unmatched: HashMap<u64, isize> = HashMap::default();
+        was.items.iter().for_each(|item| *unmatched.entry(item.id).or_default() += 1);
+        now.items.iter().for_each(|item| *unmatched.entry(item.id).or_default() -= 1);
+        // A chain that was made anew to hold a jump has lost its policy.
+        let attrs = if self.effect.deletes_objects() { &was.attrs } else { &now.attrs };
+        if unmatched.values().all(|&count| count <= 0) && *attrs == now.attrs {
+            return None;
+        }
+        let (mut items, mut newer) = (Vec::new(), Vec::new());
+        for step in steps(&now.items, &was.items) {
+            match step {
+                Step::Keep(item) => {
+                    items.append(&mut newer);
+                    items.push(item.clone());
+                }
+                Step::Add(item) => items.push(item.clone()),
+                Step::Remove(item) => {
+                    if let Some(count) = unmatched.get_mut(&item.id).filter(|count| **count < 0) {
+                        *count += 1;
+                        newer.push(item.clone());
+                    }
+                }
+            }
+        }
+        items.append(&mut newer);
+        if !key.kind.is_ordered() {
+            items.sort_by_key(|item| item.id);
+        }
+        Some(Arc::new(Object { attrs: attrs.clone(), ..was.with_items(items) }))
+    }
+
+    fn add_reached(&self, wanted: &mut Ruleset, mut candidates: Ruleset) {
+        if candidates.is_empty() {
+            return;
+        }
+        let refs = |(key, object): (&Key, &Arc<Object>)| -> Vec<Key> {
+            object.items.iter().flat_map(|item| self.lens.refs(key, item)).collect()
+        };
+        let was_referred_to: HashSet<_> = self.before.iter().flat_map(refs).collect();
+        let roots = candidates.keys().filter(|key| !was_referred_to.contains(key)).cloned();
+        let mut reached: Vec<_> =
+            roots.chain(self.live.iter().chain(&*wanted).flat_map(refs)).collect();
+        while let Some(key) = reached.pop() {
+            if let Some(object) = candidates.remove(&key) {
+                reached.extend(refs((&key, &object)));
+                wanted.insert(key, object);
+            }
+        }
+    }
+}
