@@ -8,6 +8,6 @@ for _ in $(seq 100); do [ -b /dev/vdb ] || sleep 0.1; done
 mount -t ext4 /dev/vda /root
 mkdir -p /root/job /root/usr/lib/modules
 mount -t ext4 -o ro /dev/vdb /root/usr/lib/modules
-mount -t 9p -o trans=virtio,version=9p2000.L job /root/job
+mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000 job /root/job
 mount --move /dev /root/dev
 exec switch_root /root "${guest_init:?}"

@@ -1,1 +1,80 @@
-//! End-to-end tests: ipvs.
+//! kube-proxy in IPVS mode: virtual servers, ipsets, addresses and its iptables rules.
+
+use crate::support::*;
+
+/// Everything of IPVS mode but its rules, less what the kernel picks at random.
+fn state(cluster: &Cluster) -> String {
+    cluster.sh("(ipvsadm -Sn; ipset save | cut -d' ' -f1-3; ip -o addr | grep kube-ipvs0 | awk '{print $4}') | sort")
+}
+
+#[track_caller]
+fn heals(cluster: &Cluster, daemon: &Daemon, damage: &str, backend: &str) {
+    let (before, rules, earlier) = (state(cluster), cluster.kube_rules(), daemon.incidents().len());
+    // Stopped, so that its own syncs cannot be what mends the node.
+    cluster.proxy().signal(Signal::STOP);
+    cluster.sh(damage);
+    let repaired =
+        |one: &serde_json::Value| one["outcome"] == "repaired" && one["backend"] == backend;
+    let incident = daemon.wait_for_incident(earlier, repaired);
+    eventually(damage, || Some(state(cluster)).filter(|now| *now != before).map_or(Ok(()), Err));
+    cluster.wait_for_kube_rules(&rules, damage);
+    cluster.proxy().signal(Signal::CONT);
+    for plan in [V4, V6] {
+        wait_for("an answer", || cluster.client.get(plan.node_port(NODE_PORT)));
+        wait_for("an answer", || cluster.app.get(plan.web()));
+    }
+    println!("{damage}: by {}, in {} s", incident["writer"], incident["recovery_seconds"]);
+}
+
+#[test]
+#[ignore = "needs IPVS: scripts/guest e2e ipvs"]
+fn ipvs_mode_is_guarded_from_start_to_cleanup() {
+    let mut cluster = Cluster::without_proxy(Mode::Ipvs);
+    let sticky = Service::new("sticky", 13).with("sessionAffinity", "ClientIP");
+    cluster.api.create(&sticky);
+    cluster.start_proxy();
+    let daemon = Daemon::start(&cluster);
+    let web = V4.web();
+    assert!(state(&cluster).contains("-s rr -p 10800"));
+
+    for (damage, backend) in [
+        ("ipvsadm -C", "ipvs"),
+        (&format!("ipvsadm -E -t {web} -s lc"), "ipvs"),
+        (&format!("ipvsadm -d -t {web} -r {}:{POD_PORT}", V4.pod(0)), "ipvs"),
+        ("ipset flush", "ipset"),
+        ("ip addr flush dev kube-ipvs0 || true", "address"),
+        ("ip link del kube-ipvs0", "address"),
+        ("iptables -t nat -F", "iptables-nft"),
+    ] {
+        heals(&cluster, &daemon, damage, backend);
+    }
+
+    let drift = daemon.metric("nfmend_drift_total", &[]);
+    cluster.scale_web(&[0]);
+    let open = wait_for("a connection", || cluster.app.connect(web).ok());
+    cluster.scale_web(&[1]);
+    let drained = format!("-r {}:{POD_PORT} -m -w 0", V4.pod(0));
+    wait_until("the endpoint to drain", || state(&cluster).contains(&drained));
+    drop(open);
+    cluster.api.remove(&sticky);
+    wait_until("the Service to go", || {
+        !state(&cluster).contains(&format!("{}", V4.cluster_ip(13)))
+    });
+    cluster.settle();
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), drift, "{:?}", daemon.incidents());
+
+    // Another program's virtual server comes and goes as it likes.
+    cluster.stop_proxy();
+    for change in ["-A", "-D"] {
+        cluster.sh(&format!("ipvsadm {change} -t 203.0.113.1:443"));
+        daemon.wait_in_sync();
+        assert_eq!(state(&cluster).contains("203.0.113.1:443"), change == "-A");
+    }
+
+    cluster.setup.flags.push("--cleanup".into());
+    cluster.try_run(&cluster.setup.argv(&cluster));
+    daemon.wait_in_sync();
+    assert_eq!(cluster.sh("ipvsadm -Sn; ip -o link | grep kube-ipvs0 || true"), "");
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), drift, "{:?}", daemon.incidents());
+}

@@ -1,1 +1,120 @@
-//! End-to-end tests: legacy.
+//! iptables-legacy, beside a real kube-proxy.
+
+use serde_json::json;
+
+use crate::support::*;
+
+const BACKEND: (&str, &str) = ("backend", "iptables-legacy");
+
+#[test]
+fn legacy_damage_is_undone_and_kube_proxys_churn_is_not() {
+    let mut cluster = Cluster::with_shapes(Mode::IptablesLegacy);
+    let daemon = Daemon::start(&cluster);
+
+    for pods in [&[0][..], &[1], &[], &[0, 1, 2]] {
+        cluster.scale_web(pods);
+    }
+    cluster.api.remove(&Service::new("cluster-ip", 10));
+    cluster.restart_proxy();
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
+
+    let before = cluster.kube_rules();
+    let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), 200, 2);
+    cluster.sh_as("firewall", "iptables -t nat -F; true");
+    let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
+    assert_eq!(
+        (&incident["backend"], &incident["writer"]),
+        (&json!(BACKEND.1), &json!("firewall"))
+    );
+    assert_eq!(incident["source"], "event");
+    probe.wait_healthy();
+    drop(probe);
+
+    cluster.sh("iptables -t nat -A POSTROUTING -s 203.0.113.1 -c 7 700");
+    for damage in [
+        "ip6tables -t nat -F; ip6tables -t nat -X || true",
+        "iptables -F",
+        "iptables -t nat -D PREROUTING 1",
+        "iptables -t nat -I KUBE-SERVICES -j RETURN",
+        "iptables -t nat -R KUBE-MARK-MASQ 1 -j MARK --or-mark 1",
+        // Neither a lock to wake on nor a change of size.
+        "XTABLES_LOCKFILE=other.lock iptables -t nat -R KUBE-MARK-MASQ 1 -j MARK --or-mark 2",
+    ] {
+        cluster.sh(damage);
+        cluster.wait_for_kube_rules(&before, damage);
+    }
+    assert!(
+        cluster.sh("iptables-save -c -t nat").contains("[7:700] -A POSTROUTING -s 203.0.113.1")
+    );
+    assert!(daemon.metric("nfmend_repairs_total", &[BACKEND, ("result", "ok")]) >= 7.0);
+    wait_for("an IPv6 answer", || cluster.client.get(V6.node_port(NODE_PORT)));
+
+    let holder = cluster.spawn(
+        "holder",
+        &[
+            "flock",
+            "xtables.lock",
+            "sh",
+            "-c",
+            "XTABLES_LOCKFILE=other.lock iptables -t nat -F; sleep 600",
+        ],
+    );
+    wait_until("a warning", || {
+        daemon.status()["warnings"].to_string().contains("is held by flock")
+    });
+    drop(holder);
+    cluster.wait_for_kube_rules(&before, "a repair once the lock is free");
+
+    cluster.scale_web(&[2]);
+    cluster.wait_for_fresh_rules("after all that");
+    cluster.sh("iptables-nft -A INPUT");
+    wait_until("a warning", || daemon.status()["warnings"].to_string().contains("are split"));
+}
+
+#[test]
+fn a_node_on_nft_gets_no_legacy_table() {
+    let node = Netns::new(Iptables::Nft);
+    let tables = || node.sh("cat /proc/net/ip_tables_names /proc/net/ip6_tables_names || true");
+    let before = tables();
+    let daemon = Daemon::start(&node);
+    node.sh("iptables -A INPUT; touch xtables.lock");
+    daemon.wait_in_sync();
+    assert_eq!(tables(), before);
+}
+
+#[test]
+#[ignore = "needs an old release: scripts/test --kube-proxy 1.25.3 userspace --ignored"]
+fn the_userspace_modes_chains_are_kube_proxys() {
+    let mut cluster = Cluster::without_proxy(Mode::IptablesLegacy);
+    assert!(cluster.setup.minor <= 25, "kube-proxy lost its userspace mode in 1.26");
+    // This mode reads Endpoints, and its own periodic sync must not be what mends the rules.
+    let subset =
+        json!({"addresses": [{"ip": V4.pod(0)}], "ports": [{"name": "p", "port": POD_PORT}]});
+    let endpoints = json!({"metadata": {"name": "web"}, "subsets": [subset]});
+    cluster.api.post("/api/v1/namespaces/default/endpoints", &endpoints);
+    let flags =
+        format!("--proxy-mode=userspace --iptables-sync-period=1h --bind-address={}", V4.node);
+    cluster.setup.flags = flags.split(' ').map(String::from).collect();
+
+    let daemon = Daemon::start(&cluster);
+    let _proxy = cluster.spawn("kube-proxy", &cluster.setup.argv(&cluster));
+    let answers = || wait_for("an answer", || cluster.client.get(V4.node_port(NODE_PORT)));
+    answers();
+    let extra = Service::new("extra", 10).ipv4_only();
+    let has_extra = || cluster.kube_rules().mention("default/extra");
+    cluster.api.create(&extra);
+    wait_until("the new Service's rules", has_extra);
+    cluster.api.remove(&extra);
+    wait_until("its rules to go", || !has_extra());
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
+
+    let before = cluster.kube_rules();
+    assert!(before.has("ip nat KUBE-PORTALS-CONTAINER") && before.has("ip nat KUBE-NODEPORT-HOST"));
+    cluster.sh("iptables -t nat -F");
+    cluster.wait_for_kube_rules(&before, "the userspace mode's rules");
+    let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
+    assert_eq!(incident["drift"][0]["owner"], "kube-proxy");
+    assert_eq!(answers().pod, "pod-0");
+}
