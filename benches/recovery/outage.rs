@@ -12,6 +12,9 @@ use crate::support::*;
 const RATE: u32 = 1000;
 const LONG_LIVED: usize = 10;
 const LEAST_REST: Duration = Duration::from_millis(100);
+/// After so many rounds in a row, a long rest keeps nfmend from taking them for a fight.
+const STREAK: usize = 25;
+const TRUCE: Duration = Duration::from_millis(5500);
 const LONGEST_REPAIR: Duration = Duration::from_secs(300);
 
 pub fn measure(
@@ -56,7 +59,9 @@ pub fn measure(
                 done.then_some(()).ok_or_else(String::new)
             });
         }
-        if !capped {
+        if daemon.is_some() && starts.len() % STREAK == 0 {
+            sleep(TRUCE);
+        } else if !capped {
             sleep(LEAST_REST.max(start.elapsed() / 4));
         }
     }
