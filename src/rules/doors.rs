@@ -48,6 +48,8 @@ pub struct Door {
     pub service: Option<String>,
     /// Doors are met in this order.
     pub order: usize,
+    /// It is one of `Doors::common`.
+    pub is_common: bool,
 }
 
 impl Door {
@@ -66,10 +68,14 @@ pub struct Doors {
 }
 
 impl Doors {
-    /// The doors that a connection to a frontend meets at one hook, in order, less hostPorts'.
-    pub fn at(&self, frontend: &Frontend, hook: Hook) -> Vec<&Door> {
-        let is_met = |door: &&Door| door.way.entry.is_some_and(|entry| entry.hook == hook);
-        let own = self.of.get(frontend).into_iter().flatten().filter(|door| !door.is_host_port());
+    /// The doors that a connection to a frontend meets at one hook, in order: with `nat`, those
+    /// up to its translation, and otherwise those of the filters after it.
+    pub fn at(&self, frontend: &Frontend, hook: Hook, nat: bool) -> Vec<&Door> {
+        let translates_here = matches!(hook, Hook::Prerouting | Hook::Output);
+        let is_early = |entry: Entry| translates_here && (entry.nat || entry.priority < -100);
+        let is_met =
+            |door: &&Door| door.way.entry.is_some_and(|it| it.hook == hook && is_early(it) == nat);
+        let own = self.of.get(frontend).into_iter().flatten();
         let mut doors: Vec<_> = own.filter(is_met).collect();
         if let Some(last) = doors.last().map(|door| door.order) {
             doors.extend(self.common.iter().filter(is_met).filter(|door| door.order < last));
@@ -142,7 +148,7 @@ impl Walk<'_> {
                     swallows = self.chain(next);
                 } else if view::is_kube_proxys(&way.chain) && way.entry.is_some_and(|it| it.nat) {
                     let door = self.door(&way, index, rule.steps.clone(), None);
-                    self.doors.common.push(door);
+                    self.doors.common.push(Door { is_common: true, ..door });
                     if !(always && action.is_final()) {
                         break;
                     }
@@ -162,7 +168,15 @@ impl Walk<'_> {
         });
         let service = view::service_named(name, target).filter(|_| !view::is_portmaps(&way.chain));
         self.order += 1;
-        Door { way: way.clone(), rule, element: None, steps, service, order: self.order }
+        Door {
+            way: way.clone(),
+            rule,
+            element: None,
+            steps,
+            service,
+            order: self.order,
+            is_common: false,
+        }
     }
 
     /// Notes the frontends that a rule picks out. False if it is not that kind of rule.

@@ -97,6 +97,7 @@ pub fn show_condition(condition: &Condition, module: &str) -> String {
             return format!("--mode random {not}--probability {probability:.11}");
         }
         Test::Recent { options: text, .. } | Test::Other(text) => text.clone(),
+        Test::Ipset { index, sides } => format!("--match-set [ipset {index}] {sides}"),
         Test::Member(_) => "[lookup]".into(),
         Test::Unknown(name) => format!("[{name}]"),
     };

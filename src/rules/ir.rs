@@ -91,6 +91,11 @@ pub enum Test {
         options: String,
     },
     Member(Lookup),
+    /// A rule holds only the set's number. `sides` is as in `dst,dst,src`.
+    Ipset {
+        index: u16,
+        sides: String,
+    },
     /// Understood well enough to print, as here, but not to follow.
     Other(String),
     /// Only its name is known.

@@ -4,6 +4,7 @@ mod client;
 pub mod dialect;
 pub mod doors;
 pub mod exempt;
+pub mod explain;
 #[cfg(test)]
 pub mod fixtures;
 pub mod iptables;

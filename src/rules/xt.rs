@@ -87,12 +87,10 @@ fn options(
             Step::test(Test::Other("--physdev-is-in".into()), blob.u8(64)? != 0)
         }
         (b"set", 1..) => {
-            // The rule holds only the set's number.
             let flags = blob.u8(3)?;
             let side = |dimension| if flags >> dimension & 1 != 0 { "src" } else { "dst" };
             let sides: Vec<_> = (1..=blob.u8(2)?.min(6)).map(side).collect();
-            let text = format!("--match-set [ipset {}] {}", blob.u16(0)?, sides.join(","));
-            Step::test(Test::Other(text), flags & 1 != 0)
+            Step::test(Test::Ipset { index: blob.u16(0)?, sides: sides.join(",") }, flags & 1 != 0)
         }
         _ => return None,
     };

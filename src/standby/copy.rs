@@ -29,14 +29,14 @@ pub struct Lane {
 }
 
 impl Lane {
-    /// The doors that this lane stands in for. Filters that run before NAT belong to NAT's lane.
+    /// The doors that this lane stands in for.
     pub fn doors<'a>(self, all: &'a Doors, frontend: &Frontend) -> Vec<&'a doors::Door> {
-        let mut doors = all.at(frontend, self.hook);
-        let translates_here = matches!(self.hook, Hook::Prerouting | Hook::Output);
-        doors.retain(|door| {
-            let is_early = door.way.entry.is_some_and(|entry| entry.nat || entry.priority < -100);
-            (translates_here && is_early) == self.nat
-        });
+        let mut doors = all.at(frontend, self.hook, self.nat);
+        doors.retain(|door| !door.is_host_port());
+        // Rules for all frontends matter only on the way to one of its own.
+        if doors.iter().all(|door| door.is_common) {
+            doors.clear();
+        }
         doors
     }
 }

@@ -1,1 +1,254 @@
-//! End-to-end tests: standby.
+//! The standby, under a real kube-proxy and real traffic.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::thread;
+
+use serde_json::Value;
+
+use crate::scenario::*;
+use crate::support::traffic::ask;
+use crate::support::*;
+
+in_both_modes!(alone_it_treats_traffic_as_kube_proxy_does, no_connection_fails_across_a_flush);
+
+fn start(cluster: &Cluster, config: &str) -> Daemon {
+    let daemon = Daemon::on(cluster).config(&format!("standby = true\n{config}")).start();
+    wait_until("the standby", || tables(cluster).len() == 2);
+    daemon
+}
+
+/// Such as `table ip nfmend-standby-0a1b2c3d`.
+fn tables(netns: &Netns) -> Vec<String> {
+    let all = netns.sh("nft list tables");
+    all.lines().filter(|line| line.contains("nfmend-standby-")).map(String::from).collect()
+}
+
+fn listing(netns: &Netns) -> String {
+    tables(netns).iter().map(|table| netns.sh(&format!("nft list {table}"))).collect()
+}
+
+fn status(daemon: &Daemon) -> Value {
+    daemon.status()["standby"].clone()
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Seen {
+    /// By this pod, which saw this source.
+    Answered(String, IpAddr),
+    Failed(ErrorKind),
+}
+
+/// What many connections meet. With two pods, one is missed once in 2^29 times.
+fn observe(from: &Netns, to: SocketAddr, udp: bool) -> BTreeSet<Seen> {
+    let mut seen = BTreeSet::new();
+    for _ in 0..if to.port() == NODE_PORT { 60 } else { 30 } {
+        match if udp { from.connect_udp(to).and_then(ask) } else { from.connect(to).and_then(ask) }
+        {
+            Ok(Reply { pod, source }) => seen.insert(Seen::Answered(pod, source)),
+            Err(error) => {
+                seen.insert(Seen::Failed(error.kind()));
+                break;
+            }
+        };
+    }
+    seen
+}
+
+/// Every kind of client against every frontend of every shape but SCTP and affinity.
+fn survey(cluster: &Cluster) -> BTreeMap<(&'static str, SocketAddr), BTreeSet<Seen>> {
+    let clients: [(_, &Netns); 4] = [
+        ("outside", &cluster.client),
+        ("pod", &cluster.app),
+        ("endpoint", &cluster.pods[0]),
+        ("node", cluster),
+    ];
+    let mut targets = Vec::new();
+    for plan in [V4, V6] {
+        targets.extend(
+            [10, 11, 14, 15, 16, 17, 18, 19, 20].map(|n| SocketAddr::new(plan.cluster_ip(n), 80)),
+        );
+        targets.extend([16, 17, 18, 19].map(|n| SocketAddr::new(plan.external_ip(n), 80)));
+        targets.extend([0, 11, 14, 15, 16, 17, 18].map(|n| plan.node_port(NODE_PORT + n)));
+        // Not a node port, though it has the number of one.
+        targets.push(SocketAddr::new(plan.pod(1), NODE_PORT));
+    }
+    let is_udp = |to: SocketAddr| {
+        to.port() == 30011 || [V4, V6].iter().any(|it| it.cluster_ip(11) == to.ip())
+    };
+    thread::scope(|scope| {
+        let each = |&(name, from)| {
+            let chunks = targets.chunks(targets.len().div_ceil(4));
+            chunks.map(move |some| {
+                scope.spawn(move || {
+                    Vec::from_iter(
+                        some.iter().map(|&to| ((name, to), observe(from, to, is_udp(to)))),
+                    )
+                })
+            })
+        };
+        let threads: Vec<_> = clients.iter().flat_map(each).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn alone_it_treats_traffic_as_kube_proxy_does(mode: Mode) {
+    let cluster = Cluster::with_shapes(mode);
+    // A refusal is told from a drop by its ICMP error, so none may be held back.
+    cluster.set_sysctl("net.ipv4.icmp_ratemask", "0");
+    cluster.sh("echo > /proc/sys/net/ipv6/icmp/ratemask");
+    let real = survey(&cluster);
+    let count = |wanted: fn(&Seen) -> bool| real.values().flatten().filter(|it| wanted(it)).count();
+    assert!(count(|it| matches!(it, Seen::Answered(..))) > 150);
+    assert!(count(|it| *it == Seen::Failed(ErrorKind::ConnectionRefused)) >= 16);
+    assert!(count(|it| *it == Seen::Failed(ErrorKind::TimedOut)) >= 8);
+    let assert_as_real = |when: &str| {
+        let now = survey(&cluster);
+        let differs = real.iter().filter(|(case, seen)| now[case] != **seen);
+        let lines =
+            differs.map(|(case, seen)| format!("{case:?}: {seen:?}, now {:?}\n", now[case]));
+        assert_eq!(lines.collect::<String>(), "", "{when}");
+    };
+
+    let daemon = start(&cluster, "");
+    let notes = status(&daemon)["notes"].clone();
+    assert!(
+        notes.as_array().unwrap().iter().all(|it| it.as_str().unwrap().contains("affinity")),
+        "{notes}"
+    );
+    assert_as_real("beside the real rules");
+
+    cluster.proxy().signal(Signal::STOP);
+    daemon.signal(Signal::STOP);
+    cluster.sh("nft flush ruleset");
+    assert_eq!(cluster.sh("nft list tables").lines().count(), 2);
+    assert_as_real("alone");
+    for plan in [V4, V6] {
+        let sticky = Vec::from_iter(observe(&cluster.app, (plan.cluster_ip(13), 80).into(), false));
+        assert!(
+            matches!(sticky[..], [Seen::Answered(_, source)] if source == plan.app()),
+            "{sticky:?}"
+        );
+        // The kernel may have no SCTP sockets, so this one shape is checked in the table.
+        let sctp = format!("{} . sctp . 80 . 0:1 : {} . 8080", plan.cluster_ip(12), plan.pod(1));
+        assert!(listing(&cluster).contains(&sctp));
+    }
+}
+
+fn no_connection_fails_across_a_flush(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let daemon = start(&cluster, "");
+    cluster.scale_web(&[1, 2]);
+    wait_until("the standby to follow", || !listing(&cluster).contains(&V4.pod(0).to_string()));
+    let before = cluster.kube_rules().unordered();
+    let probes = [
+        Probe::start(&cluster.client, V4.node_port(NODE_PORT), 500, 4),
+        Probe::start(&cluster.app, V6.web(), 500, 4),
+    ];
+    let flush = match mode {
+        Mode::Nftables => "nft 'flush table ip kube-proxy; flush table ip6 kube-proxy'",
+        _ => "iptables -t nat -F; ip6tables -t nat -F",
+    };
+    for script in [flush, damage::wipe(mode), "nft flush ruleset"] {
+        // Once at full speed, and once with the repair held back so that the gap is wide.
+        for held_back in [false, true] {
+            let seen = daemon.incidents().len();
+            daemon.signal(if held_back { Signal::STOP } else { Signal::CONT });
+            cluster.sh(script);
+            probes.iter().for_each(Probe::wait_healthy);
+            daemon.signal(Signal::CONT);
+            let incident = daemon.wait_for_incident(seen, |it| it["outcome"] == "repaired");
+            assert_eq!(incident["standby"], true, "{incident}");
+            eventually(script, || before.same_as(&cluster.kube_rules().unordered()));
+            daemon.wait_in_sync();
+        }
+    }
+    for traffic in probes.map(Probe::stop) {
+        assert_eq!((traffic.failed(), traffic.broken), (0, 0), "of {}", traffic.attempts.len());
+        assert_eq!(traffic.pods(), ["pod-1", "pod-2"].into());
+    }
+}
+
+#[test]
+fn what_another_rule_exempts_stays_exempt() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let daemon = start(&cluster, "");
+    let (client, app) = (V4.client, V4.app());
+    cluster.sh(&format!(
+        "iptables -t nat -N SKIP; iptables -t nat -A SKIP -s {client} -j ACCEPT
+         iptables -t nat -I PREROUTING -p tcp --dport {NODE_PORT} -j SKIP
+         iptables -t nat -I POSTROUTING -s {app} -j RETURN"
+    ));
+    wait_until("the exemptions", || listing(&cluster).contains(&format!("ip saddr {app} accept")));
+    let assert_exempt = || {
+        assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
+        assert_eq!(wait_for("an answer", || cluster.client.get(V4.web())).source, V4.gateway());
+        assert_eq!(wait_for("an answer", || cluster.app.get(V4.node_port(NODE_PORT))).source, app);
+    };
+    assert_exempt();
+    daemon.signal(Signal::STOP);
+    cluster.sh("iptables -t nat -F KUBE-SERVICES; iptables -t nat -F KUBE-POSTROUTING");
+    assert_exempt();
+}
+
+#[test]
+fn pause_standing_down_and_exit_remove_it() {
+    let mut cluster = Cluster::start(Mode::Nftables);
+    let mut daemon = start(&cluster, "stand_down_after = \"2s\"\n");
+    let wait_for_tables =
+        |netns: &Netns, count| wait_until("the tables", || tables(netns).len() == count);
+    assert_eq!(status(&daemon)["state"], "active");
+
+    pause(&cluster);
+    assert_eq!(tables(&cluster), [""; 0], "a pause is in force once it returns");
+    assert_eq!(status(&daemon)["state"], "lifted");
+    resume(&cluster);
+    wait_for_tables(&cluster, 2);
+
+    cluster.stop_proxy();
+    wait_for_state(&daemon, Mode::Nftables, "stood-down");
+    wait_for_tables(&cluster, 0);
+    cluster.start_proxy();
+    wait_for_tables(&cluster, 2);
+
+    daemon.stop(Signal::KILL);
+    wait_for_tables(&cluster, 0);
+    stop_cleanly(start(&cluster, ""));
+    wait_for_tables(&cluster, 0);
+}
+
+#[test]
+fn the_stock_tools_work_beside_it() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let save = || cluster.sh("iptables-save 2>&1 | grep -v '^#.* on ' | sed 's/\\[[0-9:]*\\]//'");
+    let before = save();
+    let daemon = start(&cluster, "");
+    assert_eq!(save(), before);
+    let standby = listing(&cluster);
+    cluster.sh("iptables-save | iptables-restore");
+    assert!(!cluster.try_sh(&format!("nft delete {}", tables(&cluster)[0])).success());
+    daemon.wait_in_sync();
+    assert_eq!(listing(&cluster), standby);
+}
+
+#[test]
+fn a_saved_ruleset_loads_once_its_standby_is_gone() {
+    let cluster = Cluster::with_shapes(Mode::Nftables);
+    let daemon = start(&cluster, "");
+    let saved = cluster.dir().join("saved.nft").display().to_string();
+    cluster.sh(&format!("(echo flush ruleset; nft list ruleset) > {saved}"));
+
+    let refused = cluster.try_sh(&format!("nft -f {saved}"));
+    assert!(refused.stderr.contains("Operation not permitted"), "{}", refused.stderr);
+    // The recipe in docs/standby.md.
+    cluster.sh(&format!("sed '/^table .* nfmend-standby-/,/^}}/d' {saved} | nft -f -"));
+
+    stop_cleanly(daemon);
+    let daemon = start(&cluster, "");
+    let own = tables(&cluster);
+    cluster.sh(&format!("nft -f {saved}"));
+    assert_eq!(tables(&cluster), own, "the saved copy goes when nft exits");
+    daemon.wait_in_sync();
+    wait_for("an answer", || cluster.client.get(V4.node_port(NODE_PORT)));
+}
