@@ -2,10 +2,13 @@
 
 mod accept;
 mod check;
+mod completions;
 mod demo;
+mod doctor;
 mod drill;
 mod explain;
 mod incidents;
+mod manual;
 mod pause;
 mod resume;
 mod run;
@@ -37,7 +40,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Guard this node's rules (the daemon)
-    Run(Options),
+    Run(run::Args),
     /// Show what is guarded, and whether it is in sync
     Status(status::Args),
     /// Compare the kernel with the expected state, and print the difference
@@ -56,6 +59,13 @@ enum Command {
     Explain(explain::Args),
     /// Damage this node on purpose and measure the recovery
     Drill(drill::Args),
+    /// Say what would stop nfmend from working on this node, and how to mend it
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
+    /// Write the man pages
+    #[command(hide = true)]
+    Manual(manual::Args),
 }
 
 /// Runs the command that the process was started with.
@@ -63,7 +73,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let state_dir = || cli.state_dir.clone().unwrap_or_else(configured_state_dir);
     let outcome = match cli.command {
-        Command::Run(options) => run::run(options, cli.state_dir),
+        Command::Run(args) => run::run(args, cli.state_dir),
         Command::Status(args) => status::run(args, &state_dir()),
         Command::Check(args) => check::run(args, &state_dir()),
         Command::Incidents(args) => incidents::run(args, &state_dir()),
@@ -73,6 +83,9 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args, &state_dir()),
         Command::Explain(args) => explain::run(args, &state_dir()),
         Command::Drill(args) => drill::run(args, &state_dir()),
+        Command::Doctor(args) => doctor::run(args, cli.state_dir),
+        Command::Completions(args) => completions::run(args),
+        Command::Manual(args) => manual::run(args),
     };
     match outcome {
         Ok(code) => code,
@@ -108,5 +121,15 @@ fn verdict(fine: bool, printed: io::Result<()>) -> anyhow::Result<ExitCode> {
     match printed {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(if fine { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_collide() {
+        super::Cli::command().debug_assert();
     }
 }

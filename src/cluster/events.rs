@@ -14,10 +14,10 @@ use crate::model::incident::{Incident, Outcome};
 use crate::model::key::Backend;
 use crate::report::log;
 use crate::report::metrics::ApiFailure;
-use crate::report::summary::summary;
+use crate::report::summary::{is_obstruction, summary};
 
 /// Events of objects without a namespace live here.
-const PATH: &str = "/api/v1/namespaces/default/events";
+pub const PATH: &str = "/api/v1/namespaces/default/events";
 /// A series ends after this long without a like incident.
 const SERIES_GAP: Duration = Duration::from_secs(600);
 const MOST_SERIES: usize = 16;
@@ -27,9 +27,23 @@ const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LAST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_MESSAGE: usize = 1000;
 
+/// An Event's type and reason.
+type Heading = (&'static str, &'static str);
+
+fn heading(incident: &Incident) -> Heading {
+    match incident.outcome {
+        Outcome::Reported if is_obstruction(incident) => ("Normal", "ForeignRuleNoticed"),
+        Outcome::Repaired => ("Warning", "RulesRepaired"),
+        Outcome::Reported => ("Warning", "RulesDrifted"),
+        Outcome::Failed => ("Warning", "RulesRepairFailed"),
+        Outcome::Resolved => ("Normal", "RulesResolved"),
+        Outcome::Accepted => ("Normal", "RulesAccepted"),
+    }
+}
+
 #[derive(Clone)]
 struct Series {
-    outcome: Outcome,
+    heading: Heading,
     backend: Backend,
     writer: String,
     first: SystemTime,
@@ -45,12 +59,12 @@ pub struct Outbox(Vec<Series>);
 
 impl Outbox {
     pub fn add(&mut self, incident: &Incident, now: SystemTime) {
-        let Incident { outcome, backend, writer, .. } = incident;
+        let (Incident { backend, writer, .. }, heading) = (incident, heading(incident));
         let recent = |series: &Series| series.last + SERIES_GAP > now;
         self.0.retain(|series| recent(series) || series.posted < series.count);
-        // Once there are too many, the outcome alone makes incidents alike.
+        // Once there are too many, the heading alone makes incidents alike.
         let full = self.0.len() >= MOST_SERIES;
-        let kin = |series: &Series| series.outcome == *outcome;
+        let kin = |series: &Series| series.heading == heading;
         let alike = |series: &Series| series.backend == *backend && series.writer == *writer;
         let found = (self.0.iter().position(|series| kin(series) && alike(series)))
             .or_else(|| self.0.iter().position(|series| full && kin(series)));
@@ -61,7 +75,7 @@ impl Outbox {
                 (series.count, series.last, series.message) = (series.count + 1, now, message);
             }
             None => self.0.push(Series {
-                outcome: *outcome,
+                heading,
                 backend: *backend,
                 writer: writer.clone(),
                 first: now,
@@ -93,13 +107,7 @@ impl Series {
     }
 
     fn event(&self, node: &str) -> Value {
-        let (kind, reason) = match self.outcome {
-            Outcome::Repaired => ("Warning", "RulesRepaired"),
-            Outcome::Reported => ("Warning", "RulesDrifted"),
-            Outcome::Failed => ("Warning", "RulesRepairFailed"),
-            Outcome::Resolved => ("Normal", "RulesResolved"),
-            Outcome::Accepted => ("Normal", "RulesAccepted"),
-        };
+        let (kind, reason) = self.heading;
         let time = |time| humantime::format_rfc3339_seconds(time).to_string();
         json!({
             "apiVersion": "v1", "kind": "Event",

@@ -5,6 +5,7 @@ mod client;
 mod events;
 mod feed;
 pub mod objects;
+mod rights;
 mod select;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ pub use self::client::Connector;
 use self::client::{Failure, escape};
 use self::feed::Feed;
 use self::objects::{Node, Service, Slice};
+pub use self::rights::{Rights, try_rights};
 use crate::daemon::link::{Command, Commander};
 use crate::model::incident::Incident;
 use crate::model::service::Wants;
@@ -65,7 +67,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// The collections of Services, EndpointSlices and this Node, as kube-proxy narrows them.
-pub fn collections(node: &str) -> [String; FEEDS] {
+fn collections(node: &str) -> [String; FEEDS] {
     let without =
         |label| format!("labelSelector={}", escape(&format!("!service.kubernetes.io/{label}")));
     [

@@ -2,11 +2,13 @@
 
 pub mod builtin;
 mod declared;
+mod describe;
 pub mod duration;
 pub mod file;
 mod options;
 pub mod reload;
 mod settings;
 
+pub use describe::describe;
 pub use options::{ApiAccess, Config, Options};
 pub use settings::Settings;

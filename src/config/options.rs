@@ -74,7 +74,7 @@ impl Options {
         Ok(self.over(config))
     }
 
-    fn over(&self, Config { mut settings, api }: Config) -> Config {
+    pub fn over(&self, Config { mut settings, api }: Config) -> Config {
         let flags = self.clone();
         settings.state_dir = flags.state_dir_flag.unwrap_or(settings.state_dir);
         settings.listen = flags.listen.unwrap_or(settings.listen);

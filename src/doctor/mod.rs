@@ -1,1 +1,65 @@
-//! What would stop nfmend from working on this node.
+//! What would stop nfmend from working on this node. It only reads.
+
+mod kernel;
+mod proxy;
+mod setup;
+
+use serde::Serialize;
+
+use crate::config::Options;
+use crate::model::key::labelled;
+
+labelled! {
+    Level {
+        Ok = "ok",
+        /// nfmend works, but does less than it could.
+        Warning = "warning",
+        /// nfmend cannot start, or cannot do what it is set up to do.
+        Problem = "problem",
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub topic: &'static str,
+    pub detail: String,
+    pub mend: Option<String>,
+}
+
+/// Makes the findings on one subject; any that is not fine has to come with its mend.
+#[derive(Clone, Copy)]
+struct Topic(&'static str);
+
+impl Topic {
+    fn ok(self, detail: impl Into<String>) -> Finding {
+        Finding { level: Level::Ok, topic: self.0, detail: detail.into(), mend: None }
+    }
+
+    fn warning(self, detail: impl Into<String>, mend: impl Into<String>) -> Finding {
+        Finding { level: Level::Warning, mend: Some(mend.into()), ..self.ok(detail) }
+    }
+
+    fn problem(self, detail: impl Into<String>, mend: impl Into<String>) -> Finding {
+        Finding { level: Level::Problem, ..self.warning(detail, mend) }
+    }
+}
+
+pub fn examine(options: &Options) -> Vec<Finding> {
+    let (config, on_config) = setup::config(options);
+    let settings = &config.settings;
+    let privileges = kernel::privileges();
+    let can_read = privileges.level != Level::Problem;
+    let mut findings = vec![privileges, on_config, setup::state_dir(settings)];
+    findings.extend(setup::daemon(settings));
+    if can_read {
+        let (rules, on_reading) = kernel::rules();
+        let usage = proxy::Usage::of(&rules);
+        findings.extend(on_reading);
+        findings.extend([kernel::conntrack(), kernel::standby(settings), kernel::attribution()]);
+        findings.extend([proxy::back_ends(&usage), proxy::kube_proxy(&usage, settings)]);
+        findings.extend(kernel::sysctls(usage.has_proxy()));
+    }
+    findings.push(setup::api(&config.api));
+    findings
+}

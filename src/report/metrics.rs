@@ -8,6 +8,7 @@ use prometheus::{
 };
 
 use super::gauges;
+use super::summary::is_obstruction;
 use crate::daemon::link::{Pulse, RepairResult, ResyncMethod};
 use crate::model::incident::{DriftKind, Incident, Outcome};
 use crate::model::key::{Backend, labelled};
@@ -40,6 +41,7 @@ pub struct Metrics {
     detection: HistogramVec,
     drift: IntCounterVec,
     incidents: IntCounterVec,
+    obstructions: IntCounterVec,
     flows_released: IntCounter,
     standby_carried: IntCounter,
     pub repairs: IntCounterVec,
@@ -126,8 +128,13 @@ impl Metrics {
             )?,
             incidents: new.counters(
                 "nfmend_incidents_total",
-                "Journal entries, by how they ended.",
+                "Incidents of drift, by how they ended.",
                 &[backend(), label("outcome", Outcome::ALL)],
+            )?,
+            obstructions: new.counters(
+                "nfmend_obstructions_total",
+                "Unguarded rules or policies that appeared in the way of the guarded rules.",
+                &[backend()],
             )?,
             flows_released: new.counter(
                 "nfmend_flows_released_total",
@@ -197,13 +204,19 @@ impl Metrics {
 
     fn expect_owner(&self, backend: Backend, owner: &str) {
         self.fights.with_label_values(&[backend.label(), owner]);
-        for kind in DriftKind::ALL {
+        for kind in DriftKind::ALL.iter().filter(|&&kind| kind != DriftKind::Obstructed) {
             self.drift.with_label_values(&[backend.label(), owner, kind.label()]);
         }
     }
 
     pub fn count(&self, incident: &Incident) {
         let backend = incident.backend.label();
+        if is_obstruction(incident) {
+            return self
+                .obstructions
+                .with_label_values(&[backend])
+                .inc_by((!incident.follow_up).into());
+        }
         self.incidents.with_label_values(&[backend, incident.outcome.label()]).inc();
         self.flows_released.inc_by(incident.flows_released as u64);
         self.standby_carried.inc_by(incident.standby.into());
@@ -215,7 +228,7 @@ impl Metrics {
         }
         let detection = self.detection.with_label_values(&[backend, incident.source.label()]);
         detection.observe(incident.detection_seconds);
-        for drift in &incident.drift {
+        for drift in incident.drift.iter().filter(|drift| drift.kind != DriftKind::Obstructed) {
             let values = [drift.backend.label(), &drift.owner, drift.kind.label()];
             self.drift.with_label_values(&values).inc();
         }
@@ -249,6 +262,10 @@ mod tests {
         assert!(shows(&format!("{drift} 0\n")));
         metrics.count(&Incident { recovery_seconds: None, ..sample() });
         metrics.count(&Incident { follow_up: true, ..sample() });
+        let mut obstruction = sample();
+        obstruction.drift[0].kind = DriftKind::Obstructed;
+        metrics.count(&obstruction);
+        assert!(shows("nfmend_obstructions_total{backend=\"iptables-nft\"} 1\n"));
         assert!(shows(&format!("{drift} 1\n")));
         assert!(shows("nfmend_recovery_seconds_count{backend=\"iptables-nft\"} 1\n"));
     }

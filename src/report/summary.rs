@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::config::duration::brief;
-use crate::model::incident::Incident;
+use crate::model::incident::{DriftKind, Incident};
 use crate::model::key::printable;
 
 const NAMED_SERVICES: usize = 3;
@@ -11,6 +11,12 @@ const NAMED_SERVICES: usize = 3;
 pub fn count(number: usize, noun: &str) -> String {
     let plural = if noun.ends_with('s') { "es" } else { "s" };
     format!("{number} {noun}{}", if number == 1 { "" } else { plural })
+}
+
+/// Nothing guarded changed: someone else's rule or policy came in the way.
+pub fn is_obstruction(incident: &Incident) -> bool {
+    let kinds = || incident.drift.iter().map(|drift| drift.kind);
+    kinds().next().is_some() && kinds().all(|kind| kind == DriftKind::Obstructed)
 }
 
 /// For example: `repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by

@@ -1,1 +1,117 @@
-//! End-to-end tests: api.
+//! The daemon's side of the Kubernetes API, against a real server.
+
+use serde_json::{Value, json};
+
+use crate::cli::{flush_and_see_it_healed, guard};
+use crate::support::api::{SERVICES, SLICES};
+use crate::support::wait::within;
+use crate::support::*;
+
+const BINDINGS: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
+
+/// An API server, and the chain that `cli::guard` pins.
+pub fn cluster() -> Cluster {
+    let cluster = Cluster::without_proxy(Mode::IptablesNft);
+    cluster.sh("iptables -N SITE; iptables -A SITE -s 198.51.100.7 -j DROP");
+    cluster
+}
+
+#[track_caller]
+pub fn wait_synced(daemon: &Daemon, synced: bool) {
+    within(120.0, "the API's standing", || {
+        let api = daemon.status()["api"].clone();
+        if api["synced"] == synced { Ok(()) } else { Err(api.to_string()) }
+    });
+    assert_eq!(daemon.metric("nfmend_api_synced", &[]), f64::from(synced));
+}
+
+#[track_caller]
+fn wait_for_error(daemon: &Daemon, reason: &str) {
+    let errors = || daemon.metric("nfmend_api_errors_total", &[("reason", reason)]);
+    within(120.0, reason, || if errors() > 0.0 { Ok(()) } else { Err(daemon.log()) });
+}
+
+#[track_caller]
+fn wait_for_frontends(daemon: &Daemon, count: f64) {
+    eventually("the API's frontends", || match daemon.metric("nfmend_api_frontends", &[]) {
+        found if found == count => Ok(()),
+        found => Err(format!("{found}, not {count}")),
+    });
+}
+
+/// The count of each Event on the Node about a repair.
+pub fn repair_events(cluster: &Cluster) -> Vec<Value> {
+    let selector = format!("involvedObject.uid={NODE_NAME},reason=RulesRepaired");
+    let list = cluster.api.get(&format!("/api/v1/events?fieldSelector={selector}"));
+    list["items"].as_array().unwrap().iter().map(|event| event["count"].clone()).collect()
+}
+
+#[test]
+fn with_kube_proxys_rights_it_follows_services_and_aggregates_events() {
+    let cluster = cluster();
+    // More than one page.
+    (0..110).for_each(|index| cluster.api.create(&Service::filler(index, 1).ipv4_only()));
+    let daemon = guard(&cluster).api(&cluster).start();
+    wait_synced(&daemon, true);
+    // `kubernetes`, the fillers, and web's cluster IP and node port in both families.
+    let listed = 1.0 + 110.0 + 4.0;
+    wait_for_frontends(&daemon, listed);
+
+    let other = json!({"service.kubernetes.io/service-proxy-name": "other"});
+    cluster.api.patch(&format!("{SERVICES}/web"), &json!({"metadata": {"labels": other}}));
+    wait_for_frontends(&daemon, listed - 4.0);
+    let headless = json!({"clusterIP": "None", "ports": [{"port": 80}]});
+    cluster.api.post(SERVICES, &json!({"metadata": {"name": "headless"}, "spec": headless}));
+    cluster.api.post(SLICES, &json!({"metadata": {"name": "bare"}, "addressType": "FQDN"}));
+    cluster.api.create(&Service::new("balanced", 90).load_balancer(30090));
+    wait_for_frontends(&daemon, listed - 4.0 + 6.0);
+
+    for seen in 0..3 {
+        flush_and_see_it_healed(&cluster);
+        daemon.wait_for_incident(seen, |_| true);
+    }
+    wait_until("one Event that counts three", || repair_events(&cluster) == [3]);
+    assert_eq!(daemon.metric("nfmend_api_errors_total", &[]), 0.0, "{}", daemon.log());
+}
+
+#[test]
+fn a_forbidding_slow_or_dead_server_is_no_evidence_and_delays_no_repair() {
+    let mut cluster = cluster();
+    let nobody = cluster.api.kubeconfig("nobody");
+    let flags = ["--kubeconfig", nobody.to_str().unwrap(), "--node-name", NODE_NAME];
+    let daemon = guard(&cluster).args(&flags).start();
+
+    wait_for_error(&daemon, "forbidden");
+    assert!(daemon.status()["api"]["error"].to_string().contains("system:node-proxier"));
+    flush_and_see_it_healed(&cluster);
+    let role = json!({"kind": "ClusterRole", "name": "system:node-proxier"});
+    let subjects = json!([{"kind": "User", "name": "nobody"}]);
+    let binding = json!({"metadata": {"name": "late"}, "roleRef": role, "subjects": subjects});
+    cluster.api.post(BINDINGS, &binding);
+    wait_synced(&daemon, true);
+    wait_until("the Event that had to wait", || repair_events(&cluster) == [1]);
+
+    // Stopped, the server keeps its connections open and says nothing.
+    cluster.api.server.signal(Signal::STOP);
+    flush_and_see_it_healed(&cluster);
+    wait_for_error(&daemon, "timeout");
+    wait_synced(&daemon, false);
+    cluster.api.server.signal(Signal::CONT);
+    wait_synced(&daemon, true);
+
+    cluster.api.stop_server();
+    wait_for_error(&daemon, "unreachable");
+    wait_synced(&daemon, false);
+    flush_and_see_it_healed(&cluster);
+
+    // A new server has no history, so the daemon's versions are gone and it must list again.
+    daemon.signal(Signal::STOP);
+    cluster.api.start_server();
+    cluster.api.remove(&Service::web());
+    cluster.api.stop_server();
+    cluster.api.start_server();
+    daemon.signal(Signal::CONT);
+    wait_for_error(&daemon, "gone");
+    wait_synced(&daemon, true);
+    wait_for_frontends(&daemon, 1.0);
+}

@@ -106,3 +106,19 @@ fn mangled_files_never_panic() {
         fuzz(&bytes);
     }
 }
+
+#[test]
+fn the_shipped_file_shows_the_true_defaults() {
+    let lines = include_str!("../../../deploy/config.toml").lines();
+    let is_setting = |line: &&str| !line.starts_with(' ') || line.starts_with("  ");
+    let settings: Vec<_> =
+        lines.filter_map(|line| line.strip_prefix('#')).filter(is_setting).collect();
+    assert!(settings.len() > 15);
+    assert_eq!(parsed(settings.join("\n")), Ok(Config::default()));
+}
+
+#[test]
+fn what_check_config_prints_reads_back_the_same() {
+    let config = parsed(SAMPLE).unwrap();
+    assert_eq!(parsed(crate::config::describe(&config)), Ok(config));
+}

@@ -1,0 +1,9 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "nfmend.metadata" . | nindent 2 }}
+data:
+  config.toml: |
+    audit = {{ .Values.audit }}
+    standby = {{ .Values.standby }}
+    {{- .Values.config | nindent 4 }}

@@ -1,0 +1,100 @@
+{{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled -}}
+{{- $image := required "set image.repository to where you pushed the image of deploy/Containerfile" .Values.image.repository -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "nfmend.metadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "nfmend.selector" . | nindent 6 }}
+  updateStrategy:
+    {{- toYaml .Values.updateStrategy | nindent 4 }}
+  template:
+    metadata:
+      labels:
+        {{- include "nfmend.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      hostNetwork: true
+      # The kernel names writers by their PIDs on the host.
+      hostPID: true
+      # Cluster DNS is a Service too.
+      dnsPolicy: Default
+      enableServiceLinks: false
+      serviceAccountName: {{ include "nfmend.name" . }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      containers:
+        - name: nfmend
+          image: {{ printf "%s:%v" $image (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [run]
+          # Variables rather than flags, so that `kubectl exec … nfmend doctor` sees them too.
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: HOST_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - name: NFMEND_LISTEN
+              value: "{{ ternary "$(HOST_IP)" "127.0.0.1" $exposed }}:{{ .Values.metrics.port }}"
+            {{- if .Values.api.server }}
+            - name: NFMEND_API_SERVER
+              value: {{ .Values.api.server | quote }}
+            {{- else }}
+            - name: NFMEND_KUBECONFIG
+              value: /etc/kube-proxy/kubeconfig
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics{{ if not $exposed }}, host: 127.0.0.1{{ end }}}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics{{ if not $exposed }}, host: 127.0.0.1{{ end }}}
+            timeoutSeconds: 5
+          resources: {{ toJson .Values.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            {{- if .Values.privileged }}
+            privileged: true
+            {{- else }}
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, NET_RAW, PERFMON, SYS_PTRACE]
+            seccompProfile: {type: RuntimeDefault}
+            {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+            # The default profile hides the executables of processes outside the container.
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
+            {{- end }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/nfmend, readOnly: true}
+            - {name: state, mountPath: /var/lib/nfmend}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+            {{- if not .Values.api.server }}
+            - {name: kubeconfig, mountPath: /etc/kube-proxy, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ include "nfmend.name" . }}}
+        - name: state
+          hostPath: {path: {{ .Values.stateDir | quote }}, type: DirectoryOrCreate}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        {{- if not .Values.api.server }}
+        - name: kubeconfig
+          configMap:
+            name: {{ .Values.api.kubeconfig.configMap | quote }}
+            items:
+              - {key: {{ .Values.api.kubeconfig.key | quote }}, path: kubeconfig}
+        {{- end }}

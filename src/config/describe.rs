@@ -1,0 +1,69 @@
+//! The settings in force, written as a config file.
+
+use std::time::Duration;
+
+use toml::{Table, Value};
+
+use super::Config;
+use crate::model::key::Kind;
+use crate::model::owner::{Claim, Owner, Pattern};
+
+pub fn describe(Config { settings, api }: &Config) -> String {
+    let time = |time: Duration| Value::from(humantime::format_duration(time).to_string());
+    let text = |text: Option<String>| Value::from(text.unwrap_or_default());
+    let mut lines = assign([
+        ("state_dir", settings.state_dir.display().to_string().into()),
+        ("listen", settings.listen.to_string().into()),
+        ("audit", settings.audit.into()),
+        ("standby", settings.standby.into()),
+        ("kubeconfig", text(api.kubeconfig.as_ref().map(|path| path.display().to_string()))),
+        ("api_server", text(api.server.as_ref().map(ToString::to_string))),
+        ("node_name", text(api.node_name.clone())),
+        ("poll_interval", time(settings.poll_interval)),
+        ("reread_interval", time(settings.reread_interval)),
+        ("fast_poll_interval", time(settings.fast_poll_interval)),
+        ("stand_down_after", time(settings.stand_down_after)),
+        ("proxy_lag", time(settings.proxy_lag)),
+        ("resync_command", settings.resync_command.clone().into()),
+        ("resync_interval", time(settings.resync_interval)),
+        ("sysctls", settings.sysctls.clone().into()),
+    ]);
+    for declared in &settings.owners {
+        lines.push("\n[[owner]]".into());
+        lines.extend(owner(declared));
+    }
+    lines.join("\n")
+}
+
+fn assign<const N: usize>(keys: [(&str, Value); N]) -> Vec<String> {
+    keys.iter().map(|(key, value)| format!("{key} = {value}")).collect()
+}
+
+fn owner(owner: &Owner) -> Vec<String> {
+    let claims = |kind| {
+        let of_kind = owner.claims.iter().filter(|claim| claim.kind == kind);
+        Value::Array(of_kind.map(claim).collect())
+    };
+    assign([
+        ("name", owner.name.clone().into()),
+        ("writers", owner.writers.clone().into()),
+        ("resident", owner.habits.resident.into()),
+        ("chains", claims(Some(Kind::Chain))),
+        ("tables", claims(None)),
+        ("routes", claims(Some(Kind::Route))),
+        ("ip_rules", claims(Some(Kind::IpRule))),
+    ])
+}
+
+fn claim(claim: &Claim) -> Value {
+    let entry = |key: &str, value: Value| Value::Table(Table::from_iter([(key.into(), value)]));
+    match (&claim.table, claim.family, &claim.name) {
+        (Some(table), Some(family), _) => format!("{family} {table}").into(),
+        (Some(table), None, _) => table.clone().into(),
+        (None, _, Pattern::Within(prefix)) => entry("to", prefix.to_string().into()),
+        (None, _, Pattern::Glob(name)) => match name.parse::<i64>() {
+            Ok(number) if claim.kind == Some(Kind::IpRule) => entry("priority", number.into()),
+            _ => name.clone().into(),
+        },
+    }
+}

@@ -1,0 +1,123 @@
+//! Findings on how nfmend is set up: its config, its directory, its daemon and its API access.
+
+use std::net::TcpListener;
+
+use rustix::fs::{Access, access, statvfs};
+
+use super::{Finding, Topic};
+use crate::cluster::{Connector, Rights, try_rights};
+use crate::config::{ApiAccess, Config, Options, Settings};
+use crate::daemon::control::client;
+use crate::daemon::lock;
+use crate::report::metrics::ApiFailure;
+
+/// Room for the journal and two copies of a large cluster's state.
+const ROOM: u64 = 64 << 20;
+
+/// With a bad file, the other checks go by the flags and the defaults.
+pub fn config(options: &Options) -> (Config, Finding) {
+    let (topic, path) = (Topic("config"), options.path());
+    match options.load() {
+        Ok(config) if path.exists() => (config, topic.ok(format!("{} is valid", path.display()))),
+        Ok(config) => (config, topic.ok("no file, so the defaults apply")),
+        Err(error) => (
+            options.over(Config::default()),
+            topic.problem(format!("{error:#}"), "correct the file; nfmend cannot start with it"),
+        ),
+    }
+}
+
+pub fn state_dir(settings: &Settings) -> Finding {
+    let (topic, name) = (Topic("state"), settings.state_dir.display());
+    let path = std::path::absolute(&settings.state_dir).unwrap_or_default();
+    let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(&path);
+    if !existing.is_dir() || access(existing, Access::WRITE_OK).is_err() {
+        return topic.problem(format!("cannot write to {name}"), "use sudo, or --state-dir");
+    }
+    match statvfs(existing).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)) {
+        Ok(free) if free < ROOM => topic.warning(
+            format!("only {} MiB are free for {name}", free >> 20),
+            "free some space, or damage during a restart may go unrepaired",
+        ),
+        _ => topic.ok(format!("{name} is writable")),
+    }
+}
+
+pub fn daemon(settings: &Settings) -> Vec<Finding> {
+    let topic = Topic("daemon");
+    if lock::marks().unwrap_or_default().is_empty() {
+        return vec![match TcpListener::bind(settings.listen) {
+            Ok(_) => topic.warning("not running", "`systemctl start nfmend`, or `nfmend run`"),
+            Err(error) => topic.problem(
+                format!("not running, and could not listen on {}: {error}", settings.listen),
+                "choose another address with `listen`",
+            ),
+        }];
+    }
+    let overview = match client::status(&settings.state_dir) {
+        Ok(overview) => overview,
+        Err(_) => {
+            let detail = format!("running, but not reached in {}", settings.state_dir.display());
+            return vec![topic.warning(detail, "use sudo, or name its directory with --state-dir")];
+        }
+    };
+    let guard = &overview.guard;
+    let running =
+        format!("{} is running, with attribution {}", overview.version, guard.attribution);
+    let mut findings = vec![topic.ok(running)];
+    if overview.version != env!("CARGO_PKG_VERSION") {
+        findings.push(topic.warning("this command is of another version", "restart the daemon"));
+    }
+    if guard.paused_seconds_left.is_some() {
+        findings.push(topic.warning("paused", "`nfmend resume`"));
+    }
+    findings.extend(guard.watchers.iter().filter_map(|watcher| {
+        let detail = format!("its {} watcher fails: {}", watcher.name, watcher.error.as_ref()?);
+        Some(topic.problem(detail, "give the daemon the privileges of the shipped unit or chart"))
+    }));
+    findings.extend(guard.warnings.iter().map(|text| topic.warning(text, "see `nfmend status`")));
+    findings
+}
+
+pub fn api(access: &ApiAccess) -> Finding {
+    let topic = Topic("api");
+    let connector = match Connector::new(access) {
+        Ok(Some(connector)) => connector,
+        Ok(None) => {
+            return topic.warning(
+                "not used, so damage by an unknown writer is often only reported",
+                "set `kubeconfig`; kube-proxy's own will do",
+            );
+        }
+        Err(error) => return topic.problem(format!("{error:#}"), "correct `kubeconfig`"),
+    };
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return topic.problem(error.to_string(), "raise the limit on open files"),
+    };
+    let rights = runtime.block_on(try_rights(&connector));
+    runtime.shutdown_background();
+    let (node, grant) = (&connector.node, "bind the user to the ClusterRole system:node-proxier");
+    match rights {
+        Err(failure) => {
+            let mend = match failure.kind {
+                ApiFailure::Forbidden => grant,
+                ApiFailure::Unauthorized => "check the kubeconfig's credentials",
+                _ => "check the server's address and certificate, or set `api_server`",
+            };
+            topic.problem(format!("{}: {failure}", failure.kind), mend)
+        }
+        Ok(Rights { node_exists: false, .. }) => topic.warning(
+            format!("there is no Node called {node}"),
+            "set `node_name` to the name that `kubectl get nodes` shows",
+        ),
+        Ok(Rights { events: Some(failure), .. }) => {
+            topic.warning(format!("cannot post Events: {failure}"), grant)
+        }
+        Ok(_) if connector.needs_cluster_ip() => topic.warning(
+            "reached through the ClusterIP, which fails when the rules do",
+            "set `api_server` to the control plane's own address",
+        ),
+        Ok(_) => topic.ok(format!("can list, watch and post Events for {node}")),
+    }
+}
