@@ -1,6 +1,7 @@
 //! The owners that need no configuration.
 
 use super::Settings;
+use crate::cni;
 use crate::model::key::{Backend, Kind};
 use crate::model::owner::{Claim, Habits, Owner, Style};
 
@@ -14,7 +15,7 @@ const EMBEDDERS: [&str; 5] = ["k3s", "k3s-server", "k3s-agent", "kubelite", "hyp
 /// Every owner, in order of precedence. A declared owner with a built-in one's name adds its
 /// writers and claims to it.
 pub fn owners(settings: &Settings) -> Vec<Owner> {
-    let mut owners = vec![kube_proxy(&settings.sysctls), kubelet()];
+    let mut owners = vec![kube_proxy(&settings.sysctls), kubelet(), cni::owner()];
     for declared in &settings.owners {
         match owners.iter_mut().find(|owner| owner.name == declared.name) {
             Some(owner) => {

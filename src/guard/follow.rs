@@ -179,7 +179,7 @@ impl Guard {
     /// Drops an owner's items that are known to be obsolete, and the chains that only they
     /// reached. If the kernel has them, they are removed from it.
     pub fn forget(&mut self, owner: &str, is_obsolete: &dyn Fn(&Key, &Item) -> bool, now: Instant) {
-        let Some(owner) = self.policy.owners.iter().position(|known| known.name == owner) else {
+        let Some(owner) = self.owner_named(owner) else {
             return;
         };
         let (mut thinned, mut released) = (Vec::new(), Vec::new());

@@ -16,6 +16,20 @@ pub fn among(live: &[Item], guarded: &[Item]) -> Vec<Item> {
     live.iter().filter(|item| contains(guarded, item)).cloned().collect()
 }
 
+/// The most `guarded` items that can stay where they are, by their positions in both lists.
+/// Of two that were swapped, the one that kept its place among the others stays.
+fn survivors(live: &[Item], guarded: &[Item], layout: &[Item]) -> Vec<(usize, usize)> {
+    let in_order = |mut places: Vec<usize>| {
+        places.retain(|&place| contains(guarded, &live[place]));
+        let items: Vec<_> = places.iter().map(|&place| live[place].clone()).collect();
+        let pairs = common(&items, guarded).into_iter();
+        pairs.map(|(nth, rank)| (places[nth], rank)).collect::<Vec<_>>()
+    };
+    let most = in_order((0..live.len()).collect());
+    let unmoved = in_order(common(live, layout).into_iter().map(|(place, _)| place).collect());
+    if unmoved.len() == most.len() { unmoved } else { most }
+}
+
 /// Returns `live` with exactly the `guarded` items, in their order, and all others untouched.
 ///
 /// A lost item goes beside the nearest of its neighbours in `layout` that survives. With none
@@ -29,15 +43,13 @@ pub fn weave(
     goes_first: impl Fn(&Item) -> bool,
 ) -> Vec<Item> {
     let guarded: Vec<_> = guarded.iter().filter(|item| mendable(item)).cloned().collect();
-    let places: Vec<_> =
-        (0..live.len()).filter(|&index| contains(&guarded, &live[index])).collect();
-    let kept = common(&among(live, &guarded), &guarded);
+    let kept = survivors(live, &guarded, layout);
 
     // Each slot holds an item and, for a guarded one, its position in `guarded`.
-    let rank_of = |index| kept.iter().find(|(nth, _)| places[*nth] == index).map(|(_, rank)| *rank);
+    let rank_of = |index| kept.iter().find(|(place, _)| *place == index).map(|(_, rank)| *rank);
     let mut slots: Vec<(Item, Option<usize>)> = (0..live.len())
         .map(|index| (index, rank_of(index)))
-        .filter(|(index, rank)| rank.is_some() || !places.contains(index))
+        .filter(|(index, rank)| rank.is_some() || !contains(&guarded, &live[*index]))
         .map(|(index, rank)| (live[index].clone(), rank))
         .collect();
 

@@ -28,7 +28,7 @@ mod suspects;
 mod tests;
 pub mod witness;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -84,6 +84,8 @@ pub struct Guard {
     suspects: HashMap<Key, (Version, Instant)>,
     /// The claims are new, so objects that turn up were there all along.
     surveying: bool,
+    /// The owners whose objects have changed since someone last asked.
+    stirred: BTreeSet<OwnerId>,
     actions: Vec<Action>,
 }
 
@@ -104,6 +106,7 @@ impl Guard {
             fights: Fights::default(),
             suspects: HashMap::default(),
             surveying: true,
+            stirred: BTreeSet::new(),
             actions: Vec::new(),
         }
     }
@@ -127,6 +130,15 @@ impl Guard {
         self.book.take_moved()
     }
 
+    /// Whether any of an owner's objects has changed since the last call for that owner.
+    pub fn take_stirred(&mut self, owner: &str) -> bool {
+        self.owner_named(owner).is_some_and(|owner| self.stirred.remove(&owner))
+    }
+
+    fn owner_named(&self, name: &str) -> Option<OwnerId> {
+        self.policy.owners.iter().position(|owner| owner.name == name)
+    }
+
     pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.actions)
     }
@@ -148,6 +160,7 @@ impl Guard {
                 by_owner.entry(owner).or_default();
             }
         }
+        self.stirred.extend(by_owner.keys());
         let mut doubted = Vec::new();
         let mut by_an_owner = false;
         for (&owner, own) in &by_owner {

@@ -150,7 +150,7 @@ pub fn start(
     let post = |mut store: Box<dyn Store>| {
         store.configure(&settings, &policy.owners);
         let guard = Guard::new(store.lens(), policy.clone(), now);
-        let mut post = Post::new(store, guard, now);
+        let mut post = Post::new(store, guard, &settings.state_dir, now);
         if let Some((saved, since)) = recalled.take(post.store.name()) {
             post.resume(saved, since, now);
         }

@@ -1,14 +1,17 @@
 //! One store and its guard.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::Census;
 use super::state_file::SavedStore;
+use crate::cni::{self, Pods};
 use crate::config::Settings;
 use crate::daemon::link::{RepairResult, Report, Reporter};
 use crate::guard::{Guard, Policy};
 use crate::kernel::store::{Look, Store};
 use crate::model::key::Backend;
+use crate::model::owner::Claim;
 use crate::model::status::WatcherStatus;
 use crate::model::update::{Plan, Refusal, Source, Span, Writer};
 
@@ -30,6 +33,8 @@ pub struct Post {
     /// The time up to which the saved state was right, until the first read.
     resumed: Option<Instant>,
     has_read: bool,
+    /// Where the store can hold the CNI plugins' rules.
+    pods: Option<Pods>,
 }
 
 /// What a post needs of the loop.
@@ -41,8 +46,12 @@ pub struct Surroundings<'a> {
 }
 
 impl Post {
-    pub fn new(store: Box<dyn Store>, guard: Guard, now: Instant) -> Self {
+    pub fn new(store: Box<dyn Store>, guard: Guard, state_dir: &Path, now: Instant) -> Self {
+        let is_claimed = |claim: &Claim| store.backends().iter().any(|b| claim.backends.contains(b));
+        let pods = (cni::owner().claims.iter().any(is_claimed))
+            .then(|| Pods::new(Some(state_dir.join(format!("pods-{}", store.name())))));
         Self {
+            pods,
             store,
             guard,
             error: None,
@@ -158,6 +167,7 @@ impl Post {
         self.error = error;
         if let Ok(quiet_at) = outcome {
             self.quiet_at = quiet_at;
+            self.forget_departed_pods(first != Look::Events, around.reporter);
             if first == Look::Full {
                 self.guard.surveyed();
                 (self.has_read, self.resumed) = (true, None);
@@ -165,6 +175,19 @@ impl Post {
             }
         }
         has_news
+    }
+
+    fn forget_departed_pods(&mut self, is_poll: bool, reporter: &Reporter) {
+        let Some(pods) = &mut self.pods else { return };
+        if !(self.guard.take_stirred(cni::NAME) || !self.has_read || is_poll && pods.is_watching()) {
+            return;
+        }
+        let now = Instant::now();
+        let departed = pods.departed(self.guard.expected(), self.guard.live(), now);
+        if !departed.is_empty() {
+            self.guard.forget(cni::NAME, &|key, item| departed.has(key, item), now);
+            departed.warning().into_iter().for_each(|text| reporter.send(Report::Warning(text)));
+        }
     }
 
     /// Repairs until nothing more can be. Returns whether it tried anything.

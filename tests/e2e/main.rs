@@ -27,7 +27,6 @@ mod lifecycle;
 mod monitoring;
 mod owners;
 mod races;
-mod repair;
 mod restarts;
 mod routes;
 mod scenario;

@@ -1,0 +1,186 @@
+//! A kernel whose rules are words. Like the real one it numbers them and checks references.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::model::diff::{Step, steps};
+use crate::model::key::{Family, Key, Kind};
+use crate::model::lens::Lens;
+use crate::model::object::{Item, Object, Ruleset, Version, changes, items_of};
+use crate::model::service::{Frontend, Protocol};
+use crate::model::update::Plan;
+
+pub fn text(item: &Item) -> &str {
+    str::from_utf8(&item.body).unwrap()
+}
+
+pub fn texts(version: Option<&Arc<Object>>) -> Vec<&str> {
+    items_of(version).iter().map(text).collect()
+}
+
+pub fn frontend(service: u8) -> Frontend {
+    Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port: service.into() }
+}
+
+pub fn endpoint(pod: u8) -> SocketAddr {
+    ([10, 0, 0, pod], 80).into()
+}
+
+/// `…>NAME` jumps to a chain and `…@NAME` looks up a set. Names end in their Service and pod.
+pub struct Words;
+
+impl Lens for Words {
+    fn refs(&self, key: &Key, item: &Item) -> Vec<Key> {
+        let target = |sign, kind| Some(key.scope.key(kind, text(item).split_once(sign)?.1));
+        target('>', Kind::Chain).or_else(|| target('@', Kind::Set)).into_iter().collect()
+    }
+
+    fn harmless(&self, _key: &Key, lost: &Object) -> Object {
+        Object { entry: lost.entry, ..Object::default() }
+    }
+
+    fn shuts_out(&self, _key: &Key, object: &Object) -> bool {
+        *object.attrs == *b"drop"
+    }
+
+    fn without(
+        &self,
+        rules: &Ruleset,
+        stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
+    ) -> Vec<(Key, Version)> {
+        let stays = |item: &&Item| match text(item)
+            .split_once(">KUBE-SEP-")
+            .map(|(_, name)| name.as_bytes())
+        {
+            Some(&[service, pod]) => !stale(&frontend(service - b'0'), &endpoint(pod - b'0')),
+            _ => true,
+        };
+        let thin = |(key, object): (&Key, &Arc<Object>)| {
+            let items: Vec<_> = object.items.iter().filter(stays).cloned().collect();
+            (items.len() < object.items.len())
+                .then(|| (key.clone(), Some(Arc::new(object.with_items(items)))))
+        };
+        rules.iter().filter_map(thin).collect()
+    }
+
+    fn show_object(&self, key: &Key, _object: &Object) -> String {
+        key.to_string()
+    }
+
+    fn show_item(&self, _key: &Key, _object: &Object, item: &Item) -> String {
+        text(item).into()
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Kernel {
+    pub rules: Ruleset,
+    pub generation: u32,
+    last_handle: u64,
+}
+
+impl Kernel {
+    /// Runs a transaction. Returns its events, or the object to blame.
+    pub fn commit(
+        &mut self,
+        write: impl FnOnce(&mut Self) -> Result<(), Key>,
+    ) -> Result<Vec<(Key, Version)>, Key> {
+        let mut next = self.clone();
+        write(&mut next)?;
+        let events = changes(&self.rules, &next.rules);
+        let deletes = events.iter().any(|(_, version)| version.is_none());
+        for (key, object) in next
+            .rules
+            .iter()
+            .filter(|(key, _)| deletes || events.iter().any(|(changed, _)| changed == *key))
+        {
+            let mut needs = object.items.iter().flat_map(|item| Words.refs(key, item));
+            if let Some(missing) = needs.find(|needed| !next.rules.contains_key(needed)) {
+                return Err(if self.rules.contains_key(&missing) { missing } else { key.clone() });
+            }
+        }
+        next.generation += u32::from(!events.is_empty());
+        *self = next;
+        Ok(events)
+    }
+
+    fn handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    pub fn item(&mut self, key: &Key, text: &str) -> Item {
+        match key.kind {
+            Kind::Set => Item::member(&text.as_bytes()[..2], text.as_bytes()),
+            _ => Item::rule(self.handle(), text.as_bytes()),
+        }
+    }
+
+    pub fn ensure(&mut self, key: &Key) {
+        for key in [&key.scope.table_key(), key] {
+            if !self.rules.contains_key(key) {
+                let entry = ["FORWARD", "PREROUTING", "nat-prerouting"]
+                    .iter()
+                    .any(|name| key.name == **name);
+                let object = Object { handle: self.handle(), entry, ..Object::default() };
+                self.rules.insert(key.clone(), Arc::new(object));
+            }
+        }
+    }
+
+    pub fn edit(&mut self, key: &Key, edit: impl FnOnce(&mut Object)) {
+        if let Some(object) = self.rules.get_mut(key) {
+            let object = Arc::make_mut(object);
+            edit(object);
+            if key.kind == Kind::Set {
+                object.items.sort_by_key(|item| item.id);
+            }
+        }
+    }
+
+    pub fn refill(&mut self, key: &Key, texts: &[String]) {
+        self.ensure(key);
+        let items = texts.iter().map(|text| self.item(key, text)).collect();
+        self.edit(key, |object| object.items = items);
+    }
+
+    pub fn insert(&mut self, key: &Key, place: usize, text: &str) {
+        self.ensure(key);
+        let item = self.item(key, text);
+        self.edit(key, |object| {
+            object.items.retain(|other| key.kind != Kind::Set || other.id != item.id);
+            object.items.insert(place.min(object.items.len()), item);
+        });
+    }
+
+    pub fn apply(&mut self, plan: &Plan) -> Result<(), Key> {
+        for edit in plan {
+            assert_eq!(
+                edit.live.as_ref(),
+                self.rules.get(&edit.key),
+                "the plan is not from this state"
+            );
+            let Some(want) = &edit.want else {
+                self.rules.remove(&edit.key);
+                continue;
+            };
+            if edit.key.kind != Kind::Table && !self.rules.contains_key(&edit.key.scope.table_key())
+            {
+                return Err(edit.key.clone());
+            }
+            let write = |step| match step {
+                Step::Keep(item) => Some(item.clone()),
+                Step::Add(item) => Some(self.item(&edit.key, text(item))),
+                Step::Remove(_) => None,
+            };
+            let items = steps(items_of(edit.live.as_ref()), &want.items)
+                .into_iter()
+                .filter_map(write)
+                .collect();
+            let handle = edit.live.as_ref().map_or_else(|| self.handle(), |live| live.handle);
+            self.rules
+                .insert(edit.key.clone(), Arc::new(Object { handle, ..want.with_items(items) }));
+        }
+        Ok(())
+    }
+}

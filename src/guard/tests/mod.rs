@@ -1,0 +1,7 @@
+//! The guard against a fake kernel and a fake kube-proxy.
+
+mod kernel;
+mod model;
+mod proxy;
+mod scenes;
+mod world;
