@@ -74,7 +74,7 @@ impl Guard {
         }
         self.follow_suspects(owner, &plausible, now);
         let (damaged, dropped) =
-            self.sort_losses(&context, lost, !tampered.is_empty() && update.span == Span::One);
+            self.sort_losses(&context, lost, !tampered.is_empty(), update.span);
         self.follow_suspects(owner, &dropped, now);
 
         if update.span == Span::One || spec.habits.style == Style::Edits {
@@ -205,9 +205,12 @@ impl Guard {
         context: &Context<'_>,
         lost: Vec<&'a Change>,
         with_tampering: bool,
+        span: Span,
     ) -> (Vec<&'a Change>, Vec<&'a Change>) {
         let habits = &self.policy.owners[context.owner].habits;
-        if lost.is_empty() || with_tampering || !habits.routes_services && context.is_indiscriminate
+        if lost.is_empty()
+            || with_tampering && span == Span::One
+            || !habits.routes_services && context.is_indiscriminate
         {
             return (lost, Vec::new());
         }
@@ -243,10 +246,19 @@ impl Guard {
                 })
                 && lost.iter().all(|other| other.key.kind == Kind::Set)
         };
-        let needed = self.book.reachable(|_| false);
+        let is_emptied_map = |change: &Change| change.key.kind == Kind::Set && change.new.is_some();
+        let may_be_emptied = |change: &&&Change| {
+            is_emptied_map(change)
+                && !with_tampering
+                && !wiped.contains(&Kind::Set)
+                && !strands_chains(change)
+        };
+        let emptied: Vec<_> =
+            lost.iter().filter(may_be_emptied).map(|change| &change.key).collect();
+        let needed = self.book.reachable(&emptied);
         let is_damage = |change: &&Change| match change.key.kind {
             kind if wiped.contains(&kind) => true,
-            Kind::Set if change.new.is_some() => strands_chains(change),
+            _ if is_emptied_map(change) => strands_chains(change),
             _ => {
                 needed.contains(&change.key)
                     && self.policy.owners[context.owner].style_of(&change.key) == Style::Rewrites

@@ -10,13 +10,14 @@ impl Book {
         items.iter().flat_map(move |item| self.lens.refs(key, item))
     }
 
-    /// Everything that packets can reach, from the entry chains and from `is_root`.
-    pub fn reachable(&self, is_root: impl Fn(&Key) -> bool) -> HashSet<Key> {
-        let roots = self.expected().iter().filter(|(key, object)| object.entry || is_root(key));
+    /// Everything that packets can reach, from the entry chains, but not by way of `emptied`.
+    pub fn reachable(&self, emptied: &[&Key]) -> HashSet<Key> {
+        let roots = self.expected().iter().filter(|(_, object)| object.entry);
         let mut waiting: Vec<_> = roots.map(|(key, _)| key.clone()).collect();
         let mut reached: HashSet<_> = waiting.iter().cloned().collect();
         while let Some(key) = waiting.pop() {
-            let targets = self.refs(&key, items_of(self.expected().get(&key)));
+            let object = self.expected().get(&key).filter(|_| !emptied.contains(&&key));
+            let targets = self.refs(&key, items_of(object));
             waiting.extend(targets.filter(|target| reached.insert(target.clone())));
         }
         reached

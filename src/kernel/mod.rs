@@ -10,6 +10,6 @@ pub mod process;
 pub mod route;
 pub mod store;
 pub mod sysctl;
-pub mod xtables;
 #[cfg(test)]
 pub mod testbed;
+pub mod xtables;

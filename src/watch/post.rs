@@ -47,7 +47,8 @@ pub struct Surroundings<'a> {
 
 impl Post {
     pub fn new(store: Box<dyn Store>, guard: Guard, state_dir: &Path, now: Instant) -> Self {
-        let is_claimed = |claim: &Claim| store.backends().iter().any(|b| claim.backends.contains(b));
+        let is_claimed =
+            |claim: &Claim| store.backends().iter().any(|b| claim.backends.contains(b));
         let pods = (cni::owner().claims.iter().any(is_claimed))
             .then(|| Pods::new(Some(state_dir.join(format!("pods-{}", store.name())))));
         Self {
@@ -179,7 +180,8 @@ impl Post {
 
     fn forget_departed_pods(&mut self, is_poll: bool, reporter: &Reporter) {
         let Some(pods) = &mut self.pods else { return };
-        if !(self.guard.take_stirred(cni::NAME) || !self.has_read || is_poll && pods.is_watching()) {
+        if !(self.guard.take_stirred(cni::NAME) || !self.has_read || is_poll && pods.is_watching())
+        {
             return;
         }
         let now = Instant::now();

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::scenario::pause;
+use crate::support::node::Plan;
 use crate::support::*;
 
 #[track_caller]

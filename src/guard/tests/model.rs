@@ -186,5 +186,10 @@ fn no_interleaving_restores_what_is_stale_loses_a_write_or_touches_a_foreign_rul
     stories.extend(odd.join().unwrap());
     stories.sort_by_key(Vec::len);
     let shortest: Vec<_> = stories.iter().take(12).map(|story| story.join("; ")).collect();
-    assert!(stories.is_empty(), "{} runs failed, such as:\n{}", stories.len(), shortest.join("\n\n"));
+    assert!(
+        stories.is_empty(),
+        "{} runs failed, such as:\n{}",
+        stories.len(),
+        shortest.join("\n\n")
+    );
 }
