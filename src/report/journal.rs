@@ -158,6 +158,8 @@ pub fn fuzz(data: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use super::*;
     use crate::report::summary::sample;
 
@@ -192,6 +194,29 @@ mod tests {
         append(folder.path(), &numbered(1), FILE_BYTES).unwrap();
         let mut tail = Tail::new(folder.path());
         assert_eq!((numbers(tail.more()), tail.skipped), (vec![1], 2));
+    }
+
+    #[test]
+    fn a_version_1_journal_stays_readable_and_keeps_every_field() {
+        let lines = include_str!("fixtures/journal-v1.jsonl");
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(CURRENT), lines).unwrap();
+        let incidents = read(folder.path()).unwrap();
+        assert_eq!(incidents.len(), lines.lines().count());
+        for (line, incident) in lines.lines().zip(incidents) {
+            let now = serde_json::to_value(Record { version: VERSION, incident }).unwrap();
+            assert_holds(&now, &serde_json::from_str(line).unwrap());
+        }
+    }
+
+    /// Fields may have been added.
+    fn assert_holds(now: &Value, then: &Value) {
+        match then {
+            Value::Object(fields) => {
+                fields.iter().for_each(|(key, then)| assert_holds(&now[key], then));
+            }
+            _ => assert_eq!(now, then),
+        }
     }
 
     #[test]
