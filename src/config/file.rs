@@ -136,6 +136,9 @@ fn advise(message: &str, line: &str) -> String {
         let nearest = known.split('`').skip(1).step_by(2).max_by_key(likeness).unwrap_or_default();
         return format!("unknown key `{key}`; the nearest valid key is `{nearest}`");
     }
+    if line.trim_start().starts_with("```") {
+        return "this is a Markdown code fence; remove it".into();
+    }
     let mend = if line.trim_start().starts_with("[owner") {
         "; start each owner with [[owner]]"
     } else if message.ends_with("expected a sequence") {
@@ -144,6 +147,8 @@ fn advise(message: &str, line: &str) -> String {
         "; write true or false, without quotes"
     } else if line.contains(['“', '”', '‘', '’']) {
         "; use straight quotes"
+    } else if line.split_once(':').is_some_and(|(key, _)| !key.contains(['=', '"'])) {
+        "; the file is TOML, so write key = value"
     } else if line.split_once('=').is_some_and(|(_, value)| duration::parse(value).is_ok()) {
         "; put the duration in quotes"
     } else {

@@ -48,6 +48,13 @@ impl Reloader {
         let mut config = self.options.load()?;
         let fixed = config.keep_fixed_keys(&self.running);
         if config != self.running {
+            // What a failed `generate >config.toml` leaves must not end an audit or drop owners.
+            let path = self.options.path();
+            anyhow::ensure!(
+                !path.metadata().is_ok_and(|about| about.len() == 0),
+                "{} is empty; to go back to the defaults, leave a comment in it",
+                path.display()
+            );
             let settings = Arc::new(config.settings.clone());
             self.metrics.expect(&builtin::owners(&settings));
             while !self.commander.send(Command::Reconfigure(settings.clone())) {

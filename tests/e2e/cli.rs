@@ -177,6 +177,10 @@ fn the_config_reloads_as_a_config_map_changes_and_a_bad_one_changes_nothing() {
     assert!(daemon.status()["warnings"].to_string().contains("old config stays"));
     flush_and_see_it_healed(&host);
 
+    publish("..4", "");
+    daemon.wait_for_log("is empty; to go back to the defaults");
+    flush_and_see_it_healed(&host);
+
     fs::write(folder.join("config.toml"), "audit = true\nlisten = \":9\"\n").unwrap();
     daemon.wait_for_log("restart nfmend to apply the new listen");
     wait_until("audit mode", || daemon.metric("nfmend_audit", &[]) == 1.0);

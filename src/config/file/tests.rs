@@ -64,6 +64,8 @@ fn a_mistake_is_told_with_its_line_and_its_mend() {
         ("\npol_interval = \"1s\"".to_owned(), 2, "nearest valid key is `poll_interval`"),
         ("[[owners]]".into(), 1, "nearest valid key is `owner`"),
         ("[owner]\nname = \"x\"".into(), 1, "[[owner]]"),
+        ("```toml\naudit = true\n```".into(), 1, "code fence"),
+        ("audit: true".into(), 1, "key = value"),
         ("poll_interval = 5".into(), 1, "\"5s\""),
         ("poll_interval = 5s".into(), 1, "in quotes"),
         ("poll_interval = \"0s\"".into(), 1, "too short"),
