@@ -19,12 +19,20 @@ pub fn is_obstruction(incident: &Incident) -> bool {
     kinds().next().is_some() && kinds().all(|kind| kind == DriftKind::Obstructed)
 }
 
+fn verb(kind: DriftKind) -> &'static str {
+    match kind {
+        DriftKind::Added => "added to",
+        DriftKind::Attribute => "altered",
+        _ => kind.label(),
+    }
+}
+
 /// For example: `repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by
 /// firewalld (pid 812); affects default/web`.
 pub fn summary(incident: &Incident) -> String {
     let joined = |words: BTreeSet<&str>| words.into_iter().collect::<Vec<_>>().join(", ");
     let owners = joined(incident.drift.iter().map(|drift| &*drift.owner).collect());
-    let kinds = joined(incident.drift.iter().map(|drift| drift.kind.label()).collect());
+    let kinds = joined(incident.drift.iter().map(|drift| verb(drift.kind)).collect());
     let mut text = incident.outcome.to_string();
     if let Some(seconds) = incident.recovery_seconds {
         text += &format!(" in {}", brief(seconds));
@@ -37,6 +45,11 @@ pub fn summary(incident: &Incident) -> String {
     text += &format!(": {objects} of {owners} {kinds} on {backend} by {writer}");
     if let Some(program) = &incident.program {
         text += &format!(" (pid {})", program.pid);
+        // Init starts every unit's commands, so only the command tells which unit it was.
+        if let Some(tool) = incident.tool.as_ref().filter(|tool| program.pid == 1 && tool.pid != 1)
+        {
+            text += &format!(" running `{:.80}`", tool.cmdline.as_ref().unwrap_or(&tool.name));
+        }
     }
     if let Some(reason) = &incident.reason {
         text += &format!("; {reason}");

@@ -1,6 +1,9 @@
 //! The Helm chart, the Debian package and the systemd unit.
 
+mod unit;
+
 use std::fs;
+use std::sync::mpsc;
 
 use serde_json::{Value, json};
 
@@ -12,6 +15,23 @@ use crate::support::*;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const OPERATOR_KINDS: [&str; 2] = ["PodMonitor", "PrometheusRule"];
+/// As kubeadm writes it in kube-proxy's ConfigMap.
+const KUBEADM_KUBECONFIG: &str = "apiVersion: v1
+kind: Config
+clusters:
+- cluster:
+    certificate-authority: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
+    server: https://127.0.0.1:6443
+  name: default
+contexts:
+- context: {cluster: default, namespace: default, user: default}
+  name: default
+current-context: default
+users:
+- name: default
+  user:
+    tokenFile: /var/run/secrets/kubernetes.io/serviceaccount/token
+";
 
 /// Stands in for the Prometheus operator's definition, without its schema.
 fn define(cluster: &Cluster, kind: &str) {
@@ -52,8 +72,10 @@ fn start_as_pod(cluster: &Cluster, pod: &Value) -> Daemon {
     }
     let added = container["securityContext"]["capabilities"]["add"].as_array().unwrap();
     let added: String = added.iter().map(|name| format!(",+{}", name.as_str().unwrap())).collect();
-    let mounts = "mount -t tmpfs pod /run; to=/run/secrets/kubernetes.io/serviceaccount; \
-                  mkdir -p $to; cp token $to; cp api.crt $to/ca.crt; printf kube-system >$to/namespace";
+    cluster.write("kubeadm.conf", KUBEADM_KUBECONFIG);
+    let mounts = "mount -t tmpfs pod /run; to=/run/secrets/kubernetes.io/serviceaccount
+        mkdir -p $to; cp token $to; cp api.crt $to/ca.crt; printf kube-system >$to/namespace
+        mount -t tmpfs pod /etc; install -D kubeadm.conf /etc/kube-proxy/kubeconfig";
     let bounds = format!("--bounding-set=-all{}", added.to_lowercase());
     after_mounting(launch, mounts).wrapper(&["setpriv", "--no-new-privs", &bounds]).start()
 }
@@ -80,7 +102,11 @@ fn the_chart_installs_and_its_rights_are_enough() {
     assert_eq!(plain["containers"][0]["securityContext"]["privileged"], Value::Null);
     assert_eq!(plain["containers"][0]["livenessProbe"]["httpGet"]["host"], "127.0.0.1");
     assert_eq!(plain["volumes"][3]["configMap"]["name"], "kube-proxy");
+    wait_synced(&start_as_pod(&cluster, &plain), true);
     helm(&format!("upgrade {chart} --set privileged=true"));
+    assert_eq!(pod()["containers"][0]["securityContext"]["privileged"], true);
+    let older = helm(&format!("template {chart} --kube-version 1.29.0"));
+    assert!(older.contains("apparmor.security.beta") && !older.contains("appArmorProfile"));
 
     let on = json!({"enabled": true, "labels": {"release": "mine"}});
     let api = json!({"server": "https://127.0.0.1:6443"});
@@ -110,7 +136,8 @@ fn the_chart_installs_and_its_rights_are_enough() {
 fn build_packages(host: &Netns) {
     let binary = binary();
     host.sh(&format!(
-        "for n in 1 2; do
+        "export DPKG_DEB_COMPRESSOR_TYPE=none
+         for n in 1 2; do
            mv \"$(NFMEND_BIN='{binary}' NFMEND_REVISION=$n '{ROOT}/scripts/package' out)\" $n.deb
          done"
     ));
@@ -131,10 +158,46 @@ fn the_package_installs_upgrades_and_purges_cleanly() {
 }
 
 #[test]
+fn the_binary_guards_a_node_that_has_no_other_program() {
+    let host = crate::cli::host();
+    host.sh(&format!(
+        "install -D '{0}' root/nfmend; mkdir root/proc root/sys
+         cp -L --parents $(ldd '{0}' | grep -o '/[^ ]*') root",
+        binary()
+    ));
+    host.write("root/config.toml", PINNED);
+    let script = "mount -t proc proc root/proc; mount -t sysfs sys root/sys
+                  exec env -i $(command -v chroot) root /nfmend run --config /config.toml";
+    let _daemon = host.spawn("nfmend", &["unshare", "--mount", "sh", "-ec", script]);
+    wait_until("readiness", || host.http(10293, "/readyz").is_ok_and(|page| page.0 == 200));
+    flush_and_see_it_healed(&host);
+}
+
+#[test]
 fn the_unit_is_confined() {
     let unit = format!("{ROOT}/systemd/nfmend.service");
     let analyze = ["systemd-analyze", "security", "--offline=true", "--threshold=35", &unit];
     assert!(Netns::new(Iptables::Nft).run(&analyze).contains("Overall exposure level"));
+}
+
+/// Stops that one thread, as a debugger would, until the result is dropped or the daemon dies.
+fn freeze_guard_loop(pid: u32) -> mpsc::Sender<()> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let named = |thread: &fs::DirEntry| fs::read(thread.path().join("comm")).unwrap() == b"guard\n";
+    let guard = threads.filter(named).last().expect("the guard thread");
+    let tid: libc::pid_t = guard.file_name().to_str().unwrap().parse().unwrap();
+    let (keep, thaw) = mpsc::channel();
+    // A tracee is let go when the thread that traces it ends.
+    std::thread::spawn(move || {
+        for request in [libc::PTRACE_SEIZE, libc::PTRACE_INTERRUPT] {
+            // SAFETY: neither request reads or writes memory.
+            assert_eq!(unsafe { libc::ptrace(request, tid, 0usize, 0usize) }, 0, "ptrace");
+        }
+        let lives =
+            || fs::read_to_string(guard.path().join("stat")).is_ok_and(|s| !s.contains(") Z "));
+        while thaw.recv_timeout(patience(0.1)) == Err(mpsc::RecvTimeoutError::Timeout) && lives() {}
+    });
+    keep
 }
 
 #[test]
@@ -154,6 +217,16 @@ fn systemd_hears_of_readiness_life_and_the_end() {
     hear("READY=1\n");
     assert_eq!(host.http(10293, "/readyz").unwrap().0, 200);
     hear("WATCHDOG=1\n");
+    hear("WATCHDOG=1\n");
+
+    // The rest of the daemon runs on, and must not vouch for the loop.
+    let frozen = freeze_guard_loop(daemon.pid());
+    wait_until("silence", || daemon.metric("nfmend_loop_silence_seconds", &[]) > 3.5);
+    socket.set_nonblocking(true).unwrap();
+    while socket.recv(&mut [0; 256]).is_ok() {}
+    holds_for(1.5, "a starved watchdog", || socket.recv(&mut [0; 256]).is_err());
+    socket.set_nonblocking(false).unwrap();
+    drop(frozen);
     hear("WATCHDOG=1\n");
     daemon.signal(Signal::TERM);
     hear("STOPPING=1\n");

@@ -50,6 +50,19 @@ fn series_start_at_zero_and_count_one_flush_once() {
 }
 
 #[test]
+fn a_foreign_rule_in_the_way_is_an_obstruction_and_no_drift() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let daemon = Daemon::start(&cluster);
+    cluster.sh_as("admin", "iptables -t nat -I PREROUTING -s 198.51.100.7 -j RETURN");
+    daemon.wait_for_incident(0, |incident| incident["drift"][0]["kind"] == "obstructed");
+    let metrics = daemon.metrics();
+    assert_eq!(metrics.sum("nfmend_obstructions_total", &[("backend", "iptables-nft")]), 1.0);
+    assert_eq!(metrics.sum("nfmend_drift_total", &[]), 0.0);
+    assert_eq!(metrics.sum("nfmend_incidents_total", &[]), 0.0);
+    assert!(!metrics.0.contains("obstructed"));
+}
+
+#[test]
 fn idle_slow_and_confused_clients_hold_up_nobody() {
     let host = host();
     let daemon = guard(&host).start();

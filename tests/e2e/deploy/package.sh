@@ -3,7 +3,7 @@
 set -eux
 cd /run
 wanted=/etc/systemd/system/multi-user.target.wants/nfmend.service
-files() { find /etc /usr/bin /usr/share /lib/systemd /var/lib -name '*nfmend*' | sort; }
+files() { find /etc /usr/bin /usr/share /lib/systemd /var/lib -maxdepth 4 -name '*nfmend*' | sort; }
 dpkg --purge nfmend
 before=$(files)
 

@@ -1,5 +1,6 @@
 {{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled -}}
 {{- $image := required "set image.repository to where you pushed the image of deploy/Containerfile" .Values.image.repository -}}
+{{- $hasAppArmorField := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -14,10 +15,13 @@ spec:
     metadata:
       labels:
         {{- include "nfmend.labels" . | nindent 8 }}
-      {{- with .Values.podAnnotations }}
       annotations:
+        {{- if not $hasAppArmorField }}
+        container.apparmor.security.beta.kubernetes.io/nfmend: unconfined
+        {{- end }}
+        {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
-      {{- end }}
+        {{- end }}
     spec:
       hostNetwork: true
       # The kernel names writers by their PIDs on the host.
@@ -72,7 +76,7 @@ spec:
               drop: [ALL]
               add: [NET_ADMIN, NET_RAW, PERFMON, SYS_PTRACE]
             seccompProfile: {type: RuntimeDefault}
-            {{- if semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
+            {{- if $hasAppArmorField }}
             # The default profile hides the executables of processes outside the container.
             appArmorProfile: {type: Unconfined}
             {{- end }}
