@@ -91,6 +91,8 @@ struct Tracer<'a> {
     frontend: &'a Frontend,
     doors: &'a [&'a Door],
     chains: HashMap<Key, Rc<Chain>>,
+    /// Before the first rule, with nothing known of the client.
+    start: Branch,
     waiting: Vec<Branch>,
     trace: Trace,
 }
@@ -103,8 +105,9 @@ pub fn trace(view: &View<'_>, frontend: &Frontend, doors: &[&Door]) -> Trace {
     let (client, chains, end) = (Vec::new(), Vec::new(), End::Untranslated);
     let path = Path { client, share: 1.0, mark: 0, hairpin: 0, chains, end };
     let stack = vec![Frame { chain, next: 0, picked: false, left: false }];
-    let (waiting, trace) = (vec![Branch { stack, path }], Trace::default());
-    let mut tracer = Tracer { view, frontend, doors, chains: HashMap::default(), waiting, trace };
+    let start = Branch { stack, path };
+    let (chains, waiting, trace) = (HashMap::default(), vec![start.clone()], Trace::default());
+    let mut tracer = Tracer { view, frontend, doors, chains, start, waiting, trace };
     let mut steps = 0;
     while let Some(mut branch) = tracer.waiting.pop() {
         branch.path.end = loop {
@@ -169,10 +172,7 @@ impl Tracer<'_> {
         }
         if let Some(test) = open {
             branch.stack.last_mut()?.next = index;
-            let mut other = branch.clone();
-            other.path.client.push(Condition { test: test.clone(), negated: true });
-            self.waiting.push(other);
-            branch.path.client.push(Condition { test, negated: false });
+            self.split_clients(branch, test);
             return None;
         }
         if chance == 0.0 {
@@ -188,6 +188,22 @@ impl Tracer<'_> {
             Step::Do(action) => self.act(branch, from, action, chance < 1.0),
             _ => None,
         })
+    }
+
+    /// Goes on with the clients that pass a test, and leaves the others for later.
+    fn split_clients(&mut self, branch: &mut Branch, test: Test) {
+        // What chance has already split off is for both kinds, so both start again.
+        if branch.path.share < 1.0 {
+            let client = std::mem::take(&mut branch.path.client);
+            while self.waiting.pop_if(|other| other.path.client == client).is_some() {}
+            while self.trace.paths.pop_if(|path| path.client == client).is_some() {}
+            *branch = self.start.clone();
+            branch.path.client = client;
+        }
+        let mut other = branch.clone();
+        other.path.client.push(Condition { test: test.clone(), negated: true });
+        self.waiting.push(other);
+        branch.path.client.push(Condition { test, negated: false });
     }
 
     fn act(

@@ -98,10 +98,16 @@ fn alone_it_treats_traffic_as_kube_proxy_does(mode: Mode) {
     // A refusal is told from a drop by its ICMP error, so none may be held back.
     cluster.set_sysctl("net.ipv4.icmp_ratemask", "0");
     cluster.sh("echo > /proc/sys/net/ipv6/icmp/ratemask");
+    // pod-2 also plays the endpoint on another node.
+    for plan in [V4, V6] {
+        let remote = plan.remote_pod(60_000);
+        cluster.pods[2].sh(&format!("ip addr add {remote} dev eth0"));
+        cluster.sh(&format!("ip route add {remote} via {} dev v-pod-2", plan.pod(2)));
+    }
     let real = survey(&cluster);
     let count = |wanted: fn(&Seen) -> bool| real.values().flatten().filter(|it| wanted(it)).count();
     assert!(count(|it| matches!(it, Seen::Answered(..))) > 150);
-    assert!(count(|it| *it == Seen::Failed(ErrorKind::ConnectionRefused)) >= 16);
+    assert!(count(|it| *it == Seen::Failed(ErrorKind::ConnectionRefused)) >= 16, "{real:?}");
     assert!(count(|it| *it == Seen::Failed(ErrorKind::TimedOut)) >= 8);
     let assert_as_real = |when: &str| {
         let now = survey(&cluster);
@@ -121,6 +127,10 @@ fn alone_it_treats_traffic_as_kube_proxy_does(mode: Mode) {
 
     cluster.proxy().signal(Signal::STOP);
     daemon.signal(Signal::STOP);
+    if mode == Mode::IptablesNft {
+        cluster.sh("iptables -t nat -F; ip6tables -t nat -F");
+        assert_as_real("beside the real filter rules");
+    }
     cluster.sh("nft flush ruleset");
     assert_eq!(cluster.sh("nft list tables").lines().count(), 2);
     assert_as_real("alone");
@@ -158,8 +168,8 @@ fn no_connection_fails_across_a_flush(mode: Mode) {
             cluster.sh(script);
             probes.iter().for_each(Probe::wait_healthy);
             daemon.signal(Signal::CONT);
-            let incident = daemon.wait_for_incident(seen, |it| it["outcome"] == "repaired");
-            assert_eq!(incident["standby"], true, "{incident}");
+            daemon
+                .wait_for_incident(seen, |it| it["outcome"] == "repaired" && it["standby"] == true);
             eventually(script, || before.same_as(&cluster.kube_rules().unordered()));
             daemon.wait_in_sync();
         }
@@ -189,6 +199,8 @@ fn what_another_rule_exempts_stays_exempt() {
     assert_exempt();
     daemon.signal(Signal::STOP);
     cluster.sh("iptables -t nat -F KUBE-SERVICES; iptables -t nat -F KUBE-POSTROUTING");
+    assert_exempt();
+    cluster.sh("iptables -t nat -F");
     assert_exempt();
 }
 
@@ -251,4 +263,16 @@ fn a_saved_ruleset_loads_once_its_standby_is_gone() {
     assert_eq!(tables(&cluster), own, "the saved copy goes when nft exits");
     daemon.wait_in_sync();
     wait_for("an answer", || cluster.client.get(V4.node_port(NODE_PORT)));
+}
+
+#[test]
+#[ignore = "is for a kernel without owner tables: scripts/guest --kernel 5.10"]
+fn an_old_kernel_is_named_and_repair_goes_on() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let daemon = Daemon::on(&cluster).args(&["--standby"]).start();
+    let incident = heals(&cluster, &daemon, "iptables -t nat -F");
+    let (is_old, status) = (cluster.sh("uname -r").starts_with("5.10."), status(&daemon));
+    assert_eq!(status["state"], if is_old { "unavailable" } else { "active" });
+    assert_eq!(status["notes"].to_string().contains("no owner tables"), is_old, "{status}");
+    assert_eq!(incident["standby"], !is_old);
 }

@@ -128,7 +128,10 @@ impl Netns {
             sockopt::set_socket_timeout(&socket, direction, Some(answer_time()))?;
         }
         match net::connect(&socket, &to) {
-            Err(rustix::io::Errno::INPROGRESS) => Err(ErrorKind::TimedOut.into()),
+            // An ICMP error that comes back within `connect` is only noted, and ends no wait.
+            Err(rustix::io::Errno::INPROGRESS) => Err(sockopt::socket_error(&socket)?
+                .err()
+                .map_or(ErrorKind::TimedOut.into(), Into::into)),
             other => Ok(other.map(|()| socket)?),
         }
     }

@@ -1,5 +1,7 @@
 //! Explains a frontend that chains translate: the iptables and nftables modes, and hostPorts.
 
+use indexmap::IndexMap;
+
 use super::{Clients, Explained, Outcome, Way};
 use crate::model::key::Key;
 use crate::model::service::Frontend;
@@ -141,7 +143,7 @@ fn describe(view: &View<'_>, traced: &Trace, refusal: Option<(End, &Key)>, it: &
             };
             Way { share: path.share, outcome, endpoint, chains }
         };
-        let ways: Vec<_> = paths.iter().map(&mut way).collect();
+        let ways = merged(paths.iter().map(&mut way));
         let masqueraded = paths.iter().any(|it| it.mark != 0 && matches!(it.end, End::Endpoint(_)));
         push_new(&mut it.clients, Clients { from: who(&first.client), masqueraded, paths: ways });
     }
@@ -153,6 +155,16 @@ fn describe(view: &View<'_>, traced: &Trace, refusal: Option<(End, &Key)>, it: &
     {
         it.notes.push("the Service has no ready endpoints".into());
     }
+}
+
+/// Adds up the shares of ways that are otherwise the same.
+fn merged(ways: impl Iterator<Item = Way>) -> Vec<Way> {
+    let mut shares = IndexMap::<_, f64>::new();
+    for Way { share, outcome, endpoint, chains } in ways {
+        *shares.entry((outcome, endpoint, chains)).or_default() += share;
+    }
+    let way = |((outcome, endpoint, chains), share)| Way { share, outcome, endpoint, chains };
+    shares.into_iter().map(way).collect()
 }
 
 pub fn push_new<T: PartialEq>(list: &mut Vec<T>, item: T) {
