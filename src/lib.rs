@@ -9,6 +9,8 @@ mod config;
 mod daemon;
 mod doctor;
 mod drill;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod guard;
 mod kernel;
 mod model;
@@ -18,3 +20,5 @@ mod standby;
 mod watch;
 
 pub use cli::main;
+#[cfg(fuzzing)]
+pub use fuzz::TARGETS as FUZZ_TARGETS;

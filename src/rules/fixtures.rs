@@ -18,6 +18,41 @@ pub enum Layout {
 
 pub const LAYOUTS: [Layout; 3] = [Layout::Iptables, Layout::Nftables, Layout::Inline];
 
+/// Other people's rules, of many kinds. `POD` stands for an address.
+pub const OTHER_IPTABLES: &str = r#"*nat
+:CNI-HOSTPORT-DNAT -
+:CNI-DN-1 -
+-A PREROUTING -m addrtype --dst-type LOCAL -j CNI-HOSTPORT-DNAT
+-A CNI-HOSTPORT-DNAT -p tcp -m comment --comment "dnat name: \"net\" id: \"it's\"" -m multiport --dports 8080,8443,1:9 -j CNI-DN-1
+-A CNI-DN-1 -p tcp --dport 8080 -j DNAT --to-destination POD:80
+-A CNI-DN-1 -p udp --sport 5:9 ! --dport 7 -j REDIRECT --to-ports 53
+-A POSTROUTING ! -o eth+ -m comment --comment plain -m mark --mark 0x2000/0x2000 -j MASQUERADE
+-A POSTROUTING -p sctp -m sctp --dport 9 -j SNAT --to-source POD:9
+COMMIT
+*filter
+:X -
+-A INPUT -i lo -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
+-A INPUT -m state --state NEW,INVALID -m addrtype ! --src-type LOCAL -g X
+-A INPUT -p udp --sport 1 --dport 2 -j REJECT
+-A INPUT -p tcp -m mark --mark 7 -j REJECT --reject-with tcp-reset
+-A X -m comment --comment "no target"
+COMMIT
+"#;
+
+pub const OTHER_NFTABLES: &str = r#"table ip6 other {
+map refused { type ipv6_addr . inet_proto . inet_service : verdict; elements = { fd00::1 . udp . 53 comment "a/b:c" : drop }; }
+set ranges { type ipv6_addr . ipv6_addr; flags interval; elements = { fd00::1 . fd01::/64 }; }
+chain c {
+  ct state new ip6 saddr != { fd00::/64, fd01::1, fd02::1-fd02::6 } drop
+  ct state established,related iifname "eth*" oifname != "lo" accept
+  fib saddr type local ip6 daddr fd00:96::/108 reject comment "a comment"
+  ip6 daddr fd00::1 tcp dport 80 dnat to [fd00::2]:8080
+  udp dport 10-20 meta mark set 0x00000001
+  ct status dnat ip6 saddr . ip6 daddr @ranges masquerade
+  tcp dport { 1, 3-5 } return
+}
+}"#;
+
 /// `test/sN`, on `cluster_ip(N)` and `node_port(N)`. Its endpoints are 10.244.x.y:8080.
 #[derive(Clone)]
 pub struct Service {
@@ -63,7 +98,7 @@ pub fn load(layout: Layout, services: &[Service]) -> Ruleset {
     read().unwrap()
 }
 
-fn iptables(services: &[Service]) -> String {
+pub fn iptables(services: &[Service]) -> String {
     let mut chains =
         ["SERVICES", "NODEPORTS", "MARK-MASQ", "POSTROUTING"].map(String::from).to_vec();
     let mut rules = String::from(

@@ -55,3 +55,18 @@ pub fn fuzz(data: &[u8]) {
         routes(&NftLens, &rules);
     }
 }
+
+/// Follows a whole ruleset in every way that the daemon and `explain` do.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz_paths(rules: &crate::model::object::Ruleset) {
+    use crate::model::lens::Lens;
+
+    let (ipvs, ipsets) = Default::default();
+    let views = vec![view::View::new(&NftLens, rules)];
+    let node = explain::Node { views, ipvs: &ipvs, ipsets: &ipsets, is_local: &|_| true };
+    for target in ["test/s0", "10.96.0.2:80", ":30000"].into_iter().flat_map(str::parse) {
+        let text = explain::explain(&node, &target, &[]).to_string();
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
+    }
+    NftLens.routes(rules);
+}

@@ -4,47 +4,13 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::fixtures::*;
-use super::{NftLens, fuzz, is_host_port};
+use super::{NftLens, is_host_port};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::key::{Key, Kind};
 use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, put};
 use crate::model::service::Frontend;
-
-const OTHER_IPTABLES: &str = r#"*nat
-:CNI-HOSTPORT-DNAT -
-:CNI-DN-1 -
--A PREROUTING -m addrtype --dst-type LOCAL -j CNI-HOSTPORT-DNAT
--A CNI-HOSTPORT-DNAT -p tcp -m comment --comment "dnat name: \"net\" id: \"it's\"" -m multiport --dports 8080,8443,1:9 -j CNI-DN-1
--A CNI-DN-1 -p tcp --dport 8080 -j DNAT --to-destination POD:80
--A CNI-DN-1 -p udp --sport 5:9 ! --dport 7 -j REDIRECT --to-ports 53
--A POSTROUTING ! -o eth+ -m comment --comment plain -m mark --mark 0x2000/0x2000 -j MASQUERADE
--A POSTROUTING -p sctp -m sctp --dport 9 -j SNAT --to-source POD:9
-COMMIT
-*filter
-:X -
--A INPUT -i lo -m conntrack ! --ctstate RELATED,ESTABLISHED,DNAT -j DROP
--A INPUT -m state --state NEW,INVALID -m addrtype ! --src-type LOCAL -g X
--A INPUT -p udp --sport 1 --dport 2 -j REJECT
--A INPUT -p tcp -m mark --mark 7 -j REJECT --reject-with tcp-reset
--A X -m comment --comment "no target"
-COMMIT
-"#;
-
-const OTHER_NFTABLES: &str = r#"table ip6 other {
-map refused { type ipv6_addr . inet_proto . inet_service : verdict; elements = { fd00::1 . udp . 53 comment "a/b:c" : drop }; }
-set ranges { type ipv6_addr . ipv6_addr; flags interval; elements = { fd00::1 . fd01::/64 }; }
-chain c {
-  ct state new ip6 saddr != { fd00::/64, fd01::1, fd02::1-fd02::6 } drop
-  ct state established,related iifname "eth*" oifname != "lo" accept
-  fib saddr type local ip6 daddr fd00:96::/108 reject comment "a comment"
-  ip6 daddr fd00::1 tcp dport 80 dnat to [fd00::2]:8080
-  udp dport 10-20 meta mark set 0x00000001
-  ct status dnat ip6 saddr . ip6 daddr @ranges masquerade
-  tcp dport { 1, 3-5 } return
-}
-}"#;
 
 fn shown(rules: &Ruleset) -> BTreeSet<String> {
     let items = rules.iter().flat_map(|(key, it)| it.items.iter().map(move |item| (key, it, item)));
@@ -242,32 +208,5 @@ fn a_harmless_copy_neither_drops_nor_sleeps() {
     for (key, object) in &rules {
         assert!(NftLens.shuts_out(key, object));
         assert!(!NftLens.shuts_out(key, &NftLens.harmless(key, object)));
-    }
-}
-
-#[test]
-fn mangled_bytes_never_panic() {
-    let mut seeds = Vec::new();
-    in_namespace(|| {
-        for layout in LAYOUTS {
-            load(layout, &mixed());
-            feed("iptables-nft-restore -n", &OTHER_IPTABLES.replace("POD", "10.0.0.1"));
-            feed("nft -f -", OTHER_NFTABLES);
-            for object in read().unwrap().values() {
-                seeds.extend(object.items.iter().map(|item| item.body.to_vec()));
-                seeds.push(object.attrs.to_vec());
-            }
-        }
-    });
-    seeds.retain(|seed| !seed.is_empty());
-    seeds.sort();
-    seeds.dedup();
-    let mut rng = fastrand::Rng::with_seed(7);
-    for seed in seeds.iter().cycle().take(6000) {
-        let mut data = seed.clone();
-        for _ in 0..rng.usize(1..4) {
-            data[rng.usize(..seed.len())] = if rng.bool() { rng.u8(..24) } else { rng.u8(..) };
-        }
-        fuzz(&data);
     }
 }

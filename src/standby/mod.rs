@@ -173,3 +173,12 @@ fn send(owner: &mut Option<Session>, plan: &Plan, family: Family) -> Result<(), 
         },
     )
 }
+
+/// Plans the table for these rules, and sends nothing.
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(rules: &Ruleset) {
+    let mut mirror = Mirror::new(new_scope(Family::Ipv4));
+    Batch::new(&mirror.follow(rules, rules, &[]), &Ruleset::default(), &|_, _| Vec::new(), 0);
+    let all = Vec::from_iter(rules.keys().cloned());
+    assert!(mirror.follow(rules, rules, &all).is_empty(), "a rewrite is no change");
+}
