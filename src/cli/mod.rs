@@ -26,6 +26,13 @@ use crate::config::{Options, Settings};
 const TROUBLE: u8 = 2;
 
 /// Restores a Kubernetes node's routing rules in milliseconds when something wipes or edits them.
+///
+/// nfmend remembers what kube-proxy, kubelet and the CNI plugins last wrote, and puts that back
+/// when any other program changes it. Other people's rules are left alone. `nfmend run` is the
+/// daemon; it needs no configuration, and reads /etc/nfmend/config.toml if that exists.
+///
+/// To change guarded rules by hand, run `nfmend pause --for 10m`, make the change, then run
+/// `nfmend accept` and `nfmend resume`.
 #[derive(Parser)]
 #[command(name = "nfmend", version, max_term_width = 100)]
 #[command(after_help = "Exit status: 0 fine, 1 drift or a failed drill, 2 could not do the job.")]

@@ -4,6 +4,8 @@ set -eux
 cd /run
 wanted=/etc/systemd/system/multi-user.target.wants/nfmend.service
 files() { find /etc /usr/bin /usr/share /lib/systemd /var/lib -maxdepth 4 -name '*nfmend*' | sort; }
+# Indexing every man page after each step would take most of the time.
+rm -f /var/lib/man-db/auto-update
 dpkg --purge nfmend
 before=$(files)
 
