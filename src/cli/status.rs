@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::config::duration::brief;
 use crate::daemon::control::{Overview, client};
 use crate::model::incident::Incident;
-use crate::model::key::printable;
+use crate::model::key::{Backend, printable};
 use crate::model::status::{OwnerStatus, StandbyState, State};
 use crate::report::journal;
 use crate::report::summary::{count, summary};
@@ -60,7 +60,13 @@ fn as_text(Overview { version, guard, api }: &Overview, incidents: &[Incident]) 
         None => "running".into(),
     };
     let mut lines = vec![format!("nfmend {version} is {mode}"), String::new()];
-    let idle = |owner: &OwnerStatus| owner.in_sync && owner.objects.values().all(|&n| n == 0);
+    // Sysctls alone are no sign of their owner: they are on where it has never run.
+    let has_rules = |name: &str| {
+        let entries = guard.owners.iter().filter(|entry| entry.owner == name);
+        entries.filter(|entry| entry.backend != Backend::Sysctl).any(has_objects)
+    };
+    let idle =
+        |owner: &OwnerStatus| owner.in_sync && !(has_objects(owner) && has_rules(&owner.owner));
     for owner in guard.owners.iter().filter(|owner| !idle(owner)) {
         lines.extend(describe(owner, last_of(owner, incidents)));
     }
@@ -91,6 +97,10 @@ fn as_text(Overview { version, guard, api }: &Overview, incidents: &[Incident]) 
     lines.extend(guard.standby.notes.iter().map(|note| format!("             {note}")));
     lines.extend(guard.warnings.iter().map(|warning| format!("warning      {warning}")));
     lines
+}
+
+fn has_objects(owner: &OwnerStatus) -> bool {
+    owner.objects.values().any(|&number| number > 0)
 }
 
 fn describe(owner: &OwnerStatus, last: Option<&Incident>) -> [String; 5] {

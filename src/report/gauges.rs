@@ -9,6 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::log;
 use crate::daemon::link::Pulse;
+use crate::model::key::Backend;
 use crate::model::status::{Attribution, OwnerStatus, StandbyState, State, Status};
 
 struct Scrape(Registry);
@@ -127,7 +128,8 @@ fn owners(scrape: &Scrape, owners: &[OwnerStatus]) -> Result<()> {
     each(
         "nfmend_stood_down",
         "Whether the owner is gone, so that drift is only reported.",
-        |of| (of.state == State::StoodDown).into(),
+        // Sysctls are on even where kube-proxy has never run, and they do not go stale.
+        |of| (of.state == State::StoodDown && of.backend != Backend::Sysctl).into(),
     )?;
     let counts = owners.iter().flat_map(|of| {
         let objects = of.objects.iter();

@@ -61,6 +61,15 @@ fn commands_say_what_stands_in_their_way() {
 }
 
 #[test]
+fn a_host_that_never_had_kube_proxy_raises_no_alarm() {
+    let host = Netns::new(Iptables::Nft);
+    host.set_sysctl("net.ipv4.ip_forward", "1");
+    let daemon = Daemon::on(&host).config("stand_down_after = '1ms'").start();
+    assert!(host.nfmend(&["status"]).expect("status").contains("Nothing to guard yet"));
+    assert_eq!(daemon.metric("nfmend_stood_down", &[]), 0.0);
+}
+
+#[test]
 fn a_flag_beats_the_environment_which_beats_the_file() {
     let host = Netns::new(Iptables::Nft);
     host.write("c.toml", "listen = \":1\"\naudit = true\n");
