@@ -4,6 +4,7 @@
 //! daemon does. So it refuses to run anywhere but in the throwaway guest.
 
 use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use serde_json::Value;
@@ -32,9 +33,10 @@ impl Guest {
         );
         let guest = Self { cluster: Cluster::without_proxy(Mode::IptablesNft) };
         guest.sh(&format!(
-            "systemd-run --unit=api --socket-property=ListenStream=127.0.0.1:6443 \
+            "systemd-run --unit=api --socket-property=ListenStream=0.0.0.0:6443 \
                -p NetworkNamespacePath={} /lib/systemd/systemd-socket-proxyd 127.0.0.1:6443
              ip link add eth0 type dummy; ip link set eth0 up; ip addr add {} dev eth0
+             ip route add default dev eth0
              sysctl -qw net.ipv4.ip_forward=1
              systemctl start nftables",
             guest.cluster.path(),
@@ -108,6 +110,11 @@ impl Guest {
         self.until("nfmend check");
     }
 
+    fn print_logs(&self) {
+        let logs = "journalctl -n 25 -u nfmend; journalctl -n 5 -u kube-proxy | cut -c-300";
+        eprintln!("{}", self.try_sh(logs).unwrap_or_else(|failure| failure));
+    }
+
     fn incidents(&self) -> Vec<Value> {
         let journal = self.sh("nfmend incidents --json");
         journal.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -135,8 +142,7 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let logs = "journalctl -n 40 -u nfmend; journalctl -n 10 -u kube-proxy | cut -c-300";
-            eprintln!("{}", self.try_sh(logs).unwrap_or_else(|failure| failure));
+            self.print_logs();
         }
     }
 }
@@ -152,12 +158,40 @@ fn the_shipped_unit_guards_a_node() {
     println!("{}", guest.sh("nfmend status | grep -E '^attribution +(perf|proc-connector)$'"));
 
     guest.run_proxy(Mode::IptablesNft);
-    the_firewalls_restart_is_healed(&guest);
-    a_kill_or_a_hang_brings_a_new_daemon(&guest);
-    reload_checks_the_file_and_the_sandbox_lets_the_api_through(&guest);
-    the_other_back_ends_work_in_the_sandbox(&guest);
-    a_daemon_that_cannot_start_holds_nothing_up(&guest);
+    let stages = [
+        the_firewalls_restart_is_healed,
+        a_new_users_commands_work,
+        a_kill_or_a_hang_brings_a_new_daemon,
+        reload_checks_the_file_and_the_sandbox_lets_the_api_through,
+        legacy_iptables_works_in_the_sandbox,
+        ipvs_works_in_the_sandbox,
+        a_daemon_that_cannot_start_holds_nothing_up,
+        an_upgrade_restarts_it_and_a_purge_leaves_the_rules,
+    ];
+    // A run takes minutes, so one failure does not hide the stages after it.
+    let mut failures = 0;
+    for stage in stages {
+        if catch_unwind(AssertUnwindSafe(|| stage(&guest))).is_err() {
+            failures += 1;
+            guest.print_logs();
+            let _ = guest.try_sh("systemctl kill --kill-whom=main -s CONT kube-proxy");
+        }
+    }
+    assert_eq!(failures, 0);
+}
 
+fn a_new_users_commands_work(guest: &Guest) {
+    for command in [
+        "doctor",
+        "status",
+        "explain default/web",
+        "drill --yes --rounds 2 --rate 10 --timeout 1m --probe 10.96.0.1:443",
+    ] {
+        println!("{}", guest.sh(&format!("nfmend {command}")));
+    }
+}
+
+fn an_upgrade_restarts_it_and_a_purge_leaves_the_rules(guest: &Guest) {
     let (pid, rules) = (guest.unit("MainPID"), guest.sh(KUBE_RULES));
     guest.install(2);
     guest.wait_for_successor(&pid);
@@ -211,14 +245,18 @@ fn reload_checks_the_file_and_the_sandbox_lets_the_api_through(guest: &Guest) {
     guest.until("iptables -t nat -S KUBE-SERVICES | grep default/web; nfmend check");
 }
 
-fn the_other_back_ends_work_in_the_sandbox(guest: &Guest) {
-    guest.sh("echo 'audit = false' >/etc/nfmend/config.toml; systemctl restart nfmend
-              cp /bin/sh vandal");
-    let as_vandal = |damage: &str| format!("./vandal -c '{damage}; true'");
+fn as_vandal(damage: &str) -> String {
+    format!("cp /bin/sh vandal; ./vandal -c '{damage}; true'")
+}
+
+fn legacy_iptables_works_in_the_sandbox(guest: &Guest) {
+    guest.sh("echo 'audit = false' >/etc/nfmend/config.toml; systemctl restart nfmend");
     guest.run_proxy(Mode::IptablesLegacy);
     let incident = guest.heals(&as_vandal("iptables -t nat -F"), "iptables-legacy");
     assert_eq!(incident["writer"], "vandal");
+}
 
+fn ipvs_works_in_the_sandbox(guest: &Guest) {
     guest.run_proxy(Mode::Ipvs);
     assert_eq!(guest.heals(&as_vandal("ipvsadm -C"), "ipvs")["writer"], "vandal");
     guest.heals(&as_vandal("ipset flush"), "ipset");
