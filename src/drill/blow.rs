@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::scenario::Scenario;
 use crate::config::builtin::KUBE_PROXY;
+use crate::kernel::netlink::attr::Attrs;
 use crate::kernel::xtables::LegacyLens;
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Item, Ruleset, items_of};
@@ -11,6 +12,7 @@ use crate::model::service::{Frontend, Protocol, Route, Routes};
 use crate::rules::NftLens;
 use crate::rules::dialect::Dialect;
 use crate::rules::ir::{Action, Rule, Verdict};
+use crate::rules::nft::wire::table;
 
 /// The comment on the one rule that a drill ever adds.
 pub const MARK: &str = "nfmend-drill";
@@ -100,7 +102,7 @@ impl Target<'_> {
             }
             Scenario::FlushRuleset => {
                 let backends = [Backend::IptablesNft, Backend::Nftables];
-                let tables = self.tables(|scope| backends.contains(&scope.backend));
+                let tables = self.tables(|it| backends.contains(&it.backend) && !self.is_owned(it));
                 Ok(Blow::new(Backend::Nftables, "nft flush ruleset", Effect::Wipe(tables)))
             }
             Scenario::DeleteJump => self.delete_jump(&self.services()?),
@@ -148,6 +150,13 @@ impl Target<'_> {
     fn tables(&self, wanted: impl Fn(&Scope) -> bool) -> Vec<Scope> {
         let scopes = self.rules.keys().map(|key| &key.scope).filter(|scope| wanted(scope));
         scopes.collect::<std::collections::BTreeSet<_>>().into_iter().cloned().collect()
+    }
+
+    /// A flush skips a table that belongs to a process, such as the standby or firewalld's.
+    fn is_owned(&self, scope: &Scope) -> bool {
+        let flags =
+            self.rules.get(&scope.table_key()).and_then(|it| Attrs(&it.attrs).be32(table::FLAGS));
+        flags.is_some_and(|flags| flags & table::OWNER != 0)
     }
 
     /// In one command, so that a repair cannot come between the flush and the deletion.

@@ -13,6 +13,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::time::{Duration, Instant};
@@ -64,9 +65,20 @@ impl Standby {
         }
     }
 
-    /// `changed` holds the keys that moved in either ruleset since the last call.
-    pub fn follow(&mut self, expected: &Ruleset, live: &Ruleset, changed: &[Key]) {
+    /// `changed` holds the keys that moved in either ruleset since the last call. Returns each
+    /// reason for failure that is new, for the log.
+    pub fn follow(&mut self, expected: &Ruleset, live: &Ruleset, changed: &[Key]) -> Vec<String> {
+        let known = self.failures();
         self.halves.iter_mut().for_each(|half| half.follow(expected, live, changed));
+        self.failures().into_iter().filter(|reason| !known.contains(reason)).collect()
+    }
+
+    fn failures(&self) -> BTreeSet<String> {
+        let reason = |half: &Half| match &half.state {
+            State::Failed { reason, .. } => Some(reason.clone()),
+            _ => None,
+        };
+        self.halves.iter().filter_map(reason).collect()
     }
 
     pub fn lift(&mut self) {

@@ -190,3 +190,25 @@ fn it_asks_first_refuses_what_could_cut_ssh_and_gates_on_time() {
     assert!(slow.code == 1 && slow.stdout.contains("over the limit"), "{slow:?}");
     assert!(slow.stdout.contains("p50") && slow.stdout.contains("ms a mark"), "{slow:?}");
 }
+
+#[test]
+fn it_leaves_the_standby_to_its_daemon() {
+    let cluster = node_with_others(Mode::Nftables);
+    let before = state(&cluster);
+    let mut daemon = Daemon::on(&cluster).args(&["--standby"]).start();
+    wait_until("the standby", || daemon.status()["standby"]["frontends"] != 0);
+    let output = drill(&cluster, "flush-nat flush-ruleset --yes --json --rounds 1 --timeout 60s");
+    assert_eq!(output.code, 0, "{output:?}");
+    for scenario in report(&output)["scenarios"].as_array().unwrap() {
+        assert_eq!(scenario["failed_connections"], 0, "{scenario}");
+    }
+
+    daemon.signal(Signal::STOP);
+    let argv = [&binary(), "drill", "flush-ruleset", "-y", "--timeout=5m", "--state-dir=elsewhere"];
+    let running = cluster.spawn("drill", &argv);
+    wait_until("the damage", || !cluster.sh("nft list tables").contains("theirs"));
+    daemon.stop(Signal::KILL);
+    drop(running);
+    eventually("the node with no standby", || before.same_as(&state(&cluster)));
+    assert!(!cluster.sh("nft list tables").contains("standby"));
+}
