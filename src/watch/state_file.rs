@@ -102,3 +102,45 @@ pub fn fuzz(data: &[u8]) {
     file.extend(xxh3_64(&file).to_le_bytes());
     let _ = (read(data, &here), read(&file, &here));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Written by the first release, on a node with one pinned chain that had been flushed.
+    const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/state-v1");
+
+    fn identity_of(file: &[u8]) -> Identity {
+        postcard::take_from_bytes(&file[MAGIC.len() + 4..]).unwrap().0
+    }
+
+    #[test]
+    fn a_version_1_file_opens_whole() {
+        let identity = identity_of(VERSION_1);
+        let stores = read(VERSION_1, &identity).unwrap();
+        let mut again = Vec::new();
+        write(&mut again, &identity, &stores).unwrap();
+        assert_eq!(again, VERSION_1);
+        let text = format!("{:?}", stores.iter().find(|store| store.name == "nf_tables"));
+        let chain = "backend: IptablesNft, family: Ipv4, table: filter }, kind: Chain, name: MINE";
+        assert!(
+            text.contains(&format!("SavedDrift {{ key: Key {{ scope: Scope {{ {chain}")),
+            "{text}"
+        );
+    }
+
+    #[test]
+    fn each_kind_of_bad_file_is_told_apart() {
+        let here = identity_of(VERSION_1);
+        let why = |file: &[u8], identity: &Identity| read(file, identity).unwrap_err();
+        for length in 0..VERSION_1.len() {
+            assert_eq!(why(&VERSION_1[..length], &here), Unusable::Corrupt, "{length} bytes");
+        }
+        assert_eq!(why(b"something else", &here), Unusable::NotOurs);
+        assert_eq!(why(&[MAGIC, &[2, 0, 0, 0]].concat(), &here), Unusable::Newer(2));
+        let rebooted = Identity { boot: "later".into(), ..here.clone() };
+        assert_eq!(why(VERSION_1, &rebooted), Unusable::OtherBoot);
+        let elsewhere = Identity { namespace_cookie: here.namespace_cookie + 1, ..here };
+        assert_eq!(why(VERSION_1, &elsewhere), Unusable::OtherNamespace);
+    }
+}

@@ -49,6 +49,20 @@ fn other_rules_policies_and_canaries_stay_on_iptables() {
     }
 }
 
+/// The kernel numbers a new table's chains from 1 again, as it did the guarded ones.
+#[test]
+fn a_firewall_that_makes_its_own_nat_table_keeps_its_chains() {
+    let netns = Netns::new(Iptables::Nft);
+    netns.sh("iptables -t nat -N MINE; iptables -t nat -A MINE -j RETURN");
+    let config = "[[owner]]\nname = \"mine\"\nwriters = []\nchains = [\"MINE\"]\n";
+    let daemon = Daemon::on(&netns).config(config).start();
+    netns.sh("nft 'flush ruleset; add table ip nat; add chain ip nat theirs
+        add rule ip nat theirs ip saddr 203.0.113.66 drop'");
+    daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
+    assert!(netns.sh("nft list chain ip nat theirs").contains("203.0.113.66"));
+    assert!(netns.sh("nft list chain ip nat MINE").contains("return"));
+}
+
 #[test]
 fn other_tables_stay_on_nftables() {
     let cluster = Cluster::start(Mode::Nftables);

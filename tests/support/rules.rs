@@ -107,7 +107,7 @@ impl Rules {
     /// The `KUBE-` chains less the canaries, the jumps to them, and the `kube-proxy` tables.
     pub fn kube(mut self) -> Self {
         self.0.retain(|name, lines| {
-            if name.contains(" KUBE-") || name.contains(" kube-proxy") {
+            if name.contains(" KUBE-") || name.split(' ').any(|word| word == "kube-proxy") {
                 return !name.ends_with("-CANARY");
             }
             lines.retain(|line| line.contains("-j KUBE-"));

@@ -24,6 +24,8 @@ pub struct Draft {
     pub incomplete: bool,
     /// Chains that came under a name that `live` lacks, with their handles.
     pub named: Vec<(Key, u64)>,
+    /// Tables that were deleted, and may have been made anew.
+    pub dropped_tables: Vec<Scope>,
 }
 
 #[derive(Default)]
@@ -182,6 +184,7 @@ impl Draft {
             let inside = |other: &&Key| other.scope == key.scope;
             let contents: Vec<_> =
                 live.keys().chain(self.objects.keys()).filter(inside).cloned().collect();
+            self.dropped_tables.push(key.scope.clone());
             self.objects.extend(contents.into_iter().map(|key| (key, Pending::default())));
         } else if live.contains_key(&key) || self.objects.contains_key(&key) {
             self.objects.insert(key, Pending::default());

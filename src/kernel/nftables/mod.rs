@@ -6,6 +6,7 @@ mod commit;
 mod draft;
 mod dump;
 mod expr;
+mod renames;
 pub mod session;
 mod store;
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! Follows nf_tables commit by commit, and reads it again whenever events cannot be trusted.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -11,14 +10,14 @@ use rustix::net::netlink::NETFILTER;
 use super::batch::Batch;
 use super::commit::{Commit, distance};
 use super::draft::Draft;
+use super::renames::Renames;
 use super::session::Session;
 use super::{dump, wire};
 use crate::config::Settings;
 use crate::kernel::netlink::message::Messages;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::store::{Look, Store};
-use crate::model::HashMap;
-use crate::model::key::{Backend, Key, Kind, Scope};
+use crate::model::key::{Backend, Kind, Scope};
 use crate::model::lens::Lens;
 use crate::model::object::{self, Ruleset};
 use crate::model::owner::{Owner, covered};
@@ -26,7 +25,6 @@ use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
 
 /// A flush of 50,000 endpoints queues about 150 MB. The kernel spends only what is queued.
 const EVENT_QUEUE: usize = 256 << 20;
-const MOST_RENAMES: usize = 1024;
 
 /// Which tables to keep track of.
 type Interest = Box<dyn Fn(&Scope) -> bool + Send>;
@@ -51,10 +49,8 @@ pub struct NftStore {
     draft_began: Option<Instant>,
     /// The rest of a datagram that held the end of a commit.
     backlog: Vec<u8>,
-    /// Handles rise, so a new name with an old handle is a rename.
-    newest_chain: HashMap<Scope, u64>,
-    /// Recently renamed chains: the old key, the new key and the handle.
-    renames: VecDeque<(Key, Key, u64)>,
+    renames: Renames,
+    owners: Vec<Owner>,
 }
 
 impl NftStore {
@@ -77,8 +73,8 @@ impl NftStore {
             draft: Draft::default(),
             draft_began: None,
             backlog: Vec::new(),
-            newest_chain: HashMap::default(),
-            renames: VecDeque::new(),
+            renames: Renames::default(),
+            owners: Vec::new(),
         })
     }
 
@@ -148,17 +144,9 @@ impl NftStore {
         since: Instant,
         live: &Ruleset,
     ) -> io::Result<Update> {
-        let renamed = self.note_renames(&draft.named, live);
         // A rename changes every jump to the chain, with no event.
-        if draft.incomplete || renamed {
-            let writer = self.writer(commit);
-            let update = self.reread(live)?;
-            let alone = self.generation == Some(commit.generation);
-            return Ok(if alone {
-                Update { writer, since, source: Source::Event, ..update }
-            } else {
-                update
-            });
+        if self.note_renames(&draft, commit, live) || draft.incomplete {
+            return self.catch_up(commit, since, live);
         }
         dump::settle_order(&mut draft)?;
         let mut changes = draft.finish();
@@ -176,32 +164,34 @@ impl NftStore {
         }
     }
 
-    fn note_renames(&mut self, named: &[(Key, u64)], live: &Ruleset) -> bool {
-        let mut suspects: HashMap<(&Scope, u64), &Key> = HashMap::default();
-        for (key, handle) in named {
-            let newest = self.newest_chain.entry(key.scope.clone()).or_default();
-            if handle <= newest {
-                suspects.insert((&key.scope, *handle), key);
+    /// Reads everything because the events of `commit` do not tell enough. The commits that
+    /// came before that read still name their writers.
+    fn catch_up(&mut self, commit: &Commit, since: Instant, live: &Ruleset) -> io::Result<Update> {
+        let (mut reached, mut writers) = (commit.generation, vec![self.writer(commit)]);
+        let (generation, fresh) = dump::persistently(&mut self.session, live, &self.interest)?;
+        while reached != generation {
+            let Ok(Some(next)) = self.receive_commit(live) else { break };
+            let draft = std::mem::take(&mut self.draft);
+            if distance(reached, next.generation) != 1 {
+                break;
             }
-            *newest = (*newest).max(*handle);
+            self.note_renames(&draft, &next, live);
+            reached = next.generation;
+            writers.push(self.writer(&next));
         }
-        let mut renamed = false;
-        // A table that was made anew counts from 1 again, so a suspect may be innocent.
-        for (old, chain) in live
-            .iter()
-            .filter(|(key, _)| key.kind == Kind::Chain)
-            .take_while(|_| !suspects.is_empty())
-        {
-            if let Some(&new) = suspects.get(&(&old.scope, chain.handle)).filter(|&&new| new != old)
-            {
-                if self.renames.len() == MOST_RENAMES {
-                    self.renames.pop_front();
-                }
-                self.renames.push_back((old.clone(), new.clone(), chain.handle));
-                renamed = true;
+        (self.draft, self.draft_began) = Default::default();
+        let update = self.replace(live, generation, &fresh);
+        self.lost = reached != generation;
+        Ok(match spokesman(writers, &self.owners).filter(|_| !self.lost) {
+            Some(writer) => {
+                Update { writer, since, source: Source::Event, span: Span::One, ..update }
             }
-        }
-        renamed
+            None => update,
+        })
+    }
+
+    fn note_renames(&mut self, draft: &Draft, commit: &Commit, live: &Ruleset) -> bool {
+        self.renames.note(draft, live, commit.port != self.session.port())
     }
 
     fn lose_track(&mut self) {
@@ -226,11 +216,7 @@ impl NftStore {
     fn replace(&mut self, live: &Ruleset, generation: u32, fresh: &Ruleset) -> Update {
         let missed = self.generation.replace(generation).map(|known| distance(known, generation));
         self.lost = false;
-        self.newest_chain.clear();
-        for (key, chain) in fresh.iter().filter(|(key, _)| key.kind == Kind::Chain) {
-            let newest = self.newest_chain.entry(key.scope.clone()).or_default();
-            *newest = chain.handle.max(*newest);
-        }
+        self.renames.survey(fresh);
         Update {
             changes: object::changes(live, fresh),
             writer: Writer::Unknown(None),
@@ -268,19 +254,7 @@ impl NftStore {
 
     /// What must be committed by itself, before the rest can be planned.
     fn preliminary(&self, plan: &Plan, live: &Ruleset, generation: u32) -> Option<Batch> {
-        let still_named =
-            |new: &Key, handle: u64| live.get(new).is_some_and(|chain| chain.handle == handle);
-        let renames: HashMap<&Key, u64> = self
-            .renames
-            .iter()
-            .filter(|(_, new, handle)| still_named(new, *handle))
-            .map(|(old, _, handle)| (old, *handle))
-            .collect();
-        let missing =
-            plan.iter().zip(1..).filter(|(edit, _)| edit.live.is_none() && !renames.is_empty());
-        let renamed: Vec<_> = missing
-            .filter_map(|(edit, sequence)| Some((sequence, &edit.key, *renames.get(&edit.key)?)))
-            .collect();
+        let renamed = self.renames.to_undo(plan, live);
         if !renamed.is_empty() {
             return Some(Batch::renaming(&renamed, generation));
         }
@@ -297,6 +271,20 @@ impl NftStore {
             Batch::new(&tables, live, &|key, item| self.lens.refs(key, item), generation)
         })
     }
+}
+
+/// The writer who can stand for several commits: the first, if every owner would take them all
+/// the same way.
+fn spokesman(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
+    let roles = |writer: &Writer| match writer {
+        Writer::Known(culprit) => Some(owners.iter().map(|owner| owner.wrote(culprit)).collect()),
+        Writer::Nfmend => Some(vec![false; owners.len()]),
+        Writer::Unknown(_) => None,
+    };
+    let first = roles(writers.first()?);
+    let are_alike = writers[1..].iter().all(|other| first.is_some() && roles(other) == first);
+    let named = writers.iter().position(|writer| *writer != Writer::Nfmend);
+    are_alike.then(|| writers.swap_remove(named.unwrap_or(0)))
 }
 
 /// Finds whom to blame for a refused batch.
@@ -337,6 +325,7 @@ impl Store for NftStore {
         self.interest = Box::new(move |scope| {
             scope.backend == Backend::IptablesNft || covered(&claims, &scope.table_key())
         });
+        self.owners = owners.to_vec();
         self.lost = true;
     }
 
