@@ -184,6 +184,10 @@ impl Cases {
         reasons.into_iter().filter_map(report).collect()
     }
 
+    pub fn doubted(&self) -> impl Iterator<Item = &Key> {
+        self.drifted.iter().filter(|(_, drifted)| drifted.doubt.is_some()).map(|(key, _)| key)
+    }
+
     pub fn doubt(&mut self, keys: &[Key], now: Instant) {
         for key in keys {
             if let Some(drifted) = self.drifted.get_mut(key) {

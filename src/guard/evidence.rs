@@ -6,14 +6,14 @@
 
 use std::time::Instant;
 
-use super::Guard;
 use super::book::OwnerId;
 use super::change::{Change, missing_from};
-use crate::model::HashSet;
+use super::{Action, Guard};
 use crate::model::key::{Key, Kind, Scope};
-use crate::model::object::items_of;
+use crate::model::object::{Object, items_of};
 use crate::model::owner::{Style, covered};
 use crate::model::update::{Span, Update};
+use crate::model::{HashMap, HashSet};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {
@@ -60,6 +60,7 @@ impl Guard {
         // An owner that is stopped or starting may be cleaning up after itself.
         let may_clean_up = spec.habits.resident && self.standings[owner].may_clean_up(now);
         let unsynced = self.unsynced_scopes(&context);
+        let vouched = self.vouched_scopes(owner, &unsynced);
 
         let (mut plausible, mut tampered, mut lost) = (Vec::new(), Vec::new(), Vec::new());
         for &change in own {
@@ -80,7 +81,12 @@ impl Guard {
         if update.span == Span::One || spec.habits.style == Style::Edits {
             return Vec::new();
         }
-        let vouched = self.vouched_scopes(owner, &unsynced);
+        // The API has no word on fixed objects, so it would never contradict their loss.
+        let is_basic = |change: &&Change| covered(&spec.habits.fixed, &change.key);
+        if !may_clean_up && plausible.iter().any(|change| change.is_loss() && is_basic(change)) {
+            self.actions
+                .push(Action::Resync("someone else may have emptied one of its sets".into()));
+        }
         let earlier =
             self.cases.keys().into_iter().filter(|key| self.book.owner_of(key) == Some(owner));
         let is_doubtful =
@@ -177,14 +183,6 @@ impl Guard {
                 .as_ref()
                 .zip(change.new.as_ref())
                 .is_some_and(|(old, new)| old.handle == new.handle);
-        if rewrites
-            && (change.is_in_place() || unsynced.iter().any(|(scope, _)| *scope == key.scope))
-            || is_fixed && change.changes_attrs() && same_object
-            || is_fixed && change.is_in_place() && !change.removed().is_empty()
-            || is_fixed && change.is_loss() && (key.kind != Kind::Set || change.new.is_none())
-        {
-            return Reading::Tampering;
-        }
         let is_marker = |other: &&Change| {
             let markers = [&owner.habits.every_sync, &owner.habits.full_sync];
             other.key.scope == key.scope
@@ -196,6 +194,14 @@ impl Guard {
                 && covered(&owner.habits.swept, key)
                 && context.own.iter().any(is_marker)
         };
+        if rewrites
+            && (change.is_in_place() || unsynced.iter().any(|(scope, _)| *scope == key.scope))
+            || is_fixed && change.changes_attrs() && same_object
+            || is_fixed && change.is_in_place() && !change.removed().is_empty()
+            || is_fixed && change.is_loss() && !is_swept()
+        {
+            return Reading::Tampering;
+        }
         if change.is_loss() && !is_swept() { Reading::Loss } else { Reading::Plausible }
     }
 
@@ -217,27 +223,7 @@ impl Guard {
         if !habits.routes_services {
             return (Vec::new(), lost);
         }
-        // There is always a Service, so the owner never leaves a whole back end empty.
-        let wiped =
-            |kind: Kind, change: &Change| {
-                let alike = |key: &Key| {
-                    key.kind == kind
-                        && key.scope.backend == change.key.scope.backend
-                        && self.book.owner_of(key) == Some(context.owner)
-                };
-                !self.book.live.iter().any(|(key, object)| {
-                    alike(key) && (kind != Kind::Set || !object.items.is_empty())
-                })
-            };
-        let kinds: HashSet<_> = lost.iter().map(|change| change.key.kind).collect();
-        let wiped: Vec<_> = kinds
-            .into_iter()
-            .filter(|&kind| {
-                lost.iter()
-                    .find(|change| change.key.kind == kind)
-                    .is_some_and(|change| wiped(kind, change))
-            })
-            .collect();
+        let wiped = self.wiped_kinds(context.owner, &lost);
         // When it empties a map, it empties the chains that the map led to.
         let strands_chains = |change: &Change| {
             context.own.len() == lost.len()
@@ -266,5 +252,28 @@ impl Guard {
         };
         let (damaged, dropped): (Vec<_>, Vec<_>) = lost.iter().copied().partition(is_damage);
         (damaged, dropped)
+    }
+
+    /// The kinds of which the owner would have nothing left on a back end, had it made these
+    /// losses itself. There is always a Service, so it did not.
+    fn wiped_kinds(&self, owner: OwnerId, lost: &[&Change]) -> Vec<Kind> {
+        let by_key: HashMap<_, _> = lost.iter().map(|change| (&change.key, change)).collect();
+        let remains = |key: &Key, object: &Object| match by_key.get(key) {
+            Some(change) if change.new.is_none() => false,
+            _ if key.kind != Kind::Set => true,
+            Some(change) => !missing_from(&object.items, change.old_items()).is_empty(),
+            None => !object.items.is_empty(),
+        };
+        let class = |key: &Key| (key.kind, key.scope.backend);
+        let mut wiped: HashSet<_> = lost.iter().map(|change| class(&change.key)).collect();
+        for (key, object) in self.book.expected() {
+            if wiped.contains(&class(key))
+                && remains(key, object)
+                && self.book.owner_of(key) == Some(owner)
+            {
+                wiped.remove(&class(key));
+            }
+        }
+        wiped.into_iter().map(|(kind, _)| kind).collect()
     }
 }

@@ -42,6 +42,9 @@ impl Guard {
         let synced = self.note_syncs(owner, changes, now);
         if is_damaged {
             released.extend(self.sweep(owner, &synced));
+            // Doubt about what a sync has no use for would otherwise never end.
+            released
+                .extend(self.cases.doubted().filter(|key| synced.contains(&key.scope)).cloned());
             self.keep_what_is_used(owner, changes);
             self.drop_orphans(owner, released);
         }

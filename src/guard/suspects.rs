@@ -15,7 +15,7 @@ use crate::model::update::{Update, Writer};
 /// A suspect that the API has not contradicted by then is let go.
 const SUSPECTED_FOR: Duration = Duration::from_secs(60);
 /// Damage older than this may have made the owner's syncs fail, leaving the expected state behind.
-const AGED: Duration = Duration::from_secs(2);
+const AGED: Duration = Duration::from_millis(500);
 
 fn is_same(a: &Version, b: Option<&Arc<crate::model::object::Object>>) -> bool {
     a.as_ref().map(Arc::as_ptr) == b.map(Arc::as_ptr)
