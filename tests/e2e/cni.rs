@@ -1,11 +1,11 @@
-//! The real CNI plugins, from `CNI_PATH` or Debian's package.
+//! The real CNI plugins, from `NFMEND_CNI_PATH` or Debian's package.
 
 use serde_json::{Value, json};
 
 use crate::support::traffic::Responder;
 use crate::support::{
-    Daemon, Iptables, Netns, Node, POD_PORT, Rules, Signal, V4, eventually, holds_for, wait_for,
-    wait_until,
+    Daemon, Iptables, Netns, Node, Output, POD_PORT, Rules, Signal, V4, eventually, holds_for,
+    wait_for, wait_until,
 };
 
 /// A pod with masquerading and one hostPort.
@@ -21,6 +21,17 @@ pub struct Pod {
 impl Pod {
     /// `plugin` is `bridge` or `ptp`, and `host` the last part of the pod's address.
     pub fn add(node: &Node, plugin: &str, id: &str, host: u8, host_port: u16) -> Self {
+        Self::add_on("iptables", node, plugin, id, host, host_port)
+    }
+
+    fn add_on(
+        backend: &str,
+        node: &Node,
+        plugin: &str,
+        id: &str,
+        host: u8,
+        host_port: u16,
+    ) -> Self {
         let netns = node.sibling();
         let network = if plugin == "bridge" { 88 } else { 89 };
         let address = json!({
@@ -30,7 +41,7 @@ impl Pod {
         let config = json!({
             "cniVersion": "1.0.0", "name": "pods", "type": plugin, "isGateway": true, "ipMasq": true,
             "ipam": {"type": "static", "addresses": [address], "routes": [{"dst": "0.0.0.0/0"}]},
-            "runtimeConfig": {"portMappings": ports},
+            "runtimeConfig": {"portMappings": ports}, "backend": backend, "ipMasqBackend": backend,
         });
         let _responder = Responder::start(&netns, id, POD_PORT);
         let mut pod =
@@ -42,18 +53,26 @@ impl Pod {
     }
 
     fn call(&self, plugin: &str, verb: &str) -> String {
-        let path = std::env::var("CNI_PATH").unwrap_or_else(|_| "/usr/lib/cni".into());
+        self.try_call(plugin, verb).expect(plugin)
+    }
+
+    fn try_call(&self, plugin: &str, verb: &str) -> Output {
+        let path = std::env::var("NFMEND_CNI_PATH").unwrap_or_else(|_| "/usr/lib/cni".into());
         let mut command = self.node.command(&[format!("{path}/{plugin}")]);
         command.env("CNI_COMMAND", verb).env("CNI_CONTAINERID", &self.id).env("CNI_PATH", path);
         command.env("CNI_NETNS", self.netns.path()).env("CNI_IFNAME", "eth0");
-        self.node.output(command, &self.config.to_string()).expect(plugin)
+        self.node.output(command, &self.config.to_string())
     }
 
+    /// A DEL that finds no chain fails after removing the link, and a runtime tries it again.
     fn delete_link(&self) {
-        self.call(self.config["type"].as_str().expect("a plugin"), "DEL");
+        let plugin = self.config["type"].as_str().expect("a plugin");
+        if !self.try_call(plugin, "DEL").success() {
+            self.call(plugin, "DEL");
+        }
     }
 
-    fn delete(&self) {
+    pub fn delete(&self) {
         self.call("portmap", "DEL");
         self.delete_link();
     }
@@ -250,4 +269,72 @@ fn host_ports_on_nftables() {
     holds_for(1.5, "the deleted pod stays away", || !node.rules().mention("id1"));
     let entry = "ip cni_hostport chain prerouting";
     assert_eq!(cni_rules(&node).lines(entry), first.lines(entry));
+}
+
+#[test]
+#[ignore = "needs plugins 1.6 or later: NFMEND_CNI_PATH=DIR scripts/test cni:: --ignored"]
+fn the_real_plugins_on_nftables() {
+    let node = Node::new(Iptables::Nft);
+    let add =
+        |plugin, id, host| Pod::add_on("nftables", &node, plugin, id, host, 8000 + u16::from(host));
+    let early = add("bridge", "early", 2);
+    let tables = node.sh("nft list tables");
+    assert!(
+        tables.contains("cni_hostport") && tables.contains("cni_plugins_masquerade"),
+        "{tables}"
+    );
+    let mut daemon = Daemon::start(&node);
+    let late = add("ptp", "late", 3);
+    add("bridge", "brief", 4).delete();
+    let rules = cni_rules(&node);
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
+    let serve = |pods: &[&Pod]| {
+        for pod in pods {
+            pod.wait_reachable(&node);
+            pod.wait_masqueraded();
+        }
+    };
+    let pods_rules = |rules: &Rules| {
+        let mut lines: Vec<_> = rules.0.values().flatten().cloned().collect();
+        lines.retain(|line| line.contains("10.88.") || line.contains("10.89."));
+        lines
+    };
+    let settled = |daemon: &Daemon, what: &str| {
+        eventually(what, || {
+            let found = cni_rules(&node);
+            if pods_rules(&found) == pods_rules(&rules) { Ok(()) } else { rules.same_as(&found) }
+        });
+        daemon.wait_in_sync();
+        serve(&[&early, &late]);
+    };
+
+    let damages = [
+        "nft flush ruleset",
+        "nft flush table ip cni_hostport",
+        "nft delete table inet cni_plugins_masquerade",
+    ];
+    for damage in damages {
+        node.sh(damage);
+        wait_for_rules(&node, &rules, damage);
+        serve(&[&early, &late]);
+    }
+    for damage in damages {
+        let goes = add("bridge", "goes", 5);
+        pause(&node);
+        node.sh(damage);
+        goes.delete();
+        let new = add("bridge", "new", 6);
+        resume(&node);
+        serve(&[&early, &late, &new]);
+        new.delete();
+        settled(&daemon, &format!("a DEL and an ADD after {damage}"));
+    }
+
+    let goes = add("bridge", "while-down", 5);
+    daemon.wait_in_sync();
+    daemon.stop(Signal::TERM);
+    node.sh("nft flush ruleset");
+    goes.delete();
+    settled(&Daemon::start(&node), "a DEL while nfmend was down");
 }

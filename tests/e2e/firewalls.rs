@@ -95,7 +95,7 @@ fn firewalld(backend: &str) {
     ));
     let _bus =
         site.cluster.spawn("dbus", &site.argv("exec dbus-daemon --config-file /run/bus.conf"));
-    site.sh("until [ -S /run/dbus/system_bus_socket ]; do sleep 0.1; done");
+    wait_until("the bus", || !site.sh("ls /run/dbus").is_empty());
     let _firewalld = site
         .cluster
         .spawn("firewalld", &site.argv("exec firewalld --nofork --nopid --log-target console"));
@@ -118,17 +118,30 @@ fn firewalld_reload_on_nftables() {
 }
 
 /// With `MANAGE_BUILTINS`, ufw empties the built-in chains and deletes everyone else's.
-#[test]
-fn ufw_enable() {
-    let site = Site::new(Mode::IptablesNft);
+fn ufw(mode: Mode, manages_builtins: bool) {
+    let (site, answer) = (Site::new(mode), if manages_builtins { "yes" } else { "no" });
     site.sh(&format!(
         "cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /etc/ufw
-         sed -i '/^IPT_SYSCTL=/d; s/^MANAGE_BUILTINS=.*/MANAGE_BUILTINS=yes/' /etc/default/ufw
+         sed -i '/^IPT_SYSCTL=/d; s/^MANAGE_BUILTINS=.*/MANAGE_BUILTINS={answer}/' /etc/default/ufw
          ufw logging off; ufw allow {OPEN}/tcp; ufw route allow from {} to 10.88.0.2",
         V4.client
     ));
-    site.survives("ufw --force enable", true);
+    site.survives("ufw --force enable", manages_builtins);
     assert_eq!(site.cluster.rules().lines("ip filter FORWARD")[0], "policy DROP");
+    let is_ufws_drop = |one: &serde_json::Value| {
+        one["writer"] == "ufw-init" && one["drift"][0]["kind"] == "obstructed"
+    };
+    site.daemon.wait_for_incident(0, is_ufws_drop);
+}
+
+#[test]
+fn ufw_enable() {
+    ufw(Mode::IptablesLegacy, false);
+}
+
+#[test]
+fn ufw_enable_managing_the_built_in_chains() {
+    ufw(Mode::IptablesNft, true);
 }
 
 #[test]

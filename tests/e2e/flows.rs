@@ -5,7 +5,8 @@ use std::thread;
 
 use crate::support::traffic::{Responder, ask};
 use crate::support::{
-    Cluster, Daemon, Mode, NODE_PORT, Netns, POD_PORT, Probe, Service, V4, V6, patience, wait_until,
+    Cluster, Daemon, Mode, NODE_PORT, Netns, POD_PORT, Probe, Service, V4, V6, eventually,
+    patience, wait_until,
 };
 
 fn is_tracked(node: &Netns, client: SocketAddr) -> bool {
@@ -56,8 +57,12 @@ fn stuck_flows_recover(mode: Mode, flush: &str) {
     assert!(stuck.iter().all(|flow| is_tracked(&cluster, flow.local_addr().unwrap())));
 
     cluster.nfmend(&["resume"]).expect("resume");
-    let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
-    assert_eq!(incident["flows_released"], 3, "{incident}");
+    // Each family's flush may be an incident of its own.
+    eventually("three flows to be released", || {
+        let incidents = daemon.incidents();
+        let released: u64 = incidents.iter().filter_map(|one| one["flows_released"].as_u64()).sum();
+        if released == 3 { Ok(()) } else { Err(format!("{incidents:?}")) }
+    });
     hung.join().unwrap().expect("the hung connect goes through on a retransmission");
     for flow in &stuck {
         wait_until("the UDP flow to be answered", || ask(flow).is_ok());
@@ -72,6 +77,11 @@ fn stuck_flows_recover(mode: Mode, flush: &str) {
 #[test]
 fn stuck_flows_recover_in_iptables_mode() {
     stuck_flows_recover(Mode::IptablesNft, "iptables -t nat -F; ip6tables -t nat -F");
+}
+
+#[test]
+fn stuck_flows_recover_on_legacy_iptables() {
+    stuck_flows_recover(Mode::IptablesLegacy, "iptables -t nat -F; ip6tables -t nat -F");
 }
 
 #[test]

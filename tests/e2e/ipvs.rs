@@ -26,6 +26,31 @@ fn heals(cluster: &Cluster, daemon: &Daemon, damage: &str, backend: &str) {
     println!("{damage}: by {}, in {} s", incident["writer"], incident["recovery_seconds"]);
 }
 
+/// Needs no IPVS: a shell by kube-proxy's name makes as many sets as it would.
+#[test]
+fn kube_proxys_ipsets_follow_it_and_nobody_else() {
+    let node = Netns::new(Iptables::Nft);
+    let mut proxy = node.resident("kube-proxy");
+    let sets =
+        (0..44).map(|n| format!("create KUBE-6-{n} hash:ip,port\nadd KUBE-6-{n} 10.96.0.{n},80\n"));
+    node.feed(&["ipset", "restore"], &sets.collect::<String>());
+    let daemon = Daemon::start(&node);
+    proxy.sh("ipset flush KUBE-6-1; ipset add KUBE-6-2 10.96.1.2,80");
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0);
+
+    let members = || node.sh("ipset save | grep ^add | sort");
+    let before = members();
+    for damage in ["flush", "flush", "flush", "destroy", "add KUBE-6-1 10.96.0.1,80"] {
+        let earlier = daemon.incidents().len();
+        node.sh_as("firewall", &format!("ipset {damage}"));
+        let incident = daemon.wait_for_incident(earlier, |one| one["outcome"] == "repaired");
+        assert!(incident["writer"] == "firewall" && incident["backend"] == "ipset", "{incident}");
+        wait_until(damage, || members() == before);
+        println!("ipset {damage}: repaired in {} s", incident["recovery_seconds"]);
+    }
+}
+
 #[test]
 #[ignore = "needs IPVS: scripts/guest e2e ipvs"]
 fn ipvs_mode_is_guarded_from_start_to_cleanup() {

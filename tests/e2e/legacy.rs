@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::cni::Pod;
 use crate::support::*;
 
 const BACKEND: (&str, &str) = ("backend", "iptables-legacy");
@@ -70,6 +71,71 @@ fn legacy_damage_is_undone_and_kube_proxys_churn_is_not() {
     cluster.wait_for_fresh_rules("after all that");
     cluster.sh("iptables-nft -A INPUT");
     wait_until("a warning", || daemon.status()["warnings"].to_string().contains("are split"));
+}
+
+/// A stopped nfmend finds several programs' writes in one read, as a busy one would.
+#[test]
+fn writes_that_are_seen_together_are_told_apart() {
+    let cluster = Cluster::start(Mode::IptablesLegacy);
+    let daemon = Daemon::start(&cluster);
+    let old = Pod::add(&cluster, "bridge", "old", 2, 8001);
+    let unseen = |writes: &mut dyn FnMut()| {
+        daemon.wait_in_sync();
+        daemon.signal(Signal::STOP);
+        writes();
+        daemon.signal(Signal::CONT);
+    };
+
+    let mut new = None;
+    unseen(&mut || {
+        old.delete();
+        new = Some(Pod::add(&cluster, "bridge", "new", 3, 8002));
+        cluster.scale_web(&[1]);
+    });
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
+
+    let before = cluster.kube_rules();
+    unseen(&mut || {
+        cluster.sh_as("one", "iptables -t nat -I KUBE-SERVICES -j RETURN");
+        cluster.sh_as("two", "iptables -t nat -A OUTPUT");
+    });
+    let incident = daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
+    assert_eq!(incident["writer"], "one or two");
+    cluster.wait_for_kube_rules(&before, "the repair");
+
+    // The hard case: kube-proxy drops an endpoint from a table that is then flushed.
+    unseen(&mut || {
+        cluster.scale_web(&[2]);
+        cluster.sh_as("firewall", "iptables -t nat -F");
+    });
+    new.expect("a pod").wait_reachable(&cluster);
+    holds_for(1.0, "the removed endpoint stays away", || {
+        !cluster.kube_rules().mention(&format!("{}:", V4.pod(1)))
+    });
+}
+
+#[test]
+fn what_is_put_in_the_way_is_reported_and_left() {
+    let cluster = Cluster::start(Mode::IptablesLegacy);
+    let daemon = Daemon::start(&cluster);
+    for (writer, change, first_lines) in [
+        ("dockerd", "iptables -P FORWARD DROP", &["policy DROP"][..]),
+        ("ufw", "iptables -I FORWARD -j REJECT", &["policy DROP", "-j REJECT"]),
+    ] {
+        cluster.sh_as(writer, change);
+        let incident = daemon.wait_for_incident(0, |one| one["writer"] == writer);
+        assert_eq!(incident["outcome"], "reported");
+        assert_eq!(incident["drift"][0]["kind"], "obstructed");
+        daemon.wait_in_sync();
+        let rules = cluster.rules();
+        let mut lines = rules.lines("ip filter FORWARD").iter();
+        assert!(
+            first_lines
+                .iter()
+                .all(|start| lines.next().is_some_and(|line| line.starts_with(start)))
+        );
+    }
 }
 
 #[test]

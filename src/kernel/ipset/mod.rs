@@ -6,6 +6,7 @@ mod codec;
 mod tests;
 
 use std::io;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use client::Client;
@@ -20,17 +21,24 @@ use super::store::Store;
 use crate::config::Settings;
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::lens::Lens;
-use crate::model::object::{Object, Ruleset};
-use crate::model::owner::{Claim, Owner, covered};
+use crate::model::object::{Object, Ruleset, Version};
+use crate::model::owner::Owner;
 use crate::model::update::{Edit, Writer};
 
 /// The prefix of sets that exist only during a repair.
 const SCRATCH: &str = "nfmend-scratch-";
 /// The most free numbers that are stepped over to give a set its old one.
 const MOST_FILLERS: u64 = 256;
+/// The most members of a set that is read at every poll.
+const LARGEST_SENTINEL: usize = 256;
 
 pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
-    Ok(Polled::boxed(Ipsets { lineage, client: Client::open()?, claims: Vec::new() }))
+    Ok(Polled::boxed(Ipsets {
+        lineage,
+        client: Client::open()?,
+        owners: Vec::new(),
+        sentinel: None,
+    }))
 }
 
 fn key(name: &[u8]) -> Key {
@@ -40,7 +48,9 @@ fn key(name: &[u8]) -> Key {
 struct Ipsets {
     lineage: Lineage,
     client: Client,
-    claims: Vec<Claim>,
+    owners: Vec<Owner>,
+    /// The smallest set with members, as last read. A flush of all sets shows in it.
+    sentinel: Option<(Name, Arc<Object>)>,
 }
 
 impl Ipsets {
@@ -98,19 +108,26 @@ impl Subsystem for Ipsets {
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        let claims = owners.iter().flat_map(|owner| &owner.claims);
-        self.claims =
-            claims.filter(|claim| claim.backends.contains(&Backend::Ipset)).cloned().collect();
+        self.owners = suspects::claimants(owners, Backend::Ipset);
+    }
+
+    fn stirred(&mut self) -> io::Result<bool> {
+        let Some((name, was)) = &self.sentinel else { return Ok(false) };
+        Ok(self.client.set(name)?.is_none_or(|set| set.items.len() < was.items.len()))
     }
 
     fn read(&mut self, _live: &Ruleset) -> io::Result<Ruleset> {
         let mut sets = Ruleset::default();
         for name in self.client.names()? {
             let key = key(name.as_bytes());
-            if covered(&self.claims, &key) {
+            if suspects::holder(&self.owners, &key).is_some() {
                 sets.extend(self.client.set(&name)?.map(|set| (key, set)));
             }
         }
+        let small =
+            sets.iter().filter(|(_, set)| (1..=LARGEST_SENTINEL).contains(&set.items.len()));
+        let smallest = small.min_by_key(|(_, set)| set.items.len());
+        self.sentinel = smallest.map(|(key, set)| (key.name.clone(), set.clone()));
         Ok(sets)
     }
 
@@ -119,7 +136,11 @@ impl Subsystem for Ipsets {
             return Vec::new();
         }
         let runs = suspects::writers(&self.lineage, Tool::Ipset, since).unwrap_or_default();
-        vec![suspects::verdict(runs); changes.len()]
+        let writer = |(key, _): &(Key, Version)| {
+            let holder = suspects::holder(&self.owners, key);
+            suspects::verdict_for(&runs, holder.as_slice(), &self.owners)
+        };
+        changes.iter().map(writer).collect()
     }
 
     fn write(&mut self, edit: &Edit) -> Result<(), String> {

@@ -272,6 +272,10 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
             }
         }
         self.report_own(plan, &keys, live);
+        // The cheap check compares with the last read, which saw the damage.
+        if self.system.wakeup().is_none() {
+            self.owed.get_or_insert(Instant::now());
+        }
         self.refused |= first_reason.is_some();
         first_reason.map_or(Ok(()), |reason| Err(Refusal::Objects { keys, reason }))
     }

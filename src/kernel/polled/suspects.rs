@@ -1,10 +1,11 @@
 //! Names a writer where the kernel does not, from the tools that ran at the time.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use crate::kernel::process::Lineage;
-use crate::model::key::Backend;
-use crate::model::owner::Owner;
+use crate::model::key::{Backend, Key};
+use crate::model::owner::{Owner, covered};
 use crate::model::update::{Culprit, Process, Writer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +101,29 @@ pub fn verdict(mut runs: Vec<Culprit>) -> Writer {
     }
 }
 
+/// The writer of an object that is the business of `holders`. Several suspects need not leave that
+/// open: if none is a holder it was a stranger, and owners keep to their own objects.
+pub fn verdict_for(runs: &[Culprit], holders: &[&Owner], owners: &[Owner]) -> Writer {
+    const MOST_NAMES: usize = 3;
+    let open = verdict(runs.to_vec());
+    let Writer::Unknown(Some(tool)) = &open else { return open };
+    if !runs.iter().any(|run| holders.iter().any(|holder| holder.wrote(run))) {
+        let names: BTreeSet<_> = runs.iter().map(|run| run.program.name.as_str()).collect();
+        let more = (names.len() > MOST_NAMES).then_some("another");
+        let names: Vec<_> = names.into_iter().take(MOST_NAMES).chain(more).collect();
+        let [tool, program] =
+            [tool.clone(), names.join(" or ")].map(|name| Process { name, ..Process::default() });
+        return Writer::Known(Box::new(Culprit { tool, program, parent: None }));
+    }
+    let only_owners = runs.iter().all(|run| owners.iter().any(|owner| owner.wrote(run)));
+    let by_holders = runs.iter().rfind(|run| holders.iter().all(|holder| holder.wrote(run)));
+    by_holders.filter(|_| only_owners).map_or(open, |run| Writer::Known(run.clone().into()))
+}
+
+pub fn holder<'a>(owners: &'a [Owner], key: &Key) -> Option<&'a Owner> {
+    owners.iter().find(|owner| covered(&owner.claims, key))
+}
+
 pub fn claimants(owners: &[Owner], backend: Backend) -> Vec<Owner> {
     let claims =
         |owner: &&Owner| owner.claims.iter().any(|claim| claim.backends.contains(&backend));
@@ -162,5 +186,28 @@ mod tests {
             Writer::Unknown(Some("iptables".into()))
         );
         assert_eq!(verdict(Vec::new()), Writer::Unknown(None));
+    }
+
+    #[test]
+    fn only_a_holder_together_with_a_stranger_leaves_the_writer_open() {
+        let owners = [&["kube-proxy"][..], &["bridge", "portmap"]].map(|writers| Owner {
+            writers: writers.iter().map(|&writer| writer.into()).collect(),
+            ..Owner::default()
+        });
+        for (programs, holders, writer) in [
+            ("cron firewall", &[0][..], "cron or firewall"),
+            ("portmap firewall", &[0], "firewall or portmap"),
+            ("bridge portmap", &[1], "portmap"),
+            ("kube-proxy portmap", &[0], "kube-proxy"),
+            ("kube-proxy portmap", &[0, 1], "unknown"),
+            ("kube-proxy firewall", &[0], "unknown"),
+            ("", &[0], "unknown"),
+        ] {
+            let run =
+                |name| Culprit { tool: process("iptables"), program: process(name), parent: None };
+            let runs: Vec<_> = programs.split_whitespace().map(run).collect();
+            let holders: Vec<_> = holders.iter().map(|&index| &owners[index]).collect();
+            assert_eq!(verdict_for(&runs, &holders, &owners).name(), writer, "{programs}");
+        }
     }
 }

@@ -30,7 +30,7 @@ use self::image::Who;
 use self::listeners::Listeners;
 use self::presence::Roll;
 use self::status::Status;
-use self::table::{Lookup, Table};
+use self::table::{Entry, Lookup, Table};
 use crate::config::builtin::KUBE_PROXY;
 use crate::model::key::printable;
 use crate::model::owner::{Owner, Presence};
@@ -48,7 +48,9 @@ struct Shared {
     state: Mutex<State>,
     /// The kernel's thread ids mean nothing in this PID namespace.
     isolated: bool,
+    /// This network namespace, as `/proc` and as the records identify it.
     network: Option<u64>,
+    network_inode: Option<u64>,
     to_read: SyncSender<Vec<Who>>,
 }
 
@@ -74,8 +76,9 @@ impl Lineage {
         let listeners = isolated.then(Listeners::open).and_then(Result::ok);
         let state = State { feed, table: Table::new(), roll: Roll::default(), listeners };
         let (to_read, requests) = sync_channel(QUEUED_READS);
-        let network = procfs::network("thread-self");
-        let shared = Arc::new(Shared { state: Mutex::new(state), isolated, network, to_read });
+        let (network, network_inode) = (procfs::network("thread-self"), procfs::network_inode());
+        let state = Mutex::new(state);
+        let shared = Arc::new(Shared { state, isolated, network, network_inode, to_read });
 
         // Should a thread fail to start, each question still drains the records itself.
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
@@ -123,7 +126,7 @@ impl Lineage {
         let state = self.0.current();
         match state.feed {
             Feed::None => None,
-            _ => state.table.culprits_since(since, self.0.network, is_tool),
+            _ => state.table.culprits_since(since, &|entry| self.0.is_elsewhere(entry), is_tool),
         }
     }
 
@@ -154,6 +157,13 @@ impl Shared {
             self.read_later(records.into_iter().filter_map(apply).collect());
         }
         state
+    }
+
+    /// A tool in a pod's namespace is often gone before `/proc` can be asked about it.
+    fn is_elsewhere(&self, entry: &Entry) -> bool {
+        let read = || entry.image.who.details.get()?.network.zip(self.network);
+        let known = entry.network.zip(self.network_inode).or_else(read);
+        known.is_some_and(|(theirs, ours)| theirs != ours)
     }
 
     fn read_later(&self, processes: Vec<Who>) {

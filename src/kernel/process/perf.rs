@@ -9,9 +9,9 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::record::{Event, Record, decode_perf};
 
-/// Room for about 800 records.
-const RING_BYTES: usize = 32 << 10;
-const LONGEST_RECORD: usize = 64;
+/// Room for the lives of about 250 processes.
+const RING_BYTES: usize = 64 << 10;
+const LONGEST_RECORD: usize = 192;
 /// Offsets of `data_head` and `data_tail` in the ring's first page.
 const HEAD: usize = 1024;
 const TAIL: usize = 1032;
@@ -22,6 +22,8 @@ const SAMPLE_TIME: u64 = 1 << 2;
 const CLOSE_ON_EXEC: libc::c_ulong = 1 << 3;
 /// exclude_kernel, exclude_hv, comm, task, watermark, sample_id_all, comm_exec, use_clockid.
 const FLAGS: [u32; 8] = [5, 6, 9, 13, 14, 18, 24, 25];
+/// Adds records of namespaces. It takes CAP_PERFMON, however lax `perf_event_paranoid` is.
+const NAMESPACES: u32 = 28;
 
 /// `perf_event_attr` as of Linux 4.1.
 #[repr(C)]
@@ -51,13 +53,17 @@ unsafe impl Send for Ring {}
 
 impl Ring {
     pub fn open(cpu: u32) -> io::Result<Self> {
+        Self::open_with(cpu, &[NAMESPACES]).or_else(|_| Self::open_with(cpu, &[]))
+    }
+
+    fn open_with(cpu: u32, more_flags: &[u32]) -> io::Result<Self> {
         let bit = |n: &u32| if cfg!(target_endian = "big") { 1 << (63 - n) } else { 1u64 << n };
         let attributes = Attributes {
             kind: TYPE_SOFTWARE,
             size: size_of::<Attributes>() as u32,
             config: COUNT_NOTHING,
             sample_type: SAMPLE_TIME,
-            flags: FLAGS.iter().map(bit).sum(),
+            flags: FLAGS.iter().chain(more_flags).map(bit).sum(),
             wakeup_bytes: 1,
             clock: libc::CLOCK_MONOTONIC,
             ..Attributes::default()

@@ -37,6 +37,11 @@ pub fn network(process: impl std::fmt::Display) -> Option<u64> {
     fs::metadata(format!("/proc/{process}/net/dev")).ok().map(|file| file.ino())
 }
 
+/// The inode of the calling thread's network namespace.
+pub fn network_inode() -> Option<u64> {
+    fs::metadata("/proc/thread-self/ns/net").ok().map(|file| file.ino())
+}
+
 /// Blocks for as long as the process's memory is locked. The command line is read last: it is
 /// empty from the start of an exec until after the kernel's record of it.
 pub fn details(pid: u32) -> Option<Details> {

@@ -28,6 +28,11 @@ pub enum Event {
         pid: u32,
         name: String,
     },
+    /// It was born in, or has moved to, the network namespace with this inode.
+    Network {
+        pid: u32,
+        inode: u64,
+    },
     Exit {
         tid: u32,
     },
@@ -38,6 +43,7 @@ const PERF_LOST: u32 = 2;
 const PERF_COMM: u32 = 3;
 const PERF_EXIT: u32 = 4;
 const PERF_FORK: u32 = 7;
+const PERF_NAMESPACES: u32 = 16;
 const PERF_COMM_EXEC: u16 = 1 << 13;
 const PERF_HEADER: usize = 8;
 
@@ -86,6 +92,9 @@ fn perf_record(bytes: &[u8]) -> Option<Record> {
             Event::Exec { pid, name: name(bytes, 16)? }
         }
         PERF_COMM if word(bytes, 12)? == pid => Event::Rename { pid, name: name(bytes, 16)? },
+        PERF_NAMESPACES if word(bytes, 12)? == pid => {
+            Event::Network { pid, inode: u64::from_ne_bytes(field(bytes, 32)?) }
+        }
         _ => return None,
     };
     Some(Record { time: u64::from_ne_bytes(*time), event })

@@ -22,6 +22,14 @@ pub struct Entry {
     pub ended: Option<Instant>,
     /// Until then, a question about this id may be about its last holder.
     doubtful_until: Option<Instant>,
+    /// The inode of its network namespace, where a record gave it.
+    pub network: Option<u64>,
+}
+
+impl Entry {
+    fn new(image: Image, started: Instant) -> Self {
+        Self { image, started, ended: None, doubtful_until: None, network: None }
+    }
 }
 
 struct Thread {
@@ -72,7 +80,7 @@ impl Table {
                     Some(parent) => (parent.image.fork(pid), parent.started),
                     None => (Image::default().fork(pid), at),
                 };
-                self.insert(Entry { image, started, ended: None, doubtful_until }, at);
+                self.insert(Entry { doubtful_until, ..Entry::new(image, started) }, at);
             }
             Event::Thread { tid, pid } => {
                 let reused = self.vacate(tid, at);
@@ -91,6 +99,7 @@ impl Table {
             Event::Rename { pid, name } => {
                 self.processes.get_mut(&pid)?.image.who.name = name.into();
             }
+            Event::Network { pid, inode } => self.processes.get_mut(&pid)?.network = Some(inode),
             Event::Exit { tid } => self.bury(tid, at),
             // Any entry may have missed an exec, an exit or the reuse of its id.
             Event::Lost => *self = Self { epoch: self.epoch + 1, ..Self::new() },
@@ -153,7 +162,7 @@ impl Table {
             let known = self.processes.get(&image.who.pid);
             if known.is_none_or(|entry| entry.image.is_nameless() && entry.ended.is_none()) {
                 added.push(image.who.clone());
-                self.insert(Entry { image, started, ended: None, doubtful_until: None }, now);
+                self.insert(Entry::new(image, started), now);
             }
         }
         added
@@ -185,19 +194,16 @@ impl Table {
         image.culprit().map_or(Lookup::Unseen, |culprit| Lookup::Found(Box::new(culprit)))
     }
 
-    /// Leaves out processes that are known to be in another network namespace than `network`.
     pub fn culprits_since(
         &self,
         since: Instant,
-        network: Option<u64>,
+        is_elsewhere: &dyn Fn(&Entry) -> bool,
         is_tool: &dyn Fn(&Process) -> bool,
     ) -> Option<Vec<Culprit>> {
         self.complete_since.filter(|complete| *complete <= since)?;
         let mut culprits = Vec::new();
-        for Entry { image, ended, .. } in self.processes.values() {
-            let theirs = image.who.details.get().and_then(|details| details.network);
-            let elsewhere = theirs.zip(network).is_some_and(|(theirs, ours)| theirs != ours);
-            if elsewhere || ended.is_some_and(|ended| ended < since) {
+        for entry @ Entry { image, ended, .. } in self.processes.values() {
+            if ended.is_some_and(|ended| ended < since) || is_elsewhere(entry) {
                 continue;
             }
             if image.is_nameless() || is_tool(&image.who.process()) {
@@ -210,8 +216,7 @@ impl Table {
 }
 
 fn stranger(pid: u32, at: Instant) -> Entry {
-    let image = Image::found(Who::new(pid, ""), None);
-    Entry { image, started: at, ended: None, doubtful_until: None }
+    Entry::new(Image::found(Who::new(pid, ""), None), at)
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -292,7 +297,7 @@ mod tests {
         node.apply(Event::Lost);
         node.spawn(PROXY, 21, &["nft"]);
         assert_eq!(node.program(21, "nft"), None);
-        assert_eq!(node.0.culprits_since(node.1, None, &|_| false), None);
+        assert_eq!(node.0.culprits_since(node.1, &|_| false, &|_| false), None);
     }
 
     #[test]
@@ -305,7 +310,7 @@ mod tests {
             node.apply(Event::Exit { tid: pid });
         }
         assert_eq!(node.0.processes.len(), MOST_DEAD + 2);
-        assert_eq!(node.0.culprits_since(start, None, &|_| false), None);
+        assert_eq!(node.0.culprits_since(start, &|_| false, &|_| false), None);
         node.0.expire(node.1 + 2 * REMEMBERED_FOR);
         assert_eq!(node.0.processes.len(), 2);
     }

@@ -87,6 +87,22 @@ fn a_writer_is_named_after_it_and_its_parent_have_gone() {
 }
 
 #[test]
+fn a_tool_in_another_namespace_is_no_suspect_however_brief() {
+    in_namespace(|| {
+        let (stage, lineage) = (Stage::new(), Lineage::start());
+        for (tool, suspects) in [("nft", 1), ("unshare -n nft", 0), ("unshare -n timeout 9 nft", 0)]
+        {
+            // Holding the state keeps `/proc` from being asked in time.
+            let (since, held) = (Instant::now(), lineage.0.current());
+            stage.run(&["kube-proxy", "-c", &format!("{tool}; echo 0")]);
+            drop(held);
+            let found = lineage.culprits_since(since, &|process| process.name == "nft");
+            assert_eq!(found.unwrap().len(), suspects, "{tool}");
+        }
+    });
+}
+
+#[test]
 fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
     in_namespace(|| {
         let (stage, lineage) = (Stage::new(), Lineage::start());
@@ -224,7 +240,7 @@ fn the_connector_gives_way_to_proc_inside_a_network_namespace() {
 fn random_bytes_do_not_panic() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..5000 {
-        let mut byte = || [0, 0, 0, 2, 3, 4, 7, 24, 40, rng.u8(..)][rng.usize(..10)];
+        let mut byte = || [0, 0, 0, 2, 3, 4, 7, 16, 24, 48, rng.u8(..)][rng.usize(..11)];
         fuzz(&std::iter::repeat_with(&mut byte).take(96).collect::<Vec<_>>());
     }
 }

@@ -4,6 +4,7 @@
 //! stand in for events: a writer closing the lock file, a poll of each table's shape, and a full
 //! read, paced by its cost, for edits of equal size by writers that skip the lock.
 
+mod blame;
 mod codec;
 mod entry;
 mod lens;

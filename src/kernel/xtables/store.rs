@@ -10,7 +10,7 @@ use super::lock::Lock;
 use super::repair::Repair;
 use super::split::{self, NftProbe};
 use super::table::Watched;
-use super::{LegacyLens, scopes};
+use super::{LegacyLens, blame, scopes};
 use crate::config::Settings;
 use crate::kernel::polled;
 use crate::kernel::polled::suspects::{self, Tool};
@@ -29,6 +29,7 @@ const SPLIT_CHECK: Duration = Duration::from_secs(5);
 pub struct Legacy {
     lock: Lock,
     lineage: Lineage,
+    owners: Vec<Owner>,
     tables: Vec<Watched>,
     queue: VecDeque<Update>,
     fast_poll: Duration,
@@ -50,6 +51,7 @@ impl Legacy {
         Self {
             lock: Lock::new(lock),
             lineage,
+            owners: Vec::new(),
             tables: Vec::new(),
             queue: VecDeque::new(),
             fast_poll: defaults.fast_poll_interval,
@@ -178,12 +180,16 @@ impl Legacy {
             table.heard.0 = runs.iter().map(|run| run.tool.pid).collect();
         }
         if !changes.is_empty() {
-            let writer =
-                if span == Span::One { suspects::verdict(runs) } else { Writer::Unknown(None) };
+            runs.retain(|_| span == Span::One);
             let source = if woken.is_some() || owed { Source::Event } else { Source::Poll };
             let unseen_since = if reshaped || owed { same_shape_at } else { last_read };
             let since = woken.unwrap_or(unseen_since);
-            self.queue.push_back(Update { changes, writer, span, source, since });
+            for (writer, changes) in blame::share_out(changes, live, &runs, &self.owners) {
+                // An owner and a stranger both ran, so damage may hide what the owner wrote.
+                let span =
+                    if matches!(writer, Writer::Unknown(Some(_))) { Span::Many } else { span };
+                self.queue.push_back(Update { changes, writer, span, source, since });
+            }
         }
         Ok(())
     }
@@ -229,7 +235,8 @@ impl Store for Legacy {
         &LegacyLens
     }
 
-    fn configure(&mut self, settings: &Settings, _owners: &[Owner]) {
+    fn configure(&mut self, settings: &Settings, owners: &[Owner]) {
+        self.owners = suspects::claimants(owners, Backend::IptablesLegacy);
         (self.fast_poll, self.slow_poll) = (settings.fast_poll_interval, settings.poll_interval);
     }
 
