@@ -10,14 +10,17 @@ use crate::config::Settings;
 use crate::daemon::link::{RepairResult, Report, Reporter};
 use crate::guard::{Guard, Policy};
 use crate::kernel::store::{Look, Store};
-use crate::model::key::Backend;
+use crate::model::key::{Backend, Key};
+use crate::model::object::{Ruleset, Version, items_of};
 use crate::model::owner::Claim;
 use crate::model::status::WatcherStatus;
-use crate::model::update::{Plan, Refusal, Source, Span, Writer};
+use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
 
 /// After this much work for one store, the others and the operator get a turn.
 const MOST_UPDATES: usize = 1000;
 const MOST_PLANS: usize = 16;
+/// The longest wait for the second half of a reset.
+const RESET_GAP: Duration = Duration::from_secs(2);
 
 pub struct Post {
     pub store: Box<dyn Store>,
@@ -33,6 +36,8 @@ pub struct Post {
     /// The time up to which the saved state was right, until the first read.
     resumed: Option<Instant>,
     has_read: bool,
+    /// Repairs wait until then, or until the next change.
+    yields_until: Option<Instant>,
     /// Where the store can hold the CNI plugins' rules.
     pods: Option<Pods>,
 }
@@ -62,6 +67,7 @@ impl Post {
             next_reread: now,
             resumed: None,
             has_read: false,
+            yields_until: None,
         }
     }
 
@@ -101,7 +107,8 @@ impl Post {
         if self.is_behind {
             now
         } else {
-            self.guard.next_due(now).map_or(self.next_poll, |due| due.min(self.next_poll))
+            let waits = [self.guard.next_due(now), self.yields_until.filter(|until| now < *until)];
+            waits.into_iter().flatten().fold(self.next_poll, Instant::min)
         }
     }
 
@@ -142,6 +149,10 @@ impl Post {
             };
             if needs_census {
                 self.guard.set_presence(around.census.take(around.policy), Instant::now());
+            }
+            if !update.changes.is_empty() {
+                self.yields_until =
+                    is_half_a_reset(&update, self.guard.live()).then(|| asked + RESET_GAP);
             }
             self.guard.observe(update, Instant::now());
             (look, updates) = (Look::Events, updates + 1);
@@ -195,7 +206,8 @@ impl Post {
     /// Repairs until nothing more can be. Returns whether it tried anything.
     pub fn repair(&mut self, around: &mut Surroundings<'_>) -> bool {
         for round in 0..MOST_PLANS {
-            if !self.is_ready() || self.is_behind {
+            let yields = self.yields_until.is_some_and(|until| Instant::now() < until);
+            if !self.is_ready() || self.is_behind || yields {
                 return round > 0;
             }
             let plan = self.guard.plan(Instant::now());
@@ -225,6 +237,16 @@ impl Post {
         self.is_behind = true;
         true
     }
+}
+
+/// ufw runs `iptables -F` and then `-X`, which a jump put back in between would make fail, and
+/// `ufw enable` with it.
+fn is_half_a_reset(update: &Update, live: &Ruleset) -> bool {
+    let empties_a_chain = |(key, new): &(Key, Version)| {
+        new.as_ref().is_some_and(|chain| !chain.entry && chain.items.is_empty())
+            && !items_of(live.get(key)).is_empty()
+    };
+    update.writer.name() == "ufw-init" && update.changes.iter().any(empties_a_chain)
 }
 
 fn count(plan: &Plan, answer: &Result<(), Refusal>, reporter: &Reporter) {
