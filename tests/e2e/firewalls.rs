@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use crate::cni::Pod;
 use crate::support::traffic::Responder;
 use crate::support::{
-    Cluster, Daemon, Mode, NODE_PORT, Netns, Process, Rules, V4, eventually, wait_for, wait_until,
+    Cluster, Daemon, Mode, NODE_PORT, Netns, Process, Rules, Signal, V4, eventually, wait_for,
+    wait_until,
 };
 
 const PRIVATE_FILES: &str = r#"
@@ -87,7 +88,7 @@ impl Site {
 }
 
 fn firewalld(backend: &str) {
-    let site = Site::new(Mode::IptablesNft);
+    let mut site = Site::new(Mode::IptablesNft);
     site.sh(&format!(
         "sed -i 's/^FirewallBackend=.*/FirewallBackend={backend}/; s/^IPv6_rpfilter=.*/IPv6_rpfilter=no/' \
            /etc/firewalld/firewalld.conf
@@ -105,6 +106,16 @@ fn firewalld(backend: &str) {
     });
     site.sh(&format!("firewall-cmd --permanent --add-port {OPEN}/tcp"));
     site.survives("firewall-cmd --reload", backend == "iptables");
+
+    // Again beside the standby, with the repair held back.
+    site.daemon.stop(Signal::TERM);
+    site.daemon = Daemon::on(&site.cluster).args(&["--standby"]).start();
+    wait_until("the standby", || site.daemon.status()["standby"]["frontends"] != 0);
+    site.daemon.signal(Signal::STOP);
+    site.sh("firewall-cmd --reload");
+    wait_for("the Service", || site.cluster.client.get(V4.node_port(NODE_PORT)));
+    site.daemon.signal(Signal::CONT);
+    site.survives("firewall-cmd --state", false);
 }
 
 #[test]
