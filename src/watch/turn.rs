@@ -124,7 +124,10 @@ impl Watch {
         let mut moved: Vec<_> = self.posts.iter_mut().map(|post| post.guard.take_moved()).collect();
         let guard = &self.posts[NF_TABLES].guard;
         if self.settings.standby && guard.guards_services(now) {
-            self.standby.follow(guard.expected(), guard.live(), &moved.swap_remove(NF_TABLES));
+            let moved = moved.swap_remove(NF_TABLES);
+            for failure in self.standby.follow(guard.expected(), guard.live(), &moved) {
+                self.inside.reporter.send(Report::Warning(failure));
+            }
         } else {
             self.standby.lift();
         }

@@ -2,6 +2,7 @@ use super::*;
 use crate::kernel::polled::rig::Rig;
 use crate::kernel::store::Look;
 use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::owner::Claim;
 
 const SETS: &str = "ipset create foreign hash:ip; ipset add foreign 192.0.2.1
     ipset create KUBE-A hash:ip,port counters comment; ipset add KUBE-A 10.96.0.1,udp:53 comment dns
