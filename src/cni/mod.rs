@@ -32,7 +32,12 @@ pub fn owner() -> Owner {
         writers: ["bridge", "ptp", "portmap"].map(String::from).into(),
         allies: Vec::new(),
         claims: chains.into_iter().chain(tables).collect(),
-        habits: Habits { style: Style::Edits, direct: true, ..Habits::default() },
+        habits: Habits {
+            style: Style::Edits,
+            direct: true,
+            fixed: ["CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"].map(Claim::chains).into(),
+            ..Habits::default()
+        },
     }
 }
 

@@ -30,7 +30,7 @@ struct Context<'a> {
     owner: OwnerId,
     own: &'a [&'a Change],
     changed: HashSet<&'a Key>,
-    /// It hit other people's objects too, as a flush does and an owner does not.
+    /// It took other people's objects or fixed ones too, as a flush does and an owner does not.
     is_indiscriminate: bool,
 }
 
@@ -115,7 +115,10 @@ impl Guard {
         let flushes_all = own.len() > 1
             && own.iter().all(|change| change.is_loss() && change.new.is_some())
             && own.iter().any(|change| change.owner.is_none());
-        flushes_all || all.iter().filter(|change| change.key.kind != Kind::Set).any(hits_others)
+        let fixed = &self.policy.owners[owner].habits.fixed;
+        flushes_all
+            || own.iter().any(|change| change.is_loss() && covered(fixed, &change.key))
+            || all.iter().filter(|change| change.key.kind != Kind::Set).any(hits_others)
     }
 
     /// The tables that the owner cannot have synced, because a chain that it refills on every

@@ -11,6 +11,7 @@ use super::Guard;
 use super::book::OwnerId;
 use super::change::{Change, missing_from};
 use super::jumps;
+use crate::model::HashSet;
 use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Item, Object, Version, items_of};
@@ -46,6 +47,7 @@ impl Guard {
             released
                 .extend(self.cases.doubted().filter(|key| synced.contains(&key.scope)).cloned());
             self.keep_what_is_used(owner, changes);
+            self.unhook_what_is_deleted(changes);
             self.drop_orphans(owner, released);
         }
     }
@@ -103,6 +105,26 @@ impl Guard {
                 {
                     self.book.adopt(&key, None);
                 }
+            }
+        }
+    }
+
+    /// An owner deletes only what it has unhooked, though damage may have done that for it.
+    fn unhook_what_is_deleted(&mut self, changes: &[&Change]) {
+        let deleted = changes.iter().filter(|change| change.new.is_none());
+        let deleted: HashSet<_> =
+            deleted.filter(|change| change.owner.is_some()).map(|change| &change.key).collect();
+        if deleted.is_empty() {
+            return;
+        }
+        for key in self.cases.keys() {
+            let Some(object) = self.book.expected().get(&key) else { continue };
+            let stands = |item: &&Item| {
+                !self.book.lens.refs(&key, item).iter().any(|target| deleted.contains(target))
+            };
+            let kept: Vec<_> = object.items.iter().filter(stands).cloned().collect();
+            if kept.len() < object.items.len() {
+                self.book.expect(&key, Some(Arc::new(object.with_items(kept))));
             }
         }
     }
@@ -255,8 +277,7 @@ fn edit(expected: &[Item], change: &Change, added: &[&Item], removed: &[&Item]) 
             .collect();
         return jumps::weave(&items, &new, change.new_items(), |_| true, |_| false);
     }
-    let replaced: crate::model::HashSet<_> =
-        added.iter().chain(removed).map(|item| item.id).collect();
+    let replaced: HashSet<_> = added.iter().chain(removed).map(|item| item.id).collect();
     items.retain(|item| !replaced.contains(&item.id));
     items.extend(added.iter().map(|&item| item.clone()));
     items.sort_by_key(|item| item.id);

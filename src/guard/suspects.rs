@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use super::book::OwnerId;
 use super::change::Change;
 use super::witness::{Exhibit, Reversal};
-use super::{Action, Guard};
+use super::{Action, Brake, Guard};
 use crate::model::incident::Outcome;
+use crate::model::key::{Family, Key};
 use crate::model::object::{Version, items_of};
 use crate::model::service::Wants;
 use crate::model::update::{Update, Writer};
@@ -55,7 +56,11 @@ impl Guard {
         for key in self.cases.keys() {
             crate::model::object::put(&mut rules, &key, self.book.expected().get(&key).cloned());
         }
-        Exhibit { lens: self.book.lens, rules, suspects: self.suspects.clone() }
+        let is_proxys = |key: &Key| {
+            self.book.owner_of(key).is_some_and(|id| self.policy.owners[id].habits.routes_services)
+        };
+        let has_ipv6 = rules.keys().any(|key| key.scope.family == Family::Ipv6 && is_proxys(key));
+        Exhibit { lens: self.book.lens, rules, has_ipv6, suspects: self.suspects.clone() }
     }
 
     /// Lets go of the suspects that an examination at `taken` found nothing against.
@@ -86,10 +91,14 @@ impl Guard {
         for owner in self.cases.owners() {
             let is_current =
                 self.standings[owner].last_write.is_none_or(|written| wants.as_of >= written);
-            if !self.policy.owners[owner].habits.routes_services
-                || !is_current
-                || self.hold_on(owner, now).is_some()
-            {
+            if !self.policy.owners[owner].habits.routes_services {
+                continue;
+            }
+            // So that the view is fit to be used at the moment when the pause ends.
+            if !is_current && self.brake == Some(Brake::Paused) {
+                self.actions.push(Action::Confirm);
+            }
+            if !is_current || self.hold_on(owner, now).is_some() {
                 continue;
             }
             let Some(had_doubt) = self.cases.vet(owner, wants.as_of, now.checked_sub(AGED)) else {

@@ -19,6 +19,8 @@ const STEADY: Duration = Duration::from_secs(3);
 pub struct Exhibit {
     pub lens: &'static dyn Lens,
     pub rules: Ruleset,
+    /// kube-proxy has IPv6 objects here, if only empty ones.
+    pub has_ipv6: bool,
     pub suspects: HashMap<Key, (Version, Instant)>,
 }
 
@@ -57,17 +59,17 @@ fn disagreement(route: Option<&Route>, wanted: Option<&Wanted>) -> Option<Disagr
     Some(Disagreement { service, detail, changed_at: wanted.map(|wanted| wanted.changed_at) })
 }
 
-fn compare(routes: &[&Routes], wants: &Wants) -> BTreeMap<Frontend, Disagreement> {
+fn compare(routes: &[&Routes], wants: &Wants, has_ipv6: bool) -> BTreeMap<Frontend, Disagreement> {
     let mut merged: BTreeMap<&Frontend, &Route> = BTreeMap::new();
     for (frontend, route) in routes.iter().copied().flatten() {
         if !route.endpoints.is_empty() || !merged.contains_key(frontend) {
             merged.insert(frontend, route);
         }
     }
-    // kube-proxy leaves out a family that the node lacks. It never leaves out both.
-    let families: BTreeSet<Family> = merged.keys().map(|frontend| frontend.family).collect();
-    let is_served =
-        |frontend: &&Frontend| families.is_empty() || families.contains(&frontend.family);
+    // kube-proxy leaves IPv6 out on a node that lacks it, but not if that leaves nothing.
+    let skips_ipv6 =
+        !has_ipv6 && wants.frontends.keys().any(|frontend| frontend.family == Family::Ipv4);
+    let is_served = |frontend: &&Frontend| frontend.family == Family::Ipv4 || !skips_ipv6;
     let frontends: BTreeSet<_> =
         wants.frontends.keys().filter(is_served).chain(merged.keys().copied()).collect();
     let judge = |frontend: &Frontend| {
@@ -94,7 +96,8 @@ pub fn examine(
     };
     let routes: Vec<_> =
         exhibits.iter().map(|exhibit| routes_of(exhibit, &exhibit.rules)).collect();
-    let disagreements = compare(&routes.iter().collect::<Vec<_>>(), wants);
+    let has_ipv6 = exhibits.iter().any(|exhibit| exhibit.has_ipv6);
+    let disagreements = compare(&routes.iter().collect::<Vec<_>>(), wants, has_ipv6);
 
     let reversal = |(index, exhibit): (usize, &Exhibit)| -> Option<Reversal> {
         if disagreements.is_empty() || exhibit.suspects.is_empty() {
@@ -107,7 +110,7 @@ pub fn examine(
             let earlier = routes_of(exhibit, &rules);
             let mut all: Vec<_> = routes.iter().collect();
             all[index] = &earlier;
-            (compare(&all, wants), earlier)
+            (compare(&all, wants, has_ipv6), earlier)
         };
         let (before, earlier) = try_without(&exhibit.suspects.keys().collect());
         let is_steady =

@@ -74,9 +74,8 @@ fn the_api_keeps_stale_endpoints_out_and_is_never_waited_for(mode: Mode) {
     cluster.sh(mode.flush());
     eventually("the API's view to arrive", || {
         let check = cluster.nfmend(&["check"]).stdout;
-        if check.contains("default/web") { Ok(()) } else { Err(check) }
+        if check.contains("which is not one of its endpoints") { Ok(()) } else { Err(check) }
     });
-    std::thread::sleep(patience(1.0));
     let resumed = std::time::Instant::now();
     resume(&cluster);
     probe.wait_healthy();

@@ -131,6 +131,11 @@ fn firewalld_reload_on_nftables() {
 /// With `MANAGE_BUILTINS`, ufw empties the built-in chains and deletes everyone else's.
 fn ufw(mode: Mode, manages_builtins: bool) {
     let (site, answer) = (Site::new(mode), if manages_builtins { "yes" } else { "no" });
+    if mode == Mode::IptablesLegacy {
+        // ufw does not look in PATH.
+        site.sh("cd /usr/sbin; for tool in iptables ip6tables; do for job in '' -restore -save; do
+                   ln -sf xtables-legacy-multi $tool$job; done; done");
+    }
     site.sh(&format!(
         "cp /usr/share/ufw/iptables/*.rules /usr/share/ufw/ufw.conf /etc/ufw
          sed -i '/^IPT_SYSCTL=/d; s/^MANAGE_BUILTINS=.*/MANAGE_BUILTINS={answer}/' /etc/default/ufw
