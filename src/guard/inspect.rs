@@ -97,6 +97,10 @@ impl Guard {
         self.book.owner_of(key).map_or_else(jumps_there, |holder| holder == owner)
     }
 
+    pub fn has_drift(&self) -> bool {
+        !self.cases.drifted.is_empty()
+    }
+
     pub fn drifted(&self) -> Vec<Key> {
         let mut keys = self.cases.keys();
         keys.sort();

@@ -4,6 +4,7 @@
 
 mod aftercare;
 mod commands;
+mod courtesy;
 mod inquiry;
 mod post;
 mod resync;

@@ -4,23 +4,21 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::Census;
+use super::courtesy::Courtesy;
 use super::state_file::SavedStore;
 use crate::cni::{self, Pods};
 use crate::config::Settings;
 use crate::daemon::link::{RepairResult, Report, Reporter};
 use crate::guard::{Guard, Policy};
 use crate::kernel::store::{Look, Store};
-use crate::model::key::{Backend, Key};
-use crate::model::object::{Ruleset, Version, items_of};
+use crate::model::key::Backend;
 use crate::model::owner::Claim;
 use crate::model::status::WatcherStatus;
-use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
+use crate::model::update::{Plan, Refusal, Source, Span, Writer};
 
 /// After this much work for one store, the others and the operator get a turn.
 const MOST_UPDATES: usize = 1000;
 const MOST_PLANS: usize = 16;
-/// The longest wait for the second half of a reset.
-const RESET_GAP: Duration = Duration::from_secs(2);
 
 pub struct Post {
     pub store: Box<dyn Store>,
@@ -36,8 +34,7 @@ pub struct Post {
     /// The time up to which the saved state was right, until the first read.
     resumed: Option<Instant>,
     has_read: bool,
-    /// Repairs wait until then, or until the next change.
-    yields_until: Option<Instant>,
+    courtesy: Option<Courtesy>,
     /// Where the store can hold the CNI plugins' rules.
     pods: Option<Pods>,
 }
@@ -67,7 +64,7 @@ impl Post {
             next_reread: now,
             resumed: None,
             has_read: false,
-            yields_until: None,
+            courtesy: None,
         }
     }
 
@@ -107,7 +104,10 @@ impl Post {
         if self.is_behind {
             now
         } else {
-            let waits = [self.guard.next_due(now), self.yields_until.filter(|until| now < *until)];
+            let waits = [
+                self.guard.next_due(now),
+                self.courtesy.as_ref().map(|courtesy| courtesy.next_due(now)),
+            ];
             waits.into_iter().flatten().fold(self.next_poll, Instant::min)
         }
     }
@@ -151,8 +151,7 @@ impl Post {
                 self.guard.set_presence(around.census.take(around.policy), Instant::now());
             }
             if !update.changes.is_empty() {
-                self.yields_until =
-                    is_half_a_reset(&update, self.guard.live()).then(|| asked + RESET_GAP);
+                self.courtesy = Courtesy::owed(&update, self.guard.live(), Instant::now());
             }
             self.guard.observe(update, Instant::now());
             (look, updates) = (Look::Events, updates + 1);
@@ -206,8 +205,9 @@ impl Post {
     /// Repairs until nothing more can be. Returns whether it tried anything.
     pub fn repair(&mut self, around: &mut Surroundings<'_>) -> bool {
         for round in 0..MOST_PLANS {
-            let yields = self.yields_until.is_some_and(|until| Instant::now() < until);
-            if !self.is_ready() || self.is_behind || yields {
+            self.courtesy
+                .take_if(|courtesy| !self.guard.has_drift() || courtesy.is_over(Instant::now()));
+            if !self.is_ready() || self.is_behind || self.courtesy.is_some() {
                 return round > 0;
             }
             let plan = self.guard.plan(Instant::now());
@@ -237,16 +237,6 @@ impl Post {
         self.is_behind = true;
         true
     }
-}
-
-/// ufw runs `iptables -F` and then `-X`, which a jump put back in between would make fail, and
-/// `ufw enable` with it.
-fn is_half_a_reset(update: &Update, live: &Ruleset) -> bool {
-    let empties_a_chain = |(key, new): &(Key, Version)| {
-        new.as_ref().is_some_and(|chain| !chain.entry && chain.items.is_empty())
-            && !items_of(live.get(key)).is_empty()
-    };
-    update.writer.name() == "ufw-init" && update.changes.iter().any(empties_a_chain)
 }
 
 fn count(plan: &Plan, answer: &Result<(), Refusal>, reporter: &Reporter) {

@@ -128,6 +128,23 @@ fn firewalld_reload_on_nftables() {
     firewalld("nftables");
 }
 
+/// What firewalld feeds to `iptables-restore` at a reload. A repair between its tables made one
+/// such run in four fail.
+#[test]
+fn a_repair_never_fails_a_restore_that_wipes_table_by_table() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let (daemon, rules) = (Daemon::start(&cluster), cluster.kube_rules());
+    let wipe =
+        ["raw", "mangle", "nat", "filter"].map(|table| format!("*{table}\n-F\n-X\nCOMMIT\n"));
+    for _ in 0..25 {
+        for tool in ["iptables-restore", "ip6tables-restore"] {
+            cluster.feed(&[tool, "--noflush"], &wipe.concat());
+        }
+        daemon.wait_in_sync();
+    }
+    cluster.wait_for_kube_rules(&rules, "the last repair");
+}
+
 /// With `MANAGE_BUILTINS`, ufw empties the built-in chains and deletes everyone else's.
 fn ufw(mode: Mode, manages_builtins: bool) {
     let (site, answer) = (Site::new(mode), if manages_builtins { "yes" } else { "no" });

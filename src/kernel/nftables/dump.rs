@@ -10,9 +10,9 @@ use super::wire::{self, element, msg, rule};
 use crate::kernel::netlink::attr::Put;
 use crate::kernel::netlink::message::{DUMP, Message};
 use crate::kernel::netlink::socket::Socket;
-use crate::model::HashMap;
 use crate::model::key::{Key, Scope};
 use crate::model::object::Ruleset;
+use crate::model::{HashMap, HashSet};
 
 type Wanted<'a> = &'a dyn Fn(&Scope) -> bool;
 
@@ -46,6 +46,8 @@ pub fn once(
     let generation = session.generation()?;
     session.settle()?;
     let draft = everything(live, wanted);
+    // A transaction that is still open shifts the kernel's place in a dump, with no warning.
+    session.settle()?;
     if session.generation()? != generation {
         return Err(io::ErrorKind::Interrupted.into());
     }
@@ -90,7 +92,13 @@ fn everything(live: &Ruleset, wanted: Wanted<'_>) -> io::Result<Draft> {
         })?;
     }
     for table in draft.tables() {
-        dump(socket, msg::GET_RULE, Some(&table), None, |reply| draft.take(&reply, live, wanted))?;
+        // A transaction that is open meanwhile, and then fails, can have rules listed twice.
+        let mut handles = HashSet::default();
+        dump(socket, msg::GET_RULE, Some(&table), None, |reply| {
+            if handles.insert(reply.attrs(wire::HEADER).be64(rule::HANDLE)) {
+                draft.take(&reply, live, wanted);
+            }
+        })?;
     }
     Ok(draft)
 }

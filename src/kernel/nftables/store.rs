@@ -238,7 +238,12 @@ impl NftStore {
                 self.lose_track();
             }
         } else if thorough {
-            return match dump::once(&mut self.session, live, &self.interest) {
+            let mut read = dump::once(&mut self.session, live, &self.interest);
+            // Events are seldom wrong, and a dump beside a failing transaction can be.
+            if read.as_ref().is_ok_and(|(at, fresh)| *at == generation && fresh != live) {
+                read = dump::once(&mut self.session, live, &self.interest);
+            }
+            return match read {
                 Ok((read_at, fresh)) if read_at == generation => {
                     Ok(Some(self.replace(live, generation, &fresh)))
                 }
