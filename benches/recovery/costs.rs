@@ -1,5 +1,6 @@
 //! What guarding costs a healthy node.
 
+use std::fs;
 use std::net::TcpStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -24,13 +25,15 @@ pub fn measure(
     sleep(options.idle);
     let idle_cpu_percent = 100.0 * (process.cpu_time() - used).div_duration_f64(start.elapsed());
 
-    let (used, mut syncs) = (process.cpu_time(), Vec::new());
+    let (used, mut syncs, mut follows) = (process.cpu_time(), Vec::new(), Vec::new());
     for change in 0..usize::from(options.changes) {
         let before = cluster.proxy_metrics().sum(SYNC_SECONDS, &[]);
+        let followed = guard_thread_ms(process);
         // One endpoint of one Service moves to an address that it has not had before.
         let moved = 60_001 + (contender as usize * 1000 + change) % 5000;
         cluster.api.scale(&Service::filler(0, 0).remote((1..size.endpoints).chain([moved])));
         cluster.settle();
+        follows.extend(guard_thread_ms(process).zip(followed).map(|(now, then)| now - then));
         syncs.push((cluster.proxy_metrics().sum(SYNC_SECONDS, &[]) - before) * 1e3);
     }
     wait_until_quiet(process);
@@ -42,9 +45,18 @@ pub fn measure(
         rss_after_mb: None,
         idle_cpu_percent,
         cpu_ms_per_change: churn / f64::from(options.changes),
+        guard_ms_per_change: (!follows.is_empty()).then(|| median(&follows)),
         proxy_sync_ms: median(&syncs),
         connect_us: connect_time(cluster),
     }
+}
+
+/// The processor time of the thread that follows commits and repairs, if there is one.
+fn guard_thread_ms(process: &Process) -> Option<f64> {
+    let mut threads = fs::read_dir(format!("/proc/{}/task", process.pid())).ok()?.flatten();
+    let read = |thread: &fs::DirEntry, file| fs::read_to_string(thread.path().join(file)).ok();
+    let guard = threads.find(|thread| read(thread, "comm").as_deref() == Some("guard\n"))?;
+    Some(read(&guard, "schedstat")?.split(' ').next()?.parse::<f64>().ok()? / 1e6)
 }
 
 pub fn megabytes(process: &Process) -> f64 {

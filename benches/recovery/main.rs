@@ -85,15 +85,18 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         costs: Vec::new(),
     };
 
-    for &contender in &options.contenders {
-        if contender == Contender::Standby && mode == Mode::IptablesLegacy {
-            continue;
-        }
+    let fits = |one: &Contender| *one != Contender::Standby || mode != Mode::IptablesLegacy;
+    let contenders = || options.contenders.iter().copied().filter(fits);
+    // Costs come first, because kube-proxy's pace differs on rules that someone else has loaded.
+    for contender in contenders().filter(|one| !matches!(one, Contender::Script | Contender::Floor))
+    {
+        progress(&format!("costs of {}", contender.label()));
+        let daemon = start_daemon(cluster, contender);
+        run.costs.push(costs::measure(cluster, contender, daemon.as_ref(), size, options));
+    }
+    for contender in contenders() {
         progress(contender.label());
         let daemon = start_daemon(cluster, contender);
-        let has_costs = !matches!(contender, Contender::Script | Contender::Floor);
-        let mut cost =
-            has_costs.then(|| costs::measure(cluster, contender, daemon.as_ref(), size, options));
         for &damage in options.damages.iter().filter(|damage| damage.applies(mode, contender)) {
             let rival = Rival::prepare(cluster, contender, damage);
             let outage =
@@ -101,10 +104,9 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
             progress(&format!("  {}: {}", damage.label(), outage.summary()));
             run.outages.push(outage);
         }
-        if let (Some(cost), Some(daemon)) = (&mut cost, &daemon) {
-            cost.rss_after_mb = Some(costs::megabytes(daemon));
+        if let Some(cost) = run.costs.iter_mut().find(|cost| cost.contender == contender) {
+            cost.rss_after_mb = daemon.as_ref().map(|daemon| costs::megabytes(daemon));
         }
-        run.costs.extend(cost);
     }
 
     drop(cluster.proxy.take());

@@ -56,6 +56,7 @@ pub struct Cost {
     pub rss_after_mb: Option<f64>,
     pub idle_cpu_percent: f64,
     pub cpu_ms_per_change: f64,
+    pub guard_ms_per_change: Option<f64>,
     pub proxy_sync_ms: f64,
     pub connect_us: f64,
 }

@@ -70,7 +70,7 @@ pub fn render(results: &Results) -> String {
         text += &table(
             &format!("Costs, {mode}"),
             "size | process | RSS MB | RSS after repairs | idle CPU % | CPU ms per change \
-             | kube-proxy's sync ms | handshake µs",
+             | of that, following | kube-proxy's sync ms | handshake µs",
             runs().flat_map(|run| run.costs.iter().map(|cost| cost_row(run, cost))),
         );
     }
@@ -109,6 +109,7 @@ fn cost_row(run: &Run, cost: &Cost) -> Vec<String> {
         cost.rss_after_mb.unwrap_or(f64::NAN),
         cost.idle_cpu_percent,
         cost.cpu_ms_per_change,
+        cost.guard_ms_per_change.unwrap_or(f64::NAN),
         cost.proxy_sync_ms,
         cost.connect_us,
     ];
