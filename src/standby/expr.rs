@@ -247,25 +247,22 @@ impl Builder {
         drawn.set_meta(meta::PRIORITY)
     }
 
-    fn look_up(mut self, set: &str, key: &[Part], into: Option<u32>) -> Self {
+    fn look_up(mut self, set: &str, key: &[Part], into: u32) -> Self {
         let mut register = FIRST_REGISTER;
         for part in key {
             let (_, length) = part.datatype(self.family);
             self = self.load(*part, register);
             register += length.div_ceil(4);
         }
-        self.add("lookup", &[(2, FIRST_REGISTER)], |out| {
-            out.put_text(1, set.as_bytes());
-            into.into_iter().for_each(|register| out.put_be32(3, register));
-        })
+        self.add("lookup", &[(2, FIRST_REGISTER), (3, into)], |out| out.put_text(1, set.as_bytes()))
     }
 
-    pub fn member(self, set: &str, key: &[Part]) -> Self {
-        self.look_up(set, key, None)
+    pub fn slot_from(self, map: &str, key: &[Part]) -> Self {
+        self.look_up(map, key, FIRST_REGISTER).set_meta(meta::PRIORITY)
     }
 
     pub fn verdict_from(self, map: &str, key: &[Part]) -> Self {
-        self.look_up(map, key, Some(VERDICT_REGISTER))
+        self.look_up(map, key, VERDICT_REGISTER)
     }
 
     pub fn dnat_from(self, map: &str, key: &[Part]) -> Self {
@@ -275,6 +272,6 @@ impl Builder {
         };
         let numbers =
             [(1, 1), (2, family as u32), (3, FIRST_REGISTER), (5, FIRST_REGISTER + words)];
-        self.look_up(map, key, Some(FIRST_REGISTER)).plain("nat", &numbers)
+        self.look_up(map, key, FIRST_REGISTER).plain("nat", &numbers)
     }
 }

@@ -25,7 +25,8 @@ pub enum Role {
     Shapes(usize),
     /// From a frontend and a slot to an endpoint.
     Endpoints,
-    /// Holds a client, a frontend and a slot if that slot is the client itself.
+    /// Holds a client, a frontend and a slot if that slot is the client itself. It maps them to that
+    /// slot only to be a map: kube-proxy has `nft` print every set of the family at each sync.
     Hairpins,
 }
 
@@ -77,7 +78,7 @@ impl SetId {
         attrs.put_be32(set::KEY_TYPE, key_type);
         attrs.put_be32(set::KEY_LENGTH, key_length);
         let (data_type, data_length) = match self.role {
-            Role::Hairpins => return object(attrs),
+            Role::Hairpins => Part::Slot.datatype(family),
             Role::Shapes(_) => (set::VERDICTS, 0),
             Role::Endpoints => {
                 concatenation(&[Part::Address(Side::Destination), Part::Port(Side::Destination)])
@@ -156,9 +157,8 @@ pub fn shape_rules(family: Family, shape: &Shape) -> Vec<Item> {
                 let drawn = when().draw(first, count, sticky);
                 rules.push(if mark == 0 { drawn } else { drawn.mark(!mark, mark) });
                 if hairpin != 0 {
-                    rules.push(
-                        when().member(&hairpins.name(), &hairpins.key()).mark(!hairpin, hairpin),
-                    );
+                    let found = when().slot_from(&hairpins.name(), &hairpins.key());
+                    rules.push(found.mark(!hairpin, hairpin));
                 }
                 rules.push(when().dnat_from(&endpoints.name(), &endpoints.key()));
             }
@@ -199,8 +199,6 @@ pub fn endpoint_element(frontend: &Frontend, slot: u32, endpoint: &SocketAddr) -
 }
 
 pub fn hairpin_element(frontend: &Frontend, slot: u32, endpoint: &SocketAddr) -> Item {
-    member(
-        &[&octets(endpoint.ip())[..], &frontend_key(frontend), &slot.to_ne_bytes()].concat(),
-        |_| {},
-    )
+    let key = [&octets(endpoint.ip())[..], &frontend_key(frontend), &slot.to_ne_bytes()].concat();
+    member(&key, |out| put_value(out, element::DATA, &slot.to_ne_bytes()))
 }
