@@ -25,11 +25,19 @@ pub struct Lock {
     file: Option<File>,
 }
 
-pub struct Held<'a>(Option<&'a File>);
+pub struct Held<'a>(&'a Lock);
+
+impl Held<'_> {
+    /// Whether it is certain that nobody has let go of the lock since `was_released`.
+    pub fn follows_no_writer(&self) -> bool {
+        let events = self.0.events.as_ref().filter(|_| self.0.watch.is_some());
+        events.is_some_and(|events| rustix::io::ioctl_fionread(events) == Ok(0))
+    }
+}
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        if let Some(file) = self.0 {
+        if let Some(file) = &self.0.file {
             let _ = flock(file, FlockOperation::Unlock);
         }
     }
@@ -74,11 +82,11 @@ impl Lock {
         let path = self.path.clone();
         let failed = |error| format!("cannot take the xtables lock {}: {error}", path.display());
         self.reopen().map_err(failed)?;
-        let Some(file) = &self.file else { return Ok(Held(None)) };
+        let Some(file) = &self.file else { return Ok(Held(self)) };
         let deadline = Instant::now() + LONGEST_WAIT;
         loop {
             match flock(file, FlockOperation::NonBlockingLockExclusive) {
-                Ok(()) => return Ok(Held(Some(file))),
+                Ok(()) => return Ok(Held(self)),
                 Err(Errno::AGAIN) if Instant::now() < deadline => std::thread::sleep(RETRY),
                 Err(Errno::AGAIN) => {
                     let by = holder(file).unwrap_or_else(|| "another program".into());

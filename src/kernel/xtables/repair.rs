@@ -23,17 +23,15 @@ pub struct Repair<'a> {
 impl<'a> Repair<'a> {
     /// Checks that the table is still what the plan was made from.
     pub fn prepare(
-        table: &'a Watched,
+        table: &'a mut Watched,
         plan: &'a [Edit],
         live: &'a Ruleset,
     ) -> Result<Self, Refusal> {
-        let old = table.socket.read().map_err(|error| match error.kind() {
+        let old = table.unchanged().map_err(|error| match error.kind() {
             io::ErrorKind::Interrupted => Refusal::Raced,
             _ => Refusal::Whole(format!("cannot read legacy {}: {error}", table.scope.table_key())),
         })?;
-        if table.seen != Some((old.info, codec::digest(old.blob()))) {
-            return Err(Refusal::Raced);
-        }
+        let (old, table) = (old.ok_or(Refusal::Raced)?, &*table);
         let here = |edit: &&Edit| edit.key.kind == Kind::Chain && edit.key.scope == table.scope;
         Ok(Self { table, live, edits: plan.iter().filter(here).collect(), old })
     }

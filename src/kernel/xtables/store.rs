@@ -24,6 +24,8 @@ use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
 
 /// How soon after a writer to look again, when it has had time to exit.
 const FOLLOW_UP: Duration = Duration::from_millis(10);
+/// A repair trusts a read this recent, if nobody has had the lock since.
+const RECENT: Duration = Duration::from_millis(100);
 const SPLIT_CHECK: Duration = Duration::from_secs(5);
 
 pub struct Legacy {
@@ -128,6 +130,7 @@ impl Legacy {
         self.follow_up = false;
         for index in 0..self.tables.len() {
             let table = &mut self.tables[index];
+            table.latest = None;
             let reshaped = table.has_new_shape()?;
             let due = match look {
                 Look::Full => true,
@@ -267,7 +270,8 @@ impl Store for Legacy {
         }
         let taken = self.lock.take();
         self.blocked = taken.as_ref().err().cloned();
-        let _held = taken.map_err(Refusal::Whole)?;
+        let held = taken.map_err(Refusal::Whole)?;
+        let is_undisturbed = held.follows_no_writer();
 
         // One table that cannot be restored does not hold back the others.
         let mut outcome = Ok(());
@@ -276,6 +280,7 @@ impl Store for Legacy {
                 continue;
             }
             let since = Instant::now();
+            table.latest.take_if(|_| !is_undisturbed || since > table.same_shape_at + RECENT);
             let done = Repair::prepare(table, plan, live).and_then(|repair| {
                 let changes =
                     repair.edits().iter().map(|edit| (edit.key.clone(), edit.want.clone()));

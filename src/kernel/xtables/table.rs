@@ -12,13 +12,15 @@ use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Ruleset, Version};
 
 /// Reading a table that looks unchanged may take one part in this many of a core.
-const IDLE_SHARE: u32 = 1000;
+const IDLE_SHARE: u32 = 3000;
 
 pub struct Watched {
     pub scope: Scope,
     pub socket: TableSocket,
     /// The table's shape and the digest of its rules, as last reported.
     pub seen: Option<(Info, u64)>,
+    /// The read that found a change, until a writer may have come by. It spares the repair another.
+    pub latest: Option<Snapshot>,
     pub pace: Pace,
     /// A writer has come by since the last read.
     pub owed: bool,
@@ -35,6 +37,7 @@ impl Watched {
             socket: TableSocket::open(&scope)?,
             scope,
             seen: None,
+            latest: None,
             pace: Pace::new(IDLE_SHARE, absent_at),
             owed: false,
             same_shape_at: absent_at,
@@ -62,7 +65,18 @@ impl Watched {
             if seen == self.seen { Vec::new() } else { changes(&self.scope, &snapshot, live)? };
         self.pace.record(reading.at, cost);
         (self.seen, self.owed, self.same_shape_at) = (seen, false, reading.at);
+        self.latest = (!changes.is_empty()).then_some(snapshot);
         Ok(changes)
+    }
+
+    /// The table, if it is still as last reported.
+    pub fn unchanged(&mut self) -> io::Result<Option<Snapshot>> {
+        if let Some(latest) = self.latest.take() {
+            return Ok((!self.has_new_shape()?).then_some(latest));
+        }
+        let snapshot = self.socket.read()?;
+        let seen = Some((snapshot.info, codec::digest(snapshot.blob())));
+        Ok((seen == self.seen).then_some(snapshot))
     }
 }
 
