@@ -1,9 +1,11 @@
 //! The names of kernel objects.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 /// Declares a closed set of values, each with the label that metrics and JSON use.
 /// Saved state stores the position of a variant, so new ones go last.
@@ -80,19 +82,57 @@ labelled! {
     }
 }
 
-/// A name as the kernel holds it: any bytes.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Name(Arc<[u8]>);
+/// A name as the kernel holds it: any bytes. A repair looks each one up a dozen times, so it
+/// carries its hash.
+#[derive(Clone, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "Arc<[u8]>", into = "Arc<[u8]>")]
+pub struct Name {
+    bytes: Arc<[u8]>,
+    hash: u64,
+}
 
 impl Name {
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.bytes
+    }
+}
+
+impl From<Arc<[u8]>> for Name {
+    fn from(bytes: Arc<[u8]>) -> Self {
+        Self { hash: xxh3_64(&bytes), bytes }
+    }
+}
+
+impl From<Name> for Arc<[u8]> {
+    fn from(name: Name) -> Self {
+        name.bytes
     }
 }
 
 impl From<&[u8]> for Name {
     fn from(bytes: &[u8]) -> Self {
-        Self(bytes.into())
+        Arc::<[u8]>::from(bytes).into()
+    }
+}
+
+impl Default for Name {
+    fn default() -> Self {
+        "".into()
+    }
+}
+
+impl PartialEq for Name {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash == other.hash
+            && (Arc::ptr_eq(&self.bytes, &other.bytes) || self.bytes == other.bytes)
+    }
+}
+
+impl Eq for Name {}
+
+impl Hash for Name {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
     }
 }
 
@@ -110,7 +150,7 @@ impl PartialEq<str> for Name {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&printable(&self.0))
+        f.pad(&printable(&self.bytes))
     }
 }
 

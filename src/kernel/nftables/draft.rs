@@ -284,8 +284,10 @@ impl Draft {
             .for_each(|(slot, item)| *slot = item);
     }
 
-    pub fn finish(self) -> Vec<(Key, Version)> {
+    pub fn finish(self, live: &Ruleset) -> Vec<(Key, Version)> {
         let finish = |(key, mut pending): (Key, Pending)| {
+            // Shared names take no memory, and compare by their address.
+            let key = live.get_key_value(&key).map_or(key, |(known, _)| known.clone());
             pending.settle();
             let version = pending.object.map(|mut object| {
                 object.items.shrink_to_fit();

@@ -57,7 +57,7 @@ pub fn once(
             "the kernel's dump of nf_tables refers to objects that it lacks",
         ));
     }
-    let objects = draft.finish().into_iter().filter_map(|(key, version)| Some((key, version?)));
+    let objects = draft.finish(live).into_iter().filter_map(|(key, version)| Some((key, version?)));
     Ok((generation, objects.collect()))
 }
 

@@ -36,6 +36,6 @@ pub fn fuzz(data: &[u8]) {
         draft.take(&message, &live, &|_| true);
     }
     let edit = |(key, want)| Edit { key, live: None, want };
-    let plan: Vec<_> = draft.finish().into_iter().map(edit).collect();
+    let plan: Vec<_> = draft.finish(&live).into_iter().map(edit).collect();
     batch::Batch::new(&plan, &live, &|_, _| Vec::new(), 1);
 }

@@ -149,7 +149,7 @@ impl NftStore {
             return self.catch_up(commit, since, live);
         }
         dump::settle_order(&mut draft)?;
-        let mut changes = draft.finish();
+        let mut changes = draft.finish(live);
         changes.retain(|(key, version)| version.is_some() || live.contains_key(key));
         let writer = if changes.is_empty() { Writer::Unknown(None) } else { self.writer(commit) };
         (self.generation, self.lost, self.current_at) = (Some(commit.generation), false, since);

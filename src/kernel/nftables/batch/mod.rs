@@ -9,6 +9,7 @@ use widen::Work;
 use super::codec;
 use super::wire::{chain, set};
 use crate::kernel::netlink::attr::Attrs;
+use crate::model::HashMap;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, items_of};
@@ -42,16 +43,17 @@ impl Batch {
                 }
             }
         }
-        for kind in [Kind::Table, Kind::Chain, Kind::Stateful, Kind::Flowtable, Kind::Set] {
+        for kind in [Kind::Table, Kind::Stateful, Kind::Flowtable, Kind::Set] {
             work.iter().filter(|work| work.key.kind == kind).for_each(|work| out.declare(work));
         }
         let bound =
             |work: &Work| work.want.as_deref().is_some_and(|object| is_bound(&work.key, object));
-        for (work, diff) in all()
-            .rev()
-            .filter(|(work, _)| bound(work))
-            .chain(all().filter(|(work, _)| !bound(work)))
-        {
+        let may_go_early = !work.iter().any(bound);
+        let (early, late): (Vec<_>, Vec<_>) =
+            all().partition(|(work, diff)| may_go_early && adds_inline_set(work, diff));
+        declare_chains(&mut out, &work, &early, refs);
+        let inner = late.iter().rev().filter(|(work, _)| bound(work));
+        for (work, diff) in inner.chain(late.iter().filter(|(work, _)| !bound(work))) {
             add_items(&mut out, work, diff);
         }
         Self(out.end())
@@ -71,6 +73,35 @@ impl Batch {
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
+}
+
+fn adds_inline_set(work: &Work, diff: &[Step<'_>]) -> bool {
+    let has_one = |item: &Item| Attrs(&item.body).get(codec::INLINE_SET).is_some();
+    work.key.kind == Kind::Chain
+        && diff.iter().any(|step| matches!(step, Step::Add(item) if has_one(item)))
+}
+
+/// Declares the chains in order, and fills each of `early` as soon as its targets exist. For every
+/// anonymous set the kernel walks the whole transaction so far, so that had best be short.
+fn declare_chains(
+    out: &mut Encoder,
+    work: &[Work],
+    early: &[(&Work, &Vec<Step<'_>>)],
+    refs: Refs<'_>,
+) {
+    let chains: Vec<_> = work.iter().filter(|work| work.key.kind == Kind::Chain).collect();
+    let counts: HashMap<_, _> =
+        chains.iter().take_while(|_| !early.is_empty()).map(|work| &work.key).zip(1..).collect();
+    let mut declared = 0;
+    for (work, diff) in early {
+        let targets = items_of(work.want.as_ref()).iter().flat_map(|item| refs(&work.key, item));
+        let needed = targets.chain([work.key.clone()]).filter_map(|key| counts.get(&key).copied());
+        let needed = needed.fold(declared, usize::max);
+        chains[declared..needed].iter().for_each(|work| out.declare(work));
+        declared = needed;
+        add_items(out, work, diff);
+    }
+    chains[declared..].iter().for_each(|work| out.declare(work));
 }
 
 fn is_bound(key: &Key, object: &Object) -> bool {
