@@ -83,3 +83,22 @@ fn pinned_objects_change_only_through_accept() {
     let _daemon = launch.start();
     eventually("the repair of damage done meanwhile", || accepted.same_as(&netns.rules()));
 }
+
+#[test]
+fn the_manuals_entries_for_network_plugins_load() {
+    let manual = include_str!("../../docs/backends.md");
+    let entries = manual.split("```toml\n").nth(1).and_then(|rest| rest.split("```").next());
+    let netns = Netns::new(Iptables::Nft);
+    let daemon = Daemon::on(&netns).config(entries.expect("the entries")).start();
+    for (owner, writer, chain) in [
+        ("flannel", "flanneld", "FLANNEL-FWD"),
+        ("calico", "calico-node", "cali-FORWARD"),
+        ("cilium", "cilium-agent", "CILIUM_FORWARD"),
+        ("docker", "dockerd", "DOCKER"),
+    ] {
+        let mut stand_in = netns.resident(writer);
+        stand_in.sh(&format!("iptables -N {chain}; iptables -A FORWARD -j {chain}"));
+        wait_until(owner, || daemon.owner(owner, "iptables-nft")["state"] == "guarding");
+        undone(&netns, "admin", &format!("iptables -D FORWARD -j {chain}"));
+    }
+}
