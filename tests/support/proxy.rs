@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::Signal;
 use super::http::Metrics;
 use super::netns::Netns;
 use super::node::{Iptables, NODE_NAME, V4, V6};
@@ -89,6 +90,28 @@ impl ProxySetup {
 
     /// Starts it and waits for the first sync of both families.
     pub(super) fn start(&self, netns: &Netns) -> Process {
+        for _ in 0..3 {
+            let mut proxy = self.start_once(netns);
+            if !self.missed_service_ranges(netns) {
+                return proxy;
+            }
+            proxy.stop(Signal::KILL);
+        }
+        self.start_once(netns)
+    }
+
+    /// kube-proxy does not sync when it learns the ServiceCIDRs, so a first sync that beats them
+    /// lacks a rule, and differs from another kube-proxy's.
+    fn missed_service_ranges(&self, netns: &Netns) -> bool {
+        let lacks = |family| {
+            let chain =
+                netns.try_sh(&format!("nft list chain {family} kube-proxy cluster-ips-check"));
+            chain.stdout.contains("reject") && !chain.stdout.contains("drop")
+        };
+        self.mode == Mode::Nftables && self.minor >= 33 && ["ip", "ip6"].into_iter().any(lacks)
+    }
+
+    fn start_once(&self, netns: &Netns) -> Process {
         let mut proxy = netns.spawn("kube-proxy", &self.argv(netns));
         within(900.0, "kube-proxy's first sync", || {
             assert_eq!(proxy.exited(), None, "kube-proxy ended");
