@@ -38,13 +38,18 @@ fn evenly(plan: Plan, pods: usize) -> String {
 }
 
 fn what_all_modes_share(cluster: &Cluster) {
-    for plan in [V4, V6] {
+    for (plan, loopback) in [(V4, "127.0.0.0/8"), (V6, "::1/128")] {
         let web = evenly(plan, 3);
-        let expected =
-            [format!("{}{web}", plan.pod_cidr), format!("anywhere else masqueraded{web}")];
-        assert_eq!(summary(cluster, &plan.web().to_string()), expected);
-        let node_port = summary(cluster, &plan.node_port(NODE_PORT).to_string());
-        assert_eq!(node_port, [format!("anywhere masqueraded{web}")]);
+        let mut cluster_ip =
+            vec![format!("{}{web}", plan.pod_cidr), format!("anywhere else masqueraded{web}")];
+        let mut node_port = vec![format!("anywhere masqueraded{web}")];
+        // There KUBE-SERVICES starts by letting loopback clients pass unmarked.
+        if cluster.mode() == Mode::Ipvs {
+            cluster_ip.insert(0, format!("{loopback}{web}"));
+            node_port = vec![format!("{loopback}{web}"), format!("anywhere else masqueraded{web}")];
+        }
+        assert_eq!(summary(cluster, &plan.web().to_string()), cluster_ip);
+        assert_eq!(summary(cluster, &plan.node_port(NODE_PORT).to_string()), node_port);
     }
     let local = summary(cluster, ":30015");
     assert!(local.last().unwrap().ends_with(&evenly(V4, 2)), "{local:?}");

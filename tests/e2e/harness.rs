@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use crate::scenario::assert_shapes_answer;
 use crate::support::*;
 
 #[test]
@@ -26,15 +27,7 @@ fn commands_run_in_a_namespace_that_leaves_nothing_behind() {
 
 fn kube_proxy_serves_every_shape(mode: Mode) {
     let cluster = Cluster::with_shapes(mode);
-    for plan in [V4, V6] {
-        let source = |to| wait_for("an answer", || cluster.client.get(to)).source;
-        assert_eq!(source(plan.node_port(NODE_PORT)), plan.gateway());
-        assert_eq!(source(plan.node_port(30015)), plan.client);
-        assert_eq!(source((plan.external_ip(16), 80).into()), plan.gateway());
-        assert_eq!(cluster.client.get((plan.external_ip(17), 80)), None);
-        wait_for("a UDP answer", || cluster.app.get_udp((plan.cluster_ip(11), 80)));
-        wait_for("a sticky answer", || cluster.app.get((plan.cluster_ip(13), 80)));
-    }
+    assert_shapes_answer(&cluster);
     cluster.scale_web(&[1]);
     cluster.wait_for_fresh_rules("an undisturbed node");
 

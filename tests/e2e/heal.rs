@@ -39,15 +39,7 @@ fn every_damage_to_every_shape(mode: Mode) {
         daemon.wait_for_incident(seen, |incident| incident["outcome"] == "repaired");
         eventually(script, || before.same_as(&cluster.kube_rules().unordered()));
     }
-    for plan in [V4, V6] {
-        let source = |to| wait_for("an answer", || cluster.client.get(to)).source;
-        assert_eq!(source(plan.node_port(NODE_PORT)), plan.gateway());
-        assert_eq!(source(plan.node_port(30015)), plan.client);
-        assert_eq!(source((plan.external_ip(16), 80).into()), plan.gateway());
-        assert_eq!(cluster.client.get((plan.external_ip(17), 80)), None);
-        wait_for("a UDP answer", || cluster.app.get_udp((plan.cluster_ip(11), 80)));
-        wait_for("a sticky answer", || cluster.app.get((plan.cluster_ip(13), 80)));
-    }
+    assert_shapes_answer(&cluster);
     // kube-proxy's next partial sync must find everything that it refers to.
     cluster.scale_web(&[1]);
     cluster.wait_for_fresh_rules("a sync on top of repaired rules");

@@ -119,3 +119,16 @@ pub fn crash_after_saving(launch: &Launch) {
     stop_cleanly(launch.start());
     launch.start().stop(Signal::KILL);
 }
+
+/// Masquerading, Local policy, source ranges, UDP and affinity, in both families.
+pub fn assert_shapes_answer(cluster: &Cluster) {
+    for plan in [V4, V6] {
+        let source = |to| wait_for("an answer", || cluster.client.get(to)).source;
+        assert_eq!(source(plan.node_port(NODE_PORT)), plan.gateway());
+        assert_eq!(source(plan.node_port(30015)), plan.client);
+        assert_eq!(source((plan.external_ip(16), 80).into()), plan.gateway());
+        assert_eq!(cluster.client.get((plan.external_ip(17), 80)), None);
+        wait_for("a UDP answer", || cluster.app.get_udp((plan.cluster_ip(11), 80)));
+        wait_for("a sticky answer", || cluster.app.get((plan.cluster_ip(13), 80)));
+    }
+}
