@@ -36,6 +36,9 @@ struct Pending {
     elements: HashMap<u64, Option<Item>>,
     /// The highest handle among the rules that were there before.
     newest_old_rule: u64,
+    newest_added_rule: u64,
+    /// The handle of a replaced rule whose deletion is yet to be told.
+    superseded: Option<u64>,
     unsure_of_order: bool,
 }
 
@@ -57,7 +60,13 @@ impl Pending {
     fn add_rule(&mut self, item: Item, after: Option<u64>, appended: bool) {
         self.settle();
         let Some(Object { items, .. }) = &mut self.object else { return };
-        let replaces = item.handle <= self.newest_old_rule;
+        let replaces = item.handle <= self.newest_old_rule.max(self.newest_added_rule);
+        self.newest_added_rule = self.newest_added_rule.max(item.handle);
+        // Linux 5.10 tells of a replacement first, and then deletes the old rule by the same handle.
+        if replaces && let Some(old) = items.iter_mut().find(|old| old.handle == item.handle) {
+            self.superseded = Some(item.handle);
+            return *old = item;
+        }
         let Some(last) = items.last() else { return items.push(item) };
         if appended && !replaces && after.is_none_or(|after| after == last.handle) {
             return items.push(item);
@@ -70,6 +79,12 @@ impl Pending {
             None => 0,
         };
         items.insert(guess, item);
+    }
+
+    fn drop_rule(&mut self, handle: u64) {
+        if self.superseded.take_if(|superseded| *superseded == handle).is_none() {
+            self.dropped_rules.insert(handle);
+        }
     }
 }
 
@@ -225,7 +240,7 @@ impl Draft {
         let key = self.key(scope, Kind::Chain, attrs.text(rule::CHAIN)?);
         let pending = self.pending(key, live);
         pending.object.as_ref()?;
-        pending.dropped_rules.insert(attrs.be64(rule::HANDLE)?);
+        pending.drop_rule(attrs.be64(rule::HANDLE)?);
         Some(())
     }
 
@@ -296,5 +311,29 @@ impl Draft {
             (key, version)
         };
         self.objects.into_iter().map(finish).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replacement_is_followed_whichever_of_its_events_comes_first() {
+        for deletion_first in [true, false] {
+            let mut pending = Pending { object: Some(Object::default()), ..Pending::default() };
+            pending.add_rule(Item::rule(1, b"kept"), None, true);
+            pending.add_rule(Item::rule(2, b"old"), Some(1), true);
+            if deletion_first {
+                pending.drop_rule(2);
+            }
+            pending.add_rule(Item::rule(2, b"new"), Some(1), false);
+            if !deletion_first {
+                pending.drop_rule(2);
+            }
+            pending.settle();
+            let items = pending.object.unwrap().items;
+            assert_eq!(items, [Item::rule(1, b"kept"), Item::rule(2, b"new")]);
+        }
     }
 }
