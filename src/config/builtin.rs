@@ -98,6 +98,7 @@ fn kube_proxy(sysctls: &[String]) -> Owner {
                 sysctls,
             ]
             .concat(),
+            written_once: native(Kind::Chain, "endpoint-*"),
         },
     }
 }

@@ -75,6 +75,10 @@ impl Change {
         self.old.as_ref().zip(self.new.as_ref()).is_some_and(|(old, new)| old.attrs != new.attrs)
     }
 
+    pub fn changes_items(&self) -> bool {
+        self.old.as_ref().zip(self.new.as_ref()).is_some_and(|(old, new)| !old.same_items(new))
+    }
+
     pub fn added(&self) -> Vec<&Item> {
         lacking(self.new_items(), self.old_items(), |item| (item.handle, item.hash))
     }

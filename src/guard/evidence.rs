@@ -32,6 +32,7 @@ struct Context<'a> {
     changed: HashSet<&'a Key>,
     /// It took other people's objects or fixed ones too, as a flush does and an owner does not.
     is_indiscriminate: bool,
+    is_same_run: bool,
 }
 
 impl Guard {
@@ -50,6 +51,7 @@ impl Guard {
             own,
             changed,
             is_indiscriminate: self.is_indiscriminate(owner, own, all),
+            is_same_run: self.standings[owner].is_same_run(update.since),
         };
         let policy = self.policy.clone();
         let spec = &policy.owners[owner];
@@ -62,9 +64,12 @@ impl Guard {
         let unsynced = self.unsynced_scopes(&context);
         let vouched = self.vouched_scopes(owner, &unsynced);
 
+        let strays = self.strays(&context);
+
         let (mut plausible, mut tampered, mut lost) = (Vec::new(), Vec::new(), Vec::new());
         for &change in own {
             match self.read(&context, change, &unsynced, may_clean_up) {
+                _ if strays.contains(&change.key) => tampered.push(change),
                 Reading::Plausible => plausible.push(change),
                 Reading::Tampering => tampered.push(change),
                 Reading::Loss => lost.push(change),
@@ -81,16 +86,26 @@ impl Guard {
         if update.span == Span::One || spec.habits.style == Style::Edits {
             return Vec::new();
         }
-        // The API has no word on fixed objects, so it would never contradict their loss.
-        let is_basic = |change: &&Change| covered(&spec.habits.fixed, &change.key);
-        if !may_clean_up && plausible.iter().any(|change| change.is_loss() && is_basic(change)) {
-            self.actions
-                .push(Action::Resync("someone else may have emptied one of its sets".into()));
+        // The API has no word on fixed objects, nor on much else that a stranger may have done
+        // behind one of the owner's syncs.
+        let is_odd = |change: &&Change| {
+            covered(&spec.habits.fixed, &change.key)
+                && (change.is_loss() || context.is_same_run && change.changes_items())
+        };
+        let had_a_visitor = !tampered.is_empty() && !plausible.is_empty();
+        if spec.habits.routes_services
+            && !may_clean_up
+            && (had_a_visitor || plausible.iter().any(is_odd))
+        {
+            self.actions.push(Action::Resync("someone else may have edited what it wrote".into()));
         }
         let earlier =
             self.cases.keys().into_iter().filter(|key| self.book.owner_of(key) == Some(owner));
-        let is_doubtful =
-            |key: &Key| !vouched.contains(&key.scope) && !covered(&spec.habits.fixed, key);
+        let is_doubtful = |key: &Key| {
+            let can_be_refilled =
+                covered(&spec.habits.written_once, key) && self.book.live.contains_key(key);
+            !vouched.contains(&key.scope) && !covered(&spec.habits.fixed, key) && !can_be_refilled
+        };
         damaged.iter().map(|change| change.key.clone()).chain(earlier).filter(is_doubtful).collect()
     }
 
@@ -119,6 +134,40 @@ impl Guard {
         flushes_all
             || own.iter().any(|change| change.is_loss() && covered(fixed, &change.key))
             || all.iter().filter(|change| change.key.kind != Kind::Set).any(hits_others)
+    }
+
+    /// New objects, in a table that it had before, of sorts that the owner makes only at its start
+    /// or never: base chains, unused sets, and chains under a new name.
+    fn strays<'a>(&self, context: &Context<'a>) -> HashSet<&'a Key> {
+        let (habits, expected) = (&self.policy.owners[context.owner].habits, self.book.expected());
+        let is_new = |change: &&&Change| {
+            let key = &change.key;
+            let markers = habits.every_sync.iter().chain(&habits.full_sync);
+            let mut markers = markers.filter_map(|marker| marker.key_in(&key.scope));
+            change.old.is_none()
+                && change.owner.is_some()
+                && !expected.contains_key(key)
+                && !covered(&habits.fixed, key)
+                && !covered(&habits.swept, key)
+                && markers.any(|marker| expected.contains_key(&marker))
+        };
+        let new: Vec<_> =
+            context.own.iter().filter(|_| context.is_same_run).filter(is_new).collect();
+        let all = || context.own.iter().take_while(|_| !new.is_empty());
+        let used: HashSet<_> =
+            all().flat_map(|change| self.book.refs(&change.key, change.new_items())).collect();
+        let old_handles: HashSet<_> = all()
+            .filter(|change| change.key.kind == Kind::Chain && !change.reborn)
+            .filter_map(|change| Some((&change.key.scope, change.old.as_ref()?.handle)))
+            .filter(|(_, handle)| *handle != 0)
+            .collect();
+        let is_stray = |key: &Key, object: &Object| match key.kind {
+            Kind::Chain => object.entry || old_handles.contains(&(&key.scope, object.handle)),
+            _ => !used.contains(key),
+        };
+        let is_one =
+            |change: &&&&Change| change.new.as_ref().is_some_and(|new| is_stray(&change.key, new));
+        new.iter().filter(is_one).map(|change| &change.key).collect()
     }
 
     /// The tables that the owner cannot have synced, because a chain that it refills on every
@@ -199,7 +248,7 @@ impl Guard {
         };
         if rewrites
             && (change.is_in_place() || unsynced.iter().any(|(scope, _)| *scope == key.scope))
-            || is_fixed && change.changes_attrs() && same_object
+            || is_fixed && change.changes_attrs() && (same_object || context.is_same_run)
             || is_fixed && change.is_in_place() && !change.removed().is_empty()
             || is_fixed && change.is_loss() && !is_swept()
         {

@@ -18,6 +18,7 @@ mod evidence;
 mod fights;
 mod follow;
 mod graph;
+mod hollows;
 mod inspect;
 mod jumps;
 mod plan;

@@ -29,6 +29,8 @@ pub struct Standing {
     gone_since: Option<Instant>,
     /// The start of the last process, or failing that of nfmend.
     started: Instant,
+    /// The start of the last process, be it before nfmend's.
+    running_since: Option<Instant>,
     /// It started under nfmend's eyes and has not written its rules yet.
     is_starting: bool,
     learning_until: Option<Instant>,
@@ -43,6 +45,7 @@ impl Standing {
             seen: false,
             gone_since: Some(now),
             started: now,
+            running_since: None,
             is_starting: false,
             learning_until: None,
             last_write: None,
@@ -69,6 +72,13 @@ impl Standing {
     pub fn may_clean_up(&self, now: Instant) -> bool {
         self.seen
             && (self.gone_since.is_some() || self.is_starting && now < self.started + START_UP)
+    }
+
+    /// One process has run all the while, so no other release can have brought other ways.
+    pub fn is_same_run(&self, since: Instant) -> bool {
+        self.gone_since.is_none()
+            && !self.is_starting
+            && self.running_since.is_some_and(|start| start < since)
     }
 
     /// Whether a pinned owner's objects are still being set up.
@@ -105,6 +115,7 @@ impl Guard {
                 standing.is_starting = standing.last_write.is_none_or(|written| written < since);
             }
             (standing.seen, standing.gone_since) = (true, None);
+            standing.running_since = Some(since);
         }
     }
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use crate::model::HashMap;
-use crate::model::key::{Family, Key};
+use crate::model::key::{Family, Key, Kind};
 use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, Version, put};
 use crate::model::service::{Frontend, Route, Routes, Wanted, Wants};
@@ -53,6 +53,10 @@ fn disagreement(route: Option<&Route>, wanted: Option<&Wanted>) -> Option<Disagr
     let detail = match (routed.difference(allowed).next(), selected.difference(routed).next()) {
         (Some(stale), _) => format!("leads to {stale}, which is not one of its endpoints"),
         (None, Some(missing)) if !may_choose => format!("does not lead to {missing}"),
+        // An element outlasts every partial sync, and may refuse a later Service's traffic.
+        _ if wanted.is_none() && route?.via.iter().any(|key| key.kind == Kind::Set) => {
+            "is in kube-proxy's maps".into()
+        }
         _ => return None,
     };
     let service = wanted.map(|wanted| wanted.service.clone()).or_else(|| route?.service.clone());

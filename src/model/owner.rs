@@ -41,6 +41,8 @@ pub struct Habits {
     pub swept: Vec<Claim>,
     /// Objects that say nothing of any Service, and that it never removes while it runs.
     pub fixed: Vec<Claim>,
+    /// Chains whose name decides their rules, and that it never writes again while they exist.
+    pub written_once: Vec<Claim>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -56,6 +56,9 @@ impl Watch {
             return;
         };
         let method = if !self.settings.resync_command.is_empty() {
+            let (post, mut around) = self.post(NF_TABLES);
+            post.guard.drop_hollows(now);
+            post.repair(&mut around);
             ResyncMethod::Command
         } else if self.delete_canaries(now) {
             ResyncMethod::Canary

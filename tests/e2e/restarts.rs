@@ -5,7 +5,11 @@ use std::fs;
 use crate::scenario::*;
 use crate::support::*;
 
-in_both_modes!(after_a_crash_with_the_api, after_a_crash_without_the_api);
+in_both_modes!(
+    after_a_crash_with_the_api,
+    after_a_crash_without_the_api,
+    every_damage_behind_an_unseen_sync
+);
 
 fn after_a_crash_with_the_api(mode: Mode) {
     // This kube-proxy would take half a minute to resync, so only nfmend's own repair is in time.
@@ -64,6 +68,40 @@ fn after_a_crash_without_the_api(mode: Mode) {
     converge(&mut cluster, "an endpoint removed and a flush, both unseen");
     probe.wait_healthy();
     assert!(!probe.stop().pods().contains("pod-2"), "a removed endpoint came back");
+    daemon.wait_in_sync();
+}
+
+/// The sync gives every chain that it touches new rules, so the damage looks like part of it.
+fn every_damage_behind_an_unseen_sync(mode: Mode) {
+    let mut cluster = brisk_cluster(mode);
+    let launch = able_to_resync(&cluster).api(&cluster);
+    let scripts = damage::single(mode).into_iter().map(|one| one.script);
+    let mut daemon = launch.start();
+    for (round, script) in scripts.filter(|script| !script.contains("ip6")).enumerate() {
+        stop_cleanly(daemon);
+        cluster.scale_web(&[round % 3]);
+        cluster.sh(&script);
+        daemon = launch.start();
+        converge(&mut cluster, &script);
+        daemon.wait_in_sync();
+    }
+}
+
+/// Not even a restart makes kube-proxy 1.34 fill an endpoint's chain that exists.
+#[test]
+fn a_resync_mends_emptied_endpoint_chains() {
+    let mut cluster = brisk_cluster(Mode::Nftables);
+    let flush = "nft flush table ip kube-proxy";
+    cluster.sh(flush);
+    cluster.restart_proxy();
+    let daemon = able_to_resync(&cluster).api(&cluster).start();
+    converge(&mut cluster, "a flush before nfmend's first start");
+
+    stop_cleanly(daemon);
+    cluster.scale_web(&[0, 1]);
+    cluster.sh(flush);
+    let daemon = able_to_resync(&cluster).start();
+    converge(&mut cluster, "an unseen sync and a flush, without the API");
     daemon.wait_in_sync();
 }
 

@@ -117,7 +117,7 @@ impl Rules {
     }
 
     /// Without what differs between two runs of kube-proxy: the order of its dispatch rules and
-    /// jumps, and the emptied chains that it has yet to delete.
+    /// jumps, and the empty chains that it has yet to delete.
     pub fn unordered(mut self) -> Self {
         const DISPATCH: &str = "KUBE-SERVICES KUBE-NODEPORTS KUBE-EXTERNAL-SERVICES \
             KUBE-PROXY-FIREWALL INPUT OUTPUT FORWARD";
@@ -125,7 +125,9 @@ impl Rules {
             if DISPATCH.split(' ').any(|chain| name.rsplit(' ').next() == Some(chain)) {
                 lines.sort();
             }
-            !(lines.is_empty() && name.contains(" kube-proxy chain ") && name.contains('/'))
+            let is_a_services = name.contains(" KUBE-SVC-")
+                || name.contains(" kube-proxy chain ") && name.contains('/');
+            !(lines.is_empty() && is_a_services)
         });
         self
     }
