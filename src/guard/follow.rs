@@ -7,10 +7,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Guard;
 use super::book::OwnerId;
 use super::change::{Change, missing_from};
 use super::jumps;
+use super::{Action, Guard};
 use crate::model::HashSet;
 use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind, Scope};
@@ -73,7 +73,15 @@ impl Guard {
         }
         let full =
             own().filter(|change| covered(&habits.full_sync, &change.key) && change.is_refill());
-        synced.extend(full.map(|change| change.key.scope.clone()));
+        for scope in full.map(|change| &change.key.scope) {
+            // A full sync deletes only the elements that it listed at its start.
+            if standing.may_have_read_the_gap(scope, now) {
+                self.actions
+                    .push(Action::Resync("its sync may have missed restored elements".into()));
+            }
+            synced.push(scope.clone());
+        }
+        standing.restored_sets.retain(|scope, _| own().all(|change| change.key.scope != *scope));
         synced.dedup();
         synced
     }

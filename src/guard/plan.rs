@@ -226,6 +226,10 @@ impl Guard {
     fn note_repair(&mut self, plan: &Plan, sent: Instant, now: Instant) {
         let mut new_fights: BTreeMap<_, Vec<Key>> = BTreeMap::new();
         for edit in plan {
+            let sets = Some(&edit.key).filter(|key| key.kind == Kind::Set);
+            if let Some(owner) = sets.and_then(|key| self.book.owner_of(key)) {
+                self.standings[owner].restored_sets.insert(edit.key.scope.clone(), now);
+            }
             let Some(verdict) = self.cases.verdict_on(&edit.key) else { continue };
             verdict.repair = Some((verdict.repair.map_or(sent, |(first, _)| first), now));
             let begins_fight = self.fights.count(edit, verdict.since, verdict.writer.name(), now);

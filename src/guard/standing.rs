@@ -6,12 +6,14 @@ use std::time::{Duration, Instant};
 use super::Guard;
 use super::book::OwnerId;
 use super::cases::Hold;
+use crate::model::HashMap;
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Family, Scope};
 use crate::model::owner::Presence;
 
 /// How long after its start an owner may still be removing another mode's rules.
 const START_UP: Duration = Duration::from_secs(10);
+const LONGEST_SYNC: Duration = Duration::from_secs(120);
 /// Pinned objects that appear while nfmend runs are pinned once they are left alone this long.
 const SETTLING: Duration = Duration::from_secs(2);
 
@@ -37,6 +39,8 @@ pub struct Standing {
     pub last_write: Option<Instant>,
     /// Where it has committed the first tables of a sync but not the last.
     pub mid_sync: BTreeSet<(Backend, Family)>,
+    /// When nfmend put a table's sets back, if the owner has not written there since.
+    pub restored_sets: HashMap<Scope, Instant>,
 }
 
 impl Standing {
@@ -50,6 +54,7 @@ impl Standing {
             learning_until: None,
             last_write: None,
             mid_sync: BTreeSet::new(),
+            restored_sets: HashMap::default(),
         }
     }
 
@@ -79,6 +84,13 @@ impl Standing {
         self.gone_since.is_none()
             && !self.is_starting
             && self.running_since.is_some_and(|start| start < since)
+    }
+
+    /// Whether the write that has just come may have been under way since before such a repair.
+    pub fn may_have_read_the_gap(&self, scope: &Scope, now: Instant) -> bool {
+        self.restored_sets
+            .get(scope)
+            .is_some_and(|&at| now < at + LONGEST_SYNC && self.is_same_run(at))
     }
 
     /// Whether a pinned owner's objects are still being set up.
