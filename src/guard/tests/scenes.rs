@@ -150,3 +150,25 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
         !world.kernel.rules.contains_key(&chain("nat", "POD-1")) && watcher.verdicts.is_empty()
     );
 }
+
+#[test]
+fn a_full_sync_right_after_a_repair_of_its_maps_asks_for_another() {
+    for (is_full, resyncs) in [(false, 0), (true, 1)] {
+        let mut world = World::new(Mode::Nftables, Services::from([(0, [0].into())]));
+        let mut watcher = Watcher::start(&mut world, &Settings::default());
+        let maps = world.kernel.rules.keys().filter(|key| key.kind == Kind::Set);
+        let maps: Vec<_> = maps.cloned().collect();
+        world.tamper(|kernel| maps.iter().for_each(|key| kernel.refill(key, &[])));
+        watcher.work(&mut world);
+        assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
+
+        world.services.insert(0, [1].into());
+        world.synced.take_if(|_| is_full);
+        world.sync_now();
+        // Whatever comes after its first write has seen the repaired maps.
+        world.synced = None;
+        world.sync_now();
+        watcher.work(&mut world);
+        assert_eq!(watcher.resyncs, resyncs);
+    }
+}

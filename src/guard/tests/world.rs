@@ -38,6 +38,7 @@ pub struct Watcher {
     running_since: Instant,
     pub verdicts: Vec<Verdict>,
     pub fights: Vec<String>,
+    pub resyncs: usize,
     /// It has taken the API's word, which may be ahead of kube-proxy.
     pub has_vetted: bool,
 }
@@ -170,6 +171,7 @@ impl Watcher {
             running_since: world.now,
             verdicts,
             fights,
+            resyncs: 0,
             has_vetted: false,
         };
         watcher.reread(world);
@@ -288,7 +290,8 @@ impl Watcher {
             match action {
                 Action::Report(verdict) => self.verdicts.push(verdict),
                 Action::Fight { writer, .. } => self.fights.push(writer),
-                Action::Confirm | Action::Resync(_) => {}
+                Action::Resync(_) => self.resyncs += 1,
+                Action::Confirm => {}
             }
         }
     }
