@@ -83,10 +83,10 @@ fn member(
     let mut fitting = elements.iter().filter_map(|element| {
         let last = element.last.as_ref().unwrap_or(&element.key);
         let ranges: Vec<_> = fields(&element.key).zip(fields(last)).collect();
-        let fits = |(value, (low, high)): (&Option<Vec<u8>>, &(&[u8], &[u8]))| {
+        let fits = values.iter().zip(&ranges).all(|(value, (low, high))| {
             value.as_deref().is_none_or(|value| *low <= value && value <= *high)
-        };
-        values.iter().zip(&ranges).all(fits).then_some(ranges)
+        });
+        fits.then_some(ranges)
     });
     match (&open[..], open.first().map(|&at| &lookup.key[at])) {
         ([], _) => Answer::Known(fitting.next().is_some()),

@@ -266,10 +266,10 @@ pub fn masked_address(side: Side, bytes: &[u8], mask: &[u8]) -> Test {
 }
 
 /// Cuts a key into its fields.
-pub fn split<'a>(
+pub fn split(
     lengths: impl IntoIterator<Item = usize>,
-    mut key: &'a [u8],
-) -> impl Iterator<Item = &'a [u8]> {
+    mut key: &[u8],
+) -> impl Iterator<Item = &[u8]> {
     lengths.into_iter().map(move |length| {
         let field = key.get(..length).unwrap_or(key);
         key = key.get(length.next_multiple_of(4)..).unwrap_or_default();

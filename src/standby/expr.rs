@@ -229,7 +229,11 @@ impl Builder {
     }
 
     pub fn masquerade(self, flags: u32) -> Self {
-        self.add("masq", &[], |out| (flags != 0).then(|| out.put_be32(1, flags)).unwrap_or(()))
+        self.add("masq", &[], |out| {
+            if flags != 0 {
+                out.put_be32(1, flags);
+            }
+        })
     }
 
     /// Picks a slot at random, or by the client's address.
