@@ -13,6 +13,7 @@ use crate::guard::{Guard, Policy};
 use crate::kernel::store::{Look, Store};
 use crate::model::key::Backend;
 use crate::model::owner::Claim;
+use crate::model::service::Wants;
 use crate::model::status::WatcherStatus;
 use crate::model::update::{Plan, Refusal, Source, Span, Writer};
 
@@ -45,6 +46,7 @@ pub struct Surroundings<'a> {
     pub policy: &'a Policy,
     pub census: &'a mut Census,
     pub reporter: &'a Reporter,
+    pub wants: Option<&'a Wants>,
 }
 
 impl Post {
@@ -204,6 +206,9 @@ impl Post {
 
     /// Repairs until nothing more can be. Returns whether it tried anything.
     pub fn repair(&mut self, around: &mut Surroundings<'_>) -> bool {
+        if let Some(wants) = around.wants {
+            self.guard.vet(wants, Instant::now());
+        }
         for round in 0..MOST_PLANS {
             self.courtesy
                 .take_if(|courtesy| !self.guard.has_drift() || courtesy.is_over(Instant::now()));

@@ -44,19 +44,16 @@ impl Watch {
     }
 
     pub(super) fn post(&mut self, index: usize) -> (&mut Post, Surroundings<'_>) {
-        let Self { settings, policy, census, inside, posts, .. } = self;
-        (&mut posts[index], Surroundings { settings, policy, census, reporter: &inside.reporter })
+        let Self { settings, policy, census, inside, inquiry, posts, .. } = self;
+        let (reporter, wants) = (&inside.reporter, inquiry.wants());
+        (&mut posts[index], Surroundings { settings, policy, census, reporter, wants })
     }
 
     fn serve(&mut self, index: usize, is_readable: bool) -> bool {
-        let wants = self.inquiry.wants().cloned();
         let (post, mut around) = self.post(index);
         let has_read = post
             .due_look(is_readable, Instant::now())
             .is_some_and(|look| post.read(look, &mut around));
-        if let Some(wants) = &wants {
-            post.guard.vet(wants, Instant::now());
-        }
         let has_tried = post.repair(&mut around);
         self.perform(index) | has_read | has_tried
     }
