@@ -10,6 +10,7 @@ use crate::results::{Cost, median};
 use crate::support::*;
 
 const SYNC_SECONDS: &str = "kubeproxy_sync_proxy_rules_duration_seconds_sum";
+const PAIRS: usize = 11;
 
 /// Memory and processor figures are the daemon's, or kube-proxy's where it runs alone.
 pub fn measure(
@@ -21,9 +22,9 @@ pub fn measure(
 ) -> Cost {
     let process = daemon.map_or(cluster.proxy(), |daemon| daemon);
     wait_until_quiet(process);
-    let (start, used) = (Instant::now(), process.cpu_time());
-    sleep(options.idle);
-    let idle_cpu_percent = 100.0 * (process.cpu_time() - used).div_duration_f64(start.elapsed());
+    // The first half may still hold the save and the comparison that follow a start.
+    let idle_cpu_percent =
+        cpu_percent(process, options.idle / 2).min(cpu_percent(process, options.idle / 2));
 
     let (used, mut syncs, mut follows) = (process.cpu_time(), Vec::new(), Vec::new());
     for change in 0..usize::from(options.changes) {
@@ -48,7 +49,29 @@ pub fn measure(
         guard_ms_per_change: (!follows.is_empty()).then(|| median(&follows)),
         proxy_sync_ms: median(&syncs),
         connect_us: connect_time(cluster),
+        standby_connect_ratio: (contender == Contender::Standby)
+            .then(|| standby_connect_ratio(cluster, process)),
     }
+}
+
+fn cpu_percent(process: &Process, window: Duration) -> f64 {
+    let (start, used) = (Instant::now(), process.cpu_time());
+    sleep(window);
+    100.0 * (process.cpu_time() - used).div_duration_f64(start.elapsed())
+}
+
+/// Takes turns with and without the standby, because a machine's pace drifts by more than its cost.
+fn standby_connect_ratio(cluster: &Cluster, daemon: &Process) -> f64 {
+    let time_after = |command: &[&str]| {
+        cluster.nfmend(command).expect("the brake");
+        wait_until_quiet(daemon);
+        connect_time(cluster)
+    };
+    let pair = |_| {
+        let without = time_after(&["pause", "--for", "1h"]);
+        time_after(&["resume"]) / without
+    };
+    median(&(0..PAIRS).map(pair).collect::<Vec<_>>())
 }
 
 /// The processor time of the thread that follows commits and repairs, if there is one.

@@ -59,6 +59,7 @@ pub struct Cost {
     pub guard_ms_per_change: Option<f64>,
     pub proxy_sync_ms: f64,
     pub connect_us: f64,
+    pub standby_connect_ratio: Option<f64>,
 }
 
 /// By nearest rank; not a number if there are no values.

@@ -52,7 +52,7 @@ pub fn render(results: &Results) -> String {
         "Against the targets (a miss is in bold)",
         "mode | size | flush ÷ floor | lost rule ÷ floor | script ÷ flush | script ÷ lost rule \
          | planning ms | idle CPU % | RSS ÷ kube-proxy's | sync time ÷ alone | same, standby \
-         | handshake ÷ alone, standby | lost with standby",
+         | handshake, standby ÷ paused | lost with standby",
         runs().map(targets),
     );
     for mode in MODES.map(|mode| mode.backend()) {
@@ -158,7 +158,7 @@ fn targets(run: &Run) -> Vec<String> {
         at_most(rss, if endpoints <= 500 { 0.4 } else { 0.75 }),
         at_most(beside(Nfmend, |cost| cost.proxy_sync_ms), 1.25),
         at_most(beside(Standby, |cost| cost.proxy_sync_ms), 1.25),
-        at_most(beside(Standby, |cost| cost.connect_us), 1.1),
+        at_most(cost(Standby, |cost| cost.standby_connect_ratio.unwrap_or(f64::NAN)), 1.1),
         lost.map_or("–".into(), |lost| if lost == 0 { "0".into() } else { format!("**{lost}**") }),
     ]
 }
