@@ -36,7 +36,7 @@ pub fn render(results: &Results) -> String {
         (mode.backend(), runs.collect::<Vec<_>>())
     });
     let groups = panels.iter().map(|(_, runs)| runs.len()).max().unwrap_or(0);
-    let (width, bottom) = (2.0 * PANEL + 20.0, TOP + GROUP * groups as f64);
+    let (width, bottom) = (2.0 * PANEL + 45.0, TOP + GROUP * groups as f64);
     let height = bottom + 28.0;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {width} {height}' width='{width}' \

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::scenario::in_both_modes;
 use crate::support::daemon::binary;
 use crate::support::{
     Cluster, Daemon, Mode, Netns, Output, Process, Rules, Service, Signal, V4, eventually,
@@ -95,23 +96,24 @@ fn ipvs_is_healed_with_the_daemon_and_put_back_without() {
     before.assert_same(&state(&cluster), "the node after a drill with nfmend");
 }
 
+in_both_modes!(without_the_daemon_it_fails_and_puts_everything_back);
+
 #[test]
-fn without_the_daemon_it_fails_and_puts_everything_back() {
-    for mode in [Mode::IptablesNft, Mode::IptablesLegacy, Mode::Nftables] {
-        let cluster = node_with_others(mode);
-        let before = state(&cluster);
-        let output = drill(&cluster, "all --yes --json --rate 200 --timeout 100ms");
-        assert!(output.code == 1 && output.stderr.contains("No nfmend daemon"), "{output:?}");
-        for scenario in report(&output)["scenarios"].as_array().unwrap() {
-            let rounds = scenario["rounds"].as_array().unwrap();
-            assert!(rounds.len() == 1 && rounds[0]["traffic_recovered"] == true, "{scenario}");
-            assert!(
-                rounds[0]["healed"] == false && rounds[0]["objects_put_back"] != 0,
-                "{scenario}"
-            );
-        }
-        before.assert_same(&state(&cluster), "the node after the drill");
+fn without_the_daemon_it_puts_legacy_tables_back() {
+    without_the_daemon_it_fails_and_puts_everything_back(Mode::IptablesLegacy);
+}
+
+fn without_the_daemon_it_fails_and_puts_everything_back(mode: Mode) {
+    let cluster = node_with_others(mode);
+    let before = state(&cluster);
+    let output = drill(&cluster, "all --yes --json --rate 200 --timeout 100ms");
+    assert!(output.code == 1 && output.stderr.contains("No nfmend daemon"), "{output:?}");
+    for scenario in report(&output)["scenarios"].as_array().unwrap() {
+        let rounds = scenario["rounds"].as_array().unwrap();
+        assert!(rounds.len() == 1 && rounds[0]["traffic_recovered"] == true, "{scenario}");
+        assert!(rounds[0]["healed"] == false && rounds[0]["objects_put_back"] != 0, "{scenario}");
     }
+    before.assert_same(&state(&cluster), "the node after the drill");
 }
 
 /// Returns once the damage is done, with nothing to repair it.
@@ -123,37 +125,36 @@ fn stuck_drill(cluster: &Cluster, scenario: &str) -> Process {
     drill
 }
 
-#[test]
-fn a_killed_drill_puts_back_all_but_what_was_written_meanwhile() {
-    for mode in [Mode::IptablesNft, Mode::Nftables] {
-        let cluster = node_with_others(mode);
-        let (empty, other) = (Service::new("empty", 14).pods(&[]), Service::new("other", 15));
-        cluster.api.create(&empty);
-        cluster.api.create(&other);
-        cluster.settle();
-        let before = state(&cluster);
-        let running = stuck_drill(&cluster, "flush-ruleset");
-        let second = drill(&cluster, "--yes");
-        assert!(second.code == 2 && second.stderr.contains("another drill"), "{second:?}");
-        // SIGKILL, to its whole process group.
-        drop(running);
-        eventually("the node as it was", || before.same_as(&state(&cluster)));
-        wait_until("the keeper to end", || !drill(&cluster, "").stderr.contains("another drill"));
+in_both_modes!(a_killed_drill_puts_back_all_but_what_was_written_meanwhile);
 
-        let mut running = stuck_drill(&cluster, "flush-nat");
-        cluster.api.scale(&empty.pods(&[1]));
-        cluster.api.scale(&other.pods(&[]));
-        cluster.scale_web(&[2]);
-        cluster.sh("iptables -t nat -A DOCKER -p tcp --dport 82 -j DNAT --to 172.17.0.3:80");
-        running.stop(Signal::KILL);
-        cluster.wait_for_fresh_rules("after a sync during the drill");
-        let docker = cluster.rules().lines("ip nat DOCKER").to_vec();
-        assert!(
-            docker.len() == 2 && docker[0].contains("81") && docker[1].contains("82"),
-            "{docker:?}"
-        );
-        assert_eq!(wait_for("web", || cluster.app.get(V4.web())).pod, "pod-2");
-    }
+fn a_killed_drill_puts_back_all_but_what_was_written_meanwhile(mode: Mode) {
+    let cluster = node_with_others(mode);
+    let (empty, other) = (Service::new("empty", 14).pods(&[]), Service::new("other", 15));
+    cluster.api.create(&empty);
+    cluster.api.create(&other);
+    cluster.settle();
+    let before = state(&cluster);
+    let running = stuck_drill(&cluster, "flush-ruleset");
+    let second = drill(&cluster, "--yes");
+    assert!(second.code == 2 && second.stderr.contains("another drill"), "{second:?}");
+    // SIGKILL, to its whole process group.
+    drop(running);
+    eventually("the node as it was", || before.same_as(&state(&cluster)));
+    wait_until("the keeper to end", || !drill(&cluster, "").stderr.contains("another drill"));
+
+    let mut running = stuck_drill(&cluster, "flush-nat");
+    cluster.api.scale(&empty.pods(&[1]));
+    cluster.api.scale(&other.pods(&[]));
+    cluster.scale_web(&[2]);
+    cluster.sh("iptables -t nat -A DOCKER -p tcp --dport 82 -j DNAT --to 172.17.0.3:80");
+    running.stop(Signal::KILL);
+    cluster.wait_for_fresh_rules("after a sync during the drill");
+    let docker = cluster.rules().lines("ip nat DOCKER").to_vec();
+    assert!(
+        docker.len() == 2 && docker[0].contains("81") && docker[1].contains("82"),
+        "{docker:?}"
+    );
+    assert_eq!(wait_for("web", || cluster.app.get(V4.web())).pod, "pod-2");
 }
 
 #[test]
@@ -192,7 +193,7 @@ fn it_asks_first_refuses_what_could_cut_ssh_and_gates_on_time() {
 }
 
 #[test]
-fn it_leaves_the_standby_to_its_daemon() {
+fn it_leaves_the_standby_to_its_daemon_on_nftables() {
     let cluster = node_with_others(Mode::Nftables);
     let before = state(&cluster);
     let mut daemon = Daemon::on(&cluster).args(&["--standby"]).start();

@@ -117,7 +117,7 @@ fn nftables() {
 }
 
 #[test]
-fn a_daemon_knows_a_service_of_which_no_rule_is_left() {
+fn a_daemon_knows_a_service_of_which_no_rule_is_left_on_nftables() {
     let cluster = Cluster::start(Mode::Nftables);
     let _daemon = Daemon::start(&cluster);
     explain(&cluster, &["default/web"], 0);

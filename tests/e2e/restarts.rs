@@ -89,7 +89,7 @@ fn every_damage_behind_an_unseen_sync(mode: Mode) {
 
 /// Not even a restart makes kube-proxy 1.34 fill an endpoint's chain that exists.
 #[test]
-fn a_resync_mends_emptied_endpoint_chains() {
+fn a_resync_mends_emptied_endpoint_chains_on_nftables() {
     let mut cluster = brisk_cluster(Mode::Nftables);
     let flush = "nft flush table ip kube-proxy";
     cluster.sh(flush);

@@ -205,7 +205,7 @@ fn what_another_rule_exempts_stays_exempt() {
 }
 
 #[test]
-fn pause_standing_down_and_exit_remove_it() {
+fn pause_standing_down_and_exit_remove_it_on_nftables() {
     let mut cluster = Cluster::start(Mode::Nftables);
     let mut daemon = start(&cluster, "stand_down_after = \"2s\"\n");
     let wait_for_tables =
@@ -245,7 +245,7 @@ fn the_stock_tools_work_beside_it() {
 }
 
 #[test]
-fn a_saved_ruleset_loads_once_its_standby_is_gone() {
+fn a_saved_ruleset_loads_once_its_standby_is_gone_on_nftables() {
     let cluster = Cluster::with_shapes(Mode::Nftables);
     let daemon = start(&cluster, "");
     let saved = cluster.dir().join("saved.nft").display().to_string();

@@ -7,7 +7,7 @@ const FORWARD6: &str = "net.ipv6.conf.all.forwarding";
 const EXTRA: &str = "net.ipv4.ip_nonlocal_bind";
 
 #[test]
-fn what_was_on_while_kube_proxy_ran_is_kept_on() {
+fn what_was_on_while_kube_proxy_ran_is_kept_on_on_nftables() {
     let cluster = Cluster::start(Mode::Nftables);
     cluster.set_sysctl(FORWARD6, "0");
     cluster.set_sysctl(EXTRA, "1");

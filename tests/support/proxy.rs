@@ -115,6 +115,8 @@ impl ProxySetup {
         let mut proxy = netns.spawn("kube-proxy", &self.argv(netns));
         within(900.0, "kube-proxy's first sync", || {
             assert_eq!(proxy.exited(), None, "kube-proxy ended");
+            let failures = proxy.log().matches("Sync failed").count();
+            assert!(failures < 50, "this kube-proxy cannot load its rules here; skip this mode");
             let metrics = metrics(netns)?;
             let syncs = metrics.values("kubeproxy_sync_proxy_rules_duration_seconds_count", &[]);
             // Older releases have one series for both families.
