@@ -18,6 +18,7 @@ pub use self::ledger::Departed;
 use self::ledger::Ledger;
 use self::links::NodeLinks;
 use self::saved::Saver;
+use crate::model::key::Backend;
 use crate::model::object::Ruleset;
 use crate::model::owner::{Claim, Habits, Owner, Style};
 
@@ -27,6 +28,10 @@ pub fn owner() -> Owner {
     let chains = [attachment::MASQUERADE_CHAIN, "CNI-DN-*", "CNI-HOSTPORT-*"];
     let chains = chains.map(|name| Claim::chains(name).in_table("nat"));
     let tables = attachment::TABLES.map(|name| Claim::table(None, name));
+    let marks = ["CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"].map(Claim::chains);
+    let [host_ports, masquerade] = attachment::TABLES;
+    let hooks = [(host_ports, "prerouting"), (host_ports, "output"), (masquerade, "postrouting")]
+        .map(|(table, chain)| Claim::named(Backend::Nftables, chain).in_table(table));
     Owner {
         name: NAME.into(),
         writers: ["bridge", "ptp", "portmap"].map(String::from).into(),
@@ -35,7 +40,7 @@ pub fn owner() -> Owner {
         habits: Habits {
             style: Style::Edits,
             direct: true,
-            fixed: ["CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"].map(Claim::chains).into(),
+            fixed: marks.into_iter().chain(hooks).collect(),
             ..Habits::default()
         },
     }

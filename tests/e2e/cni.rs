@@ -319,12 +319,13 @@ fn the_real_plugins_on_nftables() {
         wait_for_rules(&node, &rules, damage);
         serve(&[&early, &late]);
     }
-    for damage in damages {
+    // An address that is used again would lead to the last pod's MAC.
+    for (host, damage) in (6..).zip(damages) {
         let goes = add("bridge", "goes", 5);
         pause(&node);
         node.sh(damage);
         goes.delete();
-        let new = add("bridge", "new", 6);
+        let new = add("bridge", "new", host);
         resume(&node);
         serve(&[&early, &late, &new]);
         new.delete();
