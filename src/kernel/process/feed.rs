@@ -33,7 +33,8 @@ impl Feed {
 
     fn perf(epoll: &OwnedFd) -> io::Result<Self> {
         let cpus = online_cpus().ok_or(io::ErrorKind::NotFound)?;
-        let rings = cpus.iter().map(|&cpu| Ring::open(cpu)).collect::<io::Result<Vec<_>>>()?;
+        let rings =
+            cpus.iter().map(|&cpu| Ring::open(cpu, cpus.len())).collect::<io::Result<Vec<_>>>()?;
         rings.iter().try_for_each(|ring| wake(epoll, ring))?;
         Ok(Self::Perf { cpus, rings })
     }

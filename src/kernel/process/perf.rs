@@ -10,7 +10,9 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use super::record::{Event, Record, decode_perf};
 
 /// Room for the lives of about 250 processes.
-const RING_BYTES: usize = 64 << 10;
+const LEAST_RING_BYTES: usize = 64 << 10;
+/// Few CPUs get larger rings, because a burst of processes is no smaller there.
+const ALL_RINGS_BYTES: usize = 512 << 10;
 const LONGEST_RECORD: usize = 192;
 /// Offsets of `data_head` and `data_tail` in the ring's first page.
 const HEAD: usize = 1024;
@@ -52,11 +54,12 @@ pub struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
-    pub fn open(cpu: u32) -> io::Result<Self> {
-        Self::open_with(cpu, &[NAMESPACES]).or_else(|_| Self::open_with(cpu, &[]))
+    pub fn open(cpu: u32, cpus: usize) -> io::Result<Self> {
+        let size = (ALL_RINGS_BYTES / cpus.next_power_of_two()).max(LEAST_RING_BYTES);
+        Self::open_with(cpu, size, &[NAMESPACES]).or_else(|_| Self::open_with(cpu, size, &[]))
     }
 
-    fn open_with(cpu: u32, more_flags: &[u32]) -> io::Result<Self> {
+    fn open_with(cpu: u32, size: usize, more_flags: &[u32]) -> io::Result<Self> {
         let bit = |n: &u32| if cfg!(target_endian = "big") { 1 << (63 - n) } else { 1u64 << n };
         let attributes = Attributes {
             kind: TYPE_SOFTWARE,
@@ -78,7 +81,7 @@ impl Ring {
         // SAFETY: the call has just made this descriptor, and nothing else holds it.
         let fd = unsafe { OwnedFd::from_raw_fd(fd as RawFd) };
         let page = rustix::param::page_size();
-        let size = RING_BYTES.max(page);
+        let size = size.max(page);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let map = unsafe { mmap(null_mut(), page + size, access, MapFlags::SHARED, &fd, 0) }?;

@@ -172,7 +172,7 @@ fn an_overflowing_ring_is_noticed_and_recovered_from() {
         let (held, mut one_cpu) = (lineage.0.current(), rustix::thread::CpuSet::new());
         one_cpu.set(rustix::thread::sched_getcpu());
         rustix::thread::sched_setaffinity(None, &one_cpu).unwrap();
-        (0..600).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
+        (0..6000).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
         drop(held);
         assert_eq!(lineage.presence(&proxy()), running);
         assert_eq!(lineage.culprits_since(since, &|_| false), None);
