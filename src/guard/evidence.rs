@@ -79,8 +79,16 @@ impl Guard {
             self.follow_jumps(owner, change, false, now);
         }
         self.follow_suspects(owner, &plausible, now);
+        // A shared chain that lost only others' rules says nothing about this owner's losses.
+        let hits_own = |change: &&Change| {
+            change.owner.is_some()
+                || change.new.is_none()
+                || missing_from(change.old_items(), change.new_items())
+                    .iter()
+                    .any(|item| self.book.jump_owner(&change.key, item) == Some(owner))
+        };
         let (damaged, dropped) =
-            self.sort_losses(&context, lost, !tampered.is_empty(), update.span);
+            self.sort_losses(&context, lost, tampered.iter().any(hits_own), update.span);
         self.follow_suspects(owner, &dropped, now);
 
         if update.span == Span::One || spec.habits.style == Style::Edits {

@@ -225,6 +225,10 @@ impl Guard {
             if holder.is_none_or(|holder| holder == owner) && object.items.iter().any(goes) {
                 let (gone, kept): (Vec<_>, Vec<_>) = object.items.iter().cloned().partition(goes);
                 released.extend(self.book.refs(key, &gone));
+                // The jump to it may have been given up already.
+                released.extend(
+                    (kept.is_empty() && holder.is_some() && !object.entry).then(|| key.clone()),
+                );
                 thinned.push((
                     key.clone(),
                     object.with_items(kept),

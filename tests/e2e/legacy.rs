@@ -116,6 +116,28 @@ fn writes_that_are_seen_together_are_told_apart() {
 }
 
 #[test]
+fn writes_whose_writers_were_lost_revive_nothing() {
+    let cluster = Cluster::start(Mode::IptablesLegacy);
+    let daemon = Daemon::start(&cluster);
+    let old = Pod::add(&cluster, "bridge", "old", 2, 8001);
+    daemon.wait_in_sync();
+    daemon.signal(Signal::STOP);
+    old.delete();
+    let new = Pod::add(&cluster, "bridge", "new", 3, 8002);
+    cluster.scale_web(&[1]);
+    // More processes than the rings of process records hold.
+    cluster.sh("for _ in $(seq $((2500 + 300 * $(nproc)))); do /bin/true; done");
+    let written = cluster.rules();
+    daemon.signal(Signal::CONT);
+    daemon.wait_in_sync();
+    holds_for(1.0, "the rules stay as written", || {
+        written.assert_same(&cluster.rules(), "something was revived");
+        true
+    });
+    new.wait_reachable(&cluster);
+}
+
+#[test]
 fn what_is_put_in_the_way_is_reported_and_left() {
     let cluster = Cluster::start(Mode::IptablesLegacy);
     let daemon = Daemon::start(&cluster);
@@ -159,8 +181,12 @@ fn the_userspace_modes_chains_are_kube_proxys() {
         json!({"addresses": [{"ip": V4.pod(0)}], "ports": [{"name": "p", "port": POD_PORT}]});
     let endpoints = json!({"metadata": {"name": "web"}, "subsets": [subset]});
     cluster.api.post("/api/v1/namespaces/default/endpoints", &endpoints);
-    let flags =
-        format!("--proxy-mode=userspace --iptables-sync-period=1h --bind-address={}", V4.node);
+    // The gate lets it start in a user namespace, where the limit on open files may be low.
+    let flags = format!(
+        "--proxy-mode=userspace --iptables-sync-period=1h --bind-address={} \
+         --feature-gates=KubeletInUserNamespace=true",
+        V4.node
+    );
     cluster.setup.flags = flags.split(' ').map(String::from).collect();
 
     let daemon = Daemon::start(&cluster);
