@@ -83,9 +83,7 @@ impl Guard {
         let hits_own = |change: &&Change| {
             change.owner.is_some()
                 || change.new.is_none()
-                || missing_from(change.old_items(), change.new_items())
-                    .iter()
-                    .any(|item| self.book.jump_owner(&change.key, item) == Some(owner))
+                || self.losers(change).any(|loser| loser == Some(owner))
         };
         let (damaged, dropped) =
             self.sort_losses(&context, lost, tampered.iter().any(hits_own), update.span);
@@ -126,13 +124,17 @@ impl Guard {
         }
     }
 
+    /// The owner, if any, of each rule that a shared chain lost.
+    fn losers(&self, change: &Change) -> impl Iterator<Item = Option<OwnerId>> {
+        let lost = missing_from(change.old_items(), change.new_items());
+        lost.into_iter().map(|item| self.book.jump_owner(&change.key, item))
+    }
+
     fn is_indiscriminate(&self, owner: OwnerId, own: &[&Change], all: &[Change]) -> bool {
         let hits_others = |change: &Change| match change.owner {
             Some(other) => other != owner && change.is_loss(),
             None if change.new.is_none() => true,
-            None => missing_from(change.old_items(), change.new_items())
-                .iter()
-                .any(|item| self.book.jump_owner(&change.key, item) != Some(owner)),
+            None => self.losers(change).any(|loser| loser != Some(owner)),
         };
         // An owner that tears down its chains unhooks them in a step of its own.
         let flushes_all = own.len() > 1
