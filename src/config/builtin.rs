@@ -1,9 +1,11 @@
 //! The owners that need no configuration.
 
+use std::sync::LazyLock;
+
 use super::Settings;
 use crate::cni;
-use crate::model::key::{Backend, Kind};
-use crate::model::owner::{Claim, Habits, Owner, Style};
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::owner::{Claim, Habits, Owner, Style, covered};
 
 pub const KUBE_PROXY: &str = "kube-proxy";
 /// The chain whose absence from `mangle` makes kube-proxy write everything again.
@@ -29,6 +31,12 @@ pub fn owners(settings: &Settings) -> Vec<Owner> {
     let proxies = owners[0].writers.clone();
     owners[1].writers.extend(proxies);
     owners
+}
+
+/// Whether an object has a name that kube-proxy gives.
+pub fn is_kube_proxys(key: &Key) -> bool {
+    static CLAIMS: LazyLock<Vec<Claim>> = LazyLock::new(|| kube_proxy(&[]).claims);
+    covered(&CLAIMS, key)
 }
 
 fn chains(names: &str) -> Vec<Claim> {
@@ -99,6 +107,7 @@ fn kube_proxy(sysctls: &[String]) -> Owner {
             ]
             .concat(),
             written_once: native(Kind::Chain, "endpoint-*"),
+            exact_names: Vec::new(),
         },
     }
 }

@@ -15,7 +15,7 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         ("state_dir", settings.state_dir.display().to_string().into()),
         ("listen", settings.listen.to_string().into()),
         ("audit", settings.audit.into()),
-        ("standby", settings.standby.into()),
+        ("standby", settings.standby.label().into()),
         ("kubeconfig", text(api.kubeconfig.as_ref().map(|path| path.display().to_string()))),
         ("api_server", text(api.server.as_ref().map(ToString::to_string))),
         ("node_name", text(api.node_name.clone())),
@@ -58,6 +58,7 @@ fn owner(owner: &Owner) -> Vec<String> {
 fn claim(claim: &Claim) -> Value {
     let entry = |key: &str, value: Value| Value::Table(Table::from_iter([(key.into(), value)]));
     match (&claim.table, claim.family, &claim.name) {
+        (None, _, Pattern::Hashed { prefix, .. }) => format!("{prefix}*").into(),
         (Some(table), Some(family), _) => format!("{family} {table}").into(),
         (Some(table), None, _) => table.clone().into(),
         (None, _, Pattern::Within(prefix)) => entry("to", prefix.to_string().into()),

@@ -12,6 +12,7 @@ use toml::{Spanned, Value};
 
 use super::{ApiAccess, Config, Settings, declared, duration};
 use crate::model::key::printable;
+use crate::model::status::StandbyMode;
 
 pub const DEFAULT_PATH: &str = "/etc/nfmend/config.toml";
 const LARGEST: u64 = 1 << 20;
@@ -24,7 +25,7 @@ struct File {
     state_dir: Option<PathBuf>,
     listen: Option<Spanned<String>>,
     audit: bool,
-    standby: bool,
+    standby: Option<bool>,
     kubeconfig: Option<PathBuf>,
     api_server: Option<Spanned<String>>,
     node_name: Option<Spanned<String>>,
@@ -98,7 +99,7 @@ fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
         state_dir: path(file.state_dir).unwrap_or(usual.state_dir),
         listen: optional(&file.listen, listen)?.unwrap_or(usual.listen),
         audit: file.audit,
-        standby: file.standby,
+        standby: file.standby.map_or(StandbyMode::OnDemand, StandbyMode::from),
         poll_interval: time(&file.poll_interval, usual.poll_interval)?,
         reread_interval: time(&file.reread_interval, usual.reread_interval)?,
         fast_poll_interval: time(&file.fast_poll_interval, usual.fast_poll_interval)?,

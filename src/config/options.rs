@@ -79,7 +79,7 @@ impl Options {
         settings.state_dir = flags.state_dir_flag.unwrap_or(settings.state_dir);
         settings.listen = flags.listen.unwrap_or(settings.listen);
         settings.audit = flags.audit.unwrap_or(settings.audit);
-        settings.standby = flags.standby.unwrap_or(settings.standby);
+        settings.standby = flags.standby.map_or(settings.standby, Into::into);
         let api = ApiAccess {
             kubeconfig: flags.kubeconfig.or(api.kubeconfig),
             server: flags.api_server.or(api.server),

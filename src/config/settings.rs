@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::model::owner::Owner;
+use crate::model::status::StandbyMode;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub state_dir: PathBuf,
     pub listen: SocketAddr,
     pub audit: bool,
-    pub standby: bool,
+    pub standby: StandbyMode,
     /// How often a store with events is checked anyway.
     pub poll_interval: Duration,
     /// How often such a store is read in full.
@@ -38,7 +39,7 @@ impl Default for Settings {
             state_dir: "/var/lib/nfmend".into(),
             listen: ([127, 0, 0, 1], 10293).into(),
             audit: false,
-            standby: false,
+            standby: StandbyMode::OnDemand,
             poll_interval: Duration::from_secs(1),
             reread_interval: Duration::from_secs(600),
             fast_poll_interval: Duration::from_millis(100),

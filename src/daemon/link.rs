@@ -27,6 +27,10 @@ pub enum Command {
     Pause(Option<Duration>, oneshot::Sender<()>),
     /// Answers with the number of drifted objects that were accepted.
     Accept(oneshot::Sender<Result<usize, String>>),
+    /// Holds repairs back for `nfmend wrap`. Answers once the standby is up.
+    BeginWrap(oneshot::Sender<()>),
+    /// Ends one `BeginWrap`. Answers once the repairs that it held back have been tried.
+    EndWrap(oneshot::Sender<()>),
     Reconfigure(Arc<Settings>),
     /// The API's latest view, or `None` while it is configured but is no evidence.
     Wants(Option<Wants>),

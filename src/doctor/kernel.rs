@@ -85,7 +85,7 @@ pub fn standby(settings: &Settings) -> Finding {
     let (topic, release) = (Topic("standby"), release());
     let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
     let recent = numbers.next().zip(numbers.next()) >= Some(OWNER_TABLES_SINCE);
-    match (settings.standby, recent) {
+    match (settings.standby == crate::model::status::StandbyMode::KeptUp, recent) {
         (true, true) => topic.ok("on, and this kernel has owner tables"),
         (false, true) => topic.ok("off; this kernel could hold one"),
         (false, false) => topic.ok("off; it would need Linux 5.12"),

@@ -74,6 +74,7 @@ impl Guard {
                         None => State::Guarding,
                     },
                     in_sync: drifted == 0,
+                    running: None,
                     objects: zeros
                         .chain(tally.counts)
                         .map(|(kind, count)| (kind.to_owned(), count.unsigned_abs()))

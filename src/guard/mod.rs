@@ -17,6 +17,7 @@ mod change;
 mod evidence;
 mod fights;
 mod follow;
+mod forget;
 mod graph;
 mod hollows;
 mod inspect;

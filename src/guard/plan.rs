@@ -168,7 +168,7 @@ impl Guard {
         match answer {
             Ok(()) => self.note_repair(plan, sent, now),
             Err(Refusal::Raced) => {}
-            Err(Refusal::Whole(reason)) => {
+            Err(Refusal::Whole(reason) | Refusal::Locked(reason)) => {
                 plan.iter().for_each(|edit| self.postpone(&edit.key, reason, now))
             }
             Err(Refusal::Objects { keys, reason }) => {

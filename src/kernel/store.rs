@@ -49,6 +49,17 @@ pub trait Store: Send {
     /// never an empty store. An update without changes has refused objects tried again.
     fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>>;
 
+    /// Whether the first events of the next commit show a wipe of guarded rules. It reads only a
+    /// few of them, so it answers long before `next` can, and `next` goes on from there.
+    fn wipe_under_way(&mut self, _live: &Ruleset) -> bool {
+        false
+    }
+
+    /// Whether a full read is still going on, on another thread. Its end wakes the loop.
+    fn is_verifying(&self) -> bool {
+        false
+    }
+
     /// Applies a plan made from `live`, unless the kernel has moved on. What it changed comes back
     /// through `next`, written by `Writer::Nfmend`.
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal>;

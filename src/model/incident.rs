@@ -67,6 +67,9 @@ pub struct Incident {
     pub planning_seconds: Option<f64>,
     /// From the damage to the kernel's acceptance of the repair.
     pub recovery_seconds: Option<f64>,
+    /// From the damage until traffic flowed again, through the standby or the repair.
+    #[serde(default)]
+    pub outage_seconds: Option<f64>,
     /// Conntrack entries deleted after the repair.
     pub flows_released: usize,
     /// The standby carried the traffic meanwhile.

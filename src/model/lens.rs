@@ -24,6 +24,12 @@ pub trait Lens: Sync {
         false
     }
 
+    /// Whether two rules do the same, though another version of a tool encoded one of them.
+    /// Rules that cannot be read in full are the same only if their bytes are.
+    fn same_meaning(&self, _key: &Key, one: &Item, other: &Item) -> bool {
+        one.hash == other.hash
+    }
+
     /// Where packets really go, followed from the entry chains.
     fn routes(&self, _rules: &Ruleset) -> Routes {
         Routes::new()

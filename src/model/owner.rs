@@ -43,6 +43,9 @@ pub struct Habits {
     pub fixed: Vec<Claim>,
     /// Chains whose name decides their rules, and that it never writes again while they exist.
     pub written_once: Vec<Claim>,
+    /// The names that it is known to give. An object that it was not seen to write is its own only
+    /// under one of these, or if its own rules lead there. With none, the claims are exact.
+    pub exact_names: Vec<Claim>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,6 +82,8 @@ pub struct Claim {
 pub enum Pattern {
     /// `*` stands for any run of characters, `?` for one.
     Glob(String),
+    /// A prefix, then exactly `length` characters of `alphabet`.
+    Hashed { prefix: &'static str, alphabet: &'static str, length: usize },
     /// Names whose first word is a prefix inside this one.
     Within(IpNet),
 }
@@ -93,15 +98,20 @@ impl Owner {
     }
 
     pub fn wrote(&self, culprit: &Culprit) -> bool {
-        const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "busybox"];
         let is_ours = |process: &Process| {
             self.writers.iter().chain(&self.allies).any(|writer| process.is(writer))
         };
-        let through_shell = !self.habits.direct && SHELLS.contains(&culprit.program.name.as_str());
+        let through_shell = !self.habits.direct && is_shell(&culprit.program.name);
         is_ours(&culprit.program)
             || is_ours(&culprit.tool)
             || through_shell && culprit.parent.as_ref().is_some_and(is_ours)
     }
+}
+
+/// Whether a process with this name is a shell.
+pub fn is_shell(name: &str) -> bool {
+    const SHELLS: &str = "sh bash dash ash zsh ksh ksh93 mksh yash fish csh tcsh";
+    SHELLS.split(' ').any(|shell| shell == name)
 }
 
 impl Claim {
@@ -118,6 +128,11 @@ impl Claim {
             kind: Some(Kind::Chain),
             ..Self::named(Backend::IptablesNft, glob)
         }
+    }
+
+    /// iptables chains whose names end in a hash.
+    pub fn hashed_chains(prefix: &'static str, alphabet: &'static str, length: usize) -> Self {
+        Self { name: Pattern::Hashed { prefix, alphabet, length }, ..Self::chains("") }
     }
 
     /// A whole nftables table.
@@ -156,6 +171,11 @@ impl Pattern {
     fn matches(&self, name: &[u8]) -> bool {
         match self {
             Self::Glob(glob) => glob_matches(glob.as_bytes(), name),
+            Self::Hashed { prefix, alphabet, length } => {
+                name.strip_prefix(prefix.as_bytes()).is_some_and(|hash| {
+                    hash.len() == *length && hash.iter().all(|c| alphabet.as_bytes().contains(c))
+                })
+            }
             Self::Within(outer) => str::from_utf8(name)
                 .ok()
                 .and_then(|name| name.split(' ').next()?.parse::<IpNet>().ok())

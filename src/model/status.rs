@@ -33,7 +33,24 @@ labelled! {
 }
 
 labelled! {
+    /// When the standby's tables are in the kernel.
+    StandbyMode {
+        Never = "false",
+        /// From the damage until its repair.
+        OnDemand = "on-demand",
+        KeptUp = "true",
+    }
+}
+
+impl From<bool> for StandbyMode {
+    fn from(is_kept_up: bool) -> Self {
+        if is_kept_up { Self::KeptUp } else { Self::Never }
+    }
+}
+
+labelled! {
     StandbyState {
+        /// No table is up, and none is meant to be.
         Off = "off",
         Active = "active",
         /// Asked for, but removed while nfmend does not repair.
@@ -61,6 +78,9 @@ pub struct OwnerStatus {
     pub backend: Backend,
     pub state: State,
     pub in_sync: bool,
+    /// Whether the owner's process runs. `None` for an owner that is not meant to run all the time.
+    #[serde(default)]
+    pub running: Option<bool>,
     /// Counts by kind, items (`rule`, `jump`, `element`) included; zero for kinds that it lacks.
     pub objects: BTreeMap<String, usize>,
     pub drifted: usize,

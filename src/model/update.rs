@@ -102,7 +102,10 @@ pub enum Refusal {
     /// The rest of the plan may work without these objects.
     #[error("{reason}")]
     Objects { keys: Vec<Key>, reason: String },
-    /// No object is to blame: a held lock, a lack of memory.
+    /// Another program holds the back end's lock. The store wakes the loop when it is free.
+    #[error("{0}")]
+    Locked(String),
+    /// No object is to blame: a lack of memory, say.
     #[error("{0}")]
     Whole(String),
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::mirror::Mirror;
+use super::{Source, StandbyMode};
 use super::{Standby, TABLE_PREFIX, new_scope};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
@@ -32,8 +33,8 @@ fn wait_for_removal() {
 }
 
 fn started(expected: &Ruleset, live: &Ruleset) -> Standby {
-    let mut standby = Standby::new();
-    standby.follow(expected, live, &[]);
+    let mut standby = Standby::start(StandbyMode::KeptUp, || {}).unwrap();
+    standby.follow(Some(Source { store: "nf_tables", expected, live, changed: &[] }));
     assert_eq!(standby.status().state, StandbyState::Active, "{:?}", standby.status());
     standby
 }
@@ -54,14 +55,24 @@ fn following_changes_ends_in_the_table_that_a_fresh_start_builds() {
                         services.push(Service { sticky: rng.u8(..4) == 0, ..service(&pods) });
                     }
                     let old = std::mem::replace(&mut rules, load(layout, &services));
-                    standby.follow(&rules, &rules, &moved(&old, &rules));
+                    standby.follow(Some(Source {
+                        store: "nf_tables",
+                        expected: &rules,
+                        live: &rules,
+                        changed: &moved(&old, &rules),
+                    }));
                     assert_eq!(standby.status().frontends, services.len() * 2);
                 }
                 assert_eq!(listing().lines().next().map(String::from), name, "it was rebuilt");
                 let followed = content();
-                standby.lift();
+                standby.follow(None);
                 wait_for_removal();
-                standby.follow(&rules, &rules, &[]);
+                standby.follow(Some(Source {
+                    store: "nf_tables",
+                    expected: &rules,
+                    live: &rules,
+                    changed: &[],
+                }));
                 assert_eq!(followed, content());
             }
             drop(standby);
@@ -103,7 +114,12 @@ fn exemptions_are_copied_outlast_a_flush_and_are_widened_if_they_must_be() {
         let mut after = |standby: &mut Standby, script: &str| {
             sh(&format!("nat() {{ iptables-nft -t nat \"$@\"; }}; {script}"));
             let old = std::mem::replace(&mut live, read().unwrap());
-            standby.follow(&expected, &live, &moved(&old, &live));
+            standby.follow(Some(Source {
+                store: "nf_tables",
+                expected: &expected,
+                live: &live,
+                changed: &moved(&old, &live),
+            }));
             listing()
         };
         let text = after(
@@ -152,10 +168,20 @@ fn with_nothing_to_copy_there_is_no_table() {
     in_namespace(|| {
         let (rules, none) = (load(Layout::Nftables, &[service(&[1])]), Ruleset::default());
         let mut standby = started(&rules, &rules);
-        standby.follow(&none, &none, &moved(&rules, &none));
+        standby.follow(Some(Source {
+            store: "nf_tables",
+            expected: &none,
+            live: &none,
+            changed: &moved(&rules, &none),
+        }));
         wait_for_removal();
         assert!(standby.status().notes.concat().contains("nothing to copy"));
-        standby.follow(&rules, &rules, &moved(&none, &rules));
+        standby.follow(Some(Source {
+            store: "nf_tables",
+            expected: &rules,
+            live: &rules,
+            changed: &moved(&none, &rules),
+        }));
         assert!(listing().contains("10.244.0.1 . 8080"));
     });
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Instant, SystemTime};
 
-use super::post::Post;
 use super::worker::Worker;
 use crate::daemon::link::{Inside, Report, Reporter};
 use crate::guard::Verdict;
@@ -100,6 +99,7 @@ pub fn incident(verdict: &Verdict) -> Incident {
             .repair
             .filter(|_| verdict.outcome == Outcome::Repaired)
             .map(|(_, accepted)| seconds(verdict.since, accepted)),
+        outage_seconds: None,
         flows_released: 0,
         standby: false,
     }
@@ -142,13 +142,16 @@ impl Aftercare {
         Ok(Self { worker, reporter: inside.reporter.clone(), owes_release })
     }
 
-    pub fn take(&self, verdict: Verdict, post: &Post, has_standby: bool) {
-        let job = Job {
-            verdict,
-            lens: post.store.lens(),
-            expected: post.guard.expected().clone(),
-            has_standby,
-        };
+    pub fn take(
+        &self,
+        verdict: Verdict,
+        lens: &'static dyn Lens,
+        expected: &Ruleset,
+        _live: &Ruleset,
+        standby: &Standby,
+    ) {
+        let has_standby = standby.status().state == crate::model::status::StandbyState::Active;
+        let job = Job { verdict, lens, expected: expected.clone(), has_standby };
         if let Err(Job { verdict, .. }) = self.worker.offer(job) {
             self.owes_release.fetch_or(verdict.repair.is_some(), Ordering::Relaxed);
             self.reporter.send(Report::Incident(Box::new(incident(&verdict))));

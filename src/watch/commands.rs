@@ -36,8 +36,8 @@ impl Watch {
                         .iter_mut()
                         .for_each(|post| post.reconfigure(&settings, &self.policy, now));
                     self.settings = settings;
-                    self.standby.lift();
                 }
+                Command::BeginWrap(answer) | Command::EndWrap(answer) => drop(answer.send(())),
                 Command::Wants(wants) => self.inquiry.hear(wants),
                 Command::Stop => return ControlFlow::Break(()),
             }

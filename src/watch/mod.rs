@@ -6,6 +6,7 @@ mod aftercare;
 mod commands;
 mod courtesy;
 mod inquiry;
+mod pods;
 mod post;
 mod resync;
 mod saver;
@@ -159,19 +160,21 @@ pub fn start(
     };
     let posts = stores.into_iter().map(post).collect();
     let (aftercare, inquiry) = (Aftercare::start(&inside)?, Inquiry::start(&inside, now)?);
-    let watch = move || Watch {
-        posts,
-        census: Census { lineage, presence: Vec::new() },
-        paused_until: None,
-        standby: Standby::new(),
-        aftercare,
-        inquiry,
-        resync: Resync::default(),
-        saver,
-        next_chores: now,
-        settings,
-        policy,
-        inside,
+    let watch = move || -> io::Result<Watch> {
+        Ok(Watch {
+            posts,
+            census: Census { lineage, presence: Vec::new() },
+            paused_until: None,
+            standby: Standby::start(settings.standby, inside.ringer())?,
+            aftercare,
+            inquiry,
+            resync: Resync::default(),
+            saver,
+            next_chores: now,
+            settings,
+            policy,
+            inside,
+        })
     };
-    Ok(thread::Builder::new().name("guard".into()).spawn(move || watch().run())?)
+    Ok(thread::Builder::new().name("guard".into()).spawn(move || watch()?.run())?)
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Census;
 use super::courtesy::Courtesy;
+use super::pods;
 use super::state_file::SavedStore;
 use crate::cni::{self, Pods};
 use crate::config::Settings;
@@ -180,7 +181,10 @@ impl Post {
         self.error = error;
         if let Ok(quiet_at) = outcome {
             self.quiet_at = quiet_at;
-            self.forget_departed_pods(first != Look::Events, around.reporter);
+            if let Some(pods) = &mut self.pods {
+                let (is_first, is_poll) = (!self.has_read, first != Look::Events);
+                pods::forget_departed(pods, &mut self.guard, is_first, is_poll, around.reporter);
+            }
             if first == Look::Full {
                 self.guard.surveyed();
                 (self.has_read, self.resumed) = (true, None);
@@ -188,20 +192,6 @@ impl Post {
             }
         }
         has_news
-    }
-
-    fn forget_departed_pods(&mut self, is_poll: bool, reporter: &Reporter) {
-        let Some(pods) = &mut self.pods else { return };
-        if !(self.guard.take_stirred(cni::NAME) || !self.has_read || is_poll && pods.is_watching())
-        {
-            return;
-        }
-        let now = Instant::now();
-        let departed = pods.departed(self.guard.expected(), self.guard.live(), now);
-        if !departed.is_empty() {
-            self.guard.forget(cni::NAME, &|key, item| departed.has(key, item), now);
-            departed.warning().into_iter().for_each(|text| reporter.send(Report::Warning(text)));
-        }
     }
 
     /// Repairs until nothing more can be. Returns whether it tried anything.

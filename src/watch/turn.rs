@@ -12,7 +12,7 @@ use super::{NF_TABLES, Watch, attribution_warning};
 use crate::daemon::link::Report;
 use crate::guard::{Action, Brake};
 use crate::model::incident::MOST_NAMED;
-use crate::model::status::{StandbyState, StandbyStatus, Status};
+use crate::model::status::Status;
 
 const CHORES: Duration = Duration::from_secs(1);
 /// A wait shorter than this found its event already there.
@@ -50,10 +50,16 @@ impl Watch {
     }
 
     fn serve(&mut self, index: usize, is_readable: bool) -> bool {
+        let post = &mut self.posts[index];
+        if is_readable && post.store.wipe_under_way(post.guard.live()) {
+            self.standby.set_raised(true);
+        }
         let (post, mut around) = self.post(index);
         let has_read = post
             .due_look(is_readable, Instant::now())
             .is_some_and(|look| post.read(look, &mut around));
+        self.standby.await_load();
+        let (post, mut around) = self.post(index);
         let has_tried = post.repair(&mut around);
         self.perform(index) | has_read | has_tried
     }
@@ -65,9 +71,15 @@ impl Watch {
         for action in actions {
             match action {
                 Action::Report(verdict) => {
-                    let has_standby =
-                        index == NF_TABLES && self.standby_status().state == StandbyState::Active;
-                    self.aftercare.take(verdict, &self.posts[index], has_standby);
+                    let post = &self.posts[index];
+                    let (lens, guard) = (post.store.lens(), &post.guard);
+                    self.aftercare.take(
+                        verdict,
+                        lens,
+                        guard.expected(),
+                        guard.live(),
+                        &self.standby,
+                    );
                 }
                 Action::Fight { backend, owner, writer, objects } => {
                     let objects =
@@ -118,22 +130,17 @@ impl Watch {
     }
 
     fn tend_standby(&mut self, now: Instant) {
-        let mut moved: Vec<_> = self.posts.iter_mut().map(|post| post.guard.take_moved()).collect();
+        let moved: Vec<_> = self.posts.iter_mut().map(|post| post.guard.take_moved()).collect();
         let guard = &self.posts[NF_TABLES].guard;
-        if self.settings.standby && guard.guards_services(now) {
-            let moved = moved.swap_remove(NF_TABLES);
-            for failure in self.standby.follow(guard.expected(), guard.live(), &moved) {
-                self.inside.reporter.send(Report::Warning(failure));
-            }
-        } else {
-            self.standby.lift();
+        let (expected, live, changed) = (guard.expected(), guard.live(), &moved[NF_TABLES]);
+        let source = crate::standby::Source { store: "nf_tables", expected, live, changed };
+        self.standby.set_mode(self.settings.standby);
+        self.standby.follow(guard.guards_services(now).then_some(source));
+        if !guard.has_drift() {
+            self.standby.set_raised(false);
         }
-    }
-
-    fn standby_status(&self) -> StandbyStatus {
-        match self.settings.standby {
-            true => self.standby.status(),
-            false => StandbyStatus { state: StandbyState::Off, frontends: 0, notes: Vec::new() },
+        for failure in self.standby.take_failures() {
+            self.inside.reporter.send(Report::Warning(failure));
         }
     }
 
@@ -155,7 +162,7 @@ impl Watch {
             attribution,
             owners,
             watchers: posts().map(Post::status).collect(),
-            standby: self.standby_status(),
+            standby: self.standby.status(),
             warnings: warnings
                 .chain(attribution_warning(attribution).map(String::from))
                 .chain(self.inquiry.warning())
@@ -200,7 +207,7 @@ impl Watch {
 
     fn stop(&mut self) {
         self.aftercare.finish(&self.standby);
-        self.standby.lift();
+        self.standby.stop();
         // Takes in the standby's last commit, so that the saved generation is the kernel's.
         let (post, mut around) = self.post(NF_TABLES);
         post.read(crate::kernel::store::Look::Events, &mut around);

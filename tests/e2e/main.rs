@@ -4,9 +4,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod activity;
 mod api;
 mod attribution;
 mod brakes;
+mod busy;
 mod cli;
 mod cni;
 mod demo;
@@ -20,11 +22,15 @@ mod flows;
 mod foreign;
 mod harness;
 mod heal;
+mod holdoff;
 mod http;
 mod ipvs;
 mod legacy;
 mod lifecycle;
 mod monitoring;
+mod names;
+mod node;
+mod on_demand;
 mod owners;
 mod races;
 mod restarts;
@@ -33,3 +39,5 @@ mod scenario;
 mod soak;
 mod standby;
 mod sysctls;
+mod teardown;
+mod wrap;

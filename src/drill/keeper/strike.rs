@@ -148,7 +148,7 @@ impl<'a> Round<'a> {
                     refused.extend(keys);
                     trouble = reason;
                 }
-                Err(Refusal::Whole(reason)) => trouble = reason,
+                Err(Refusal::Whole(reason) | Refusal::Locked(reason)) => trouble = reason,
             }
             std::thread::sleep(RETRY_AFTER);
         }

@@ -130,6 +130,11 @@ impl Lineage {
         }
     }
 
+    /// Whether the operation that made a write at `since` may be about to write again.
+    pub fn is_working(&self, culprit: &Culprit, _since: Instant) -> bool {
+        procfs::network(culprit.tool.pid).is_some()
+    }
+
     pub fn presence(&self, owner: &Owner) -> Presence {
         let State { table, roll, listeners, .. } = &mut *self.0.current();
         let is_here = |pid| procfs::network(pid).is_some_and(|n| Some(n) == self.0.network);

@@ -1,12 +1,13 @@
 //! What a process's name says of its part in a write.
 
+pub use crate::model::owner::is_shell;
+
 /// Prefixes, because the kernel keeps 15 bytes of a name.
 const FIREWALL_PREFIXES: [&str; 5] = ["iptables", "ip6tables", "xtables-", "ebtables", "arptables"];
 const FIREWALL_TOOLS: &str = "nft ipset ipvsadm ipvsadm-restore ipvsadm-save";
 const OTHER_TOOLS: &str = "ip route ifconfig sysctl conntrack";
 const WRAPPERS: &str = "nsenter unshare chroot env timeout flock sudo doas su runuser setpriv \
     setsid nohup nice ionice chrt taskset stdbuf prlimit xargs time strace ltrace busybox";
-const SHELLS: &str = "sh bash dash ash zsh ksh mksh fish csh tcsh";
 
 fn among(list: &str, name: &str) -> bool {
     list.split(' ').any(|word| word == name)
@@ -23,10 +24,6 @@ pub fn is_go_between(name: &str) -> bool {
     // systemd puts a unit's command in brackets while it prepares to run it.
     let launcher = name.starts_with('(') && name.ends_with(')');
     is_firewall_tool(name) || among(OTHER_TOOLS, name) || among(WRAPPERS, name) || launcher
-}
-
-pub fn is_shell(name: &str) -> bool {
-    among(SHELLS, name)
 }
 
 /// Whether these arguments make a resident program do one job and leave.
