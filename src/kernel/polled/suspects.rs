@@ -4,83 +4,10 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use crate::kernel::process::Lineage;
+pub use crate::kernel::process::tool::{Tool, arguments};
 use crate::model::key::{Backend, Key};
 use crate::model::owner::{Owner, covered};
 use crate::model::update::{Culprit, Process, Writer};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tool {
-    Iptables,
-    Ipset,
-    Ipvsadm,
-    Ip,
-}
-
-/// A process's arguments, where they could be read before it exited.
-pub fn arguments(process: &Process) -> Option<impl Iterator<Item = &str> + Clone> {
-    Some(process.cmdline.as_deref().filter(|line| !line.is_empty())?.split(' ').skip(1))
-}
-
-impl Tool {
-    pub fn is(self, process: &Process) -> bool {
-        let name = process.name.as_str();
-        match self {
-            Self::Iptables => {
-                let nft = |text: &str| text.contains("tables-nft");
-                ["iptables", "ip6tables", "xtables-"].iter().any(|start| name.starts_with(start))
-                    && !nft(name)
-                    && !process.exe.as_deref().is_some_and(nft)
-            }
-            Self::Ipset => name == "ipset",
-            Self::Ipvsadm => name == "ipvsadm",
-            Self::Ip => name == "ip",
-        }
-    }
-
-    /// False only where the process is known to have been asked to read.
-    pub fn may_write(self, process: &Process) -> bool {
-        if !self.is(process) || process.name.ends_with("-save") {
-            return false;
-        }
-        let Some(mut words) = arguments(process) else { return true };
-        let among = |list: &str, word: &str| list.split(' ').any(|known| known == word);
-        // The first command word decides, since a later one may be part of a comment.
-        let mut command = |reads: &str, writes: &str| {
-            let mut commands =
-                words.by_ref().filter(|word| among(reads, word) || among(writes, word));
-            !commands.next().is_some_and(|word| among(reads, word))
-        };
-        match self {
-            Self::Iptables if process.cmdline.as_deref().is_some_and(is_save) => false,
-            Self::Iptables => command(
-                "-C -S -L -nL -vL -nvL -vnL -V --check --list --list-rules --version",
-                "-A -D -I -R -F -N -X -P -E --append --delete --insert --replace --comment",
-            ),
-            Self::Ipset => command(
-                "list save test version -L -S -T -v --version",
-                "add del create destroy flush swap rename restore -A -D -N -X -F -W -E -R",
-            ),
-            Self::Ipvsadm => command("-L -l -Ln -ln -S -Sn --list --save", ""),
-            Self::Ip => ip_writes(words),
-        }
-    }
-}
-
-/// `ip [OPTIONS] OBJECT COMMAND`, where any word may be cut short and the default is to show.
-fn ip_writes<'a>(mut words: impl Iterator<Item = &'a str>) -> bool {
-    while let Some(option) = words.next().filter(|word| word.starts_with('-')) {
-        if matches!(option, "-n" | "-netns" | "-f" | "-family") {
-            words.next();
-        }
-    }
-    let commands = ["add", "change", "delete", "flush", "replace"];
-    words.next().is_some_and(|word| commands.iter().any(|command| command.starts_with(word)))
-}
-
-/// The kernel's name for `iptables-legacy-save` is cut short of its last word.
-fn is_save(cmdline: &str) -> bool {
-    cmdline.split(' ').next().is_some_and(|program| program.ends_with("-save"))
-}
 
 /// The runs of a tool that may have written since then. `None` if that cannot be known.
 pub fn writers(lineage: &Lineage, tool: Tool, since: Instant) -> Option<Vec<Culprit>> {
@@ -150,27 +77,6 @@ mod tests {
     fn process(cmdline: &str) -> Process {
         let name = cmdline.split(' ').next().unwrap().chars().take(15).collect();
         Process { name, cmdline: Some(cmdline.into()), ..Process::default() }
-    }
-
-    #[test]
-    fn only_a_sure_reader_is_cleared() {
-        for (tool, cmdline, writes) in [
-            (Tool::Iptables, "iptables -w 5 -S KUBE-PROXY-CANARY -t mangle", false),
-            (Tool::Iptables, "iptables-legacy-save -t nat", false),
-            (Tool::Iptables, "iptables-nft -F", false),
-            (Tool::Iptables, "iptables -A INPUT -m comment --comment try -L", true),
-            (Tool::Iptables, "ip6tables-restore --noflush", true),
-            (Tool::Ipset, "ipset list KUBE-CLUSTER-IP", false),
-            (Tool::Ipset, "ipset flush list", true),
-            (Tool::Ipvsadm, "ipvsadm -Ln", false),
-            (Tool::Ipvsadm, "ipvsadm -C", true),
-            (Tool::Ip, "ip -o addr show dev kube-ipvs0", false),
-            (Tool::Ip, "ip -n node a s kube-ipvs0", false),
-            (Tool::Ip, "ip a f kube-ipvs0", true),
-        ] {
-            assert_eq!(tool.may_write(&process(cmdline)), writes, "{cmdline}");
-        }
-        assert!(Tool::Iptables.may_write(&Process { cmdline: None, ..process("iptables") }));
     }
 
     #[test]

@@ -59,7 +59,7 @@ pub struct Image {
     /// The program that started this one, where that is certain.
     starter: Option<Program>,
     /// Forked, and yet to exec.
-    copy: bool,
+    pub copy: bool,
     /// A shell that interprets a script with a tool's name.
     script: bool,
 }

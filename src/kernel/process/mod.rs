@@ -4,6 +4,7 @@
 //! execs and exits are followed all the time, and a question first takes in those that are still
 //! queued. Where they cannot be had, `/proc` answers. Any doubt gives an unknown writer.
 
+mod activity;
 mod feed;
 mod image;
 mod keeper;
@@ -17,6 +18,7 @@ mod status;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod tool;
 
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -32,6 +34,7 @@ use self::presence::Roll;
 use self::status::Status;
 use self::table::{Entry, Lookup, Table};
 use crate::config::builtin::KUBE_PROXY;
+use crate::model::HashSet;
 use crate::model::key::printable;
 use crate::model::owner::{Owner, Presence};
 use crate::model::status::Attribution;
@@ -40,6 +43,8 @@ use crate::model::update::{Culprit, Process, Writer};
 const QUEUED_READS: usize = 256;
 /// How long `start` waits for the command lines of what is already running.
 const FIRST_READS: Duration = Duration::from_millis(500);
+/// How long before a write was noticed its tool may have exited.
+const RECENT_RUNS: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Lineage(Arc<Shared>);
@@ -131,8 +136,20 @@ impl Lineage {
     }
 
     /// Whether the operation that made a write at `since` may be about to write again.
-    pub fn is_working(&self, culprit: &Culprit, _since: Instant) -> bool {
-        procfs::network(culprit.tool.pid).is_some()
+    pub fn is_working(&self, culprit: &Culprit, since: Instant) -> bool {
+        if culprit.tool.pid != 0 {
+            return activity::is_working(&self.0, culprit, since);
+        }
+        // The write is known only to be one of several programs', whose names the culprit lists.
+        let is_writer =
+            |run: &Process| names::is_firewall_tool(&run.name) && !tool::only_reads(run);
+        let runs = self.culprits_since(since.checked_sub(RECENT_RUNS).unwrap_or(since), &is_writer);
+        let mut programs = HashSet::default();
+        runs.unwrap_or_default().iter().rev().any(|run| {
+            culprit.program.name.contains(&run.program.name)
+                && programs.insert(run.program.pid)
+                && activity::is_working(&self.0, run, since)
+        })
     }
 
     pub fn presence(&self, owner: &Owner) -> Presence {

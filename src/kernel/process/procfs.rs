@@ -52,7 +52,15 @@ pub fn details(pid: u32) -> Option<Details> {
 }
 
 pub fn pids() -> Vec<u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    ids_in("/proc")
+}
+
+pub fn threads(pid: u32) -> Vec<u32> {
+    ids_in(&format!("/proc/{pid}/task"))
+}
+
+fn ids_in(directory: &str) -> Vec<u32> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
@@ -70,13 +78,34 @@ pub fn list(pids: &[u32]) -> Vec<(Image, Instant)> {
     let who = |status: &Status| {
         whos.get(&status.pid).cloned().unwrap_or_else(|| Who::new(status.pid, &status.name))
     };
-    let (now, uptime) = (Instant::now(), since_boot(ClockId::Boottime));
-    let tick =
-        Duration::from_secs(1).div_f64(rustix::param::clock_ticks_per_second().max(1) as f64);
-    let found = |&pid: &u32| {
-        let start = tick.mul_f64(status::start_ticks(&read(pid, "stat")?)?.min(1 << 48) as f64);
-        let started = now.checked_sub(uptime.saturating_sub(start)).unwrap_or(now);
-        Some((status::trace(pid, &status_of, &who)?, started))
-    };
+    let found = |&pid: &u32| Some((status::trace(pid, &status_of, &who)?, started(pid)?));
     pids.iter().filter_map(found).collect()
+}
+
+/// When a process was forked, rounded down to a clock tick.
+pub fn started(pid: u32) -> Option<Instant> {
+    let ticks = status::start_ticks(&read(pid, "stat")?)?.min(1 << 48);
+    let start = ticks as f64 / rustix::param::clock_ticks_per_second().max(1) as f64;
+    let (now, uptime) = (Instant::now(), since_boot(ClockId::Boottime));
+    Some(now.checked_sub(uptime.saturating_sub(Duration::from_secs_f64(start))).unwrap_or(now))
+}
+
+/// The kernel function in which a thread sleeps: `0` while it is on a run queue, and `None` where
+/// the kernel or a lack of CAP_SYS_PTRACE hides it.
+pub fn wait_channel(tid: u32) -> Option<Vec<u8>> {
+    const KTHREADD: u32 = 2;
+    let channel = read(tid, "wchan")?;
+    // A hidden channel reads `0` too, and kthreadd is nearly always asleep.
+    (channel != b"0" || read(KTHREADD, "wchan")? != b"0").then_some(channel)
+}
+
+/// The living and unreaped children of all of a process's threads.
+pub fn children(pid: u32) -> Vec<u32> {
+    let mut children = Vec::new();
+    for tid in threads(pid) {
+        let text = fs::read_to_string(format!("/proc/{pid}/task/{tid}/children"));
+        children
+            .extend(text.unwrap_or_default().split(' ').filter_map(|id| id.parse::<u32>().ok()));
+    }
+    children
 }

@@ -14,6 +14,8 @@ pub enum Event {
     Fork {
         pid: u32,
         parent: u32,
+        /// The thread of `parent` that forked.
+        thread: u32,
     },
     Thread {
         tid: u32,
@@ -65,8 +67,8 @@ fn name(bytes: &[u8], at: usize) -> Option<String> {
     bytes.get(at..)?.split(|&byte| byte == 0).next().map(printable)
 }
 
-fn birth(pid: u32, tid: u32, parent: u32) -> Event {
-    if pid == tid { Event::Fork { pid, parent } } else { Event::Thread { tid, pid } }
+fn birth(pid: u32, tid: u32, parent: u32, thread: u32) -> Event {
+    if pid == tid { Event::Fork { pid, parent, thread } } else { Event::Thread { tid, pid } }
 }
 
 /// Decodes a stretch of a perf ring whose records each end with their time.
@@ -86,7 +88,7 @@ fn perf_record(bytes: &[u8]) -> Option<Record> {
     let pid = word(bytes, 8)?;
     let event = match word(bytes, 0)? {
         PERF_LOST => Event::Lost,
-        PERF_FORK => birth(pid, word(bytes, 16)?, word(bytes, 12)?),
+        PERF_FORK => birth(pid, word(bytes, 16)?, word(bytes, 12)?, word(bytes, 20)?),
         PERF_EXIT => Event::Exit { tid: word(bytes, 16)? },
         PERF_COMM if u16::from_ne_bytes(field(bytes, 4)?) & PERF_COMM_EXEC != 0 => {
             Event::Exec { pid, name: name(bytes, 16)? }
@@ -105,7 +107,7 @@ pub fn decode_connector(payload: &[u8]) -> Option<Record> {
     let bytes = payload.get(CONNECTOR_HEADER..)?;
     let (tid, pid) = (word(bytes, 16)?, word(bytes, 20)?);
     let event = match word(bytes, 0)? {
-        CONNECTOR_FORK => birth(word(bytes, 28)?, word(bytes, 24)?, pid),
+        CONNECTOR_FORK => birth(word(bytes, 28)?, word(bytes, 24)?, pid, tid),
         CONNECTOR_EXEC => Event::Exec { pid, name: String::new() },
         CONNECTOR_COMM if tid == pid => Event::Rename { pid, name: name(bytes, 24)? },
         CONNECTOR_EXIT => Event::Exit { tid },
@@ -130,7 +132,10 @@ mod tests {
             let bytes: Vec<_> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
             decode_connector(&bytes).map(|record| record.event)
         };
-        assert_eq!(decode(1, [11, 10, 20, 20]), Some(Event::Fork { pid: 20, parent: 10 }));
+        assert_eq!(
+            decode(1, [11, 10, 20, 20]),
+            Some(Event::Fork { pid: 20, parent: 10, thread: 11 })
+        );
         assert_eq!(decode(1, [1, 1, 21, 20]), Some(Event::Thread { tid: 21, pid: 20 }));
         assert_eq!(decode(CONNECTOR_EXIT, [21, 20, 0, 0]), Some(Event::Exit { tid: 21 }));
         assert_eq!(decode(CONNECTOR_COMM, [21, 20, 0, 0]), None);

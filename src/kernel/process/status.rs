@@ -11,6 +11,10 @@ const DEEPEST: usize = 16;
 pub struct Status {
     pub pid: u32,
     pub name: String,
+    /// The letter that `ps` shows.
+    pub state: u8,
+    /// How often the thread has gone to sleep.
+    pub sleeps: u64,
     parent: u32,
     group: u32,
     session: u32,
@@ -21,9 +25,12 @@ impl Status {
     pub fn parse(text: &[u8]) -> Option<Self> {
         let field = |label: &[u8]| text.split(|&b| b == b'\n').find_map(|l| l.strip_prefix(label));
         let number = |label| str::from_utf8(field(label)?).ok()?.split('\t').next()?.parse().ok();
+        let sleeps = field(b"voluntary_ctxt_switches:\t").and_then(|n| str::from_utf8(n).ok());
         Some(Self {
             pid: number(b"Tgid:\t")?,
             name: printable(field(b"Name:\t")?),
+            state: *field(b"State:\t")?.first()?,
+            sleeps: sleeps.and_then(|text| text.parse().ok()).unwrap_or(0),
             parent: number(b"PPid:\t")?,
             group: number(b"NSpgid:\t")?,
             session: number(b"NSsid:\t")?,
@@ -92,10 +99,22 @@ mod tests {
     fn an_orphan_is_not_taken_for_its_reapers_child() {
         let program = |group, session| {
             let status_of = |pid| match pid {
-                7 => {
-                    Some(Status { pid, name: "kube-proxy".into(), parent: 0, group: 7, session: 7 })
-                }
-                9 => Some(Status { pid, name: "nft".into(), parent: 7, group, session }),
+                7 => Some(Status {
+                    pid,
+                    name: "kube-proxy".into(),
+                    parent: 0,
+                    group: 7,
+                    session: 7,
+                    ..Status::default()
+                }),
+                9 => Some(Status {
+                    pid,
+                    name: "nft".into(),
+                    parent: 7,
+                    group,
+                    session,
+                    ..Status::default()
+                }),
                 _ => None,
             };
             let image = trace(9, &status_of, &|status| Who::new(status.pid, &status.name));

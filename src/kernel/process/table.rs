@@ -20,15 +20,25 @@ pub struct Entry {
     /// When it, or the process that it is a copy of, began to run its program.
     pub started: Instant,
     pub ended: Option<Instant>,
+    /// `None` if it is older than the records.
+    pub birth: Option<Birth>,
     /// Until then, a question about this id may be about its last holder.
     doubtful_until: Option<Instant>,
     /// The inode of its network namespace, where a record gave it.
     pub network: Option<u64>,
 }
 
+/// The fork that made a process.
+#[derive(Clone, Copy, Debug)]
+pub struct Birth {
+    pub at: Instant,
+    pub parent: u32,
+    pub thread: u32,
+}
+
 impl Entry {
     fn new(image: Image, started: Instant) -> Self {
-        Self { image, started, ended: None, doubtful_until: None, network: None }
+        Self { image, started, ended: None, birth: None, doubtful_until: None, network: None }
     }
 }
 
@@ -71,16 +81,23 @@ impl Table {
         self.processes.values().filter(|entry| entry.ended.is_none())
     }
 
+    /// The children, living or dead, that `parent` forked after `since`.
+    pub fn children_since(&self, parent: u32, since: Instant) -> impl Iterator<Item = &Entry> {
+        let is_young = move |birth: Birth| birth.parent == parent && birth.at >= since;
+        self.processes.values().filter(move |entry| entry.birth.is_some_and(is_young))
+    }
+
     /// Returns the process, if it has begun to run a new program.
     pub fn apply(&mut self, event: Event, at: Instant) -> Option<Who> {
         match event {
-            Event::Fork { pid, parent } => {
+            Event::Fork { pid, parent, thread } => {
+                let birth = Some(Birth { at, parent, thread });
                 let doubtful_until = self.vacate(pid, at).then(|| at + REMEMBERED_FOR);
                 let (image, started) = match self.processes.get(&parent) {
                     Some(parent) => (parent.image.fork(pid), parent.started),
                     None => (Image::default().fork(pid), at),
                 };
-                self.insert(Entry { doubtful_until, ..Entry::new(image, started) }, at);
+                self.insert(Entry { doubtful_until, birth, ..Entry::new(image, started) }, at);
             }
             Event::Thread { tid, pid } => {
                 let reused = self.vacate(tid, at);
@@ -249,7 +266,7 @@ mod tests {
         }
 
         fn spawn(&mut self, parent: u32, pid: u32, names: &[&str]) {
-            self.apply(Event::Fork { pid, parent });
+            self.apply(Event::Fork { pid, parent, thread: parent });
             names.iter().for_each(|&name| self.apply(Event::Exec { pid, name: name.into() }));
         }
 
