@@ -5,12 +5,14 @@ pub mod codec;
 mod commit;
 mod draft;
 mod dump;
+mod events;
 mod expr;
 mod renames;
 pub mod session;
 mod store;
 #[cfg(test)]
 mod tests;
+mod wipe;
 pub mod wire;
 
 use std::io;

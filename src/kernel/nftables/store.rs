@@ -5,17 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustix::net::netlink::NETFILTER;
-
 use super::batch::Batch;
 use super::commit::{Commit, distance};
 use super::draft::Draft;
+use super::events::{Events, is_overflow};
 use super::renames::Renames;
 use super::session::Session;
-use super::{dump, wire};
+use super::{dump, wipe};
 use crate::config::Settings;
-use crate::kernel::netlink::message::Messages;
-use crate::kernel::netlink::socket::Socket;
 use crate::kernel::store::{Look, Store};
 use crate::model::key::{Backend, Kind, Scope};
 use crate::model::lens::Lens;
@@ -23,16 +20,13 @@ use crate::model::object::{self, Ruleset};
 use crate::model::owner::{Owner, covered};
 use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
 
-/// A flush of 50,000 endpoints queues about 150 MB. The kernel spends only what is queued.
-const EVENT_QUEUE: usize = 256 << 20;
-
 /// Which tables to keep track of.
 type Interest = Box<dyn Fn(&Scope) -> bool + Send>;
 /// Names the writer behind a thread id and name.
 type Identify = Box<dyn Fn(u32, Option<&[u8]>) -> Writer + Send>;
 
 pub struct NftStore {
-    events: Socket,
+    events: Events,
     session: Session,
     lens: &'static dyn Lens,
     interest: Interest,
@@ -47,8 +41,6 @@ pub struct NftStore {
     handed_over: Option<Instant>,
     draft: Draft,
     draft_began: Option<Instant>,
-    /// The rest of a datagram that held the end of a commit.
-    backlog: Vec<u8>,
     renames: Renames,
     owners: Vec<Owner>,
 }
@@ -57,8 +49,7 @@ impl NftStore {
     pub fn open(lens: &'static dyn Lens, identify: Identify) -> io::Result<Self> {
         let mut session = Session::open()?;
         session.generation()?;
-        let events = Socket::open(Some(NETFILTER), wire::EVENT_GROUP)?;
-        events.enlarge_queue(EVENT_QUEUE)?;
+        let events = Events::subscribe()?;
         Ok(Self {
             events,
             session,
@@ -72,7 +63,6 @@ impl NftStore {
             handed_over: None,
             draft: Draft::default(),
             draft_began: None,
-            backlog: Vec::new(),
             renames: Renames::default(),
             owners: Vec::new(),
         })
@@ -80,28 +70,15 @@ impl NftStore {
 
     #[cfg(test)]
     pub fn shrink_queue(&self) -> io::Result<()> {
-        self.events.enlarge_queue(4096)
+        self.events.shrink_queue()
     }
 
     /// Feeds waiting events to the draft, up to the end of a commit.
     fn receive_commit(&mut self, live: &Ruleset) -> io::Result<Option<Commit>> {
-        loop {
-            let backlog = std::mem::take(&mut self.backlog);
-            let mut messages = if backlog.is_empty() {
-                let Some(messages) = self.events.receive()? else { return Ok(None) };
-                messages
-            } else {
-                Messages(&backlog)
-            };
+        self.events.take_commit(|message| {
             self.draft_began.get_or_insert_with(Instant::now);
-            while let Some(message) = messages.next() {
-                if let Some(commit) = Commit::parse(&message) {
-                    self.backlog = messages.0.to_vec();
-                    return Ok(Some(commit));
-                }
-                self.draft.take(&message, live, &self.interest);
-            }
-        }
+            self.draft.take(message, live, &self.interest);
+        })
     }
 
     fn next_commit(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
@@ -111,7 +88,7 @@ impl NftStore {
                 Ok(None) => break,
                 Err(error) => {
                     self.lose_track();
-                    if error.raw_os_error() == Some(libc::ENOBUFS) {
+                    if is_overflow(&error) {
                         break;
                     } else {
                         return Err(error);
@@ -201,14 +178,8 @@ impl NftStore {
 
     /// Starts afresh from a dump.
     fn reread(&mut self, live: &Ruleset) -> io::Result<Update> {
-        loop {
-            match self.events.receive() {
-                Ok(None) => break,
-                Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => return Err(error),
-                _ => {}
-            }
-        }
-        (self.draft, self.draft_began, self.backlog) = Default::default();
+        self.events.discard()?;
+        (self.draft, self.draft_began) = Default::default();
         let (generation, fresh) = dump::persistently(&mut self.session, live, &self.interest)?;
         Ok(self.replace(live, generation, &fresh))
     }
@@ -347,6 +318,10 @@ impl Store for NftStore {
             update = Some(self.reread(live)?);
         }
         Ok(update)
+    }
+
+    fn wipe_under_way(&mut self, live: &Ruleset) -> bool {
+        wipe::is_under_way(&mut self.events, live, &self.owners, self.session.port())
     }
 
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {

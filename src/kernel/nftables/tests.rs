@@ -3,11 +3,12 @@
 use fastrand::Rng;
 
 use super::NftStore;
+use crate::config::{Settings, builtin};
 use crate::kernel::store::{Look, Store};
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::key::Kind;
 use crate::model::object::{Ruleset, changes, put};
-use crate::model::update::{Edit, Plan, Refusal, Span, Update, Writer};
+use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
 use crate::rules::NftLens;
 
 struct Bench {
@@ -20,6 +21,14 @@ impl Bench {
         let identify = Box::new(|_, _: Option<&[u8]>| Writer::Unknown(None));
         let store = NftStore::open(&NftLens, identify).unwrap();
         let mut bench = Self { store, live: Ruleset::default() };
+        bench.follow();
+        bench
+    }
+
+    /// Guards what the daemon guards by default.
+    fn configured() -> Self {
+        let (mut bench, settings) = (Self::new(), Settings::default());
+        bench.store.configure(&settings, &builtin::owners(&settings));
         bench.follow();
         bench
     }
@@ -298,6 +307,59 @@ fn lost_events_lead_to_a_clean_read() {
         let spans: Vec<_> = bench.follow().iter().map(|update| update.span).collect();
         assert_eq!((spans, bench.live.len(), bench.store.rereads()), (vec![Span::Many], 502, 1));
     });
+}
+
+/// A full sync as kube-proxy writes it in iptables mode.
+fn iptables_sync(services: usize) -> String {
+    let chains: String = (0..services).map(|n| format!(":KUBE-SVC-{n} -\n")).collect();
+    let rules: String = (0..services)
+        .map(|n| format!("-A KUBE-SERVICES -j KUBE-SVC-{n}\n-A KUBE-SVC-{n} -j RETURN\n"))
+        .collect();
+    format!("iptables-nft-restore -n <<E\n*nat\n:KUBE-SERVICES -\n{chains}{rules}COMMIT\nE\n")
+}
+
+/// The same in nftables mode, with every flush ahead of the first addition.
+fn nft_sync(services: usize) -> String {
+    let each = |verb: &str, rest: &str| -> String {
+        (0..services).map(|n| format!("{verb} ip kube-proxy service-{n} {rest}\n")).collect()
+    };
+    let (chains, flushes) = (each("add chain", ""), each("flush chain", ""));
+    format!(
+        "nft -f - <<E\nadd table ip kube-proxy\n{chains}E\nnft -f - <<E\n{flushes}{}E\n",
+        each("add rule", "counter")
+    )
+}
+
+#[test]
+fn only_a_large_wipe_is_told_from_its_first_events() {
+    let iptables = |size| iptables_sync(size) + "iptables-nft -t nat -A OUTPUT -j KUBE-SERVICES";
+    for (setup, write, is_wipe) in [
+        (iptables(150), "iptables-nft -t nat -F", true),
+        (iptables(150), "iptables-nft -N OTHER; iptables-nft -t nat -F", true),
+        (iptables(150), "printf '*nat\\nCOMMIT\\n' | iptables-nft-restore", true),
+        (iptables(150), "nft flush ruleset", true),
+        (iptables(150), &iptables_sync(150), false),
+        (
+            iptables(150),
+            "iptables-nft -t nat -F OUTPUT; iptables-nft -t nat -F KUBE-SERVICES",
+            false,
+        ),
+        (iptables(10), "iptables-nft -t nat -F", false),
+        (nft_sync(150), "nft flush ruleset", true),
+        (nft_sync(150), "nft flush table ip kube-proxy", true),
+        (nft_sync(150), "nft delete table ip kube-proxy", true),
+        (nft_sync(150), &nft_sync(150), false),
+        (nft_sync(150), "nft flush chain ip kube-proxy service-1", false),
+        (nft_sync(10), "nft flush ruleset", false),
+    ] {
+        in_namespace(|| {
+            sh(&setup);
+            let mut bench = Bench::configured();
+            sh(write);
+            assert_eq!(bench.store.wipe_under_way(&bench.live), is_wipe, "{write}");
+            assert!(bench.follow().iter().all(|update| update.source == Source::Event));
+        });
+    }
 }
 
 #[test]

@@ -157,6 +157,11 @@ pub fn scope(family: Family, table: &[u8]) -> Scope {
     Scope::new(if is_iptables { Backend::IptablesNft } else { Backend::Nftables }, family, table)
 }
 
+/// Whether `scope` is that table, without making a `Scope` of it.
+pub fn is_scope(scope: &Scope, family: Family, table: &[u8]) -> bool {
+    scope.family == family && scope.table.as_bytes() == table
+}
+
 /// A message's operation, with `destroy` read as `delete`.
 pub fn operation(message: &Message<'_>) -> Option<u16> {
     (message.kind >> 8 == SUBSYSTEM).then_some(match message.kind & 0xff {
