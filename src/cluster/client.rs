@@ -20,7 +20,6 @@ use crate::config::ApiAccess;
 use crate::report::metrics::ApiFailure;
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
-const CONNECT_TIME: Duration = Duration::from_secs(5);
 pub const LARGEST_ANSWER: usize = 64 << 20;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -166,12 +165,7 @@ async fn build(access: &ApiAccess) -> anyhow::Result<kube::Client> {
     if let Some(server) = &access.server {
         config.cluster_url = server.clone();
     }
-    config.connect_timeout = Some(CONNECT_TIME);
-    // HTTPS_PROXY on a node is meant for image pulls.
-    config.proxy_url = None;
-    // Retries would hide the failures that decide whether the API is evidence.
-    config.default_retry = false;
-    Ok(config.try_into()?)
+    super::transport::client(&config)
 }
 
 async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Failure> {

@@ -7,6 +7,7 @@ mod feed;
 pub mod objects;
 mod rights;
 mod select;
+mod transport;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

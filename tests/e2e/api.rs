@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::cli::{flush_and_see_it_healed, guard};
-use crate::support::api::{SERVICES, SLICES};
+use crate::support::api::{MARKED_NAME, SERVICES, SLICES};
 use crate::support::wait::within;
 use crate::support::*;
 
@@ -114,4 +114,20 @@ fn a_forbidding_slow_or_dead_server_is_no_evidence_and_delays_no_repair() {
     wait_for_error(&daemon, "gone");
     wait_synced(&daemon, true);
     wait_for_frontends(&daemon, 1.0);
+}
+
+#[test]
+fn a_certificate_marked_as_a_cas_is_trusted_only_if_the_kubeconfig_names_it() {
+    let cluster = cluster();
+    let usual = std::fs::read(cluster.api.kubeconfig("proxier")).unwrap();
+    let mut config: Value = serde_json::from_slice(&usual).unwrap();
+    config["clusters"][0]["cluster"]["tls-server-name"] = MARKED_NAME.into();
+    cluster.write("other.kubeconfig", config.to_string());
+    let refused = cluster.nfmend(&["doctor", "--kubeconfig", "other.kubeconfig"]);
+    assert!(refused.code == 1 && refused.stdout.contains("UnknownIssuer"), "{refused:?}");
+
+    config["clusters"][0]["cluster"]["certificate-authority"] = "marked.crt".into();
+    cluster.write("marked.kubeconfig", config.to_string());
+    let flags = ["--kubeconfig", "marked.kubeconfig", "--node-name", NODE_NAME];
+    wait_synced(&guard(&cluster).args(&flags).start(), true);
 }

@@ -16,6 +16,8 @@ use super::wait::within;
 pub const API_PORT: u16 = 6443;
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+/// Asked for by this name, the server shows `marked.crt`: self-signed, and marked as a CA's.
+pub const MARKED_NAME: &str = "marked.test";
 
 /// Each user's token is its name: nothing outside the namespace can reach the server.
 const USERS: &str = "admin,admin,1,system:masters\nproxier,system:kube-proxy,2\nnobody,nobody,3\n";
@@ -38,6 +40,11 @@ impl Api {
         netns.write("openssl.cnf", CERTIFICATE);
         netns.sh("openssl req -x509 -config openssl.cnf -subj /CN=api -nodes -newkey ec \
                   -pkeyopt ec_paramgen_curve:prime256v1 -keyout api.key -out api.crt");
+        netns.sh(&format!(
+            "openssl req -x509 -config /dev/null -subj /CN=marked -nodes -newkey ec \
+             -pkeyopt ec_paramgen_curve:prime256v1 -keyout marked.key -out marked.crt \
+             -addext subjectAltName=DNS:{MARKED_NAME} -addext basicConstraints=critical,CA:TRUE"
+        ));
         let flags = "--data-dir=etcd --unsafe-no-fsync --heartbeat-interval=20 \
             --election-timeout=200 --listen-peer-urls=http://127.0.0.1:2380 \
             --listen-client-urls=http://127.0.0.1:2379 \
@@ -137,6 +144,7 @@ fn launch_server(netns: &Netns) -> Process {
     let flags = format!(
         "--etcd-servers=http://127.0.0.1:2379 --advertise-address={} --cert-dir=. \
          --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
+         --tls-sni-cert-key=marked.crt,marked.key \
          --authorization-mode=RBAC --service-account-key-file=api.crt \
          --service-account-signing-key-file=api.key --service-account-issuer=https://api.invalid \
          --enable-priority-and-fairness=false --allow-privileged --profiling=false \
