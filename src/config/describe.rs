@@ -7,6 +7,7 @@ use toml::{Table, Value};
 use super::Config;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner, Pattern};
+use crate::model::status::StandbyMode;
 
 pub fn describe(Config { settings, api }: &Config) -> String {
     let time = |time: Duration| Value::from(humantime::format_duration(time).to_string());
@@ -15,7 +16,7 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         ("state_dir", settings.state_dir.display().to_string().into()),
         ("listen", settings.listen.to_string().into()),
         ("audit", settings.audit.into()),
-        ("standby", settings.standby.label().into()),
+        ("standby", standby(settings.standby)),
         ("kubeconfig", text(api.kubeconfig.as_ref().map(|path| path.display().to_string()))),
         ("api_server", text(api.server.as_ref().map(ToString::to_string))),
         ("node_name", text(api.node_name.clone())),
@@ -33,6 +34,14 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         lines.extend(owner(declared));
     }
     lines.join("\n")
+}
+
+fn standby(mode: StandbyMode) -> Value {
+    match mode {
+        StandbyMode::Never => false.into(),
+        StandbyMode::OnDemand => mode.label().into(),
+        StandbyMode::KeptUp => true.into(),
+    }
 }
 
 fn assign<const N: usize>(keys: [(&str, Value); N]) -> Vec<String> {

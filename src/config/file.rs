@@ -25,7 +25,7 @@ struct File {
     state_dir: Option<PathBuf>,
     listen: Option<Spanned<String>>,
     audit: bool,
-    standby: Option<bool>,
+    standby: Option<Spanned<Value>>,
     kubeconfig: Option<PathBuf>,
     api_server: Option<Spanned<String>>,
     node_name: Option<Spanned<String>>,
@@ -99,7 +99,7 @@ fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
         state_dir: path(file.state_dir).unwrap_or(usual.state_dir),
         listen: optional(&file.listen, listen)?.unwrap_or(usual.listen),
         audit: file.audit,
-        standby: file.standby.map_or(StandbyMode::OnDemand, StandbyMode::from),
+        standby: standby_value(&file.standby)?.unwrap_or(usual.standby),
         poll_interval: time(&file.poll_interval, usual.poll_interval)?,
         reread_interval: time(&file.reread_interval, usual.reread_interval)?,
         fast_poll_interval: time(&file.fast_poll_interval, usual.fast_poll_interval)?,
@@ -150,6 +150,10 @@ fn advise(message: &str, line: &str) -> String {
         "; use straight quotes"
     } else if line.split_once(':').is_some_and(|(key, _)| !key.contains(['=', '"'])) {
         "; the file is TOML, so write key = value"
+    } else if line.split_once('=').is_some_and(|(_, value)| standby(value).is_ok())
+        && line.trim_start().starts_with("standby")
+    {
+        "; write \"on-demand\" in quotes, or true or false"
     } else if line.split_once('=').is_some_and(|(_, value)| duration::parse(value).is_ok()) {
         "; put the duration in quotes"
     } else {
@@ -168,9 +172,19 @@ fn optional<T>(
     text.map(|text| parse(text.get_ref()).map_err(|message| Fault::at(text, message))).transpose()
 }
 
+fn standby_value(value: &Option<Spanned<Value>>) -> Result<Option<StandbyMode>, Fault> {
+    let Some(value) = value else { return Ok(None) };
+    let text = Spanned::new(value.span(), unquoted(value.get_ref()));
+    optional(&Some(text), standby)
+}
+
+fn unquoted(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
 fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fault> {
     let Some(value) = value else { return Ok(usual) };
-    let text = value.get_ref().as_str().map_or_else(|| value.get_ref().to_string(), str::to_owned);
+    let text = unquoted(value.get_ref());
     match duration::parse(&text) {
         Ok(time) if time >= SHORTEST => Ok(time),
         Ok(_) => Err(Fault::at(value, format!("{text:?} is too short; the least is \"1ms\""))),
@@ -191,6 +205,19 @@ fn sysctl(text: &Spanned<String>) -> Result<String, Fault> {
         return Ok(name);
     }
     Err(Fault::at(text, format!("{name:?} is not a network sysctl like \"net.ipv4.ip_forward\"")))
+}
+
+/// Takes `on-demand`, and the same words for yes and no as the other flags.
+pub fn standby(text: &str) -> Result<StandbyMode, String> {
+    match &*text.trim().to_lowercase().replace(['_', ' '], "-") {
+        "on-demand" | "ondemand" => Ok(StandbyMode::OnDemand),
+        "true" | "t" | "yes" | "y" | "on" | "1" => Ok(StandbyMode::KeptUp),
+        "false" | "f" | "no" | "n" | "off" | "0" => Ok(StandbyMode::Never),
+        _ => Err(format!(
+            "{text:?} is not a standby mode; write \"on-demand\" (up from the damage until the \
+             repair), true (kept up) or false (never up)"
+        )),
+    }
 }
 
 pub fn listen(text: &str) -> Result<SocketAddr, String> {

@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow};
 use clap::builder::BoolishValueParser;
 
 use super::{Settings, file};
+use crate::model::status::StandbyMode;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
@@ -45,11 +46,11 @@ pub struct Options {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(hide_possible_values = true)]
     pub audit: Option<bool>,
-    /// Keep a protected copy of the Service rules, which carries traffic during a repair
-    #[arg(long, env = "NFMEND_STANDBY", value_name = "BOOL", value_parser = BoolishValueParser::new())]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    #[arg(hide_possible_values = true)]
-    pub standby: Option<bool>,
+    /// When a protected copy of the Service rules is up to carry traffic: on-demand (from the
+    /// damage until the repair), true (always; the flag alone means this) or false [default: on-demand]
+    #[arg(long, env = "NFMEND_STANDBY", value_name = "MODE", value_parser = file::standby)]
+    #[arg(num_args = 0..=1, default_missing_value = "true")]
+    pub standby: Option<StandbyMode>,
     /// Filled from the flag that all commands share.
     #[arg(skip)]
     pub state_dir_flag: Option<PathBuf>,
@@ -79,7 +80,7 @@ impl Options {
         settings.state_dir = flags.state_dir_flag.unwrap_or(settings.state_dir);
         settings.listen = flags.listen.unwrap_or(settings.listen);
         settings.audit = flags.audit.unwrap_or(settings.audit);
-        settings.standby = flags.standby.map_or(settings.standby, Into::into);
+        settings.standby = flags.standby.unwrap_or(settings.standby);
         let api = ApiAccess {
             kubeconfig: flags.kubeconfig.or(api.kubeconfig),
             server: flags.api_server.or(api.server),

@@ -83,6 +83,26 @@ fn a_flag_beats_the_environment_which_beats_the_file() {
 }
 
 #[test]
+fn the_standby_is_on_demand_unless_the_file_the_environment_or_a_flag_says_otherwise() {
+    let host = Netns::new(Iptables::Nft);
+    host.write("none.toml", "");
+    host.write("off.toml", "standby = false");
+    for (env, flags, mode) in [
+        ("", "--config none.toml", "\"on-demand\""),
+        ("", "--config off.toml", "false"),
+        ("NFMEND_STANDBY=on-demand", "--config off.toml", "\"on-demand\""),
+        ("NFMEND_STANDBY=no", "--config none.toml", "false"),
+        ("NFMEND_STANDBY=no", "--standby --config off.toml", "true"),
+        ("", "--standby on-demand --config off.toml", "\"on-demand\""),
+        ("", "--standby=false --config none.toml", "false"),
+    ] {
+        let shown = host.sh(&format!("{env} '{}' run --check-config {flags}", binary()));
+        assert!(shown.contains(&format!("standby = {mode}\n")), "{env} {flags}: {shown}");
+    }
+    assert_trouble(host.nfmend(&["run", "--check-config", "--standby=always"]), "on-demand");
+}
+
+#[test]
 fn one_daemon_per_namespace_and_per_directory_and_only_for_its_user() {
     let host = host();
     let mut first = guard(&host).start();

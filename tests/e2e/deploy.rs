@@ -132,6 +132,26 @@ fn the_chart_installs_and_its_rights_are_enough() {
     helm("uninstall nfmend");
 }
 
+#[test]
+fn the_chart_passes_each_standby_mode_on_and_refuses_a_mistyped_value() {
+    let host = Netns::new(Iptables::Nft);
+    let render = |flags: &str| {
+        let chart = format!("'{ROOT}/deploy/helm/nfmend' --set image.repository=example/nfmend");
+        host.try_sh(&format!("'{}' template {chart} {flags}", locate("helm").display()))
+    };
+    for (flags, mode) in
+        [("", "\"on-demand\""), ("--set standby=true", "true"), ("--set standby=false", "false")]
+    {
+        assert!(render(flags).expect(flags).contains(&format!(" standby = {mode}\n")), "{flags}");
+    }
+    for (mistake, named) in
+        [("audti=true", "audti"), ("standby=always", "standby"), ("api.sever=x", "sever")]
+    {
+        let output = render(&format!("--set {mistake}"));
+        assert!(!output.success() && output.stderr.contains(named), "{mistake}: {output:?}");
+    }
+}
+
 /// Builds revisions 1 and 2, as `1.deb` and `2.deb` in the host's directory.
 fn build_packages(host: &Netns) {
     let binary = binary();

@@ -18,8 +18,9 @@ api:
 
 # Report drift, but repair nothing.
 audit: false
-# Keep a protected copy of the Service rules, which carries traffic during a repair.
-standby: false
+# When a protected copy of the Service rules is up to carry traffic: on-demand (from the damage
+# until the repair), true (always, so that no connection is lost) or false (never).
+standby: on-demand
 # More of config.toml. A change is reloaded without a restart.
 config: ""
 

@@ -70,6 +70,9 @@ fn a_mistake_is_told_with_its_line_and_its_mend() {
         ("poll_interval = 5s".into(), 1, "in quotes"),
         ("poll_interval = \"0s\"".into(), 1, "too short"),
         ("audit = \"yes\"".into(), 1, "true or false"),
+        ("standby = \"always\"".into(), 1, "\"on-demand\" (up from"),
+        ("standby = [true]".into(), 1, "not a standby mode"),
+        ("standby = on-demand".into(), 1, "\"on-demand\" in quotes"),
         ("listen = \"10293\"".into(), 1, "127.0.0.1:10293"),
         ("sysctls = [\"kernel.sysrq\"]".into(), 1, "network sysctl"),
         ("sysctls = [\"net/../kernel/sysrq\"]".into(), 1, "network sysctl"),
@@ -123,4 +126,20 @@ fn the_shipped_file_shows_the_true_defaults() {
 fn what_check_config_prints_reads_back_the_same() {
     let config = parsed(SAMPLE).unwrap();
     assert_eq!(parsed(crate::config::describe(&config)), Ok(config));
+}
+
+#[test]
+fn each_standby_mode_is_read_and_printed() {
+    for (typed, mode, printed) in [
+        ("true", StandbyMode::KeptUp, "true"),
+        ("false", StandbyMode::Never, "false"),
+        ("'false'", StandbyMode::Never, "false"),
+        ("'on-demand'", StandbyMode::OnDemand, "\"on-demand\""),
+        ("'On_Demand'", StandbyMode::OnDemand, "\"on-demand\""),
+        ("''", StandbyMode::OnDemand, "\"on-demand\""),
+    ] {
+        let config = parsed(format!("standby = {typed}")).unwrap();
+        assert_eq!(config.settings.standby, mode, "{typed}");
+        assert!(crate::config::describe(&config).contains(&format!("standby = {printed}\n")));
+    }
 }

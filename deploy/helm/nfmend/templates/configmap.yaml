@@ -5,5 +5,5 @@ metadata:
 data:
   config.toml: |
     audit = {{ .Values.audit }}
-    standby = {{ .Values.standby }}
+    standby = {{ toJson .Values.standby }}
     {{- .Values.config | nindent 4 }}
