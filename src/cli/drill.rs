@@ -14,6 +14,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::config::duration;
 use crate::daemon::control::client;
 use crate::drill::keeper::{self, Keeper};
+use crate::drill::prompt;
 use crate::drill::report::{LEGEND, Outcome, Report, Skipped};
 use crate::drill::rounds::Rounds;
 use crate::drill::scenario::Scenario;
@@ -52,6 +53,8 @@ pub struct Args {
     json: bool,
     #[arg(long, hide = true)]
     keeper: bool,
+    #[arg(long, hide = true)]
+    prompt: bool,
 }
 
 fn names() -> PossibleValuesParser {
@@ -61,6 +64,9 @@ fn names() -> PossibleValuesParser {
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     if args.keeper {
         return keeper::serve().map(|()| ExitCode::SUCCESS);
+    }
+    if args.prompt {
+        return prompt::serve().map(|()| ExitCode::SUCCESS);
     }
     if args.list {
         return list(args.json).map(|()| ExitCode::SUCCESS);
@@ -135,7 +141,7 @@ fn show_plan(
     writeln!(out, "It opens {} connections a second to {probe}.", args.rate)?;
     writeln!(
         out,
-        "Real connections fail too, and other people's rules in those tables, firewalls included,\n\
+        "Real connections can fail too, and other people's rules in those tables, firewalls included,\n\
          are gone until the repair. After that, or after {}, the drill puts back what is missing.",
         humantime::format_duration(args.timeout)
     )?;

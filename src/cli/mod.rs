@@ -7,12 +7,14 @@ mod demo;
 mod doctor;
 mod drill;
 mod explain;
+mod foreground;
 mod incidents;
 mod manual;
 mod pause;
 mod resume;
 mod run;
 mod status;
+mod wrap;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -60,6 +62,8 @@ enum Command {
     Resume,
     /// Take the live state as expected
     Accept,
+    /// Run a command, such as a slow firewall script, with repairs held back and the standby up
+    Wrap(wrap::Args),
     /// Show a flush with and without nfmend, on a throwaway node
     Demo(demo::Args),
     /// Trace a Service, address or node port through the live rules to its pods
@@ -87,6 +91,7 @@ pub fn main() -> ExitCode {
         Command::Pause(args) => pause::run(args, &state_dir()),
         Command::Resume => resume::run(&state_dir()),
         Command::Accept => accept::run(&state_dir()),
+        Command::Wrap(args) => wrap::run(args, &state_dir()),
         Command::Demo(args) => demo::run(args, &state_dir()),
         Command::Explain(args) => explain::run(args, &state_dir()),
         Command::Drill(args) => drill::run(args, &state_dir()),

@@ -1,13 +1,15 @@
 //! What passes between the guard loop and the rest of the daemon. Neither side ever waits.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::mpsc::error::TryRecvError;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use crate::config::Settings;
 use crate::model::incident::Incident;
@@ -130,15 +132,76 @@ impl Commander {
     }
 }
 
+/// The reports that ask for an action, which a flood of log lines must not push out. One that
+/// still waits stands for any later one of its kind, so there are never more than a few.
+#[derive(Default)]
+struct Requests {
+    waiting: Mutex<VecDeque<Report>>,
+    added: Notify,
+}
+
+impl Requests {
+    fn waiting(&self) -> MutexGuard<'_, VecDeque<Report>> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add(&self, request: Report) {
+        let mut waiting = self.waiting();
+        if !waiting.iter().any(|earlier| is_same_request(earlier, &request)) {
+            waiting.push_back(request);
+        }
+        self.added.notify_one();
+    }
+}
+
+fn is_same_request(one: &Report, other: &Report) -> bool {
+    match (one, other) {
+        (Report::Confirm, Report::Confirm) => true,
+        (Report::Resync { method, .. }, Report::Resync { method: other, .. }) => method == other,
+        _ => false,
+    }
+}
+
+/// Receives what every [`Reporter`] sends, requests first.
+pub struct Inbox {
+    queue: mpsc::Receiver<Report>,
+    requests: Arc<Requests>,
+}
+
+impl Inbox {
+    pub fn try_recv(&mut self) -> Result<Report, TryRecvError> {
+        let request = self.requests.waiting().pop_front();
+        request.map_or_else(|| self.queue.try_recv(), Ok)
+    }
+
+    /// `None` once every reporter is gone. Cancelling it loses nothing.
+    pub async fn recv(&mut self) -> Option<Report> {
+        loop {
+            if let Some(request) = self.requests.waiting().pop_front() {
+                return Some(request);
+            }
+            tokio::select! {
+                biased;
+                () = self.requests.added.notified() => {}
+                report = self.queue.recv() => return report,
+            }
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Reporter {
     queue: mpsc::Sender<Report>,
+    requests: Arc<Requests>,
     pulse: Arc<Pulse>,
 }
 
 impl Reporter {
+    /// Never waits. Requests always arrive; anything else is dropped if the queue is full.
     pub fn send(&self, report: Report) {
-        if self.queue.try_send(report).is_err() {
+        if matches!(report, Report::Resync { .. } | Report::Confirm) {
+            self.requests.add(report);
+        } else if self.queue.try_send(report).is_err() {
             self.pulse.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -174,7 +237,7 @@ impl Inside {
 /// Everyone else's end.
 pub struct Outside {
     pub commander: Commander,
-    pub reports: mpsc::Receiver<Report>,
+    pub reports: Inbox,
     /// Published whenever it changes; `None` until the first read is done.
     pub status: watch::Receiver<Option<Status>>,
     pub pulse: Arc<Pulse>,
@@ -192,7 +255,44 @@ pub fn link() -> std::io::Result<(Inside, Outside)> {
     let (report_queue, reports) = mpsc::channel(REPORTS);
     let (publish, status) = watch::channel(None);
     let commander = Commander { queue: command_queue, bell: bell.clone() };
-    let reporter = Reporter { queue: report_queue, pulse: pulse.clone() };
+    let requests = Arc::<Requests>::default();
+    let reports = Inbox { queue: reports, requests: requests.clone() };
+    let reporter = Reporter { queue: report_queue, requests, pulse: pulse.clone() };
     let inside = Inside { commands, bell, reporter, status: publish, pulse: pulse.clone() };
     Ok((inside, Outside { commander, reports, status, pulse }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resync(method: ResyncMethod) -> Report {
+        Report::Resync { method, reason: String::new() }
+    }
+
+    #[test]
+    fn a_flood_of_log_lines_loses_no_request() {
+        let (inside, mut outside) = link().unwrap();
+        (0..REPORTS + 7).for_each(|_| inside.reporter.send(Report::Info(String::new())));
+        for _ in 0..REPORTS {
+            inside.reporter.send(resync(ResyncMethod::Canary));
+            inside.reporter.send(resync(ResyncMethod::Command));
+            inside.reporter.send(Report::Confirm);
+        }
+        assert_eq!(outside.pulse.dropped.load(Ordering::Relaxed), 7);
+        for sent in [resync(ResyncMethod::Canary), resync(ResyncMethod::Command), Report::Confirm] {
+            assert!(is_same_request(&outside.reports.try_recv().unwrap(), &sent));
+        }
+        assert!(matches!(outside.reports.try_recv(), Ok(Report::Info(_))));
+    }
+
+    #[tokio::test]
+    async fn a_request_wakes_a_receiver_that_waits() {
+        let (inside, mut outside) = link().unwrap();
+        let receiver = tokio::spawn(async move { outside.reports.recv().await });
+        tokio::task::yield_now().await;
+        inside.reporter.send(resync(ResyncMethod::Command));
+        let received = tokio::time::timeout(Duration::from_secs(60), receiver).await;
+        assert!(matches!(received, Ok(Ok(Some(Report::Resync { .. })))));
+    }
 }

@@ -3,6 +3,7 @@
 pub mod control;
 pub mod link;
 pub mod lock;
+mod panic;
 mod pause;
 mod reload;
 mod reports;

@@ -60,6 +60,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_version_1_pause_stays_in_force() {
+        let released = include_str!("../../tests/fixtures/pause-v1");
+        let saved: serde_json::Value = serde_json::from_str(released).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        // The fixture is from another boot, and a pause does not outlast its own.
+        let until = (uptime() + Duration::from_secs(3600)).as_millis().to_string();
+        let this_boot = released
+            .replace(&saved["until_millis"].to_string(), &until)
+            .replace(saved["boot"].as_str().unwrap(), &boot().unwrap());
+        fs::write(folder.path().join(FILE), this_boot).unwrap();
+        let left = left(folder.path()).unwrap().unwrap();
+        assert!((1800..=3600).contains(&left.as_secs()), "{left:?}");
+    }
+
+    #[test]
     fn a_pause_lasts_until_it_is_ended_or_the_machine_boots() {
         let folder = tempfile::tempdir().unwrap();
         let (folder, hour) = (folder.path(), Duration::from_secs(3600));

@@ -9,15 +9,15 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
 use super::control::server::{self, Server};
-use super::link::{self, Command, Commander, Outside, Report};
+use super::link::{self, Command, Commander, Inbox, Outside};
 use super::reload::Reloader;
 use super::reports::Reports;
-use super::{lock, pause};
+use super::{lock, panic, pause};
 use crate::cluster::{Connector, Witness};
 use crate::config::duration::brief;
 use crate::config::reload::FileWatch;
@@ -34,7 +34,7 @@ type GuardEnd = oneshot::Receiver<anyhow::Result<()>>;
 
 struct Daemon {
     commander: Commander,
-    inbox: mpsc::Receiver<Report>,
+    inbox: Inbox,
     reports: Reports,
     guard_end: GuardEnd,
     /// None of these ends by itself.
@@ -48,7 +48,7 @@ struct Daemon {
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     log::start()?;
-    std::panic::set_hook(Box::new(|panic| log::error(panic.to_string())));
+    panic::exit_on_any();
     let outcome = runtime.block_on(async {
         let mut daemon = start(options).await?;
         let outcome = daemon.serve().await;
@@ -123,7 +123,9 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     tasks.spawn(reloader.run(file, hangup));
     if let Some(control) = control {
         let (commander, metrics, witness) = (commander.clone(), metrics.clone(), witness.clone());
-        let server = Server { state_dir, commander, metrics, witness, config_problem };
+        let (settings, status) = (settings.clone(), status.clone());
+        let server =
+            Server { state_dir, commander, metrics, witness, settings, status, config_problem };
         tasks.spawn(server.serve(control));
     }
     tasks.spawn(systemd::attend(pulse.clone(), status.clone()));

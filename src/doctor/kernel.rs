@@ -7,7 +7,6 @@ use rustix::net::netlink::NETFILTER;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Finding, Topic};
-use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::process::Lineage;
 use crate::kernel::{ipvs, nftables, xtables};
@@ -81,19 +80,11 @@ fn release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
-pub fn standby(settings: &Settings) -> Finding {
-    let (topic, release) = (Topic("standby"), release());
+/// Whether the kernel's release is one that has the tables that the standby needs.
+pub fn has_owner_tables() -> bool {
+    let release = release();
     let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
-    let recent = numbers.next().zip(numbers.next()) >= Some(OWNER_TABLES_SINCE);
-    match (settings.standby == crate::model::status::StandbyMode::KeptUp, recent) {
-        (true, true) => topic.ok("on, and this kernel has owner tables"),
-        (false, true) => topic.ok("off; this kernel could hold one"),
-        (false, false) => topic.ok("off; it would need Linux 5.12"),
-        (true, false) => topic.warning(
-            format!("Linux {release} may lack owner tables; repairs work without them"),
-            "use Linux 5.12 or later",
-        ),
-    }
+    numbers.next().zip(numbers.next()) >= Some(OWNER_TABLES_SINCE)
 }
 
 pub fn attribution() -> Finding {

@@ -3,6 +3,7 @@
 mod kernel;
 mod proxy;
 mod setup;
+mod standby;
 
 use serde::Serialize;
 
@@ -51,15 +52,21 @@ pub fn examine(options: &Options) -> Vec<Finding> {
     let privileges = kernel::privileges();
     let can_read = privileges.level != Level::Problem;
     let mut findings = vec![privileges, on_config, setup::state_dir(settings)];
-    findings.extend(setup::daemon(settings));
+    // The daemon may have been started with flags that this command was not given.
+    let (daemon, on_daemon) = setup::daemon(settings);
+    findings.extend(on_daemon);
     if can_read {
         let (rules, on_reading) = kernel::rules();
         let usage = proxy::Usage::of(&rules);
         findings.extend(on_reading);
-        findings.extend([kernel::conntrack(), kernel::standby(settings), kernel::attribution()]);
+        let mode = daemon.as_ref().and_then(|daemon| daemon.standby_mode);
+        let table = standby::ServiceTable::largest(&rules);
+        let on_standby =
+            standby::finding(mode.unwrap_or(settings.standby), table, kernel::has_owner_tables());
+        findings.extend([kernel::conntrack(), on_standby, kernel::attribution()]);
         findings.extend([proxy::back_ends(&usage), proxy::kube_proxy(&usage, settings)]);
         findings.extend(kernel::sysctls(usage.has_proxy()));
     }
-    findings.push(setup::api(&config.api));
+    findings.push(setup::api(&config.api, daemon.and_then(|daemon| daemon.api)));
     findings
 }

@@ -5,9 +5,9 @@ use std::net::TcpListener;
 use rustix::fs::{Access, access, statvfs};
 
 use super::{Finding, Topic};
-use crate::cluster::{Connector, Rights, try_rights};
+use crate::cluster::{ApiStatus, Connector, Rights, try_rights};
 use crate::config::{ApiAccess, Config, Options, Settings};
-use crate::daemon::control::client;
+use crate::daemon::control::{Overview, client};
 use crate::daemon::lock;
 use crate::report::metrics::ApiFailure;
 
@@ -43,22 +43,25 @@ pub fn state_dir(settings: &Settings) -> Finding {
     }
 }
 
-pub fn daemon(settings: &Settings) -> Vec<Finding> {
+/// What the daemon says of itself, if it answers, and the findings on that.
+pub fn daemon(settings: &Settings) -> (Option<Overview>, Vec<Finding>) {
     let topic = Topic("daemon");
     if lock::marks().unwrap_or_default().is_empty() {
-        return vec![match TcpListener::bind(settings.listen) {
+        let finding = match TcpListener::bind(settings.listen) {
             Ok(_) => topic.warning("not running", "`systemctl start nfmend`, or `nfmend run`"),
             Err(error) => topic.problem(
                 format!("not running, and could not listen on {}: {error}", settings.listen),
                 "choose another address with `listen`",
             ),
-        }];
+        };
+        return (None, vec![finding]);
     }
     let overview = match client::status(&settings.state_dir) {
         Ok(overview) => overview,
         Err(_) => {
             let detail = format!("running, but not reached in {}", settings.state_dir.display());
-            return vec![topic.warning(detail, "use sudo, or name its directory with --state-dir")];
+            let mend = "use sudo, or name its directory with --state-dir";
+            return (None, vec![topic.warning(detail, mend)]);
         }
     };
     let guard = &overview.guard;
@@ -76,14 +79,27 @@ pub fn daemon(settings: &Settings) -> Vec<Finding> {
         Some(topic.problem(detail, "give the daemon the privileges of the shipped unit or chart"))
     }));
     findings.extend(guard.warnings.iter().map(|text| topic.warning(text, "see `nfmend status`")));
-    findings
+    (Some(overview), findings)
 }
 
-pub fn api(access: &ApiAccess) -> Finding {
+/// For credentials that only the daemon was given, its own word is all that there is to go by.
+fn daemons_api(api: ApiStatus) -> Finding {
+    let (topic, mend) = (Topic("api"), "run `nfmend doctor` with the daemon's --kubeconfig");
+    match api.error {
+        Some(error) => topic.problem(format!("the daemon cannot use it: {error}"), mend),
+        None if api.synced => topic.ok(format!("the daemon lists and watches it for {}", api.node)),
+        None => topic.warning("the daemon has not finished listing it", mend),
+    }
+}
+
+pub fn api(access: &ApiAccess, daemon: Option<ApiStatus>) -> Finding {
     let topic = Topic("api");
     let connector = match Connector::new(access) {
         Ok(Some(connector)) => connector,
         Ok(None) => {
+            if let Some(api) = daemon {
+                return daemons_api(api);
+            }
             return topic.warning(
                 "not used, so damage by an unknown writer is often only reported",
                 "set `kubeconfig`; kube-proxy's own will do",

@@ -17,8 +17,11 @@ pub struct Round {
     pub traffic_recovered: bool,
     /// The longer of the client's outage and the time that the rules were wrong.
     pub recovery_seconds: Option<f64>,
-    /// What the daemon's journal says.
+    /// The recovery time in the daemon's journal.
     pub reported_seconds: Option<f64>,
+    /// The outage in the daemon's journal.
+    pub reported_outage_seconds: Option<f64>,
+    /// The outage that the drill's client saw.
     pub outage_seconds: f64,
     pub connections: usize,
     pub failed_connections: usize,
@@ -33,8 +36,12 @@ pub struct Outcome {
     pub command: String,
     pub passed: bool,
     pub failure: Option<String>,
+    /// Of the rounds' recovery times.
     pub p50_seconds: Option<f64>,
     pub p99_seconds: Option<f64>,
+    /// Of the outages that the client saw.
+    pub outage_p50_seconds: Option<f64>,
+    pub outage_p99_seconds: Option<f64>,
     pub connections: usize,
     pub failed_connections: usize,
     pub rounds: Vec<Round>,
@@ -64,6 +71,7 @@ impl Outcome {
         limit: Option<Duration>,
     ) -> Self {
         let times: Vec<_> = rounds.iter().filter_map(|round| round.recovery_seconds).collect();
+        let outages: Vec<_> = rounds.iter().map(|round| round.outage_seconds).collect();
         let (slowest, limit) = (percentile(&times, 100), limit.map(|limit| limit.as_secs_f64()));
         let failure = if rounds.iter().any(|round| !round.healed) {
             Some("nothing repaired the damage in time, so the drill undid it".into())
@@ -85,6 +93,8 @@ impl Outcome {
             failure,
             p50_seconds: percentile(&times, 50),
             p99_seconds: percentile(&times, 99),
+            outage_p50_seconds: percentile(&outages, 50),
+            outage_p99_seconds: percentile(&outages, 99),
             connections: rounds.iter().map(|round| round.connections).sum(),
             failed_connections: rounds.iter().map(|round| round.failed_connections).sum(),
             rounds,
@@ -96,15 +106,22 @@ impl fmt::Display for Round {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let recovery = self.recovery_seconds.map_or("not healed".into(), show_seconds);
         let (failed, step) = (self.failed_connections, (self.timeline_step_seconds * 1e3).round());
-        write!(f, "{recovery:>10} {failed:>5} failed  {:<50}  {step} ms a mark", self.timeline)
+        let outage = show_seconds(self.outage_seconds);
+        write!(f, "outage {outage:>8}, recovery {recovery:>8}, {failed:>4} failed  ")?;
+        write!(f, "{:<40}  {step} ms a mark", self.timeline)
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}: ", self.scenario, if self.passed { "passed" } else { "FAILED" })?;
-        if let Some((p50, p99)) = self.p50_seconds.zip(self.p99_seconds) {
-            write!(f, "p50 {}, p99 {}, ", show_seconds(p50), show_seconds(p99))?;
+        for (name, percentiles) in [
+            ("outage", self.outage_p50_seconds.zip(self.outage_p99_seconds)),
+            ("recovery", self.p50_seconds.zip(self.p99_seconds)),
+        ] {
+            if let Some((p50, p99)) = percentiles {
+                write!(f, "{name} p50 {}, p99 {}; ", show_seconds(p50), show_seconds(p99))?;
+            }
         }
         write!(f, "{} of {} connections failed", self.failed_connections, self.connections)?;
         self.failure.iter().try_for_each(|failure| write!(f, "; {failure}"))

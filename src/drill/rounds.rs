@@ -10,7 +10,7 @@ use super::keeper::Keeper;
 use super::probe::Probe;
 use super::report::Round;
 use super::scenario::Scenario;
-use crate::model::incident::Outcome;
+use crate::model::incident::{Incident, Outcome};
 use crate::report::journal::Tail;
 
 /// How long traffic may take to flow once the rules are right.
@@ -19,7 +19,7 @@ const TRAFFIC_TIME: Duration = Duration::from_secs(5);
 const JOURNAL_TIME: Duration = Duration::from_secs(3);
 /// Healthy traffic for the start of the timeline.
 const LEAD: Duration = Duration::from_millis(50);
-const CELLS: u32 = 50;
+const CELLS: u32 = 40;
 
 pub struct Rounds {
     keeper: Keeper,
@@ -48,19 +48,20 @@ impl Rounds {
     }
 
     pub fn run(&mut self, scenario: Scenario) -> anyhow::Result<Round> {
-        self.reported();
+        self.repairs();
         let began = Instant::now();
         std::thread::sleep(LEAD);
         let struck = self.keeper.strike(scenario, self.address, self.patience)?;
         let traffic_recovered = self.probe.await_health(TRAFFIC_TIME);
         let traffic = self.probe.take(began, Instant::now());
 
-        let (deadline, mut reported) = (Instant::now() + JOURNAL_TIME, self.reported());
+        let (deadline, mut repairs) = (Instant::now() + JOURNAL_TIME, self.repairs());
         let is_due = struck.healed_within.is_some() && self.journal.is_some();
-        while is_due && reported.is_none() && Instant::now() < deadline {
+        while is_due && repairs.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(20));
-            reported = self.reported();
+            repairs = self.repairs();
         }
+        let reported = longest(&repairs, |repair| repair.recovery_seconds);
         let outage = traffic.outage();
         let rules = struck.healed_within.map(|bound| reported.unwrap_or(bound.as_secs_f64()));
         let (timeline, step) = traffic.around_outage(CELLS);
@@ -71,6 +72,7 @@ impl Rounds {
                 .filter(|_| traffic_recovered)
                 .map(|rules| rules.max(outage.as_secs_f64())),
             reported_seconds: reported,
+            reported_outage_seconds: longest(&repairs, |repair| repair.outage_seconds),
             outage_seconds: outage.as_secs_f64(),
             connections: traffic.attempts.len(),
             failed_connections: traffic.failed(),
@@ -80,11 +82,14 @@ impl Rounds {
         })
     }
 
-    /// The longest recovery among the repairs that the daemon has recorded since the last call.
-    fn reported(&mut self) -> Option<f64> {
-        let incidents = self.journal.as_mut()?.more().ok()?;
-        let repairs =
-            incidents.into_iter().filter(|incident| incident.outcome == Outcome::Repaired);
-        repairs.filter_map(|incident| incident.recovery_seconds).max_by(f64::total_cmp)
+    /// The repairs that the daemon has recorded since the last call.
+    fn repairs(&mut self) -> Vec<Incident> {
+        let incidents = self.journal.as_mut().and_then(|journal| journal.more().ok());
+        let incidents = incidents.into_iter().flatten();
+        incidents.filter(|incident| incident.outcome == Outcome::Repaired).collect()
     }
+}
+
+fn longest(repairs: &[Incident], seconds: fn(&Incident) -> Option<f64>) -> Option<f64> {
+    repairs.iter().filter_map(seconds).max_by(f64::total_cmp)
 }

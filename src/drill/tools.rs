@@ -17,6 +17,11 @@ pub fn search_path() -> OsString {
     path
 }
 
+/// nfmend's own executable.
+pub fn nfmend() -> anyhow::Result<PathBuf> {
+    std::env::current_exe().context("cannot find nfmend's own executable")
+}
+
 pub fn locate(program: &str) -> anyhow::Result<PathBuf> {
     let package = match program {
         "ip" => "iproute2",

@@ -7,7 +7,7 @@ use prometheus::proto::MetricFamily;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::log;
+use super::{health, http, log};
 use crate::daemon::link::Pulse;
 use crate::model::key::Backend;
 use crate::model::status::{Attribution, OwnerStatus, StandbyState, State, Status};
@@ -45,7 +45,7 @@ pub fn gather(status: Option<&Status>, pulse: &Pulse) -> Result<Vec<MetricFamily
     process(&scrape, pulse)?;
     if let Some(status) = status {
         guard(&scrape, status)?;
-        owners(&scrape, &status.owners)?;
+        owners(&scrape, status, http::is_alive(pulse))?;
     }
     Ok(scrape.0.gather())
 }
@@ -53,7 +53,7 @@ pub fn gather(status: Option<&Status>, pulse: &Pulse) -> Result<Vec<MetricFamily
 fn process(scrape: &Scrape, pulse: &Pulse) -> Result<()> {
     let version = [([env!("CARGO_PKG_VERSION")], 1.0)];
     scrape.table("nfmend_build_info", "The running version.", ["version"], version)?;
-    scrape.single("nfmend_ready", "Whether /readyz succeeds.", super::http::is_ready(pulse))?;
+    scrape.single("nfmend_ready", "Whether /readyz succeeds.", http::is_ready(pulse))?;
     scrape.single(
         "nfmend_loop_silence_seconds",
         "Time since the guard loop last showed life.",
@@ -115,12 +115,26 @@ fn guard(scrape: &Scrape, status: &Status) -> Result<()> {
     )
 }
 
-fn owners(scrape: &Scrape, owners: &[OwnerStatus]) -> Result<()> {
+fn owners(scrape: &Scrape, status: &Status, is_alive: bool) -> Result<()> {
+    let owners = &status.owners;
+    // The last word of a stuck loop or a failing watcher says nothing about the kernel now.
+    let in_sync = owners.iter().map(|of| {
+        let is_known = is_alive && health::read_error(status, of.backend).is_none();
+        ([of.backend.label(), &of.owner], (of.in_sync && is_known).into())
+    });
+    let help = "Whether the kernel is known to hold what is expected.";
+    scrape.table("nfmend_in_sync", help, ["backend", "owner"], in_sync)?;
+    let residents = owners.iter().filter(|of| health::has_rules(status, &of.owner));
+    scrape.table(
+        "nfmend_owner_running",
+        "Whether an owner that has rules here, and should always run, does.",
+        ["owner"],
+        residents.filter_map(|of| Some(([&*of.owner], of.running?.into()))),
+    )?;
     let each = |name, help, number: fn(&OwnerStatus) -> f64| {
         let rows = owners.iter().map(|of| ([of.backend.label(), &of.owner], number(of)));
         scrape.table(name, help, ["backend", "owner"], rows)
     };
-    each("nfmend_in_sync", "Whether the kernel holds what is expected.", |of| of.in_sync.into())?;
     each("nfmend_drifted_objects", "Objects that differ from expected.", |of| of.drifted as f64)?;
     each("nfmend_fighting", "Whether nfmend is backing off from another program.", |of| {
         (of.state == State::Fighting || of.fighting_with.is_some()).into()

@@ -33,7 +33,7 @@ pub struct Pages {
     pub pulse: Arc<Pulse>,
 }
 
-fn is_alive(pulse: &Pulse) -> bool {
+pub fn is_alive(pulse: &Pulse) -> bool {
     pulse.silence() < LONGEST_SILENCE
 }
 

@@ -198,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_version_1_journal_stays_readable_and_keeps_every_field() {
-        let lines = include_str!("fixtures/journal-v1.jsonl");
+        let lines = include_str!("../../tests/fixtures/journal-v1.jsonl");
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join(CURRENT), lines).unwrap();
         let incidents = read(folder.path()).unwrap();

@@ -1,6 +1,6 @@
 //! The daemon's log. One thread writes it, so a stuck reader costs lines and nothing else.
 
-use std::io;
+use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -12,6 +12,8 @@ use super::summary::summary;
 use super::worker::Worker;
 use crate::model::incident::Incident;
 use crate::model::key::printable;
+
+const THREAD: &str = "log";
 
 static WRITER: OnceLock<Worker<Line>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
@@ -31,7 +33,7 @@ pub fn start() -> io::Result<()> {
         lines.log_internal_errors(false).finish().into()
     });
     let write = move |line| tracing::dispatcher::with_default(&output, || write(line));
-    let _ = WRITER.set(Worker::spawn("log", write)?);
+    let _ = WRITER.set(Worker::spawn(THREAD, write)?);
     Ok(())
 }
 
@@ -45,6 +47,19 @@ pub fn warning(text: impl Into<String>) {
 
 pub fn error(text: impl Into<String>) {
     queue(Line::Error(text.into()));
+}
+
+/// Logs an error just before an exit, and waits a bounded time for it to be written.
+pub fn last_error(text: String) {
+    if std::thread::current().name() == Some(THREAD) {
+        // With stderr gone, the exit status is all that is left to say.
+        let _ = writeln!(io::stderr(), "{}", printable(text.as_bytes()));
+        return;
+    }
+    // Makes room, in case the queue is full.
+    drain();
+    error(text);
+    drain();
 }
 
 pub fn incident(incident: &Incident) {
@@ -105,6 +120,7 @@ fn write_incident(incident: &Incident) {
         damaged_at = incident.time,
         detection_seconds = incident.detection_seconds,
         recovery_seconds = incident.recovery_seconds,
+        outage_seconds = incident.outage_seconds,
         flows_released = incident.flows_released,
         standby = incident.standby,
         follow_up = incident.follow_up,

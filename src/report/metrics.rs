@@ -37,6 +37,7 @@ labelled! {
 
 pub struct Metrics {
     registry: Registry,
+    outage: HistogramVec,
     recovery: HistogramVec,
     detection: HistogramVec,
     drift: IntCounterVec,
@@ -111,6 +112,11 @@ impl Metrics {
         let backend = || label("backend", Backend::ALL);
         let owner = || ("owner", Vec::new());
         Ok(Self {
+            outage: new.times(
+                "nfmend_outage_seconds",
+                "Time from the damage until traffic flowed again, by the standby or the repair.",
+                &[backend()],
+            )?,
             recovery: new.times(
                 "nfmend_recovery_seconds",
                 "Time from the damage to the kernel's acceptance of the repair.",
@@ -220,6 +226,9 @@ impl Metrics {
         self.incidents.with_label_values(&[backend, incident.outcome.label()]).inc();
         self.flows_released.inc_by(incident.flows_released as u64);
         self.standby_carried.inc_by(incident.standby.into());
+        if let Some(seconds) = incident.outage_seconds {
+            self.outage.with_label_values(&[backend]).observe(seconds);
+        }
         if let Some(seconds) = incident.recovery_seconds {
             self.recovery.with_label_values(&[backend]).observe(seconds);
         }
@@ -261,12 +270,29 @@ mod tests {
         metrics.expect(&builtin::owners(&Settings::default()));
         assert!(shows(&format!("{drift} 0\n")));
         metrics.count(&Incident { recovery_seconds: None, ..sample() });
-        metrics.count(&Incident { follow_up: true, ..sample() });
+        metrics.count(&Incident { follow_up: true, outage_seconds: Some(0.25), ..sample() });
         let mut obstruction = sample();
         obstruction.drift[0].kind = DriftKind::Obstructed;
         metrics.count(&obstruction);
         assert!(shows("nfmend_obstructions_total{backend=\"iptables-nft\"} 1\n"));
         assert!(shows(&format!("{drift} 1\n")));
         assert!(shows("nfmend_recovery_seconds_count{backend=\"iptables-nft\"} 1\n"));
+        assert!(shows("nfmend_outage_seconds_sum{backend=\"iptables-nft\"} 0.25\n"));
+    }
+
+    #[test]
+    fn nothing_is_in_sync_until_it_has_been_read_or_while_it_cannot_be() {
+        let (metrics, (_, outside)) =
+            (Metrics::new().unwrap(), crate::daemon::link::link().unwrap());
+        let in_sync = r#"nfmend_in_sync{backend="iptables-nft",owner="kube-proxy"}"#;
+        assert!(!metrics.render(None, &outside.pulse).unwrap().contains("nfmend_in_sync"));
+        let mut status = crate::report::health::sample();
+        let page = metrics.render(Some(&status), &outside.pulse).unwrap();
+        assert!(page.contains(&format!("{in_sync} 1\n")), "{page}");
+        status.watchers[0].error = Some("interrupted".into());
+        status.owners[0].running = Some(false);
+        let page = metrics.render(Some(&status), &outside.pulse).unwrap();
+        assert!(page.contains(&format!("{in_sync} 0\n")), "{page}");
+        assert!(page.contains("nfmend_owner_running{owner=\"kube-proxy\"} 0\n"), "{page}");
     }
 }

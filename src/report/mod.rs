@@ -1,6 +1,7 @@
 //! Metrics, HTTP, logs, the incident journal and systemd.
 
 mod gauges;
+pub mod health;
 pub mod http;
 pub mod journal;
 pub mod log;

@@ -64,6 +64,9 @@ pub fn summary(incident: &Incident) -> String {
     if incident.standby {
         text += "; the standby carried the traffic";
     }
+    if let Some(seconds) = incident.outage_seconds {
+        text += &format!("; outage {}", brief(seconds));
+    }
     printable(text.as_bytes())
 }
 
@@ -92,5 +95,7 @@ mod tests {
             "repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by fire\\nwalld \
              (pid 812); affects a/b, c/d, e/f and 2 more"
         );
+        let carried = summary(&Incident { standby: true, outage_seconds: Some(0.004), ..sample() });
+        assert!(carried.ends_with("; the standby carried the traffic; outage 4.0 ms"), "{carried}");
     }
 }

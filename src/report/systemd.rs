@@ -62,6 +62,8 @@ fn headline(status: &Status) -> &'static str {
         "a watcher is failing; see `nfmend status`"
     } else if status.owners.iter().any(|owner| !owner.in_sync) {
         "out of sync; see `nfmend check`"
+    } else if !super::health::gone_owners(status).is_empty() {
+        "an owner of rules is not running; see `nfmend status`"
     } else if status.audit {
         "auditing, in sync"
     } else {

@@ -28,7 +28,11 @@ fn it_names_each_fault_of_a_cluster_node_with_its_mend() {
         let file = file.to_str().unwrap();
         cluster.nfmend(&["doctor", "--json", "--kubeconfig", file, "--node-name", node])
     };
-    let daemon = Daemon::start(&cluster);
+    let daemon = Daemon::on(&cluster).api(&cluster).args(&["--standby=false"]).start();
+    crate::api::wait_synced(&daemon, true);
+    let without_flags = cluster.nfmend(&["doctor", "--json"]);
+    assert_finds(&without_flags, "api", "ok", "the daemon");
+    assert_finds(&without_flags, "standby", "ok", "off; a flush of the");
     let healthy = doctor(&cluster, "proxier", NODE_NAME);
     assert_finds(&healthy, "kube-proxy", "ok", "iptables mode on iptables-nft");
     assert_finds(&healthy, "kube-proxy", "ok", &format!("pid {}", cluster.proxy().pid()));

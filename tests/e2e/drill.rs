@@ -61,6 +61,10 @@ fn every_scenario_is_healed(mode: Mode) -> Vec<String> {
     assert_eq!(report["probe"], V4.web().to_string());
     for scenario in report["scenarios"].as_array().unwrap() {
         assert!(scenario["rounds"][0]["reported_seconds"].is_f64(), "{scenario}");
+        assert!(scenario["outage_p99_seconds"].is_f64(), "{scenario}");
+        if scenario["scenario"] == "flush-nat" {
+            assert!(scenario["rounds"][0]["reported_outage_seconds"].is_f64(), "{scenario}");
+        }
         assert!(scenario["p99_seconds"].is_f64() && scenario["connections"] != 0, "{scenario}");
     }
     before.assert_same(&state(&cluster), "the node after the drill");

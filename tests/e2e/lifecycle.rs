@@ -25,7 +25,12 @@ fn upgrade_stand_down_and_cleanup(mode: Mode) {
     assert!(old.same_as(&cluster.kube_rules()).is_err());
     assert_no_drift(&daemon);
 
+    assert_eq!(daemon.metric("nfmend_owner_running", &[("owner", "kube-proxy")]), 1.0);
     cluster.stop_proxy();
+    wait_until("`status` to miss kube-proxy", || {
+        cluster.nfmend(&["status"]).stdout.contains("kube-proxy is NOT RUNNING")
+            && daemon.metric("nfmend_owner_running", &[("owner", "kube-proxy")]) == 0.0
+    });
     heals(&cluster, &daemon, mode.flush());
 
     cluster.write("config.toml", "stand_down_after = \"1s\"\n");

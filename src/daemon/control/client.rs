@@ -1,6 +1,7 @@
 //! What commands ask of a running daemon.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -11,7 +12,10 @@ use serde::de::DeserializeOwned;
 use super::{ANSWER_TIME, Overview, Request, with_address};
 use crate::model::status::Check;
 
+const HUNG_UP: &str = "the daemon hung up without an answer; see its log";
 const LARGEST_ANSWER: u64 = 256 << 20;
+/// A stuck daemon must not keep a firewall from loading for longer than this.
+const MAX_WAIT_FOR_HOLD: Duration = Duration::from_secs(20);
 
 pub fn status(state_dir: &Path) -> anyhow::Result<Overview> {
     ask(state_dir, &Request::Status)
@@ -36,20 +40,51 @@ pub fn accept(state_dir: &Path) -> anyhow::Result<usize> {
     ask(state_dir, &Request::Accept)
 }
 
+/// Repairs are held back until this is ended or dropped, or the process dies.
+pub struct Hold(BufReader<UnixStream>);
+
+impl Hold {
+    /// In force, for at most `limit`, once this returns.
+    pub fn begin(state_dir: &Path, limit: Duration) -> anyhow::Result<Self> {
+        let mut hold = Self(BufReader::new(connect(state_dir)?));
+        let request = Request::Wrap { millis: limit.as_millis().try_into()? };
+        writeln!(hold.0.get_mut(), "{}", serde_json::to_string(&request)?).context(HUNG_UP)?;
+        hold.await_answer(MAX_WAIT_FOR_HOLD)?;
+        Ok(hold)
+    }
+
+    /// Returns once the repairs have been tried. An error says why the hold ended early.
+    pub fn end(mut self) -> anyhow::Result<()> {
+        self.0.get_ref().shutdown(Shutdown::Write).context(HUNG_UP)?;
+        self.await_answer(ANSWER_TIME + Duration::from_secs(5))
+    }
+
+    fn await_answer(&mut self, patience: Duration) -> anyhow::Result<()> {
+        self.0.get_ref().set_read_timeout(Some(patience))?;
+        let mut answer = Vec::new();
+        let read = (&mut self.0).take(LARGEST_ANSWER).read_until(b'\n', &mut answer);
+        decode(read, &answer)
+    }
+}
+
 fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Result<T> {
     let mut stream = connect(state_dir)?;
     let mut answer = Vec::new();
     stream.set_read_timeout(Some(ANSWER_TIME + Duration::from_secs(5)))?;
     let exchange = writeln!(stream, "{}", serde_json::to_string(request)?)
         .and_then(|()| stream.take(LARGEST_ANSWER).read_to_end(&mut answer));
-    match exchange {
+    decode(exchange, &answer)
+}
+
+fn decode<T: DeserializeOwned>(read: io::Result<usize>, answer: &[u8]) -> anyhow::Result<T> {
+    match read {
         Err(error) if error.kind() == ErrorKind::WouldBlock => {
             bail!("the daemon does not answer; see whether it is stopped or stuck")
         }
-        Ok(0) | Err(_) => bail!("the daemon hung up without an answer; see its log"),
+        Ok(0) | Err(_) => bail!(HUNG_UP),
         Ok(_) => {}
     }
-    let answer: Result<T, String> = serde_json::from_slice(&answer)
+    let answer: Result<T, String> = serde_json::from_slice(answer)
         .context("cannot understand the daemon; if nfmend was upgraded, restart it")?;
     answer.map_err(|error| anyhow!(error))
 }

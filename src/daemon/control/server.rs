@@ -14,17 +14,21 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{ANSWER_TIME, Overview, Request, SOCKET, with_address};
+use super::wrap::Wraps;
+use super::{
+    ANSWER_TIME, Overview, Request, SOCKET, TOO_BUSY, TRANSFER_TIME, await_answer, with_address,
+};
 use crate::cluster::Witness;
+use crate::config::Settings;
 use crate::config::duration::{LONGEST, brief};
 use crate::daemon::link::{Command, Commander};
 use crate::daemon::pause;
+use crate::model::status::Status;
 use crate::report::log;
 use crate::report::metrics::Metrics;
 
 const MOST_CLIENTS: usize = 16;
 const LARGEST_REQUEST: u64 = 1024;
-const TRANSFER_TIME: Duration = Duration::from_secs(10);
 
 /// The caller holds the state directory's lock, so a socket found there is a dead daemon's.
 pub fn bind(state_dir: &Path) -> io::Result<UnixListener> {
@@ -43,24 +47,28 @@ pub struct Server {
     pub commander: Commander,
     pub metrics: Arc<Metrics>,
     pub witness: Option<Witness>,
+    pub settings: watch::Receiver<Arc<Settings>>,
+    /// `None` until the guard loop has first read the kernel.
+    pub status: watch::Receiver<Option<Status>>,
     pub config_problem: watch::Receiver<Option<String>>,
 }
 
 impl Server {
     pub async fn serve(self, listener: UnixListener) {
+        let wraps = Wraps::new(self.commander.clone());
         let (server, mut clients) = (Arc::new(self), JoinSet::new());
         loop {
             tokio::select! {
                 Some(_) = clients.join_next() => {}
                 client = listener.accept(), if clients.len() < MOST_CLIENTS => match client {
-                    Ok((stream, _)) => drop(clients.spawn(server.clone().converse(stream))),
+                    Ok((stream, _)) => drop(clients.spawn(server.clone().converse(stream, wraps.clone()))),
                     Err(_) => sleep(Duration::from_millis(50)).await,
                 },
             }
         }
     }
 
-    async fn converse(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
+    async fn converse(self: Arc<Self>, mut stream: UnixStream, wraps: Wraps) -> io::Result<()> {
         let user = stream.peer_cred()?.uid();
         if user != 0 && user != rustix::process::geteuid().as_raw() {
             return Ok(());
@@ -76,6 +84,11 @@ impl Server {
             }
             Ok(Request::Resume) => encode(self.pause(None).await),
             Ok(Request::Accept) => encode(self.ask(Command::Accept).await.flatten()),
+            Ok(Request::Wrap { millis }) => {
+                // A task of its own, so that a long hold takes no other client's place.
+                tokio::spawn(wraps.hold(stream, Duration::from_millis(millis).min(LONGEST)));
+                return Ok(());
+            }
             Err(_) => encode::<()>(Err("the daemon does not know this request; restart it".into())),
         }?;
         timeout(TRANSFER_TIME, stream.write_all(&answer)).await?
@@ -87,20 +100,23 @@ impl Server {
     ) -> Result<T, String> {
         let (tell, answer) = oneshot::channel();
         if !self.commander.send(command(tell)) {
-            return Err("the guard loop is too busy to take a command; try again".into());
+            return Err(TOO_BUSY.into());
         }
-        match timeout(ANSWER_TIME, answer).await {
-            Ok(answer) => answer.map_err(|_| "the daemon is stopping".into()),
-            Err(_) => Err("the guard loop does not answer; see the daemon's log".into()),
-        }
+        await_answer(answer).await
     }
 
     async fn overview(&self) -> Result<Overview, String> {
+        // Before the first read there is no drift to tell of, which would pass for "in sync".
+        let mut status = self.status.clone();
+        if timeout(ANSWER_TIME, status.wait_for(Option::is_some)).await.is_err() {
+            return Err("the daemon has not read the kernel yet; see its log".into());
+        }
         let mut guard = self.ask(Command::Status).await?;
         guard.warnings.extend(self.config_problem.borrow().clone());
         guard.warnings.extend(self.witness.iter().filter_map(Witness::warning));
         let api = self.witness.as_ref().map(Witness::status);
-        Ok(Overview { version: env!("CARGO_PKG_VERSION").into(), guard, api })
+        let standby_mode = Some(self.settings.borrow().standby);
+        Ok(Overview { version: env!("CARGO_PKG_VERSION").into(), guard, api, standby_mode })
     }
 
     async fn pause(&self, length: Option<Duration>) -> Result<Option<String>, String> {

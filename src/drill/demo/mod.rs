@@ -7,11 +7,12 @@ use std::io::Write;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
 use self::node::{NODE_PORT, Node};
 use self::sandbox::Sandbox;
 use super::probe::Probe;
+use super::prompt::Prompt;
 use super::timeline::{LEGEND, Traffic, show_seconds};
 use super::tools;
 use crate::model::incident::{Incident, Outcome};
@@ -30,9 +31,10 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     for tool in ["ip", "iptables-nft", "iptables-nft-restore"] {
         tools::locate(tool)?;
     }
-    let program = std::env::current_exe().context("cannot find nfmend's own executable")?;
+    let program = tools::nfmend()?;
     let mut node = Node::build(Sandbox::enter()?)?;
     node.sync()?;
+    let mut prompt = node.prompt(&program)?;
     let probe = node.probe(RATE)?;
     writeln!(
         out,
@@ -46,7 +48,7 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     writeln!(out, "Each mark is {} ms:   {LEGEND}", STEP.as_millis())?;
 
     writeln!(out, "\nWithout nfmend")?;
-    let (traffic, _) = flush(&probe, out)?;
+    let (traffic, _) = flush(&mut prompt, &probe, out)?;
     let (failed, all) = (traffic.failed(), traffic.attempts.len());
     let outage = show_seconds(traffic.outage().as_secs_f64());
     writeln!(
@@ -58,7 +60,7 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     node.sync()?;
     let _daemon = node.start_daemon(&program)?;
     writeln!(out, "\nWith nfmend")?;
-    let (traffic, flushed) = flush(&probe, out)?;
+    let (traffic, flushed) = flush(&mut prompt, &probe, out)?;
     let repair = await_repair(flushed + PATIENCE).filter(|_| probe.await_health(PATIENCE));
     let (failed, all) = (traffic.failed(), traffic.attempts.len());
     let Some((incident, recovery)) = repair else {
@@ -68,25 +70,33 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
         )?;
         return Ok(false);
     };
-    let outage = show_seconds(traffic.outage().as_secs_f64());
-    writeln!(out, "  {failed} of {all} connections failed. The client's outage: {outage}.")?;
+    writeln!(out, "  {failed} of {all} connections failed.")?;
     writeln!(
         out,
-        "  nfmend saw the flush after {} and put {} chains back.\n\nRecovery time: {}",
+        "  nfmend saw the flush after {} and put {} chains back.",
         show_seconds(incident.detection_seconds),
         incident.object_count,
-        show_seconds(recovery)
     )?;
+    if incident.standby {
+        writeln!(out, "  Its standby carried the traffic meanwhile.")?;
+    }
+    let outage = show_seconds(traffic.outage().as_secs_f64());
+    writeln!(out, "\nOutage: {outage}, until the client got through again")?;
+    writeln!(out, "Recovery time: {}, until the rules were back", show_seconds(recovery))?;
     Ok(true)
 }
 
 /// Flushes under traffic, and draws what the client saw.
-fn flush(probe: &Probe, out: &mut impl Write) -> anyhow::Result<(Traffic, Instant)> {
+fn flush(
+    prompt: &mut Prompt,
+    probe: &Probe,
+    out: &mut impl Write,
+) -> anyhow::Result<(Traffic, Instant)> {
     ensure!(probe.await_health(PATIENCE), "the demo's client cannot reach its pods");
     writeln!(out, "  {:1$}v iptables -t nat -F", "", LEAD as usize)?;
     sleep(STEP * LEAD);
     let flushed = Instant::now();
-    tools::run(&FLUSH, "")?;
+    prompt.run(&FLUSH, "")?;
     let (start, end) = (flushed - STEP * LEAD, flushed + STEP * (CELLS - LEAD));
     let traffic = probe.take(start, end);
     writeln!(out, "  {}", traffic.strip(start, STEP, CELLS))?;

@@ -12,6 +12,7 @@ use anyhow::{Context, bail, ensure};
 use super::sandbox::{Background, Network, SCRATCH, Sandbox};
 use crate::daemon::control::client;
 use crate::drill::probe::Probe;
+use crate::drill::prompt::Prompt;
 use crate::drill::tools;
 use crate::model::key::printable;
 use crate::model::status::State;
@@ -72,6 +73,11 @@ impl Node {
 
     pub fn probe(&self, rate: u32) -> anyhow::Result<Probe> {
         self.client.inside(|| Probe::start(NODE_PORT, rate).context("cannot start the client"))
+    }
+
+    /// Where the damage is typed.
+    pub fn prompt(&self, program: &Path) -> anyhow::Result<Prompt> {
+        Prompt::start(self.sandbox.command(program))
     }
 
     /// Starts `nfmend run`, and waits until it guards the rules.

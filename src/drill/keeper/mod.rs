@@ -6,18 +6,20 @@
 mod serve;
 mod strike;
 
-use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use serde::de::DeserializeOwned;
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 pub use self::serve::serve;
+use super::peer::Peer;
 use super::scenario::Scenario;
+use super::tools;
+
+const LOST: &str = "the drill's keeper has died; see what is missing with `nfmend check`";
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -42,16 +44,12 @@ pub struct Struck {
 }
 
 /// The drill's end of the conversation.
-pub struct Keeper {
-    child: Child,
-    answers: BufReader<ChildStdout>,
-}
+pub struct Keeper(Peer);
 
 impl Keeper {
     pub fn start() -> anyhow::Result<Self> {
-        let program = std::env::current_exe().context("cannot find nfmend's own executable")?;
-        let mut command = Command::new(program);
-        command.args(["drill", "--keeper"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut command = Command::new(tools::nfmend()?);
+        command.args(["drill", "--keeper"]);
         let detach = || {
             for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
                 // SAFETY: ignoring a signal installs no code.
@@ -60,10 +58,8 @@ impl Keeper {
             Ok(rustix::process::setsid().map(drop)?)
         };
         // SAFETY: the closure makes only system calls, and allocates nothing.
-        let child = unsafe { command.pre_exec(detach) }.spawn();
-        let mut child = child.context("cannot start the drill's keeper")?;
-        let answers = BufReader::new(child.stdout.take().context("the keeper has no output")?);
-        Ok(Self { child, answers })
+        let peer = Peer::start(unsafe { command.pre_exec(detach) }, LOST);
+        Ok(Self(peer.context("cannot start the drill's keeper")?))
     }
 
     pub fn plan(
@@ -71,7 +67,7 @@ impl Keeper {
         scenarios: Vec<Scenario>,
         probe: Option<SocketAddr>,
     ) -> anyhow::Result<Agenda> {
-        self.ask(&Request::Plan { scenarios, probe })
+        self.0.ask(&Request::Plan { scenarios, probe })
     }
 
     /// Does the damage, and waits up to `patience` for someone else to mend it.
@@ -81,23 +77,6 @@ impl Keeper {
         probe: SocketAddr,
         patience: Duration,
     ) -> anyhow::Result<Struck> {
-        self.ask(&Request::Strike { scenario, probe, patience })
-    }
-
-    fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> anyhow::Result<T> {
-        const LOST: &str = "the drill's keeper has died; see what is missing with `nfmend check`";
-        let mut line = String::new();
-        let input = self.child.stdin.as_mut().context(LOST)?;
-        writeln!(input, "{}", serde_json::to_string(request)?).context(LOST)?;
-        self.answers.read_line(&mut line).context(LOST)?;
-        let answer: Result<T, String> = serde_json::from_str(&line).ok().context(LOST)?;
-        answer.map_err(|error| anyhow!(error))
-    }
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        // Waiting closes its input first.
-        let _ = self.child.wait();
+        self.0.ask(&Request::Strike { scenario, probe, patience })
     }
 }

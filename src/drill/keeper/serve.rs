@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
+use std::process::Command;
 
 use anyhow::{Context, anyhow};
 use serde_json::{Value, to_value};
@@ -12,6 +13,7 @@ use super::{Agenda, Request, strike};
 use crate::drill::blow::{Blow, Effect, Target, default_probe};
 use crate::drill::hazard::hazard;
 use crate::drill::node::{self, Node};
+use crate::drill::prompt::Prompt;
 use crate::drill::scenario::Scenario;
 use crate::drill::tools;
 use crate::model::key::Kind;
@@ -21,7 +23,9 @@ pub fn serve() -> anyhow::Result<()> {
     for line in io::stdin().lines() {
         let request = serde_json::from_str(&line.context("cannot read a request")?)?;
         let answer = match &mut opened {
-            Ok((node, _lock)) => answer(node, request).map_err(|error| format!("{error:#}")),
+            Ok((node, prompt, _lock)) => {
+                answer(node, prompt, request).map_err(|error| format!("{error:#}"))
+            }
             Err(error) => Err(format!("{error:#}")),
         };
         if writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?).is_err() {
@@ -33,14 +37,15 @@ pub fn serve() -> anyhow::Result<()> {
 }
 
 /// A second drill would take the first one's damage for the state to return to.
-fn open() -> anyhow::Result<(Node, UnixDatagram)> {
+fn open() -> anyhow::Result<(Node, Prompt, UnixDatagram)> {
     let node = Node::open()?;
     let name = net::SocketAddr::from_abstract_name("nfmend-drill")?;
     let lock = UnixDatagram::bind_addr(&name);
-    Ok((node, lock.context("another drill is running on this node; wait for it to end")?))
+    let lock = lock.context("another drill is running on this node; wait for it to end")?;
+    Ok((node, Prompt::start(Command::new(tools::nfmend()?))?, lock))
 }
 
-fn answer(node: &mut Node, request: Request) -> anyhow::Result<Value> {
+fn answer(node: &mut Node, prompt: &mut Prompt, request: Request) -> anyhow::Result<Value> {
     let (rules, routes) = node.survey()?;
     let mut prepare = |scenario, probe: SocketAddr| {
         prepare(node, &Target { rules: &rules, routes: &routes, probe }, scenario)
@@ -58,7 +63,7 @@ fn answer(node: &mut Node, request: Request) -> anyhow::Result<Value> {
         Request::Strike { scenario, probe, patience } => {
             let blow =
                 prepare(scenario, probe).map_err(|why| anyhow!("cannot run {scenario}: {why}"))?;
-            Ok(to_value(strike::strike(node, &blow, patience)?)?)
+            Ok(to_value(strike::strike(node, prompt, &blow, patience)?)?)
         }
     }
 }

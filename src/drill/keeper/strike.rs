@@ -12,7 +12,7 @@ use crate::cni::Pods;
 use crate::config::{Settings, builtin};
 use crate::drill::blow::Blow;
 use crate::drill::node::{self, Forwarding, Node, View};
-use crate::drill::tools;
+use crate::drill::prompt::Prompt;
 use crate::drill::undo::Undo;
 use crate::kernel::conntrack;
 use crate::kernel::store::Look;
@@ -25,26 +25,32 @@ const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 const RESTORE_FOR: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
-pub fn strike(node: &mut Node, blow: &Blow, patience: Duration) -> anyhow::Result<Struck> {
+pub fn strike(
+    node: &mut Node,
+    prompt: &mut Prompt,
+    blow: &Blow,
+    patience: Duration,
+) -> anyhow::Result<Struck> {
     let Some(view) = node.view(blow.backend) else {
         let before = Forwarding::read();
-        let healed_within = damage_and_wait(blow, patience, node::is_forwarding);
+        let healed_within = damage_and_wait(prompt, blow, patience, node::is_forwarding);
         return Ok(Struck { put_back: before.restore()?, healed_within: healed_within? });
     };
-    let mut round = Round::new(view, blow);
-    let healed_within = damage_and_wait(blow, patience, || round.is_healed());
+    let mut round = Round::new(view, blow, prompt.pid());
+    let healed_within = damage_and_wait(prompt, blow, patience, || round.is_healed());
     // Also after a command that failed, which may have done part of its work.
     let put_back = round.restore()?;
     Ok(Struck { put_back, healed_within: healed_within? })
 }
 
 fn damage_and_wait(
+    prompt: &mut Prompt,
     blow: &Blow,
     patience: Duration,
     mut is_healed: impl FnMut() -> bool,
 ) -> anyhow::Result<Option<Duration>> {
     let began = Instant::now();
-    tools::run(&blow.command, &blow.input)?;
+    prompt.run(&blow.command, &blow.input)?;
     let (struck, input) = (Instant::now(), std::io::stdin());
     loop {
         if is_healed() {
@@ -62,6 +68,8 @@ fn damage_and_wait(
 struct Round<'a> {
     view: &'a mut View,
     blow: &'a Blow,
+    /// The process that runs the blow's command.
+    writer_pid: u32,
     owners: Vec<Owner>,
     pods: Pods,
     /// The state to return to.
@@ -72,18 +80,18 @@ struct Round<'a> {
 }
 
 impl<'a> Round<'a> {
-    fn new(view: &'a mut View, blow: &'a Blow) -> Self {
+    fn new(view: &'a mut View, blow: &'a Blow, writer_pid: u32) -> Self {
         let (before, mut pods) = (view.live.clone(), Pods::new(None));
         pods.departed(&before, &before, Instant::now());
         let owners = builtin::owners(&Settings::default());
-        Self { view, blow, owners, pods, before, landed: false, looked: false }
+        Self { view, blow, writer_pid, owners, pods, before, landed: false, looked: false }
     }
 
     fn look(&mut self, look: Look) -> anyhow::Result<bool> {
-        let Self { view, before, landed, .. } = self;
+        let Self { view, before, landed, writer_pid, .. } = self;
         // What others wrote while the command was starting belongs to the state to return to.
         view.look(look, |update| {
-            let by_another = matches!(&update.writer, Writer::Known(who) if who.program.pid != std::process::id());
+            let by_another = matches!(&update.writer, Writer::Known(who) if ![*writer_pid, std::process::id()].contains(&who.program.pid));
             *landed |= !by_another && !update.changes.is_empty();
             for (key, version) in update.changes.iter().filter(|_| !*landed) {
                 put(before, key, version.clone());

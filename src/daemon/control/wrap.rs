@@ -1,0 +1,72 @@
+//! The daemon's side of `nfmend wrap`: repairs are held back for as long as a connection lasts.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::{TOO_BUSY, TRANSFER_TIME, await_answer};
+use crate::config::duration::brief;
+use crate::daemon::link::{Command, Commander};
+use crate::report::log;
+
+const MAX_HOLDS: usize = 32;
+const RETRY_AFTER: Duration = Duration::from_millis(20);
+
+/// Begins and ends holds in the guard loop, in pairs.
+#[derive(Clone)]
+pub struct Wraps {
+    commander: Commander,
+    places: Arc<Semaphore>,
+}
+
+impl Wraps {
+    pub fn new(commander: Commander) -> Self {
+        Self { commander, places: Arc::new(Semaphore::new(MAX_HOLDS)) }
+    }
+
+    /// Holds repairs back until the client stops sending or dies, or for `limit`.
+    pub async fn hold(self, mut client: UnixStream, limit: Duration) -> io::Result<()> {
+        let Ok(_place) = self.places.try_acquire() else {
+            let refusal = format!("{MAX_HOLDS} other commands are wrapped already");
+            return tell(&mut client, Err(refusal)).await;
+        };
+        let pid = client.peer_cred()?.pid().unwrap_or_default();
+        let (done, begun) = oneshot::channel();
+        if !self.commander.send(Command::BeginWrap(done)) {
+            return tell(&mut client, Err(TOO_BUSY.into())).await;
+        }
+        // From here on every path must reach `end`, or repairs would be held back for good.
+        log::info(format!("holding repairs back for `nfmend wrap` (pid {pid})"));
+        let _ = tell(&mut client, await_answer(begun).await).await;
+        let is_late = timeout(limit, client.read_u8()).await.is_err();
+        let repaired = self.end().await;
+        if !is_late {
+            log::info(format!("`nfmend wrap` (pid {pid}) no longer holds repairs back"));
+            return tell(&mut client, repaired).await;
+        }
+        let limit = brief(limit.as_secs_f64());
+        let text = format!("repairs resumed after {limit}, while the command still ran");
+        log::warning(format!("`nfmend wrap` (pid {pid}): {text}"));
+        tell(&mut client, Err(format!("{text}; allow it longer with --max-hold"))).await
+    }
+
+    async fn end(&self) -> Result<(), String> {
+        loop {
+            let (done, ended) = oneshot::channel();
+            if self.commander.send(Command::EndWrap(done)) {
+                return await_answer(ended).await;
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+}
+
+async fn tell(client: &mut UnixStream, answer: Result<(), String>) -> io::Result<()> {
+    let line = serde_json::to_string(&answer)? + "\n";
+    timeout(TRANSFER_TIME, client.write_all(line.as_bytes())).await?
+}

@@ -1,0 +1,111 @@
+//! Whether the standby's mode suits this node, by what a flush would cost. No I/O.
+
+use std::collections::BTreeMap;
+
+use super::{Finding, Topic};
+use crate::config::builtin::KUBE_PROXY;
+use crate::model::key::{Backend, Kind};
+use crate::model::object::Ruleset;
+use crate::model::status::StandbyMode;
+
+/// Above this outage, the standby is worth keeping up.
+const MAX_OUTAGE_MILLIS: f64 = 100.0;
+
+/// The largest table of Service rules, which is the costliest to lose.
+#[derive(Clone, Copy)]
+pub struct ServiceTable {
+    backend: Backend,
+    /// Rules and set elements.
+    items: usize,
+}
+
+impl ServiceTable {
+    /// `None` without kube-proxy's rules, and in IPVS mode, which the standby does not cover.
+    pub fn largest(rules: &Ruleset) -> Option<Self> {
+        if rules.keys().any(|key| key.kind == Kind::VirtualServer) {
+            return None;
+        }
+        let mut sizes = BTreeMap::new();
+        for (key, object) in rules {
+            let is_in_nat = key.scope.table == *"nat" && key.name.as_bytes().starts_with(b"KUBE-");
+            if is_in_nat || key.scope.table == *KUBE_PROXY {
+                *sizes.entry(&key.scope).or_insert(0) += object.items.len();
+            }
+        }
+        let (scope, items) = sizes.into_iter().max_by_key(|&(_, items)| items)?;
+        Some(Self { backend: scope.backend, items })
+    }
+
+    /// Straight lines through the full flushes in docs/performance.md, measured on two cores.
+    fn outage_millis(self, mode: StandbyMode) -> f64 {
+        let (fixed, per_item, share_on_demand) = match self.backend {
+            Backend::IptablesLegacy => (2.0, 0.0035, 1.0),
+            Backend::Nftables => (5.0, 0.033, 0.35),
+            _ => (15.0, 0.025, 0.4),
+        };
+        let share = if mode == StandbyMode::OnDemand { share_on_demand } else { 1.0 };
+        fixed + per_item * share * self.items as f64
+    }
+}
+
+pub fn finding(mode: StandbyMode, table: Option<ServiceTable>, has_owner_tables: bool) -> Finding {
+    let topic = Topic("standby");
+    let name = match mode {
+        StandbyMode::Never => "off",
+        StandbyMode::OnDemand => "raised on demand",
+        StandbyMode::KeptUp => "kept up",
+    };
+    if !has_owner_tables {
+        if mode == StandbyMode::Never {
+            return topic.ok("off; it would need Linux 5.12");
+        }
+        return topic.warning(
+            "this kernel may lack the owner tables that it needs; repairs work without it",
+            "use Linux 5.12 or later, or set `standby = false`",
+        );
+    }
+    let Some(table) = table else {
+        return topic
+            .ok(format!("{name}; there are no iptables or nftables Service rules to copy"));
+    };
+    if mode == StandbyMode::KeptUp {
+        return topic.ok(format!("{name}, beside the rules on {}", table.backend));
+    }
+    let millis = table.outage_millis(mode);
+    let detail = format!(
+        "{name}; a flush of the {} rules on {} would cut Services off for roughly {millis:.0} ms",
+        table.items, table.backend
+    );
+    if millis > MAX_OUTAGE_MILLIS {
+        return topic.warning(detail, "set `standby = true` to keep it up and lose no connection");
+    }
+    topic.ok(detail)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doctor::Level;
+
+    #[test]
+    fn keeping_it_up_is_recommended_where_a_flush_costs_over_100_ms() {
+        for (backend, items, mode, level) in [
+            (Backend::IptablesNft, 1_700, StandbyMode::Never, Level::Ok),
+            (Backend::IptablesNft, 5_000, StandbyMode::Never, Level::Warning),
+            (Backend::IptablesNft, 5_000, StandbyMode::OnDemand, Level::Ok),
+            (Backend::Nftables, 23_000, StandbyMode::OnDemand, Level::Warning),
+            (Backend::Nftables, 23_000, StandbyMode::KeptUp, Level::Ok),
+            (Backend::IptablesLegacy, 16_000, StandbyMode::OnDemand, Level::Ok),
+            (Backend::IptablesLegacy, 32_000, StandbyMode::OnDemand, Level::Warning),
+        ] {
+            let finding = finding(mode, Some(ServiceTable { backend, items }), true);
+            assert_eq!(finding.level, level, "{finding:?}");
+        }
+    }
+
+    #[test]
+    fn an_old_kernel_matters_unless_the_standby_is_off() {
+        assert_eq!(finding(StandbyMode::OnDemand, None, false).level, Level::Warning);
+        assert_eq!(finding(StandbyMode::Never, None, false).level, Level::Ok);
+    }
+}

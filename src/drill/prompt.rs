@@ -1,0 +1,43 @@
+//! A process that runs one command at a time and otherwise waits for input, as a shell at its
+//! prompt does. The daemon holds a repair back while the program behind the damage keeps working,
+//! so a drill that ran the command itself, and then went on measuring, would delay its own repair.
+
+use std::io::{self, Write};
+use std::process::Command;
+
+use anyhow::Context;
+
+use super::peer::Peer;
+use super::tools;
+
+/// The caller's end. The process ends when this is dropped, or its caller dies.
+pub struct Prompt(Peer);
+
+impl Prompt {
+    /// `nfmend` is a command for nfmend's own executable, without arguments.
+    pub fn start(mut nfmend: Command) -> anyhow::Result<Self> {
+        let lost = "the process that runs the drill's commands has died";
+        let peer = Peer::start(nfmend.args(["drill", "--prompt"]), lost);
+        Ok(Self(peer.context("cannot start the process that runs the drill's commands")?))
+    }
+
+    /// The writer that the kernel's events lead to.
+    pub fn pid(&self) -> u32 {
+        self.0.pid()
+    }
+
+    /// Runs `words` to their end with a short `input`.
+    pub fn run(&mut self, words: &[impl serde::Serialize], input: &str) -> anyhow::Result<()> {
+        self.0.ask(&(words, input))
+    }
+}
+
+/// The process's own end.
+pub fn serve() -> anyhow::Result<()> {
+    for line in io::stdin().lines() {
+        let (words, input): (Vec<String>, String) = serde_json::from_str(&line?)?;
+        let answer = tools::run(&words, &input).map_err(|error| format!("{error:#}"));
+        writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?;
+    }
+    Ok(())
+}
