@@ -63,6 +63,12 @@ fn member(
     {
         return Answer::Remembered(seconds);
     }
+    // kube-proxy 1.36 asks this of every packet, and a node's address is never a cluster IP.
+    if frontend.address.is_none()
+        && matches!(&lookup.set, Set::Named(name) if name == "cluster-ips")
+    {
+        return Answer::Known(false);
+    }
     let value = |field: &Field| match field {
         Field::Address { side: Side::Destination, .. } => frontend.address.map(sets::octets),
         Field::Protocol => Some(vec![frontend.protocol.number()]),

@@ -8,6 +8,7 @@ use super::dialect::{Entry, Hook};
 use super::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Set, Side, Step};
 use super::ir::{Test, Verdict};
 use super::view::{self, DEEPEST, View};
+use crate::config::builtin::is_kube_proxys;
 use crate::model::key::{Family, Key, Kind};
 use crate::model::service::{Frontend, Protocol};
 use crate::model::{HashMap, HashSet};
@@ -125,7 +126,7 @@ impl Walk<'_> {
         *visits += 1;
         let loops = way.hops.iter().any(|(key, _)| *key == way.chain);
         // Someone else's chain can hold nothing new the second time.
-        let is_ours = view::is_kube_proxys(&way.chain) || view::is_portmaps(&way.chain);
+        let is_ours = is_kube_proxys(&way.chain) || view::is_portmaps(&way.chain);
         if loops || *visits > if is_ours { MOST_VISITS } else { 1 } || way.hops.len() > DEEPEST {
             return false;
         }
@@ -146,7 +147,7 @@ impl Walk<'_> {
                     next.chain = way.chain.scope.key(Kind::Chain, name.clone());
                     next.guards.extend(rule.conditions().cloned());
                     swallows = self.chain(next);
-                } else if view::is_kube_proxys(&way.chain) && way.entry.is_some_and(|it| it.nat) {
+                } else if is_kube_proxys(&way.chain) && way.entry.is_some_and(|it| it.nat) {
                     let door = self.door(&way, index, rule.steps.clone(), None);
                     self.doors.common.push(Door { is_common: true, ..door });
                     if !(always && action.is_final()) {

@@ -1,7 +1,8 @@
 //! The traffic that other people's rules let past kube-proxy's jump in a shared chain.
 
 use super::ir::{Action, Condition, Verdict};
-use super::view::{self, DEEPEST, View};
+use super::view::{DEEPEST, View};
+use crate::config::builtin::is_kube_proxys;
 use crate::model::key::{Key, Kind};
 
 /// Beyond these, everything is taken to be exempt.
@@ -68,7 +69,7 @@ impl Exemptions {
                     }
                     Action::Verdict(verdict @ (Verdict::Jump(name) | Verdict::Goto(name))) => {
                         let chain = key.scope.key(Kind::Chain, name.clone());
-                        if !view::is_kube_proxys(&chain) {
+                        if !is_kube_proxys(&chain) {
                             let inside = Exemption { chain, ..here.clone() };
                             self.walk(view, inside, usize::MAX, false, depth + 1);
                         }

@@ -98,6 +98,42 @@ pub fn load(layout: Layout, services: &[Service]) -> Ruleset {
     read().unwrap()
 }
 
+/// As kube-proxy 1.36 and later write it: no chain for an endpoint, masquerading decided ahead of
+/// the maps, and hairpins in a set. `test/s0` has two endpoints and a node port, `test/s1` one.
+pub const NEWER_NFTABLES: &str = r#"table ip kube-proxy {
+counter refused {}
+set cluster-ips { type ipv4_addr; elements = { 10.96.0.1, 10.96.0.2 }; }
+set hairpin-connections { type ipv4_addr . ipv4_addr . inet_proto . inet_service
+  elements = { 10.244.0.1 . 10.244.0.1 . tcp . 8080 }; }
+chain service-AAAAAAAA-test/s0/tcp/p {
+  meta l4proto tcp dnat ip addr . port to numgen random mod 2 map { 0 : 10.244.0.1 . 8080, 1 : 10.244.0.2 . 8080 }
+}
+chain service-BBBBBBBB-test/s1/tcp/p { meta l4proto tcp dnat ip addr . port to 10.244.0.3 . 8080; }
+chain external-AAAAAAAA-test/s0/tcp/p { mark set mark or 0x4000; goto service-AAAAAAAA-test/s0/tcp/p; }
+chain localhost-nodeport-reject-tcp { counter name "refused" reject; }
+map service-ips { type ipv4_addr . inet_proto . inet_service : verdict
+  elements = { 10.96.0.1 . tcp . 80 : goto service-AAAAAAAA-test/s0/tcp/p,
+               10.96.0.2 . tcp . 80 : goto service-BBBBBBBB-test/s1/tcp/p }; }
+map service-nodeports { type inet_proto . inet_service : verdict
+  elements = { tcp . 30000 : goto external-AAAAAAAA-test/s0/tcp/p }; }
+map localhost-nodeport-reject-ports { type inet_proto . inet_service : verdict
+  elements = { tcp . 30000 : goto localhost-nodeport-reject-tcp }; }
+chain services {
+  ip daddr @cluster-ips ip saddr != 10.244.0.0/16 mark set mark or 0x4000
+  ip daddr . meta l4proto . th dport vmap @service-ips
+  fib daddr type local ip daddr != 127.0.0.0/8 meta l4proto . th dport vmap @service-nodeports
+}
+chain masquerading {
+  mark and 0x4000 != 0 mark set mark xor 0x4000 masquerade fully-random
+  ct status dnat ip saddr . ip daddr . meta l4proto . th dport @hairpin-connections masquerade fully-random
+}
+chain nodeport-endpoints-check { ip daddr 127.0.0.0/8 meta l4proto . th dport vmap @localhost-nodeport-reject-ports; }
+chain filter-input { type filter hook input priority 0; ct state new jump nodeport-endpoints-check; }
+chain nat-prerouting { type nat hook prerouting priority -100; jump services; }
+chain nat-output { type nat hook output priority -100; jump services; }
+chain nat-postrouting { type nat hook postrouting priority 100; jump masquerading; }
+}"#;
+
 pub fn iptables(services: &[Service]) -> String {
     let mut chains =
         ["SERVICES", "NODEPORTS", "MARK-MASQ", "POSTROUTING"].map(String::from).to_vec();

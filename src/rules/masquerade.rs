@@ -1,8 +1,9 @@
 //! The rules that turn kube-proxy's mark into masquerading.
 
 use super::dialect::Hook;
-use super::ir::{Action, Field, Rule, Side, Test};
-use super::view::{self, View};
+use super::ir::{Action, Field, Rule, STATE_DNAT, Side, Step, Test, Verdict};
+use super::view::View;
+use crate::config::builtin::is_kube_proxys;
 use crate::model::key::{Key, Kind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,8 +12,10 @@ pub struct Masquerade {
     pub jump: (Key, usize),
     pub mark: u32,
     pub flags: u32,
-    /// It also masquerades a pod that reaches itself, with no need of a mark.
-    pub hairpins: bool,
+    /// The chain that holds the rules.
+    pub chain: Key,
+    /// Its rules do no more than masquerade marked packets and pods that reach themselves.
+    pub is_understood: bool,
 }
 
 /// `None` if no marked packet would be masqueraded.
@@ -32,15 +35,14 @@ pub fn masquerade(view: &View<'_>) -> Option<Masquerade> {
                 _ => None,
             });
             let jump = (key.clone(), index);
-            let behind =
-                target.filter(view::is_kube_proxys).and_then(|it| read(&jump, &rules(&it)));
+            let behind = target.filter(is_kube_proxys).and_then(|it| read(&jump, &it, &rules(&it)));
             // Newer layouts have the rules in the base chain itself.
-            behind.or_else(|| view::is_kube_proxys(key).then(|| read(&jump, &rules(key)))?)
+            behind.or_else(|| is_kube_proxys(key).then(|| read(&jump, key, &rules(key)))?)
         })
     })
 }
 
-fn read(jump: &(Key, usize), rules: &[Rule]) -> Option<Masquerade> {
+fn read(jump: &(Key, usize), chain: &Key, rules: &[Rule]) -> Option<Masquerade> {
     let tests = || rules.iter().flat_map(Rule::conditions).map(|condition| &condition.test);
     let mark = tests().find_map(|test| match test {
         Test::Mark { mask, .. } => Some(*mask),
@@ -50,11 +52,36 @@ fn read(jump: &(Key, usize), rules: &[Rule]) -> Option<Masquerade> {
         Action::Masquerade { flags } => Some(*flags),
         _ => None,
     });
-    let hairpins = tests().any(|test| {
-        matches!(test, Test::Member(lookup) if matches!(
-            lookup.key[..],
-            [Field::Address { side: Side::Source, .. }, Field::Address { side: Side::Destination, .. }]
-        ))
-    });
-    Some(Masquerade { jump: jump.clone(), mark, flags: flags.last()?, hairpins })
+    let is_understood = rules.iter().flat_map(|rule| &rule.steps).all(|step| is_known(step, mark));
+    Some(Masquerade {
+        jump: jump.clone(),
+        mark,
+        flags: flags.last()?,
+        chain: chain.clone(),
+        is_understood,
+    })
+}
+
+fn is_known(step: &Step, mark: u32) -> bool {
+    match step {
+        Step::If(condition) => match &condition.test {
+            Test::Mark { mask, .. } => *mask == mark,
+            Test::State(states) => *states == STATE_DNAT,
+            // kube-proxy 1.36 lists hairpins by source, destination, protocol and port.
+            Test::Member(lookup) => matches!(
+                lookup.key[..],
+                [
+                    Field::Address { side: Side::Source, .. },
+                    Field::Address { side: Side::Destination, .. },
+                    ..
+                ]
+            ),
+            _ => false,
+        },
+        Step::Do(action) => matches!(
+            action,
+            Action::Mark { .. } | Action::Masquerade { .. } | Action::Verdict(Verdict::Return)
+        ),
+        Step::Comment(_) | Step::Module(_) | Step::Remark(_) => true,
+    }
 }

@@ -70,15 +70,6 @@ impl<'a> View<'a> {
     }
 }
 
-pub fn is_kube_proxys(key: &Key) -> bool {
-    let name = key.name.as_bytes();
-    // kube-router and the hostPort manager of old kubelets use the same prefix.
-    let others: [&[u8]; 5] =
-        [b"KUBE-ROUTER-", b"KUBE-POD-", b"KUBE-NWPLCY-", b"KUBE-HOSTP", b"KUBE-HP-"];
-    key.scope.table == *"kube-proxy"
-        || name.starts_with(b"KUBE-") && !others.iter().any(|prefix| name.starts_with(prefix))
-}
-
 pub fn is_portmaps(key: &Key) -> bool {
     let name = key.name.as_bytes();
     key.scope.table == *"cni_hostport"

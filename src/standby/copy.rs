@@ -1,5 +1,6 @@
 //! One frontend's behaviour, split into a shape that many frontends share and its own endpoints.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use super::expr;
@@ -8,7 +9,6 @@ use crate::model::service::Frontend;
 use crate::rules::dialect::Hook;
 use crate::rules::doors::{self, Doors};
 use crate::rules::ir::Condition;
-use crate::rules::masquerade::Masquerade;
 use crate::rules::trace::{End, Path, Trace, trace};
 use crate::rules::view::View;
 
@@ -48,7 +48,6 @@ pub enum Fate {
         first: u32,
         count: u32,
         mark: u32,
-        hairpin: u32,
         sticky: bool,
     },
     Drop,
@@ -67,6 +66,16 @@ pub struct Shape {
 pub struct Copy {
     pub shapes: [Option<Shape>; LANES.len()],
     pub slots: Vec<SocketAddr>,
+    /// With session affinity, what each endpoint's clients are remembered by.
+    pub affinity: BTreeMap<SocketAddr, Affinity>,
+}
+
+/// One of kube-proxy's lists of clients. All frontends of a Service port share it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Affinity {
+    /// kube-proxy's chain for the endpoint.
+    pub chain: Option<Key>,
+    pub seconds: u32,
 }
 
 impl Copy {
@@ -79,13 +88,11 @@ impl Copy {
 pub fn copy(
     view: &View<'_>,
     doors: &Doors,
-    masquerade: Option<&Masquerade>,
     frontend: &Frontend,
     read: &mut Vec<Key>,
 ) -> Result<Copy, String> {
     let mut copy = Copy::default();
     let mut previous = Vec::new();
-    let hairpin = masquerade.filter(|it| it.hairpins).map_or(0, |it| it.mark);
     for (index, lane) in LANES.into_iter().enumerate() {
         let met = lane.doors(doors, frontend);
         if met.is_empty() {
@@ -94,7 +101,13 @@ pub fn copy(
         } else {
             let mut trace = trace(view, frontend, &met);
             read.append(&mut trace.read);
-            copy.shapes[index] = shape(&trace, frontend, lane, hairpin, &mut copy.slots)?;
+            copy.shapes[index] = shape(&trace, frontend, lane, &mut copy.slots)?;
+            for path in &trace.paths {
+                if let (End::Endpoint(endpoint), Some(seconds)) = (&path.end, trace.affinity) {
+                    let chain = path.chains.last().cloned();
+                    copy.affinity.insert(*endpoint, Affinity { chain, seconds });
+                }
+            }
         }
         previous = met;
     }
@@ -105,12 +118,11 @@ fn shape(
     trace: &Trace,
     frontend: &Frontend,
     lane: Lane,
-    hairpin: u32,
     slots: &mut Vec<SocketAddr>,
 ) -> Result<Option<Shape>, String> {
     let mut cases = Vec::new();
     for paths in trace.classes() {
-        let fate = fate(paths, trace.affinity.is_some(), hairpin, slots)?;
+        let fate = fate(paths, trace.affinity.is_some(), slots)?;
         if matches!(fate, Fate::Translate { .. }) && !lane.nat {
             return Err("it is translated outside a NAT chain".into());
         }
@@ -133,12 +145,7 @@ fn shape(
     Ok((!cases.is_empty()).then_some(Shape { node_port: frontend.address.is_none(), cases }))
 }
 
-fn fate(
-    paths: &[Path],
-    sticky: bool,
-    hairpin: u32,
-    slots: &mut Vec<SocketAddr>,
-) -> Result<Fate, String> {
+fn fate(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Fate, String> {
     let uneven = || "its connections are not shared evenly".to_string();
     let (first, even) = (&paths[0], 1.0 / paths.len() as f64);
     let mut endpoints = Vec::new();
@@ -146,8 +153,7 @@ fn fate(
         if let End::Unclear(what) = &path.end {
             return Err(format!("its rules hold {what}"));
         }
-        let alike = (path.mark, path.hairpin) == (first.mark, first.hairpin);
-        if !alike || (path.share / even - 1.0).abs() > 1e-3 {
+        if path.mark != first.mark || (path.share / even - 1.0).abs() > 1e-3 {
             return Err(uneven());
         }
         if let End::Endpoint(endpoint) = path.end {
@@ -172,7 +178,6 @@ fn fate(
         first: start as u32,
         count: endpoints.len() as u32,
         mark: first.mark,
-        hairpin: (first.hairpin | hairpin) & !first.mark,
         sticky,
     })
 }

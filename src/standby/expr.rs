@@ -11,6 +11,25 @@ use crate::rules::sets::octets;
 
 const FIRST_REGISTER: u32 = 8;
 const VERDICT_REGISTER: u32 = 0;
+const NFTA_CT_DREG: u16 = 1;
+const NFTA_CT_KEY: u16 = 2;
+const NFTA_CT_DIRECTION: u16 = 3;
+const NFT_CT_STATUS: u32 = 2;
+const NFT_CT_PROTO_DST: u32 = 12;
+const NFT_CT_DST_IP: u32 = 20;
+const NFT_CT_DST_IP6: u32 = 22;
+const IP_CT_DIR_ORIGINAL: u8 = 0;
+const IPS_DST_NAT: u32 = 1 << 5;
+const NFTA_IMMEDIATE_DREG: u16 = 1;
+const NFTA_IMMEDIATE_DATA: u16 = 2;
+const NFTA_LOOKUP_SET: u16 = 1;
+const NFTA_LOOKUP_SREG: u16 = 2;
+const NFTA_LOOKUP_DREG: u16 = 3;
+const NFTA_DYNSET_SET_NAME: u16 = 1;
+const NFTA_DYNSET_OP: u16 = 3;
+const NFTA_DYNSET_SREG_KEY: u16 = 4;
+const NFT_DYNSET_OP_UPDATE: u32 = 1;
+const NFT_DYNSET_OP_DELETE: u32 = 2;
 
 /// A part of a key or of a map's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +37,9 @@ pub enum Part {
     Address(Side),
     Protocol,
     Port(Side),
+    /// The address that the client asked for, before any translation.
+    OriginalAddress,
+    OriginalPort,
     /// The endpoint drawn for this connection. It passes from rule to rule in the first packet's
     /// priority: a bare number in a key needs notes that crash some releases of `nft`.
     Slot,
@@ -27,10 +49,12 @@ impl Part {
     /// Its type's number and its length.
     pub fn datatype(self, family: Family) -> (u32, u32) {
         match self {
-            Self::Address(_) if family == Family::Ipv6 => (datatype::IPV6, 16),
-            Self::Address(_) => (datatype::IPV4, 4),
+            Self::Address(_) | Self::OriginalAddress if family == Family::Ipv6 => {
+                (datatype::IPV6, 16)
+            }
+            Self::Address(_) | Self::OriginalAddress => (datatype::IPV4, 4),
             Self::Protocol => (datatype::PROTOCOL, 1),
-            Self::Port(_) => (datatype::PORT, 2),
+            Self::Port(_) | Self::OriginalPort => (datatype::PORT, 2),
             Self::Slot => (datatype::CLASS, 4),
         }
     }
@@ -137,11 +161,20 @@ impl Builder {
         self.plain("meta", &[(2, key), (3, FIRST_REGISTER)])
     }
 
+    fn original(self, key: u32, register: u32) -> Self {
+        self.add("ct", &[(NFTA_CT_DREG, register), (NFTA_CT_KEY, key)], |out| {
+            out.put(NFTA_CT_DIRECTION, &[IP_CT_DIR_ORIGINAL]);
+        })
+    }
+
     fn load(self, part: Part, register: u32) -> Self {
         let (_, length) = part.datatype(self.family);
         let (header, offset) = match part {
             Part::Protocol => return self.meta(meta::PROTOCOL, register),
             Part::Slot => return self.meta(meta::PRIORITY, register),
+            Part::OriginalAddress if length == 4 => return self.original(NFT_CT_DST_IP, register),
+            Part::OriginalAddress => return self.original(NFT_CT_DST_IP6, register),
+            Part::OriginalPort => return self.original(NFT_CT_PROTO_DST, register),
             Part::Address(side) => (1, if length == 4 { 12 } else { 8 } + side as u32 * length),
             Part::Port(side) => (2, side as u32 * length),
         };
@@ -251,18 +284,55 @@ impl Builder {
         drawn.set_meta(meta::PRIORITY)
     }
 
-    fn look_up(mut self, set: &str, key: &[Part], into: u32) -> Self {
+    pub fn slot(self, slot: u32) -> Self {
+        let loaded = self.add("immediate", &[(NFTA_IMMEDIATE_DREG, FIRST_REGISTER)], |out| {
+            put_value(out, NFTA_IMMEDIATE_DATA, &slot.to_ne_bytes());
+        });
+        loaded.set_meta(meta::PRIORITY)
+    }
+
+    /// `ct status dnat`
+    pub fn if_translated(self) -> Self {
+        let loaded =
+            self.plain("ct", &[(NFTA_CT_DREG, FIRST_REGISTER), (NFTA_CT_KEY, NFT_CT_STATUS)]);
+        loaded.mask(&IPS_DST_NAT.to_ne_bytes()).compare(&[0; 4], true)
+    }
+
+    fn load_key(mut self, key: &[Part]) -> Self {
         let mut register = FIRST_REGISTER;
         for part in key {
             let (_, length) = part.datatype(self.family);
             self = self.load(*part, register);
             register += length.div_ceil(4);
         }
-        self.add("lookup", &[(2, FIRST_REGISTER), (3, into)], |out| out.put_text(1, set.as_bytes()))
+        self
     }
 
-    pub fn slot_from(self, map: &str, key: &[Part]) -> Self {
-        self.look_up(map, key, FIRST_REGISTER).set_meta(meta::PRIORITY)
+    fn look_up(self, map: &str, key: &[Part], into: u32) -> Self {
+        let registers = [(NFTA_LOOKUP_SREG, FIRST_REGISTER), (NFTA_LOOKUP_DREG, into)];
+        self.load_key(key)
+            .add("lookup", &registers, |out| out.put_text(NFTA_LOOKUP_SET, map.as_bytes()))
+    }
+
+    pub fn if_in(self, set: &str, key: &[Part]) -> Self {
+        self.load_key(key).add("lookup", &[(NFTA_LOOKUP_SREG, FIRST_REGISTER)], |out| {
+            out.put_text(NFTA_LOOKUP_SET, set.as_bytes());
+        })
+    }
+
+    fn dynset(self, operation: u32, set: &str, key: &[Part]) -> Self {
+        let numbers = [(NFTA_DYNSET_OP, operation), (NFTA_DYNSET_SREG_KEY, FIRST_REGISTER)];
+        self.load_key(key)
+            .add("dynset", &numbers, |out| out.put_text(NFTA_DYNSET_SET_NAME, set.as_bytes()))
+    }
+
+    /// Adds to a dynamic set, or renews the element's timeout.
+    pub fn update(self, set: &str, key: &[Part]) -> Self {
+        self.dynset(NFT_DYNSET_OP_UPDATE, set, key)
+    }
+
+    pub fn delete(self, set: &str, key: &[Part]) -> Self {
+        self.dynset(NFT_DYNSET_OP_DELETE, set, key)
     }
 
     pub fn verdict_from(self, map: &str, key: &[Part]) -> Self {

@@ -2,10 +2,11 @@
 
 use super::copy::Lane;
 use super::expr;
+use crate::config::builtin::is_kube_proxys;
 use crate::model::key::Key;
 use crate::rules::exempt::{Exemptions, exemptions};
 use crate::rules::ir::Condition;
-use crate::rules::view::{self, View};
+use crate::rules::view::View;
 
 const MOST_RULES: usize = 256;
 
@@ -25,7 +26,7 @@ impl Gate {
     /// `jumps` are entry chains of `expected` with places in them.
     pub fn aim(&mut self, expected: &View<'_>, jumps: &[&(Key, usize)]) {
         // An accept in a table of its own skips nothing in kube-proxy's.
-        let shared = || jumps.iter().filter(|(key, _)| !view::is_kube_proxys(key));
+        let shared = || jumps.iter().filter(|(key, _)| !is_kube_proxys(key));
         self.jumps = shared().next().map(|(chain, _)| {
             let rule =
                 |(key, at): &&(Key, usize)| Some(expected.rules.get(key)?.items.get(*at)?.hash);
@@ -63,6 +64,11 @@ impl Gate {
 
     pub fn is_shut(&self) -> bool {
         self.exempt.iter().any(Vec::is_empty)
+    }
+
+    /// Whether the standby takes all the traffic that kube-proxy's rules would.
+    pub fn is_exact(&self) -> bool {
+        self.widened.is_none() && !self.is_shut()
     }
 
     pub fn note(&self, lane: Lane) -> Option<String> {

@@ -2,35 +2,52 @@
 //!
 //! A base chain looks the frontend up in a verdict map and jumps to the chain of its shape. That
 //! chain draws a slot, and finds the endpoint by frontend and slot in a map that all shapes share.
+//! The kernel's time goes into elements, so there is one for each frontend and endpoint, and no more.
 
+use std::hash::{BuildHasher, Hash};
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 
-use super::copy::{Fate, LANES, Lane, Shape};
+use foldhash::quality::{FixedState, RandomState};
+
+use super::copy::{Affinity, Copy, Fate, LANES, Lane, Shape};
 use super::expr::{Builder, Part, put_value, put_verdict};
 use crate::kernel::netlink::attr::Put;
 use crate::model::key::{Family, Name};
 use crate::model::object::{Item, Object};
-use crate::model::service::Frontend;
+use crate::model::service::{Frontend, Protocol};
 use crate::rules::dialect::Hook;
-use crate::rules::ir::{Condition, STATE_NEW, Side, Test};
+use crate::rules::ir::{Condition, LOCAL, STATE_NEW, Side, Test};
 use crate::rules::masquerade::Masquerade;
-use crate::rules::nft::wire::{chain, code, element, set, table};
+use crate::rules::nft::wire::{chain, code, datatype, element, set, table};
 use crate::rules::sets::octets;
 
 pub const POSTROUTING: Lane = Lane { hook: Hook::Postrouting, nat: true };
+/// The set by which a pod that reaches itself is recognised.
+pub const HAIRPINS: &str = "hairpins";
+/// `nft` loads a comment of at most 128 bytes.
+const COMMENT: &str = "Temporary copy kept by nfmend. If you saved this ruleset, delete this \
+                       table from the file, or the file may fail to load.";
+const NFTNL_UDATA_TABLE_COMMENT: u8 = 0;
+/// The longest session affinity that Kubernetes allows.
+const MAX_AFFINITY_SECONDS: u32 = 86_400;
+const CLIENT: Part = Part::Address(Side::Source);
+const DESTINATION: Part = Part::Address(Side::Destination);
 
+/// What a map leads to, from a frontend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
-    /// From a frontend to its shape, in one of `LANES`.
+    /// Its shape in one of `LANES`.
     Shapes(usize),
-    /// From a frontend and a slot to an endpoint.
+    /// Its shape in both NAT lanes. They are usually alike, and one element loads faster than two.
+    NatShapes,
+    /// With a slot, an endpoint.
     Endpoints,
-    /// Holds a client, a frontend and a slot if that slot is the client itself. It maps them to that
-    /// slot only to be a map: kube-proxy has `nft` print every set of the family at each sync.
-    Hairpins,
+    /// The chain that notes which endpoint a client was given.
+    Affinity,
 }
 
-/// Node ports have sets of their own, since their keys hold no address.
+/// Node ports have maps of their own, since their keys hold no address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SetId {
     pub role: Role,
@@ -38,57 +55,80 @@ pub struct SetId {
 }
 
 impl SetId {
-    pub fn all() -> impl Iterator<Item = Self> {
-        let roles = (0..LANES.len()).map(Role::Shapes).chain([Role::Endpoints, Role::Hairpins]);
-        roles.flat_map(|role| [false, true].map(|node_port| Self { role, node_port }))
-    }
-
     pub fn name(self) -> String {
         let of = if self.node_port { "node-port" } else { "address" };
         match self.role {
             Role::Shapes(lane) => format!("{of}-{}", chain_name(LANES[lane])),
+            Role::NatShapes => format!("{of}-nat"),
             Role::Endpoints => format!("{of}-endpoints"),
-            Role::Hairpins => format!("{of}-hairpins"),
+            Role::Affinity => format!("{of}-affinity"),
         }
     }
 
     fn key(self) -> Vec<Part> {
-        let mut key = Vec::new();
-        key.extend((self.role == Role::Hairpins).then_some(Part::Address(Side::Source)));
-        key.extend((!self.node_port).then_some(Part::Address(Side::Destination)));
-        key.extend([Part::Protocol, Part::Port(Side::Destination)]);
-        key.extend((!matches!(self.role, Role::Shapes(_))).then_some(Part::Slot));
+        let port = Part::Port(Side::Destination);
+        let mut key = match self.role {
+            Role::Affinity => vec![Part::OriginalAddress, Part::Protocol, Part::OriginalPort],
+            Role::Endpoints => vec![DESTINATION, Part::Protocol, port, Part::Slot],
+            Role::Shapes(_) | Role::NatShapes => vec![DESTINATION, Part::Protocol, port],
+        };
+        if self.node_port {
+            key.remove(0);
+        }
         key
     }
 
     pub fn object(self, family: Family) -> Object {
-        let concatenation = |parts: &[Part]| {
-            parts.iter().map(|part| part.datatype(family)).fold(
-                (0, 0),
-                |(all, total), (one, length)| {
-                    (
-                        all << crate::rules::nft::wire::datatype::BITS | one,
-                        total + length.next_multiple_of(4),
-                    )
-                },
-            )
-        };
-        let mut attrs = Vec::new();
-        let (key_type, key_length) = concatenation(&self.key());
-        attrs.put_be32(set::KEY_TYPE, key_type);
-        attrs.put_be32(set::KEY_LENGTH, key_length);
         let (data_type, data_length) = match self.role {
-            Role::Hairpins => Part::Slot.datatype(family),
-            Role::Shapes(_) => (set::VERDICTS, 0),
-            Role::Endpoints => {
-                concatenation(&[Part::Address(Side::Destination), Part::Port(Side::Destination)])
-            }
+            Role::Endpoints => concatenation(family, &[DESTINATION, Part::Port(Side::Destination)]),
+            _ => (set::VERDICTS, 0),
         };
-        attrs.put_be32(set::FLAGS, set::MAP);
+        let mut attrs = set_attrs(family, &self.key(), set::MAP);
         attrs.put_be32(set::DATA_TYPE, data_type);
         attrs.put_be32(set::DATA_LENGTH, data_length);
         object(attrs)
     }
+}
+
+/// The type's number and its length.
+fn concatenation(family: Family, parts: &[Part]) -> (u32, u32) {
+    parts.iter().map(|part| part.datatype(family)).fold((0, 0), |(all, total), (one, length)| {
+        (all << datatype::BITS | one, total + length.next_multiple_of(4))
+    })
+}
+
+fn set_attrs(family: Family, key: &[Part], flags: u32) -> Vec<u8> {
+    let (key_type, key_length) = concatenation(family, key);
+    let mut attrs = Vec::new();
+    attrs.put_be32(set::KEY_TYPE, key_type);
+    attrs.put_be32(set::KEY_LENGTH, key_length);
+    attrs.put_be32(set::FLAGS, flags);
+    attrs
+}
+
+/// A set that traffic fills.
+fn dynamic_set(family: Family, key: &[Part], seconds: u32) -> Object {
+    let mut attrs = set_attrs(family, key, set::DYNAMIC | set::TIMES_OUT);
+    attrs.put_be64(set::TIMEOUT, u64::from(seconds) * 1000);
+    object(attrs)
+}
+
+pub fn hairpin_set(family: Family) -> Object {
+    dynamic_set(family, &[CLIENT, DESTINATION], 1)
+}
+
+pub fn affinity_set(family: Family, affinity: &Affinity) -> Object {
+    let seconds = if affinity.seconds == 0 { MAX_AFFINITY_SECONDS } else { affinity.seconds };
+    dynamic_set(family, &[CLIENT], seconds)
+}
+
+/// Names an object after what it is made from, so that frontends that need the same one share it.
+pub fn name_for(prefix: &str, content: impl Hash) -> String {
+    format!("{prefix}-{:016x}", FixedState::default().hash_one(content))
+}
+
+pub fn affinity_name(endpoint: &SocketAddr, affinity: &Affinity) -> String {
+    name_for("clients", (endpoint, affinity))
 }
 
 fn object(attrs: Vec<u8>) -> Object {
@@ -98,20 +138,16 @@ fn object(attrs: Vec<u8>) -> Object {
 pub fn owned_table() -> Object {
     let mut attrs = Vec::new();
     attrs.put_be32(table::FLAGS, table::OWNER);
+    let header = [NFTNL_UDATA_TABLE_COMMENT, COMMENT.len() as u8 + 1];
+    attrs.put(table::USERDATA, &[&header, COMMENT.as_bytes(), &[0]].concat());
     object(attrs)
 }
 
-pub fn chain_name(lane: Lane) -> String {
+fn chain_name(lane: Lane) -> String {
     format!("{}-{}", if lane.nat { "nat" } else { "filter" }, lane.hook.name())
 }
 
-/// One step after kube-proxy's chain, so that it sees only what that one let through.
-pub fn base_chain(lane: Lane, items: Vec<Item>) -> Object {
-    let priority: i32 = match lane {
-        POSTROUTING => 101,
-        Lane { nat: true, .. } => -99,
-        Lane { nat: false, .. } => 1,
-    };
+fn hooked(lane: Lane, priority: i32, items: Vec<Item>) -> Object {
     let mut attrs = Vec::new();
     attrs.nest(chain::HOOK, |out| {
         out.put_be32(chain::HOOK_NUMBER, lane.hook as u32);
@@ -121,46 +157,118 @@ pub fn base_chain(lane: Lane, items: Vec<Item>) -> Object {
     Object { entry: true, items, ..object(attrs) }
 }
 
+/// One step after kube-proxy's chain, so that it sees only what that one let through. The kernel
+/// keeps the NAT chains of legacy iptables and of nf_tables in one list, so that holds for both.
+pub fn base_chain(lane: Lane, items: Vec<Item>) -> (String, Object) {
+    let priority = match lane {
+        POSTROUTING => 101,
+        Lane { nat: true, .. } => -99,
+        Lane { nat: false, .. } => 1,
+    };
+    (chain_name(lane), hooked(lane, priority, items))
+}
+
+fn is(test: Test) -> Condition {
+    Condition { test, negated: false }
+}
+
+fn is_not(test: Test) -> Condition {
+    Condition { test, negated: true }
+}
+
 fn exempting(family: Family, exempt: &[Vec<Condition>]) -> impl Iterator<Item = Item> {
     exempt.iter().map(move |when| Builder::when(family, when).verdict(code::ACCEPT).item())
 }
 
-pub fn lane_rules(family: Family, lane: usize, exempt: &[Vec<Condition>]) -> Vec<Item> {
-    // A filter chain sees every packet, not only the first.
-    let old = [vec![Condition { test: Test::State(STATE_NEW), negated: true }]];
-    let mut rules: Vec<_> = exempting(family, if LANES[lane].nat { &[] } else { &old }).collect();
+/// A filter chain sees every packet, not only the first.
+fn skip_old_connections(family: Family) -> Item {
+    Builder::when(family, &[is_not(Test::State(STATE_NEW))]).verdict(code::ACCEPT).item()
+}
+
+pub fn lane_rules(
+    family: Family,
+    lane: Lane,
+    exempt: &[Vec<Condition>],
+    maps: &[SetId],
+) -> Vec<Item> {
+    let mut rules = if lane.nat { Vec::new() } else { vec![skip_old_connections(family)] };
     rules.extend(exempting(family, exempt));
-    rules.extend([false, true].map(|node_port| {
-        let map = SetId { role: Role::Shapes(lane), node_port };
-        Builder::when(family, &[]).verdict_from(&map.name(), &map.key()).item()
-    }));
+    for map in maps {
+        rules.push(Builder::when(family, &[]).verdict_from(&map.name(), &map.key()).item());
+    }
     rules
 }
 
 pub fn masquerade_rules(family: Family, it: &Masquerade, exempt: &[Vec<Condition>]) -> Vec<Item> {
-    let marked = Condition { test: Test::Mark { value: it.mark, mask: it.mark }, negated: false };
-    let rule = Builder::when(family, &[marked]).mark(u32::MAX, it.mark).masquerade(it.flags);
-    exempting(family, exempt).chain([rule.item()]).collect()
+    let marked = Builder::when(family, &[is(Test::Mark { value: it.mark, mask: it.mark })]);
+    // nf_tables cannot compare two fields, and an element for each endpoint would double the
+    // table. So the packet itself lists its destination twice, and is a hairpin if it is then
+    // found. The node needs no masquerading to reach itself.
+    let forwarded = Builder::when(family, &[is_not(Test::AddressType(Side::Source, LOCAL))]);
+    let listed = forwarded.if_translated().update(HAIRPINS, &[DESTINATION, DESTINATION]);
+    let rules = [marked.mark(u32::MAX, it.mark), listed.if_in(HAIRPINS, &[CLIENT, DESTINATION])];
+    exempting(family, exempt).chain(rules.map(|rule| rule.masquerade(it.flags).item())).collect()
 }
 
-pub fn shape_rules(family: Family, shape: &Shape) -> Vec<Item> {
-    let set = |role| SetId { role, node_port: shape.node_port };
-    let (endpoints, hairpins) = (set(Role::Endpoints), set(Role::Hairpins));
+/// The base chains that see where a new connection went, whoever translated it. They come just
+/// before source NAT, which hides the client and ends the walk over the NAT chains.
+pub fn affinity_base_chains(family: Family, maps: &[SetId]) -> [(String, Object); 2] {
+    let mut rules = vec![skip_old_connections(family)];
+    for map in maps {
+        // `nft` loads `ct original proto-dst` again only after a test of the protocol.
+        for protocol in Protocol::ALL {
+            let rule = Builder::when(family, &[is(Test::Protocol(protocol.number()))]);
+            rules.push(rule.if_translated().verdict_from(&map.name(), &map.key()).item());
+        }
+    }
+    [Hook::Input, Hook::Postrouting].map(|hook| {
+        (format!("affinity-{}", hook.name()), hooked(Lane { hook, nat: false }, 99, rules.clone()))
+    })
+}
+
+/// Lists the client under the endpoint that it was given, and under no other.
+pub fn learning_rules(family: Family, copy: &Copy) -> Vec<Item> {
+    let mut rules = Vec::new();
+    for (endpoint, affinity) in &copy.affinity {
+        let set = affinity_name(endpoint, affinity);
+        let there = Test::Address(Side::Destination, vec![endpoint.ip().into()]);
+        rules.push(Builder::when(family, &[is(there.clone())]).update(&set, &[CLIENT]));
+        rules.push(Builder::when(family, &[is_not(there)]).delete(&set, &[CLIENT]));
+    }
+    rules.push(Builder::when(family, &[]).verdict(code::ACCEPT));
+    rules.into_iter().map(Builder::item).collect()
+}
+
+/// The slot that is loaded first, and serves alone until the others are. It differs from node to
+/// node, so that a flush across the cluster does not send everyone to one pod.
+pub fn first_loaded_slot(first: u32, count: u32) -> u32 {
+    static OFFSET: LazyLock<u32> = LazyLock::new(|| RandomState::default().hash_one(0) as u32);
+    first + *OFFSET % count
+}
+
+pub fn shape_rules(family: Family, shape: &Shape, copy: &Copy) -> Vec<Item> {
+    let map = SetId { role: Role::Endpoints, node_port: shape.node_port };
+    let (name, key) = (map.name(), map.key());
     let mut rules = Vec::new();
     for (conditions, fate) in &shape.cases {
-        let when = || Builder::when(family, conditions);
+        let when = Builder::when(family, conditions);
         match *fate {
-            Fate::Drop => rules.push(when().verdict(code::DROP)),
-            Fate::Reject => rules.push(when().reject()),
-            Fate::Pass => rules.push(when().verdict(code::RETURN)),
-            Fate::Translate { first, count, mark, hairpin, sticky } => {
-                let drawn = when().draw(first, count, sticky);
+            Fate::Drop => rules.push(when.verdict(code::DROP)),
+            Fate::Reject => rules.push(when.reject()),
+            Fate::Pass => rules.push(when.verdict(code::RETURN)),
+            Fate::Translate { first, count, mark, sticky } => {
+                let drawn = when.clone().draw(first, count, sticky);
                 rules.push(if mark == 0 { drawn } else { drawn.mark(!mark, mark) });
-                if hairpin != 0 {
-                    let found = when().slot_from(&hairpins.name(), &hairpins.key());
-                    rules.push(found.mark(!hairpin, hairpin));
+                for (slot, endpoint) in (first..first + count).zip(&copy.slots[first as usize..]) {
+                    if let Some(affinity) = copy.affinity.get(endpoint) {
+                        let set = affinity_name(endpoint, affinity);
+                        rules.push(when.clone().if_in(&set, &[CLIENT]).slot(slot));
+                    }
                 }
-                rules.push(when().dnat_from(&endpoints.name(), &endpoints.key()));
+                rules.push(when.clone().dnat_from(&name, &key));
+                if count > 1 {
+                    rules.push(when.slot(first_loaded_slot(first, count)).dnat_from(&name, &key));
+                }
             }
         }
     }
@@ -186,7 +294,7 @@ fn member(key: &[u8], data: impl FnOnce(&mut Vec<u8>)) -> Item {
     Item::member(key, &body)
 }
 
-pub fn shape_element(frontend: &Frontend, chain: &Name) -> Item {
+pub fn jump_element(frontend: &Frontend, chain: &Name) -> Item {
     let jump =
         |out: &mut Vec<u8>| put_verdict(out, element::DATA, code::JUMP, Some(chain.as_bytes()));
     member(&frontend_key(frontend), jump)
@@ -196,9 +304,4 @@ pub fn endpoint_element(frontend: &Frontend, slot: u32, endpoint: &SocketAddr) -
     let key = [&frontend_key(frontend)[..], &slot.to_ne_bytes()].concat();
     let data = [&octets(endpoint.ip())[..], &padded_port(endpoint.port())].concat();
     member(&key, |out| put_value(out, element::DATA, &data))
-}
-
-pub fn hairpin_element(frontend: &Frontend, slot: u32, endpoint: &SocketAddr) -> Item {
-    let key = [&octets(endpoint.ip())[..], &frontend_key(frontend), &slot.to_ne_bytes()].concat();
-    member(&key, |out| put_value(out, element::DATA, &slot.to_ne_bytes()))
 }

@@ -7,14 +7,13 @@ use foldhash::quality::RandomState;
 
 use super::copy::{self, Copy, LANES};
 use super::gates::Gate;
-use super::layout::{self, POSTROUTING};
+use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
 use crate::model::HashMap;
-use crate::model::key::{Family, Key, Scope};
+use crate::model::key::{Family, Key};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, Protocol};
-use crate::model::update::Plan;
-use crate::rules::NftLens;
+use crate::rules::dialect::Dialect;
 use crate::rules::doors::{self, Doors};
 use crate::rules::masquerade::{Masquerade, masquerade};
 use crate::rules::view::View;
@@ -24,8 +23,10 @@ const LEAST: Frontend =
     Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port: 0 };
 
 pub struct Mirror {
-    family: Family,
-    table: Table,
+    pub family: Family,
+    pub table: Table,
+    /// Whether the table notes which pod kube-proxy gives each client with session affinity.
+    learns_affinity: bool,
     doors: Doors,
     /// The fingerprints of what `doors` came from; `None` before the first look.
     door_sources: Option<HashMap<Key, u64>>,
@@ -45,10 +46,11 @@ fn fingerprint(rules: &Ruleset, key: &Key) -> u64 {
 }
 
 impl Mirror {
-    pub fn new(scope: Scope) -> Self {
+    pub fn new(family: Family) -> Self {
         Self {
-            family: scope.family,
-            table: Table::new(scope),
+            family,
+            table: Table::new(family),
+            learns_affinity: false,
             doors: Doors::default(),
             door_sources: None,
             masquerade: None,
@@ -61,11 +63,21 @@ impl Mirror {
         }
     }
 
-    /// The edits to the table, which are none if nothing that it copies has changed.
-    pub fn follow(&mut self, expected: &Ruleset, live: &Ruleset, changed: &[Key]) -> Plan {
-        let view = View::new(&NftLens, expected).only(self.family);
+    /// Brings `table` up to date. Of `live`, only base chains and other people's are read.
+    pub fn follow(
+        &mut self,
+        dialect: &dyn Dialect,
+        expected: &Ruleset,
+        live: &Ruleset,
+        changed: &[Key],
+        learns_affinity: bool,
+    ) {
+        let view = View::new(dialect, expected).only(self.family);
         let changed = || changed.iter().filter(|key| view.covers(key));
         let mut stale = BTreeSet::new();
+        if std::mem::replace(&mut self.learns_affinity, learns_affinity) != learns_affinity {
+            stale.extend(self.doors.of.keys());
+        }
         let moves_doors = |sources: &HashMap<Key, u64>| {
             changed().any(|key| match sources.get(key) {
                 Some(before) => *before != fingerprint(expected, key),
@@ -90,21 +102,18 @@ impl Mirror {
         for frontend in stale {
             self.copy(&view, frontend, &mut fingerprints);
         }
-        let live = View::new(&NftLens, live);
+        let live = View::new(dialect, live);
         for gate in self.gates.iter_mut().chain([&mut self.masquerade_gate]) {
             if doors_moved || changed().any(|key| gate.depends_on(key)) {
                 gate.look(&live);
             }
         }
-        if self.table.is_empty() { Plan::new() } else { self.plan() }
+        self.set_base_chains();
     }
 
     fn find_doors(&mut self, view: &View<'_>, stale: &mut BTreeSet<Frontend>) {
         let old = std::mem::replace(&mut self.doors, doors::doors(view));
-        let masquerade = masquerade(view);
-        let hairpins = |it: &Option<Masquerade>| it.as_ref().map(|it| (it.hairpins, it.mark));
-        let all_moved = hairpins(&masquerade) != hairpins(&self.masquerade);
-        self.masquerade = masquerade;
+        self.masquerade = masquerade(view);
         self.masquerade_gate.aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
 
         stale.extend(old.of.keys().filter(|frontend| !self.doors.of.contains_key(frontend)));
@@ -112,7 +121,7 @@ impl Mirror {
             let mut jumps = Vec::new();
             for frontend in self.doors.of.keys() {
                 let met = lane.doors(&self.doors, frontend);
-                if all_moved || !doors::same(&met, &lane.doors(&old, frontend)) {
+                if !doors::same(&met, &lane.doors(&old, frontend)) {
                     stale.insert(*frontend);
                 }
                 for jump in met.iter().filter_map(|door| door.way.hops.first()) {
@@ -134,7 +143,7 @@ impl Mirror {
 
     fn copy(&mut self, view: &View<'_>, frontend: Frontend, known: &mut HashMap<u64, u64>) {
         let mut read = Vec::new();
-        let copy = copy::copy(view, &self.doors, self.masquerade.as_ref(), &frontend, &mut read);
+        let copy = copy::copy(view, &self.doors, &frontend, &mut read);
         for hash in self.sources.remove(&frontend).unwrap_or_default() {
             self.readers.remove(&(hash, frontend));
         }
@@ -150,46 +159,58 @@ impl Mirror {
             self.sources.insert(frontend, sources.into());
         }
         self.left_out.remove(&frontend);
-        let copy = copy.unwrap_or_else(|reason| {
+        let mut copy = copy.unwrap_or_else(|reason| {
             self.left_out.insert(frontend, reason);
             Copy::default()
         });
-        self.table.put(frontend, copy);
+        if !self.learns_affinity {
+            copy.affinity.clear();
+        }
+        self.table.put(frontend, &copy);
     }
 
-    fn plan(&mut self) -> Plan {
-        let mut base = Vec::new();
-        for (index, (lane, gate)) in LANES.iter().zip(&self.gates).enumerate() {
-            let is_used = self.table.in_lane[index] > 0;
-            let rules = is_used.then(|| layout::lane_rules(self.family, index, &gate.exempt));
-            base.push((*lane, rules.unwrap_or_default()));
+    fn set_base_chains(&mut self) {
+        let mut chains = Vec::new();
+        for (index, (lane, gate)) in LANES.into_iter().zip(&self.gates).enumerate() {
+            let roles = [Role::Shapes(index), Role::NatShapes];
+            let maps = self.table.maps(if lane.nat { &roles } else { &roles[..1] });
+            if !maps.is_empty() {
+                let rules = layout::lane_rules(self.family, lane, &gate.exempt, &maps);
+                chains.push(layout::base_chain(lane, rules));
+            }
         }
-        let exempt = &self.masquerade_gate.exempt;
-        let rules =
-            self.masquerade.as_ref().map(|it| layout::masquerade_rules(self.family, it, exempt));
-        base.push((POSTROUTING, rules.unwrap_or_default()));
-        self.table.plan(base)
-    }
-
-    /// With nothing to copy there should be no table; this forgets the one that there was.
-    pub fn take_if_empty(&mut self, scope: impl FnOnce() -> Scope) -> bool {
-        let is_empty = self.table.is_empty();
-        if is_empty {
-            self.table = Table::new(scope());
+        if let Some(masquerade) = &self.masquerade {
+            let rules =
+                layout::masquerade_rules(self.family, masquerade, &self.masquerade_gate.exempt);
+            chains.push(layout::base_chain(POSTROUTING, rules));
         }
-        is_empty
+        let maps = self.table.maps(&[Role::Affinity]);
+        if !maps.is_empty() {
+            chains.extend(layout::affinity_base_chains(self.family, &maps));
+        }
+        self.table.set_base_chains(chains);
     }
 
     fn is_shut(&self) -> bool {
         self.gates[0].is_shut() && self.gates[1].is_shut()
     }
 
-    pub fn carries(&self, frontend: &Frontend) -> bool {
-        self.table.translates(frontend) && !self.gates[0].is_shut() && !self.gates[1].is_shut()
+    fn masquerades_alike(&self) -> bool {
+        self.masquerade.as_ref().is_some_and(|masquerade| masquerade.is_understood)
+    }
+
+    /// Whether the frontends that it holds are served for every client, as kube-proxy serves them.
+    pub fn is_exact(&self) -> bool {
+        let gates = [&self.gates[0], &self.gates[1], &self.masquerade_gate];
+        self.masquerades_alike() && gates.into_iter().all(Gate::is_exact)
+    }
+
+    pub fn left_out(&self) -> impl Iterator<Item = &Frontend> {
+        self.left_out.keys()
     }
 
     pub fn frontends(&self) -> usize {
-        if self.is_shut() { 0 } else { self.table.translated }
+        if self.is_shut() { 0 } else { self.table.translated().count() }
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -205,10 +226,18 @@ impl Mirror {
         if let more @ 1.. = self.left_out.len().saturating_sub(MOST_NAMED) {
             notes.push(format!("leaves out {more} more {family} frontends"));
         }
-        if let count @ 1.. = self.table.sticky {
+        if self.frontends() > 0 && !self.masquerades_alike() {
             notes.push(format!(
-                "keeps affinity by client address on {count} {family} frontend(s), \
-                 but may pick another pod than kube-proxy did"
+                "may not masquerade {family} traffic as kube-proxy does: its rules for that are \
+                 missing or of an unknown form"
+            ));
+        }
+        if !self.learns_affinity
+            && let count @ 1.. = self.table.sticky()
+        {
+            notes.push(format!(
+                "may pick another pod than kube-proxy did on {count} {family} frontend(s) with \
+                 session affinity; `standby = true` keeps the pod"
             ));
         }
         notes

@@ -1,44 +1,54 @@
 //! A copy of kube-proxy's forwarding in tables that no other process can change or flush. It is
 //! hooked just after the real rules, so it only ever sees what they failed to handle.
 //!
-//! This file does the I/O. `mirror` decides what changed, `copy` what a frontend does, `gates`
-//! what is exempt, and `table`, `layout` and `expr` how that is written.
+//! This file is the guard loop's handle, and `worker` the thread behind it. `mirror` decides what
+//! changed, `copy` what a frontend does, `gates` what is exempt, `table`, `layout` and `expr` how
+//! that is written, and `loader` sends it. `outage` says what the tables did for an incident.
 
 mod copy;
 mod expr;
 mod gates;
 mod layout;
+mod loader;
 mod mirror;
+pub mod outage;
+mod shared;
 mod table;
 #[cfg(test)]
 mod tests;
+mod worker;
 
-use std::collections::BTreeSet;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::mem::take;
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use self::mirror::Mirror;
-use crate::kernel::nftables::batch::Batch;
-use crate::kernel::nftables::session::Session;
-use crate::model::key::{Backend, Family, Key, Kind, Scope};
+use self::shared::{Coverage, Request, Shared, Snapshot, State, lock};
+use crate::kernel::xtables::LegacyLens;
+use crate::model::key::Key;
 use crate::model::object::Ruleset;
-use crate::model::service::Frontend;
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
-use crate::model::update::Plan;
+use crate::rules::NftLens;
+use crate::rules::dialect::Dialect;
 
 /// The rest of the name is new for each table, so that a saved ruleset that holds an earlier one
 /// can still be loaded.
 pub const TABLE_PREFIX: &str = "nfmend-standby-";
-const RETRY: Duration = Duration::from_secs(30);
-const NO_OWNER_TABLES: &str =
-    "this kernel has no owner tables (Linux 5.12 or later has); repair goes on without the standby";
+const LEGACY_STORE: &str = "iptables-legacy";
+/// How long the loop waits for the kernel, beyond the time that a load should take.
+const MAX_WAIT: Duration = Duration::from_secs(1);
+/// How long the loop leaves its core to the standby's thread at a raise.
+const HEAD_START: Duration = Duration::from_millis(1);
 
+/// The guard loop's side of the standby.
 pub struct Standby {
-    halves: [Half; 2],
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
     mode: StandbyMode,
     is_raised: bool,
-    rules: Option<(Ruleset, Ruleset)>,
+    /// The store that the thread has a copy of.
+    store: Option<&'static str>,
 }
 
 /// The rules of the store in which kube-proxy routes Services.
@@ -51,201 +61,168 @@ pub struct Source<'a> {
     pub changed: &'a [Key],
 }
 
-/// One IP family, which may fail without the other.
-struct Half {
-    family: Family,
-    state: State,
-}
+/// What the standby has done lately, for a thread that writes incidents up.
+pub struct History(Arc<Shared>);
 
-enum State {
-    Lifted,
-    /// The kernel removes the table when `owner` closes.
-    Following {
-        mirror: Box<Mirror>,
-        owner: Option<Session>,
-    },
-    Failed {
-        reason: String,
-        retry: Option<Instant>,
-    },
+fn dialect(is_legacy: bool) -> &'static dyn Dialect {
+    if is_legacy { &LegacyLens } else { &NftLens }
 }
 
 impl Standby {
     /// `wake` is called when the standby has news for `status` or `take_failures`.
-    pub fn start(mode: StandbyMode, _wake: impl Fn() + Send + 'static) -> io::Result<Self> {
-        let halves =
-            [Family::Ipv4, Family::Ipv6].map(|family| Half { family, state: State::Lifted });
-        Ok(Self { halves, mode, is_raised: false, rules: None })
+    pub fn start(mode: StandbyMode, wake: impl Fn() + Send + 'static) -> io::Result<Self> {
+        let state =
+            if mode == StandbyMode::KeptUp { StandbyState::Lifted } else { StandbyState::Off };
+        let (changes, failures, history) = Default::default();
+        let state = Mutex::new(State {
+            request: Request { mode, is_raised: false, is_stopping: false, restart: None, changes },
+            requested: 0,
+            done: 0,
+            raise: None,
+            status: StandbyStatus { state, frontends: 0, notes: Vec::new() },
+            load_time: None,
+            failures,
+            history,
+        });
+        let shared = Arc::new(Shared { state, progress: Condvar::new(), released: Mutex::new(0) });
+        let theirs = shared.clone();
+        let thread = thread::Builder::new()
+            .name("standby".into())
+            .spawn(move || worker::run(&theirs, wake))?;
+        Ok(Self { shared, thread: Some(thread), mode, is_raised: false, store: None })
     }
 
     pub fn set_mode(&mut self, mode: StandbyMode) {
-        self.mode = mode;
+        if std::mem::replace(&mut self.mode, mode) != mode {
+            self.shared.ask(|request| request.mode = mode);
+        }
+        if mode == StandbyMode::Never {
+            self.follow(None);
+        }
     }
 
     /// Brings the copy up to date. With no source there is nothing safe to serve, so no table is
-    /// up and the next source is read whole.
+    /// up once this returns, and the next source is read whole.
     pub fn follow(&mut self, source: Option<Source<'_>>) {
-        let source = source.filter(|it| it.store == "nf_tables" && self.mode != StandbyMode::Never);
-        self.rules = source.as_ref().map(|it| (it.expected.clone(), it.live.clone()));
-        self.sync(source.map_or(&[], |it| it.changed));
+        let source = if self.mode == StandbyMode::Never { None } else { source };
+        let Some(Source { store, expected, live, changed }) = source else {
+            if self.store.take().is_some() {
+                let number = self.restart(None);
+                if self.is_raised || self.status().state == StandbyState::Active {
+                    self.shared.await_request(number, Instant::now() + MAX_WAIT);
+                }
+            }
+            return;
+        };
+        if self.store.replace(store) != Some(store) {
+            let is_legacy = store == LEGACY_STORE;
+            let number = self.restart(Some(Snapshot {
+                is_legacy,
+                expected: expected.clone(),
+                live: live.clone(),
+            }));
+            if self.is_raised || self.mode == StandbyMode::KeptUp {
+                self.expect_raise(number);
+            }
+        } else if !changed.is_empty() {
+            let versions = changed
+                .iter()
+                .map(|key| (key.clone(), (expected.get(key).cloned(), live.get(key).cloned())));
+            self.shared.ask(|request| request.changes.extend(versions));
+        }
     }
 
-    fn sync(&mut self, changed: &[Key]) {
-        match &self.rules {
-            Some((expected, live)) if self.is_raised || self.mode == StandbyMode::KeptUp => {
-                self.halves.iter_mut().for_each(|half| half.follow(expected, live, changed));
-            }
-            _ => self.lift(),
-        }
+    fn restart(&self, rules: Option<Snapshot>) -> u64 {
+        self.shared.ask(|request| {
+            request.restart = Some(rules);
+            request.changes.clear();
+        })
+    }
+
+    fn expect_raise(&self, number: u64) {
+        let mut state = lock(&self.shared.state);
+        let patience = MAX_WAIT + 2 * state.load_time.unwrap_or_default();
+        state.raise = Some((number, Instant::now() + patience));
     }
 
     /// Raises or lowers an on-demand standby. It does not wait for the kernel.
     pub fn set_raised(&mut self, is_raised: bool) {
-        self.is_raised = is_raised;
-        self.sync(&[]);
+        if std::mem::replace(&mut self.is_raised, is_raised) == is_raised {
+            return;
+        }
+        let number = self.shared.ask(|request| request.is_raised = is_raised);
+        if is_raised && self.mode == StandbyMode::OnDemand && self.store.is_some() {
+            self.expect_raise(number);
+            // The batch must be waiting for the kernel's lock before the tool that did the damage
+            // exits, and that tool and this thread may hold the only two cores.
+            self.shared.await_request(number, Instant::now() + HEAD_START);
+        }
     }
 
-    /// Waits until a raise is in the kernel, so that a repair does not get ahead of it.
-    pub fn await_load(&self) {}
+    /// Waits until a raise is in the kernel, so that a repair does not get ahead of it. A repair
+    /// of legacy iptables takes another lock, so the two can run side by side.
+    pub fn await_load(&self) {
+        if self.store != Some(LEGACY_STORE) {
+            self.shared.await_raise();
+        }
+    }
 
     /// About how long a raise would take. `None` if there is nothing to raise.
     pub fn load_time(&self) -> Option<Duration> {
-        self.rules
-            .as_ref()
-            .map(|(expected, _)| Duration::from_micros(500 + 10 * expected.len() as u64))
+        self.store.and(lock(&self.shared.state).load_time)
     }
 
     /// Each new reason why the kernel refused a table, for the log.
     pub fn take_failures(&mut self) -> Vec<String> {
-        Vec::new()
+        take(&mut lock(&self.shared.state).failures).into_iter().collect()
+    }
+
+    pub fn status(&self) -> StandbyStatus {
+        lock(&self.shared.state).status.clone()
+    }
+
+    pub fn history(&self) -> History {
+        History(self.shared.clone())
     }
 
     /// Takes the tables out of the kernel, and returns when they are gone.
     pub fn stop(&mut self) {
-        self.lift();
-    }
-
-    fn failures(&self) -> BTreeSet<String> {
-        let reason = |half: &Half| match &half.state {
-            State::Failed { reason, .. } => Some(reason.clone()),
-            _ => None,
-        };
-        self.halves.iter().filter_map(reason).collect()
-    }
-
-    fn lift(&mut self) {
-        self.halves.iter_mut().for_each(|half| half.state = State::Lifted);
-    }
-
-    pub fn carries(&self, frontend: &Frontend) -> bool {
-        self.halves.iter().any(|half| match &half.state {
-            State::Following { mirror, .. } => mirror.carries(frontend),
-            _ => false,
-        })
-    }
-
-    pub fn status(&self) -> StandbyStatus {
-        let mut status =
-            StandbyStatus { state: StandbyState::Lifted, frontends: 0, notes: Vec::new() };
-        let (mut has_table, mut failed) = (false, false);
-        for half in &self.halves {
-            match &half.state {
-                State::Lifted => {}
-                State::Following { mirror, owner } => {
-                    status.state = StandbyState::Active;
-                    status.frontends += mirror.frontends();
-                    status.notes.extend(mirror.notes());
-                    has_table |= owner.is_some();
-                }
-                State::Failed { reason, .. } => {
-                    status.notes.push(reason.clone());
-                    failed = true;
-                }
-            }
-        }
-        status.notes.dedup();
-        if self.mode != StandbyMode::KeptUp && !has_table {
-            return StandbyStatus { state: StandbyState::Off, ..status };
-        }
-        if failed && !has_table {
-            status.state = StandbyState::Unavailable;
-        } else if status.state == StandbyState::Active && !has_table {
-            status
-                .notes
-                .push("nothing to copy: kube-proxy translates no Service in nf_tables".into());
-        }
-        status
+        self.shared.ask(|request| request.is_stopping = true);
+        // The panic hook has already logged whatever ended the thread early.
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn new_scope(family: Family) -> Scope {
-    let name = format!("{TABLE_PREFIX}{:08x}", RandomState::new().hash_one(family) as u32);
-    Scope::new(Backend::Nftables, family, name.as_str())
-}
-
-impl Half {
-    fn follow(&mut self, expected: &Ruleset, live: &Ruleset, changed: &[Key]) {
-        let is_new = match self.state {
-            State::Following { .. } => false,
-            State::Failed { retry, .. } if retry.is_none_or(|at| Instant::now() < at) => return,
-            _ => true,
-        };
-        if is_new {
-            let mirror = Box::new(Mirror::new(new_scope(self.family)));
-            self.state = State::Following { mirror, owner: None };
-        }
-        let State::Following { mirror, owner } = &mut self.state else { return };
-        let plan = mirror.follow(expected, live, changed);
-        if mirror.take_if_empty(|| new_scope(self.family)) {
-            *owner = None;
-        } else if let Err(failure) = send(owner, &plan, self.family) {
-            // A table that missed an edit is stale, so it goes. A fresh one may yet work.
-            if is_new {
-                self.state = failure;
-            } else {
-                self.state = State::Lifted;
-                self.follow(expected, live, changed);
-            }
-        }
+impl Drop for Standby {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 
-fn send(owner: &mut Option<Session>, plan: &Plan, family: Family) -> Result<(), State> {
-    if plan.is_empty() {
-        return Ok(());
+impl History {
+    /// The tables that were up at `end`, or that are up now, once any raise in flight is over.
+    fn at(&self, end: Option<Instant>) -> Option<Coverage> {
+        self.0.await_raise();
+        let end = end.unwrap_or_else(Instant::now);
+        let state = lock(&self.0.state);
+        let mut stays = state.history.iter();
+        stays.find(|stay| stay.since < end && stay.until.is_none_or(|until| end <= until)).cloned()
     }
-    let failed = |what: String, error: io::Error| State::Failed {
-        reason: format!("no {family} standby: {what}: {error}"),
-        retry: Some(Instant::now() + RETRY),
-    };
-    let session = match owner {
-        Some(session) => session,
-        None => {
-            owner.insert(Session::open().map_err(|it| failed("cannot open a socket".into(), it))?)
-        }
-    };
-    let batch = Batch::new(plan, &Ruleset::default(), &|_, _| Vec::new(), 0);
-    let errors = session.send(&batch).map_err(|error| failed("cannot send it".into(), error))?;
-    let Some(&(sequence, errno)) = errors.first() else { return Ok(()) };
-    let error = io::Error::from_raw_os_error(errno);
-    Err(
-        match (sequence as usize).checked_sub(1).and_then(|at| plan.get(at)).map(|edit| &edit.key) {
-            Some(key)
-                if key.kind == Kind::Table && matches!(errno, libc::EINVAL | libc::EOPNOTSUPP) =>
-            {
-                State::Failed { reason: NO_OWNER_TABLES.into(), retry: None }
-            }
-            Some(key) => failed(format!("the kernel refused {} {}", key.kind, key.name), error),
-            None => failed("the kernel refused it".into(), error),
-        },
-    )
+
+    /// How many stuck flows the last raise released. Only the first caller is told.
+    pub fn take_released(&self) -> usize {
+        take(&mut lock(&self.0.released))
+    }
 }
 
 /// Plans the table for these rules, and sends nothing.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(rules: &Ruleset) {
-    let mut mirror = Mirror::new(new_scope(Family::Ipv4));
-    Batch::new(&mirror.follow(rules, rules, &[]), &Ruleset::default(), &|_, _| Vec::new(), 0);
-    let all = Vec::from_iter(rules.keys().cloned());
-    assert!(mirror.follow(rules, rules, &all).is_empty(), "a rewrite is no change");
+    let family = crate::model::key::Family::Ipv4;
+    let (mut mirror, scope) = (mirror::Mirror::new(family), loader::new_scope(family));
+    mirror.follow(&NftLens, rules, rules, &[], true);
+    loader::encode(&mirror.table.creation(&scope, table::Stage::Both));
+    mirror.table.settle();
+    mirror.follow(&NftLens, rules, rules, &Vec::from_iter(rules.keys().cloned()), true);
+    assert!(!mirror.table.settle(), "a rewrite is no change");
 }

@@ -1,178 +1,308 @@
-//! What one standby table holds, and the edits that keep it so. No I/O.
+//! What one family's table should hold, and the plans that create or update it. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::copy::{Copy, Fate, LANES, Lane, Shape};
+use super::copy::{Copy, Fate};
 use super::layout::{self, Role, SetId};
-use crate::model::HashMap;
-use crate::model::key::{Key, Kind, Name, Scope};
-use crate::model::object::{Item, Object};
+use crate::model::key::{Family, Kind, Name, Scope};
+use crate::model::object::{Item, Object, Version};
 use crate::model::service::Frontend;
 use crate::model::update::{Edit, Plan};
 
-/// A copy as it is kept: its shapes by the names of their chains.
+/// A chain or a set within the table.
+type Id = (Kind, Name);
+/// Elements by the name of their map.
+type Elements = BTreeMap<SetId, Vec<Item>>;
+
+/// Which elements a plan holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Enough to serve every frontend, from one endpoint each.
+    First,
+    /// The other endpoints.
+    Rest,
+    Both,
+}
+
+/// One frontend's part of the table.
 #[derive(PartialEq, Eq)]
-struct Held {
-    chains: [Option<Name>; LANES.len()],
+struct Entry {
+    /// The chain that each verdict map leads it to.
+    jumps: Box<[(Role, Name)]>,
     slots: Box<[SocketAddr]>,
-    hairpins: bool,
-    sticky: bool,
+    first_loaded: Box<[u32]>,
+    /// The chains and sets that it needs.
+    uses: Box<[Id]>,
+    is_sticky: bool,
 }
 
 pub struct Table {
-    scope: Scope,
-    exists: bool,
-    held: BTreeMap<Frontend, Held>,
-    shapes: HashMap<Shape, Name>,
-    /// How many elements lead to each shape's chain.
-    users: HashMap<Name, usize>,
-    shapes_made: u64,
-    base_rules: HashMap<Name, Vec<Item>>,
-    /// Frontends in each lane, those with endpoints, and those with affinity.
-    pub in_lane: [usize; LANES.len()],
-    pub translated: usize,
-    pub sticky: usize,
-    new_chains: Plan,
-    removed: BTreeMap<SetId, Vec<Item>>,
-    added: BTreeMap<SetId, Vec<Item>>,
+    family: Family,
+    entries: BTreeMap<Frontend, Entry>,
+    /// Every chain and set, less the elements of maps.
+    objects: BTreeMap<Id, Arc<Object>>,
+    /// How many entries need each object.
+    users: BTreeMap<Id, usize>,
+    /// What has changed since `settle`, as it was then.
+    old_entries: BTreeMap<Frontend, Option<Entry>>,
+    old_objects: BTreeMap<Id, Version>,
+}
+
+fn id(kind: Kind, name: &str) -> Id {
+    (kind, name.into())
+}
+
+fn chain(items: Vec<Item>) -> Object {
+    Object { items, ..Object::default() }
 }
 
 impl Table {
-    pub fn new(scope: Scope) -> Self {
-        Self {
-            scope,
-            exists: false,
-            held: BTreeMap::new(),
-            shapes: HashMap::default(),
-            users: HashMap::default(),
-            shapes_made: 0,
-            base_rules: HashMap::default(),
-            in_lane: [0; LANES.len()],
-            translated: 0,
-            sticky: 0,
-            new_chains: Plan::new(),
-            removed: BTreeMap::new(),
-            added: BTreeMap::new(),
-        }
+    pub fn new(family: Family) -> Self {
+        let hairpins = (id(Kind::Set, layout::HAIRPINS), Arc::new(layout::hairpin_set(family)));
+        let (entries, users, old_entries, old_objects) = Default::default();
+        Self { family, entries, objects: [hairpins].into(), users, old_entries, old_objects }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.held.is_empty()
+        self.entries.is_empty()
     }
 
-    pub fn translates(&self, frontend: &Frontend) -> bool {
-        self.held.get(frontend).is_some_and(|held| !held.slots.is_empty())
+    /// The frontends that have endpoints.
+    pub fn translated(&self) -> impl Iterator<Item = &Frontend> {
+        self.entries
+            .iter()
+            .filter(|(_, entry)| !entry.slots.is_empty())
+            .map(|(frontend, _)| frontend)
     }
 
-    /// At most once for a frontend between two plans. An empty copy takes it out.
-    pub fn put(&mut self, frontend: Frontend, copy: Copy) {
-        let hairpins =
-            copy.fates().any(|fate| matches!(fate, Fate::Translate { hairpin: 1.., .. }));
-        let sticky = copy.fates().any(|fate| matches!(fate, Fate::Translate { sticky: true, .. }));
-        let chains = copy.shapes.map(|shape| shape.map(|shape| self.chain_of(shape)));
-        let new = Held { chains, slots: copy.slots.into(), hairpins, sticky };
-        let new = Some(new).filter(|held| held.chains.iter().any(Option::is_some));
-        if self.held.get(&frontend) == new.as_ref() {
-            return;
+    /// How many frontends have session affinity.
+    pub fn sticky(&self) -> usize {
+        self.entries.values().filter(|entry| entry.is_sticky).count()
+    }
+
+    pub fn element_count(&self) -> usize {
+        self.entries.values().map(|entry| entry.jumps.len() + entry.slots.len()).sum()
+    }
+
+    /// The maps in use for these roles, those for addresses first.
+    pub fn maps(&self, roles: &[Role]) -> Vec<SetId> {
+        let mut maps = Vec::new();
+        for node_port in [false, true] {
+            maps.extend(roles.iter().map(|&role| SetId { role, node_port }));
         }
-        let old = self.held.remove(&frontend);
-        for (held, step) in [(&old, -1), (&new, 1)] {
-            held.iter().for_each(|held| self.count(held, step));
+        maps.retain(|map| self.objects.contains_key(&id(Kind::Set, &map.name())));
+        maps
+    }
+
+    /// Replaces a frontend's part. An empty copy takes it out.
+    pub fn put(&mut self, frontend: Frontend, copy: &Copy) {
+        let new = self.entry(&frontend, copy);
+        let old = self.entries.remove(&frontend);
+        for id in old.iter().flat_map(|entry| &entry.uses) {
+            self.release(id);
         }
-        let [before, after] = [&old, &new].map(|held| elements(&frontend, held.as_ref()));
-        for (from, to, list) in
-            [(&before, &after, &mut self.removed), (&after, &before, &mut self.added)]
-        {
-            for (id, item) in from.iter().filter(|(id, _)| !to.contains_key(id)) {
-                list.entry(id.0).or_default().push(item.clone());
+        if old != new {
+            self.old_entries.entry(frontend).or_insert(old);
+        }
+        self.entries.extend(new.map(|entry| (frontend, entry)));
+    }
+
+    /// Makes a frontend's entry, and whichever of its chains and sets do not exist yet.
+    fn entry(&mut self, frontend: &Frontend, copy: &Copy) -> Option<Entry> {
+        let (family, mut jumps, mut uses) = (self.family, Vec::new(), Vec::new());
+        let is_shared = copy.shapes[0] == copy.shapes[1];
+        for (lane, shape) in copy.shapes.iter().enumerate().skip(is_shared.into()) {
+            let Some(shape) = shape else { continue };
+            let slots = if copy.affinity.is_empty() { &[][..] } else { &copy.slots };
+            let name = layout::name_for("shape", (shape, slots, &copy.affinity));
+            let id = self
+                .acquire(Kind::Chain, &name, || chain(layout::shape_rules(family, shape, copy)));
+            let role = if is_shared && lane == 1 { Role::NatShapes } else { Role::Shapes(lane) };
+            jumps.push((role, id.1.clone()));
+            uses.push(id);
+        }
+        if jumps.is_empty() {
+            return None;
+        }
+        if !copy.affinity.is_empty() {
+            let name = layout::name_for("learn", &copy.affinity);
+            let id =
+                self.acquire(Kind::Chain, &name, || chain(layout::learning_rules(family, copy)));
+            jumps.push((Role::Affinity, id.1.clone()));
+            uses.push(id);
+        }
+        for (endpoint, affinity) in &copy.affinity {
+            let name = layout::affinity_name(endpoint, affinity);
+            uses.push(self.acquire(Kind::Set, &name, || layout::affinity_set(family, affinity)));
+        }
+        let endpoints = (!copy.slots.is_empty()).then_some(Role::Endpoints);
+        for role in jumps.iter().map(|(role, _)| *role).chain(endpoints) {
+            let map = SetId { role, node_port: frontend.address.is_none() };
+            uses.push(self.acquire(Kind::Set, &map.name(), || map.object(family)));
+        }
+        let (mut first_loaded, mut is_sticky) = (Vec::new(), false);
+        for fate in copy.fates() {
+            if let Fate::Translate { first, count, sticky, .. } = *fate {
+                first_loaded.push(layout::first_loaded_slot(first, count));
+                is_sticky |= sticky;
             }
         }
-        self.held.extend(new.map(|held| (frontend, held)));
+        Some(Entry {
+            jumps: jumps.into(),
+            slots: copy.slots[..].into(),
+            first_loaded: first_loaded.into(),
+            uses: uses.into(),
+            is_sticky,
+        })
     }
 
-    fn count(&mut self, held: &Held, step: isize) {
-        let add = |counter: &mut usize| *counter = counter.saturating_add_signed(step);
-        for (lane, chain) in held.chains.iter().enumerate() {
-            if let Some(chain) = chain {
-                add(self.users.entry(chain.clone()).or_default());
-                add(&mut self.in_lane[lane]);
+    fn acquire(&mut self, kind: Kind, name: &str, make: impl FnOnce() -> Object) -> Id {
+        let id = id(kind, name);
+        *self.users.entry(id.clone()).or_default() += 1;
+        // The stored name is shared by all its users.
+        if let Some((stored, _)) = self.objects.get_key_value(&id) {
+            return stored.clone();
+        }
+        self.set_object(&id, Some(Arc::new(make())));
+        id
+    }
+
+    fn release(&mut self, id: &Id) {
+        match self.users.get_mut(id) {
+            Some(users @ 2..) => *users -= 1,
+            _ => {
+                self.users.remove(id);
+                self.set_object(id, None);
             }
         }
-        (!held.slots.is_empty()).then(|| add(&mut self.translated));
-        held.sticky.then(|| add(&mut self.sticky));
     }
 
-    fn chain_of(&mut self, shape: Shape) -> Name {
-        let make = |shape: &Shape| {
-            self.shapes_made += 1;
-            let name = Name::from(format!("shape-{}", self.shapes_made).as_str());
-            let items = layout::shape_rules(self.scope.family, shape);
-            let key = self.scope.key(Kind::Chain, name.clone());
-            self.new_chains.push(creation(key, Object { items, ..Object::default() }));
-            name
+    fn set_object(&mut self, id: &Id, new: Version) {
+        let old = self.objects.remove(id);
+        if old != new {
+            self.old_objects.entry(id.clone()).or_insert(old);
+        }
+        self.objects.extend(new.map(|object| (id.clone(), object)));
+    }
+
+    pub fn set_base_chains(&mut self, chains: Vec<(String, Object)>) {
+        let old = self.objects.iter().filter(|(_, object)| object.entry);
+        let mut all: BTreeMap<_, _> = old.map(|(id, _)| (id.clone(), None)).collect();
+        for (name, chain) in chains {
+            all.insert(id(Kind::Chain, &name), Some(Arc::new(chain)));
+        }
+        for (id, version) in all {
+            self.set_object(&id, version);
+        }
+    }
+
+    /// Makes the present content what `edits` starts from. Returns whether it had changed.
+    pub fn settle(&mut self) -> bool {
+        let (entries, objects) =
+            (std::mem::take(&mut self.old_entries), std::mem::take(&mut self.old_objects));
+        !entries.is_empty() || !objects.is_empty()
+    }
+
+    /// One stage of creating the table under the name that `scope` gives.
+    pub fn creation(&self, scope: &Scope, stage: Stage) -> Plan {
+        let mut added = Elements::new();
+        for (frontend, entry) in &self.entries {
+            for (map, item) in elements(frontend, entry, stage) {
+                added.entry(map).or_default().push(item);
+            }
+        }
+        if stage == Stage::Rest {
+            return self.plan(scope, &BTreeMap::new(), Elements::new(), added);
+        }
+        let none = self.objects.keys().map(|id| (id.clone(), None)).collect();
+        let table = Edit {
+            key: scope.table_key(),
+            live: None,
+            want: Some(Arc::new(layout::owned_table())),
         };
-        self.shapes.entry(shape).or_insert_with_key(make).clone()
+        [vec![table], self.plan(scope, &none, Elements::new(), added)].concat()
     }
 
-    /// The edits since the last plan, given the rules that each base chain should now have.
-    pub fn plan(&mut self, base: Vec<(Lane, Vec<Item>)>) -> Plan {
-        let (scope, family) = (&self.scope, self.scope.family);
-        let is_new = !std::mem::replace(&mut self.exists, true);
+    /// What turns the table as it was at `settle` into the present one.
+    pub fn edits(&self, scope: &Scope) -> Plan {
+        let (mut removed, mut added) = (Elements::new(), Elements::new());
+        for (frontend, old) in &self.old_entries {
+            let [old, new] = [old.as_ref(), self.entries.get(frontend)].map(|entry| {
+                entry.map(|entry| elements(frontend, entry, Stage::Both)).unwrap_or_default()
+            });
+            for (from, to, list) in [(&old, &new, &mut removed), (&new, &old, &mut added)] {
+                let kept: BTreeSet<_> = to.iter().map(|(map, item)| (*map, item.hash)).collect();
+                for (map, item) in
+                    from.iter().filter(|(map, item)| !kept.contains(&(*map, item.hash)))
+                {
+                    list.entry(*map).or_default().push(item.clone());
+                }
+            }
+        }
+        self.plan(scope, &self.old_objects, removed, added)
+    }
+
+    fn plan(
+        &self,
+        scope: &Scope,
+        old_objects: &BTreeMap<Id, Version>,
+        removed: Elements,
+        added: Elements,
+    ) -> Plan {
+        let [mut removed, mut added] = [removed, added].map(|elements| {
+            let named =
+                elements.into_iter().map(|(map, items)| (id(Kind::Set, &map.name()), items));
+            named.collect::<BTreeMap<_, _>>()
+        });
+        let ids: BTreeSet<_> =
+            old_objects.keys().chain(removed.keys()).chain(added.keys()).cloned().collect();
         let mut plan = Plan::new();
-        plan.extend(is_new.then(|| creation(scope.table_key(), layout::owned_table())));
-        // No rule's handle is known, so a chain that changes is said to hold one unlike any other,
-        // and is flushed. In a set, that one is said to stay, so that the set is not.
-        let stranger = || vec![Item::rule(0, &[])];
-        for (lane, rules) in base {
-            let name = Name::from(layout::chain_name(lane).as_str());
-            if self.base_rules.insert(name.clone(), rules.clone()).as_ref() != Some(&rules) {
-                let want = Arc::new(layout::base_chain(lane, rules));
-                let live = (!is_new).then(|| Arc::new(want.with_items(stranger())));
-                plan.push(Edit { key: scope.key(Kind::Chain, name), live, want: Some(want) });
+        for id in ids {
+            let new = self.objects.get(&id);
+            let old = old_objects.get(&id).map_or(new, Option::as_ref);
+            let [removed, added] =
+                [&mut removed, &mut added].map(|all| all.remove(&id).unwrap_or_default());
+            if old == new && removed.is_empty() && added.is_empty() {
+                continue;
             }
-        }
-        plan.append(&mut self.new_chains);
-        self.users.retain(|_, users| *users > 0);
-        for (_, name) in self.shapes.extract_if(|_, name| !self.users.contains_key(name)) {
-            let live = Some(Arc::new(Object { items: stranger(), ..Object::default() }));
-            plan.push(Edit { key: scope.key(Kind::Chain, name), live, want: None });
-        }
-        for id in SetId::all() {
-            let [removed, added] = [&mut self.removed, &mut self.added].map(|all| all.remove(&id));
-            let (key, set) = (scope.key(Kind::Set, id.name().as_str()), id.object(family));
-            if is_new {
-                plan.push(creation(key, set.with_items(added.unwrap_or_default())));
-            } else if removed.is_some() || added.is_some() {
-                let [live, want] = [removed, added].map(|items| {
-                    Some(Arc::new(set.with_items([stranger(), items.unwrap_or_default()].concat())))
-                });
-                plan.push(Edit { key, live, want });
-            }
+            // We keep no handles. A dummy item in `live` alone makes `Batch` flush the object. A
+            // dummy in both `live` and `want` stops it from flushing a set that stays.
+            let dummy = vec![Item::rule(0, &[])];
+            let (live, want) = match (id.0, old, new) {
+                (Kind::Set, Some(_), Some(_)) => {
+                    ([dummy.clone(), removed].concat(), [dummy, added].concat())
+                }
+                (Kind::Set, ..) => (dummy, added),
+                _ => (dummy, new.map(|chain| chain.items.clone()).unwrap_or_default()),
+            };
+            plan.push(Edit {
+                key: scope.key(id.0, id.1),
+                live: old.map(|old| Arc::new(old.with_items(live))),
+                want: new.map(|new| Arc::new(new.with_items(want))),
+            });
         }
         plan
     }
 }
 
-fn creation(key: Key, object: Object) -> Edit {
-    Edit { key, live: None, want: Some(Arc::new(object)) }
+/// What deletes a table with all that it holds.
+pub fn deletion(scope: &Scope) -> Edit {
+    Edit { key: scope.table_key(), live: Some(Arc::default()), want: None }
 }
 
-/// A frontend's elements by set and fingerprint.
-fn elements(frontend: &Frontend, held: Option<&Held>) -> HashMap<(SetId, u64), Item> {
-    let mut all = HashMap::default();
-    let Some(held) = held else { return all };
-    let mut add = |role, item: Item| {
-        all.insert((SetId { role, node_port: frontend.address.is_none() }, item.hash), item);
-    };
-    for (lane, chain) in held.chains.iter().enumerate() {
-        chain.iter().for_each(|it| add(Role::Shapes(lane), layout::shape_element(frontend, it)));
+fn elements(frontend: &Frontend, entry: &Entry, stage: Stage) -> Vec<(SetId, Item)> {
+    let (mut all, node_port) = (Vec::new(), frontend.address.is_none());
+    if stage != Stage::Rest {
+        for (role, chain) in &entry.jumps {
+            all.push((SetId { role: *role, node_port }, layout::jump_element(frontend, chain)));
+        }
     }
-    for (slot, endpoint) in (0..).zip(&held.slots) {
-        add(Role::Endpoints, layout::endpoint_element(frontend, slot, endpoint));
-        if held.hairpins {
-            add(Role::Hairpins, layout::hairpin_element(frontend, slot, endpoint));
+    let map = SetId { role: Role::Endpoints, node_port };
+    for (slot, endpoint) in (0..).zip(&entry.slots) {
+        if stage == Stage::Both || entry.first_loaded.contains(&slot) == (stage == Stage::First) {
+            all.push((map, layout::endpoint_element(frontend, slot, endpoint)));
         }
     }
     all

@@ -1,15 +1,23 @@
 //! The standby against the real kernel. Its traffic is tested end to end.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
+use super::loader::new_scope;
 use super::mirror::Mirror;
-use super::{Source, StandbyMode};
-use super::{Standby, TABLE_PREFIX, new_scope};
+use super::outage::{Damage, Outage, outage};
+use super::shared::lock;
+use super::table::Stage;
+use super::{Source, Standby, StandbyMode, TABLE_PREFIX};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
-use crate::model::key::{Family, Key};
+use crate::model::incident::{Drift, DriftKind};
+use crate::model::key::{Backend, Family, Key};
+use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, changes, items_of};
 use crate::model::status::StandbyState;
+use crate::model::update::Plan;
+use crate::rules::NftLens;
 use crate::rules::fixtures::*;
 
 fn moved(old: &Ruleset, new: &Ruleset) -> Vec<Key> {
@@ -20,22 +28,39 @@ fn listing() -> String {
     sh(&format!("nft list table ip \"$(nft list tables | grep -o '{TABLE_PREFIX}.*')\""))
 }
 
-/// The table's lines and elements, less the numbers in names.
+/// The table's lines and elements.
 fn content() -> BTreeSet<String> {
     let text = listing().replace("elements = {", "").replace([',', '}'], "");
-    let unnamed = |line: &str| line.split("shape-").next().unwrap_or_default().trim().to_owned();
-    text.lines().skip(1).map(unnamed).collect()
+    text.lines().skip(1).map(|line| line.trim().to_owned()).collect()
 }
 
-/// A child that another test has forked holds the socket until it runs its program.
-fn wait_for_removal() {
-    sh("timeout 30 sh -c 'while nft list tables | grep -q standby; do sleep 0.01; done'");
+fn tables() -> String {
+    sh("nft list tables | grep standby || true")
 }
 
-fn started(expected: &Ruleset, live: &Ruleset) -> Standby {
-    let mut standby = Standby::start(StandbyMode::KeptUp, || {}).unwrap();
-    standby.follow(Some(Source { store: "nf_tables", expected, live, changed: &[] }));
-    assert_eq!(standby.status().state, StandbyState::Active, "{:?}", standby.status());
+fn settle(standby: &Standby) {
+    let number = lock(&standby.shared.state).requested;
+    standby.shared.await_request(number, Instant::now() + Duration::from_secs(60));
+}
+
+fn hand_over(standby: &mut Standby, expected: &Ruleset, live: &Ruleset, changed: &[Key]) {
+    standby.follow(Some(Source { store: "nf_tables", expected, live, changed }));
+}
+
+fn follow(standby: &mut Standby, old: &Ruleset, new: &Ruleset) {
+    hand_over(standby, new, new, &moved(old, new));
+    settle(standby);
+}
+
+fn set_raised(standby: &mut Standby, is_raised: bool) {
+    standby.set_raised(is_raised);
+    settle(standby);
+}
+
+fn started(mode: StandbyMode, rules: &Ruleset) -> Standby {
+    let mut standby = Standby::start(mode, || {}).unwrap();
+    follow(&mut standby, rules, rules);
+    assert_eq!(standby.take_failures(), [""; 0]);
     standby
 }
 
@@ -45,9 +70,9 @@ fn following_changes_ends_in_the_table_that_a_fresh_start_builds() {
         let mut rng = fastrand::Rng::with_seed(3);
         for layout in LAYOUTS {
             let mut rules = load(layout, &[service(&[1])]);
-            let mut standby = started(&rules, &rules);
+            let mut standby = started(StandbyMode::KeptUp, &rules);
             for _ in 0..3 {
-                let name = listing().lines().next().map(String::from);
+                let name = tables();
                 for _ in 0..4 {
                     let mut services = Vec::new();
                     for _ in 0..rng.usize(1..5) {
@@ -55,28 +80,17 @@ fn following_changes_ends_in_the_table_that_a_fresh_start_builds() {
                         services.push(Service { sticky: rng.u8(..4) == 0, ..service(&pods) });
                     }
                     let old = std::mem::replace(&mut rules, load(layout, &services));
-                    standby.follow(Some(Source {
-                        store: "nf_tables",
-                        expected: &rules,
-                        live: &rules,
-                        changed: &moved(&old, &rules),
-                    }));
+                    follow(&mut standby, &old, &rules);
                     assert_eq!(standby.status().frontends, services.len() * 2);
                 }
-                assert_eq!(listing().lines().next().map(String::from), name, "it was rebuilt");
+                assert_eq!(tables(), name, "it was rebuilt");
                 let followed = content();
                 standby.follow(None);
-                wait_for_removal();
-                standby.follow(Some(Source {
-                    store: "nf_tables",
-                    expected: &rules,
-                    live: &rules,
-                    changed: &[],
-                }));
+                settle(&standby);
+                assert_eq!(tables(), "");
+                follow(&mut standby, &rules, &rules);
                 assert_eq!(followed, content());
             }
-            drop(standby);
-            wait_for_removal();
         }
     });
 }
@@ -87,44 +101,96 @@ fn an_edit_is_as_large_as_the_change_and_a_rewrite_or_damage_is_none() {
         for layout in LAYOUTS {
             let mut services: Vec<_> = (0..20).map(|n| service(&[n, 100])).collect();
             let first = load(layout, &services);
-            let mut mirror = Mirror::new(new_scope(Family::Ipv4));
-            assert!(mirror.follow(&first, &first, &[]).len() < 25, "chains are shared");
+            let (mut mirror, scope) = (Mirror::new(Family::Ipv4), new_scope(Family::Ipv4));
+            mirror.follow(&NftLens, &first, &first, &[], true);
+            let elements = |plan: Plan| -> usize {
+                let maps =
+                    plan.iter().filter(|edit| edit.key.name.to_string().starts_with("address"));
+                maps.map(|edit| items_of(edit.want.as_ref()).len()).sum()
+            };
+            assert!(mirror.table.creation(&scope, Stage::Both).len() < 15, "chains are shared");
+            assert_eq!(elements(mirror.table.creation(&scope, Stage::Both)), 20 + 40);
+            assert_eq!(elements(mirror.table.creation(&scope, Stage::First)), 20 + 20);
+            mirror.table.settle();
 
             services[3].endpoints.reverse();
             let second = load(layout, &services);
             let all = Vec::from_iter(second.keys().cloned());
-            assert!(mirror.follow(&second, &second, &all).is_empty());
-            assert!(mirror.follow(&second, &Ruleset::default(), &all).is_empty());
+            mirror.follow(&NftLens, &second, &second, &all, true);
+            mirror.follow(&NftLens, &second, &Ruleset::default(), &all, true);
+            assert!(!mirror.table.settle());
 
             services[7].endpoints[1] = 101;
             let third = load(layout, &services);
-            let plan = mirror.follow(&third, &third, &moved(&second, &third));
-            let added: usize = plan.iter().map(|edit| items_of(edit.want.as_ref()).len() - 1).sum();
-            assert!((2..=3).contains(&added), "{layout:?}: {added}");
+            mirror.follow(&NftLens, &third, &third, &moved(&second, &third), true);
+            assert_eq!(elements(mirror.table.edits(&scope)), 2, "the endpoint and the dummy");
         }
     });
+}
+
+#[test]
+fn on_demand_it_is_in_the_kernel_only_while_raised_and_never_stale() {
+    in_namespace(|| {
+        // Enough for a load in two stages.
+        let mut services: Vec<_> = (0..30).map(|n| service(&[n, 100, 101, 102])).collect();
+        let first = load(Layout::Nftables, &services);
+        let kept_up = started(StandbyMode::KeptUp, &first);
+        let whole = content();
+        drop(kept_up);
+        assert_eq!(endpoint_count(&whole), 30 * 4 * 2);
+
+        let mut standby = started(StandbyMode::OnDemand, &first);
+        assert_eq!((tables(), standby.status().state), (String::new(), StandbyState::Off));
+        assert!(standby.load_time().is_some());
+        set_raised(&mut standby, true);
+        assert_eq!((content(), standby.status().state), (whole, StandbyState::Active));
+        let name = tables();
+        set_raised(&mut standby, false);
+        assert_eq!(tables(), "");
+
+        services[0].endpoints[0] = 200;
+        let second = load(Layout::Nftables, &services);
+        hand_over(&mut standby, &second, &second, &moved(&first, &second));
+        for is_raised in [true, false, true, false, true] {
+            standby.set_raised(is_raised);
+        }
+        settle(&standby);
+        assert!(listing().contains("10.244.0.200 ") && !listing().contains("10.244.0.0 "));
+        assert_ne!(tables(), name, "a saved ruleset may hold the old name");
+        follow(&mut standby, &second, &first);
+        assert!(!listing().contains("10.244.0.200 "), "it follows while raised");
+
+        let name = tables();
+        standby.set_mode(StandbyMode::KeptUp);
+        set_raised(&mut standby, false);
+        assert_eq!(tables(), name);
+        standby.set_mode(StandbyMode::Never);
+        settle(&standby);
+        assert_eq!((tables(), standby.load_time()), (String::new(), None));
+    });
+}
+
+fn endpoint_count(lines: &BTreeSet<String>) -> usize {
+    lines.iter().filter(|line| line.ends_with(" . 8080")).count()
 }
 
 #[test]
 fn exemptions_are_copied_outlast_a_flush_and_are_widened_if_they_must_be() {
     in_namespace(|| {
         let expected = load(Layout::Iptables, &[service(&[1])]);
-        let mut standby = started(&expected, &expected);
+        let mut standby = started(StandbyMode::KeptUp, &expected);
         let mut live = expected.clone();
         let mut after = |standby: &mut Standby, script: &str| {
             sh(&format!("nat() {{ iptables-nft -t nat \"$@\"; }}; {script}"));
             let old = std::mem::replace(&mut live, read().unwrap());
-            standby.follow(Some(Source {
-                store: "nf_tables",
-                expected: &expected,
-                live: &live,
-                changed: &moved(&old, &live),
-            }));
+            hand_over(standby, &expected, &live, &moved(&old, &live));
+            settle(standby);
             listing()
         };
         let text = after(
             &mut standby,
-            "nat -N X; nat -I PREROUTING -i eth+ -j X; nat -A X -p udp -m multiport --dports 1,5:7 -j ACCEPT
+            "nat -N KUBE-API; nat -I PREROUTING -i eth+ -j KUBE-API
+             nat -A KUBE-API -p udp -m multiport --dports 1,5:7 -j ACCEPT
              nat -I POSTROUTING ! -s 10.1.0.0/20 -j RETURN; nat -A PREROUTING -s 10.9.9.9 -j ACCEPT",
         );
         for rule in ["iifname \"eth*\" udp dport 5-7 accept", "ip saddr != 10.1.0.0/20 accept"] {
@@ -141,7 +207,20 @@ fn exemptions_are_copied_outlast_a_flush_and_are_widened_if_they_must_be() {
 
         after(&mut standby, "nat -A PREROUTING -j ACCEPT; nat -A PREROUTING -j KUBE-SERVICES");
         assert!(standby.status().notes.concat().contains("translates nothing at prerouting"));
-        assert!(!standby.carries(&cluster_ip(0)));
+        assert_eq!(standby.history().at(None).unwrap().families, []);
+    });
+}
+
+#[test]
+fn an_operators_chain_is_nobodys_service() {
+    in_namespace(|| {
+        load(Layout::Iptables, &[service(&[1])]);
+        sh(
+            "iptables-nft -t nat -N KUBE-API; iptables-nft -t nat -A PREROUTING -j KUBE-API
+            iptables-nft -t nat -A KUBE-API -d 192.0.2.9 -p tcp --dport 6443 -j DNAT --to 10.0.0.1",
+        );
+        let frontends: BTreeSet<_> = NftLens.routes(&read().unwrap()).into_keys().collect();
+        assert_eq!(frontends, [cluster_ip(0), node_port(0)].into());
     });
 }
 
@@ -151,10 +230,10 @@ fn what_cannot_be_copied_is_left_out_and_named() {
         load(Layout::Iptables, &[service(&[1, 2]), service(&[3]), service(&[4])]);
         sh("iptables-nft -t nat -I KUBE-SVC-0 -m statistic --mode random --probability 0.1 -j KUBE-SEP-0-1
             iptables-nft -t nat -I KUBE-EXT-1 -m length --length 60 -j RETURN");
-        let rules = read().unwrap();
-        let standby = started(&rules, &rules);
-        let carried = [cluster_ip(0), node_port(0), cluster_ip(1), node_port(1), node_port(2)];
-        assert_eq!(carried.map(|it| standby.carries(&it)), [false, false, true, false, true]);
+        let standby = started(StandbyMode::KeptUp, &read().unwrap());
+        let left_out = standby.history().at(None).unwrap().left_out;
+        assert_eq!(left_out, [cluster_ip(0), node_port(0), node_port(1)].into());
+        assert_eq!(standby.status().frontends, 3);
         let notes = standby.status().notes.join("\n");
         assert!(
             notes.contains("10.96.0.1:80/tcp of test/s0: its connections are not shared evenly")
@@ -164,24 +243,102 @@ fn what_cannot_be_copied_is_left_out_and_named() {
 }
 
 #[test]
+fn the_layout_of_kube_proxy_1_36_is_copied_whole() {
+    in_namespace(|| {
+        feed("nft -f -", NEWER_NFTABLES);
+        let standby = started(StandbyMode::KeptUp, &read().unwrap());
+        assert_eq!((standby.status().frontends, standby.status().notes), (3, Vec::new()));
+        assert_eq!(standby.history().at(None).unwrap().families, [Family::Ipv4]);
+        let text = listing();
+        assert!(text.contains("10.96.0.2 . tcp . 80 . none : 10.244.0.3 . 8080"), "{text}");
+        assert!(text.contains("ip saddr 10.244.0.0/16 meta priority set numgen"), "{text}");
+        assert!(!text.contains("ip daddr 10.96."), "a node port depends on no cluster IP: {text}");
+    });
+}
+
+#[test]
+fn the_table_says_what_to_do_with_a_saved_copy_and_nft_loads_it() {
+    in_namespace(|| {
+        let rules = load(Layout::Iptables, &[Service { sticky: true, ..service(&[1, 2]) }]);
+        let standby = started(StandbyMode::KeptUp, &rules);
+        let saved = listing();
+        assert!(saved.contains("delete this table") && saved.contains("chain learn-"), "{saved}");
+        drop(standby);
+        feed("nft -f -", &saved);
+    });
+}
+
+#[test]
 fn with_nothing_to_copy_there_is_no_table() {
     in_namespace(|| {
         let (rules, none) = (load(Layout::Nftables, &[service(&[1])]), Ruleset::default());
-        let mut standby = started(&rules, &rules);
-        standby.follow(Some(Source {
-            store: "nf_tables",
-            expected: &none,
-            live: &none,
-            changed: &moved(&rules, &none),
-        }));
-        wait_for_removal();
+        let mut standby = started(StandbyMode::KeptUp, &rules);
+        follow(&mut standby, &rules, &none);
+        assert_eq!((tables(), standby.load_time()), (String::new(), None));
         assert!(standby.status().notes.concat().contains("nothing to copy"));
-        standby.follow(Some(Source {
-            store: "nf_tables",
-            expected: &rules,
-            live: &rules,
-            changed: &moved(&none, &rules),
-        }));
+        follow(&mut standby, &none, &rules);
         assert!(listing().contains("10.244.0.1 . 8080"));
+    });
+}
+
+/// Loads two Services and `setup`, keeps a standby up, runs `script` and judges what that did.
+fn outage_after(setup: &str, script: &str, kind: DriftKind) -> Outage {
+    let run = |script| sh(&format!("nat() {{ iptables-nft -t nat \"$@\"; }}; {script}"));
+    load(Layout::Iptables, &[service(&[1, 2]), service(&[3])]);
+    run("iptables-nft -N KUBE-FORWARD; iptables-nft -A FORWARD -j KUBE-FORWARD");
+    run(setup);
+    let expected = read().unwrap();
+    let standby = started(StandbyMode::KeptUp, &expected);
+    let since = Instant::now();
+    run(script);
+    let live = read().unwrap();
+    let mut keys = moved(&expected, &live);
+    keys.retain(|key| expected.contains_key(key));
+    let mut routes = NftLens.routes(&expected);
+    routes.retain(|_, route| route.via.iter().any(|key| keys.contains(key)));
+    let drift =
+        &[Drift { backend: Backend::IptablesNft, owner: "kube-proxy".into(), kind, objects: 1 }];
+    let (lens, expected, base_chains, keys, routes) =
+        (&NftLens, &expected, &live, &keys[..], &routes);
+    let damage = Damage { lens, expected, base_chains, drift, keys, routes, since, until: None };
+    outage(&damage, &standby.history())
+}
+
+#[test]
+fn it_claims_only_the_traffic_that_it_carried() {
+    use DriftKind::{Deleted, Flushed, Replaced};
+    use Outage::{NothingCut, UntilRepair};
+
+    const UNEVEN: &str =
+        "nat -I KUBE-SVC-0 -m statistic --mode random --probability 0.1 -j KUBE-SEP-0-1";
+    const HOST_PORT: &str = "nat -N CNI-HOSTPORT-DNAT; nat -A PREROUTING -j CNI-HOSTPORT-DNAT
+        nat -A CNI-HOSTPORT-DNAT -p tcp --dport 81 -j DNAT --to 10.244.0.9:80";
+    let carried = Outage::Carried(Duration::ZERO);
+    in_namespace(|| {
+        for (setup, script, kind, wanted) in [
+            ("", "nat -F", Flushed, carried),
+            ("", "nat -F; iptables-nft -F", Flushed, carried),
+            ("", "nat -D PREROUTING 1", Deleted, carried),
+            ("", "nat -F KUBE-POSTROUTING", Flushed, carried),
+            (UNEVEN, "nat -F KUBE-SVC-1", Flushed, carried),
+            ("iptables-nft -P FORWARD DROP", "nat -F", Flushed, carried),
+            ("", "iptables-nft -F", Flushed, NothingCut),
+            ("iptables-nft -P FORWARD DROP", "iptables-nft -F", Flushed, UntilRepair),
+            ("iptables-nft -P FORWARD DROP", "nat -F; iptables-nft -F", Flushed, UntilRepair),
+            (
+                "iptables-nft -A FORWARD -j REJECT",
+                "iptables-nft -D FORWARD 1",
+                Deleted,
+                UntilRepair,
+            ),
+            (UNEVEN, "nat -F", Flushed, UntilRepair),
+            (HOST_PORT, "nat -F", Flushed, UntilRepair),
+            ("nat -I KUBE-POSTROUTING -o eth9 -j RETURN", "nat -F", Flushed, UntilRepair),
+            ("", "nat -F KUBE-MARK-MASQ", Flushed, UntilRepair),
+            ("", "nat -D KUBE-EXT-0 1", Deleted, UntilRepair),
+            ("", "nat -R KUBE-SEP-1-3 2 -j DNAT --to 10.0.0.1", Replaced, UntilRepair),
+        ] {
+            assert_eq!(outage_after(setup, script, kind), wanted, "{setup}; {script}");
+        }
     });
 }

@@ -11,13 +11,14 @@ use crate::daemon::link::{Inside, Report, Reporter};
 use crate::guard::Verdict;
 use crate::kernel::conntrack;
 use crate::model::HashSet;
-use crate::model::incident::{DriftKind, Incident, MOST_NAMED, Outcome};
+use crate::model::incident::{Incident, MOST_NAMED, Outcome};
 use crate::model::key::{Backend, Key};
 use crate::model::lens::Lens;
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, Routes};
 use crate::model::update::{Process, Writer};
-use crate::standby::Standby;
+use crate::standby::outage::{Damage, Outage, outage};
+use crate::standby::{History, Standby};
 
 /// Each job holds an index of the ruleset, so few may wait.
 const BACKLOG: usize = 16;
@@ -26,14 +27,14 @@ struct Job {
     verdict: Verdict,
     lens: &'static dyn Lens,
     expected: Ruleset,
-    has_standby: bool,
+    base_chains: Ruleset,
+    standby: History,
+    /// When the drift ended, if it has.
+    ended: Option<Instant>,
 }
 
-/// An incident, and the frontends that a standby would have had to carry.
-type Done = (Incident, BTreeSet<Frontend>);
-
 pub struct Aftercare {
-    worker: Worker<Job, Done>,
+    worker: Worker<Job, Incident>,
     reporter: Reporter,
     /// A repair found the queue full, so the next job releases every frontend's flows.
     owes_release: Arc<AtomicBool>,
@@ -60,7 +61,12 @@ fn translated(routes: &Routes) -> BTreeSet<Frontend> {
         .collect()
 }
 
-/// Writes up a verdict. Only the worker can add the Services and the flows.
+fn repaired_at(verdict: &Verdict) -> Option<Instant> {
+    let (_, accepted) = verdict.repair?;
+    (verdict.outcome == Outcome::Repaired).then_some(accepted)
+}
+
+/// Writes up a verdict. Only the worker can add the Services, the flows and the standby's part.
 pub fn incident(verdict: &Verdict) -> Incident {
     let seconds = |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64();
     let time =
@@ -77,6 +83,7 @@ pub fn incident(verdict: &Verdict) -> Incident {
     let mut named: Vec<_> = verdict.keys.iter().collect();
     named.sort_unstable();
     let worst = verdict.drift.iter().max_by_key(|drift| drift.objects);
+    let recovery_seconds = repaired_at(verdict).map(|accepted| seconds(verdict.since, accepted));
     Incident {
         time: humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string(),
         outcome: verdict.outcome,
@@ -95,11 +102,8 @@ pub fn incident(verdict: &Verdict) -> Incident {
         services: Vec::new(),
         detection_seconds: seconds(verdict.since, verdict.detected),
         planning_seconds: verdict.repair.map(|(sent, _)| seconds(verdict.detected, sent)),
-        recovery_seconds: verdict
-            .repair
-            .filter(|_| verdict.outcome == Outcome::Repaired)
-            .map(|(_, accepted)| seconds(verdict.since, accepted)),
-        outage_seconds: None,
+        recovery_seconds,
+        outage_seconds: recovery_seconds,
         flows_released: 0,
         standby: false,
     }
@@ -110,7 +114,7 @@ pub fn name_services(incident: &mut Incident, services: BTreeSet<String>) {
     incident.services = services.into_iter().take(MOST_NAMED).collect();
 }
 
-fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Done {
+fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Incident {
     let mut incident = incident(&job.verdict);
     let all = job.lens.routes(&job.expected);
     let owed = owes_release.then(|| translated(&all));
@@ -124,13 +128,30 @@ fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Done {
         }
         None => {}
     }
+    let damage = Damage {
+        lens: job.lens,
+        expected: &job.expected,
+        base_chains: &job.base_chains,
+        drift: &job.verdict.drift,
+        keys: &job.verdict.keys,
+        routes: &routes,
+        since: job.verdict.since,
+        until: job.ended,
+    };
+    match outage(&damage, &job.standby) {
+        Outage::Carried(after) => {
+            (incident.standby, incident.outage_seconds) = (true, Some(after.as_secs_f64()));
+        }
+        Outage::NothingCut if incident.outage_seconds.is_some() => {
+            incident.outage_seconds = Some(0.0)
+        }
+        Outage::NothingCut | Outage::UntilRepair => {}
+    }
+    if !frontends.is_empty() {
+        incident.flows_released += job.standby.take_released();
+    }
     name_services(&mut incident, routes.into_values().filter_map(|route| route.service).collect());
-    // The standby sees only what the real rules left untranslated.
-    let is_loss = incident
-        .drift
-        .iter()
-        .any(|drift| matches!(drift.kind, DriftKind::Flushed | DriftKind::Deleted));
-    (incident, if job.has_standby && is_loss { frontends } else { BTreeSet::new() })
+    incident
 }
 
 impl Aftercare {
@@ -147,11 +168,15 @@ impl Aftercare {
         verdict: Verdict,
         lens: &'static dyn Lens,
         expected: &Ruleset,
-        _live: &Ruleset,
+        live: &Ruleset,
         standby: &Standby,
     ) {
-        let has_standby = standby.status().state == crate::model::status::StandbyState::Active;
-        let job = Job { verdict, lens, expected: expected.clone(), has_standby };
+        let base_chains = live.iter().filter(|(_, object)| object.entry);
+        let base_chains = base_chains.map(|(key, chain)| (key.clone(), chain.clone())).collect();
+        let is_open = matches!(verdict.outcome, Outcome::Reported | Outcome::Failed);
+        let ended = (!is_open).then(|| repaired_at(&verdict).unwrap_or_else(Instant::now));
+        let (expected, standby) = (expected.clone(), standby.history());
+        let job = Job { verdict, lens, expected, base_chains, standby, ended };
         if let Err(Job { verdict, .. }) = self.worker.offer(job) {
             self.owes_release.fetch_or(verdict.repair.is_some(), Ordering::Relaxed);
             self.reporter.send(Report::Incident(Box::new(incident(&verdict))));
@@ -159,9 +184,8 @@ impl Aftercare {
     }
 
     /// Reports the incidents that are ready.
-    pub fn deliver(&self, standby: &Standby) {
-        for (mut incident, frontends) in self.worker.collect() {
-            incident.standby = frontends.iter().any(|frontend| standby.carries(frontend));
+    pub fn deliver(&self, _standby: &Standby) {
+        for incident in self.worker.collect() {
             self.reporter.send(Report::Incident(Box::new(incident)));
         }
     }

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::Target;
+use crate::config::builtin::is_kube_proxys;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
 use crate::rules::doors::Doors;
@@ -28,7 +29,7 @@ pub fn breaks(
         let translates = key.scope.table == *"nat" || key.scope.table == *"kube-proxy";
         key.kind == Kind::Chain
             && translates
-            && view::is_kube_proxys(key)
+            && is_kube_proxys(key)
             && target.covers(key.scope.family)
     };
     let mut breaks = BTreeSet::new();

@@ -10,6 +10,7 @@ const EQUAL: u32 = 0;
 const UNEQUAL: u32 = 1;
 const AT_MOST: u32 = 3;
 const AT_LEAST: u32 = 5;
+const NFT_OBJECT_COUNTER: u32 = 1;
 
 #[derive(Clone)]
 enum Value<'a> {
@@ -130,6 +131,9 @@ impl<'a> Decoder<'a> {
             }
             b"reject" => Step::Do(Action::Reject(self.answer(attrs)?)),
             b"counter" => Step::Remark("counter".into()),
+            b"objref" if attrs.be32(1) == Some(NFT_OBJECT_COUNTER) => {
+                Step::Remark(format!("counter name \"{}\"", printable(attrs.text(2)?)))
+            }
             b"log" => Step::Remark("[log]".into()),
             b"match" | b"target" => {
                 let (module, data) = (attrs.text(1)?, attrs.get(3)?.data);

@@ -1,0 +1,160 @@
+//! What some damage cut, and whether the standby carried all of it. In any doubt it did not.
+
+use std::time::{Duration, Instant};
+
+use super::shared::Coverage;
+use super::{History, dialect};
+use crate::config::builtin::{KUBE_PROXY, is_kube_proxys};
+use crate::model::HashSet;
+use crate::model::incident::{Drift, DriftKind};
+use crate::model::key::{Backend, Family, Key, Kind};
+use crate::model::lens::Lens;
+use crate::model::object::Ruleset;
+use crate::model::service::{Frontend, Route, Routes};
+use crate::rules::dialect::Hook;
+use crate::rules::doors::doors;
+use crate::rules::ir::{Action, Step, Verdict};
+use crate::rules::is_host_port;
+use crate::rules::masquerade::masquerade;
+use crate::rules::view::View;
+
+/// One incident's damage.
+pub struct Damage<'a> {
+    pub lens: &'a dyn Lens,
+    pub expected: &'a Ruleset,
+    /// The live base chains of the store.
+    pub base_chains: &'a Ruleset,
+    pub drift: &'a [Drift],
+    pub keys: &'a [Key],
+    /// The expected routes that pass through `keys`.
+    pub routes: &'a Routes,
+    pub since: Instant,
+    /// When the rules were back, if they are.
+    pub until: Option<Instant>,
+}
+
+/// How traffic fared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outage {
+    /// The damage kept no connection from a Service.
+    NothingCut,
+    /// The standby carried all that was cut, this long after the damage.
+    Carried(Duration),
+    /// Some traffic may have been cut until the rules were back.
+    UntilRepair,
+}
+
+pub fn outage(damage: &Damage<'_>, history: &History) -> Outage {
+    if !damage.drift.iter().all(is_loss_of_service_rules) {
+        return Outage::UntilRepair;
+    }
+    let dropping = damage.dropping_hooks();
+    let is_filter_only = damage
+        .keys
+        .iter()
+        .all(|key| key.scope.backend != Backend::Nftables && key.scope.table != *"nat");
+    if is_filter_only && dropping.is_empty() {
+        return Outage::NothingCut;
+    }
+    // No table can overrule a drop, and KUBE-FORWARD is what lets Service traffic past this one.
+    if dropping.contains(&Hook::Forward) {
+        return Outage::UntilRepair;
+    }
+    match history.at(damage.until) {
+        Some(coverage) if damage.is_covered_by(&coverage) => {
+            Outage::Carried(coverage.since.saturating_duration_since(damage.since))
+        }
+        _ => Outage::UntilRepair,
+    }
+}
+
+/// The standby sees only what the real rules left untranslated, so an added or edited rule wins
+/// over it. It holds nothing of other owners', and kubelet's rules carry no traffic.
+fn is_loss_of_service_rules(drift: &Drift) -> bool {
+    matches!(drift.kind, DriftKind::Flushed | DriftKind::Deleted)
+        && matches!(
+            drift.backend,
+            Backend::IptablesNft | Backend::Nftables | Backend::IptablesLegacy
+        )
+        && [KUBE_PROXY, "kubelet"].contains(&drift.owner.as_str())
+}
+
+impl Damage<'_> {
+    fn is_legacy(&self) -> bool {
+        self.drift.iter().any(|drift| drift.backend == Backend::IptablesLegacy)
+    }
+
+    /// The hooks at which a damaged table drops whatever no rule accepts.
+    fn dropping_hooks(&self) -> Vec<Hook> {
+        let scopes: HashSet<_> = self.keys.iter().map(|key| &key.scope).collect();
+        let view = View::new(dialect(self.is_legacy()), self.base_chains);
+        let mut entries = view.entries();
+        entries.retain(|(_, key)| scopes.contains(&key.scope) && self.drops_by_default(&view, key));
+        entries.into_iter().map(|(entry, _)| entry.hook).collect()
+    }
+
+    fn drops_by_default(&self, view: &View<'_>, key: &Key) -> bool {
+        let Some(chain) = view.rules.get(key) else { return false };
+        let mut rules = chain.items.iter().map(|item| view.dialect.rule(key, item));
+        self.lens.shuts_out(key, chain)
+            || rules.any(|rule| {
+                rule.conditions().next().is_none()
+                    && rule
+                        .actions()
+                        .any(|it| matches!(it, Action::Verdict(Verdict::Drop) | Action::Reject(_)))
+            })
+    }
+
+    fn is_covered_by(&self, coverage: &Coverage) -> bool {
+        if coverage.is_legacy != self.is_legacy() {
+            return false;
+        }
+        let damaged: HashSet<_> = self.keys.iter().collect();
+        let mut carried_any = false;
+        for family in [Family::Ipv4, Family::Ipv6] {
+            let view = View::new(dialect(coverage.is_legacy), self.expected).only(family);
+            let mut cut: Vec<(&Frontend, &Route)> = self.routes.iter().collect();
+            cut.retain(|(frontend, route)| {
+                frontend.family == family && !route.endpoints.is_empty()
+            });
+            let lost_masquerade = masquerade(&view)
+                .is_some_and(|it| damaged.contains(&it.jump.0) || damaged.contains(&it.chain));
+            if cut.is_empty() && !lost_masquerade {
+                continue;
+            }
+            let dispatch = doors(&view);
+            // kube-proxy writes both families, also where one has no Service.
+            if dispatch.of.is_empty() {
+                continue;
+            }
+            let is_carried = |(frontend, route): &(&Frontend, &Route)| {
+                let mut lost = route.via.iter().filter(|key| {
+                    damaged.contains(key) || damaged.contains(&key.scope.table_key())
+                });
+                !is_host_port(route)
+                    && !coverage.left_out.contains(frontend)
+                    && lost.any(|key| {
+                        dispatch.read.contains(key) || self.stops_translation(&view, key)
+                    })
+            };
+            if !coverage.families.contains(&family) || !cut.iter().all(is_carried) {
+                return false;
+            }
+            carried_any = true;
+        }
+        carried_any
+    }
+
+    /// Whether the loss in one of a Service's own chains leaves its connections untranslated. If
+    /// only the rule that asks for masquerading went, they never come to the standby.
+    fn stops_translation(&self, view: &View<'_>, key: &Key) -> bool {
+        let Some(chain) = view.rules.get(key) else { return false };
+        let mut steps = chain.items.iter().flat_map(|item| view.dialect.rule(key, item).steps);
+        key.kind == Kind::Chain
+            && is_kube_proxys(key)
+            && self.drift.iter().all(|drift| drift.kind == DriftKind::Flushed)
+            && steps.any(
+                |step| matches!(step, Step::Do(action) if !matches!(action, Action::Mark { .. })),
+            )
+    }
+}
