@@ -11,6 +11,11 @@ pub const KUBE_PROXY: &str = "kube-proxy";
 /// The chain whose absence from `mangle` makes kube-proxy write everything again.
 pub const CANARY: &str = "KUBE-PROXY-CANARY";
 
+/// The chains of one Service or endpoint, which end in a hash of its name.
+const PREFIXES: [&str; 6] =
+    ["KUBE-SEP-", "KUBE-SVC-", "KUBE-EXT-", "KUBE-SVL-", "KUBE-FW-", "KUBE-XLB-"];
+const BASE32: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
+
 /// Programs that hold both kube-proxy and kubelet.
 const EMBEDDERS: [&str; 5] = ["k3s", "k3s-server", "k3s-agent", "kubelite", "hyperkube"];
 
@@ -23,6 +28,9 @@ pub fn owners(settings: &Settings) -> Vec<Owner> {
             Some(owner) => {
                 owner.writers.extend_from_slice(&declared.writers);
                 owner.claims.extend_from_slice(&declared.claims);
+                if !owner.habits.exact_names.is_empty() {
+                    owner.habits.exact_names.extend_from_slice(&declared.claims);
+                }
             }
             None => owners.push(declared.clone()),
         }
@@ -54,12 +62,13 @@ fn native(kind: Kind, names: &str) -> Vec<Claim> {
 
 fn kube_proxy(sysctls: &[String]) -> Owner {
     // Listed one by one, because kube-router's chains start with KUBE- as well.
-    let iptables = chains(
-        "KUBE-SEP-* KUBE-SVC-* KUBE-EXT-* KUBE-SVL-* KUBE-FW-* KUBE-XLB-* KUBE-SERVICES \
-         KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ KUBE-FORWARD \
-         KUBE-PROXY-FIREWALL KUBE-NODE-PORT KUBE-LOAD-BALANCER KUBE-SOURCE-RANGES-FIREWALL \
-         KUBE-IPVS-FILTER KUBE-IPVS-OUT-FILTER",
+    let dispatch = chains(
+        "KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ \
+         KUBE-FORWARD KUBE-PROXY-FIREWALL KUBE-NODE-PORT KUBE-LOAD-BALANCER \
+         KUBE-SOURCE-RANGES-FIREWALL KUBE-IPVS-FILTER KUBE-IPVS-OUT-FILTER",
     );
+    let per_service = PREFIXES.map(|prefix| Claim::chains(&format!("{prefix}*")));
+    let hashed = PREFIXES.map(|prefix| Claim::hashed_chains(prefix, BASE32, 16));
     let userspace = chains("KUBE-PORTALS-* KUBE-NODEPORT-*");
     let ipsets = "KUBE-LOOP-BACK KUBE-CLUSTER-IP KUBE-EXTERNAL-IP* KUBE-LOAD-BALANCER* KUBE-NODE-PORT-* \
          KUBE-HEALTH-CHECK-NODE-PORT KUBE-IPVS-IPS KUBE-6-*";
@@ -67,20 +76,14 @@ fn kube_proxy(sysctls: &[String]) -> Owner {
     // These two stores hold nothing but kube-proxy's.
     let ipvs = vec![Claim::named(Backend::Ipvs, "*"), Claim::named(Backend::Address, "*")];
     let sysctls: Vec<_> = sysctls.iter().map(|name| Claim::named(Backend::Sysctl, name)).collect();
+    let table = vec![Claim::table(None, KUBE_PROXY)];
+    let plain = [dispatch, table, ipsets, ipvs, sysctls.clone()].concat();
     Owner {
         name: KUBE_PROXY.into(),
         writers: [KUBE_PROXY].iter().chain(&EMBEDDERS).map(|&name| name.into()).collect(),
         // Before 1.25 it writes KUBE-MARK-MASQ and KUBE-POSTROUTING too.
         allies: vec!["kubelet".into()],
-        claims: [
-            iptables,
-            vec![Claim::table(None, KUBE_PROXY)],
-            userspace.clone(),
-            ipsets,
-            ipvs,
-            sysctls.clone(),
-        ]
-        .concat(),
+        claims: [&per_service[..], &plain, &userspace].concat(),
         habits: Habits {
             style: Style::Rewrites,
             edited: userspace,
@@ -107,7 +110,7 @@ fn kube_proxy(sysctls: &[String]) -> Owner {
             ]
             .concat(),
             written_once: native(Kind::Chain, "endpoint-*"),
-            exact_names: Vec::new(),
+            exact_names: [&hashed[..], &plain].concat(),
         },
     }
 }

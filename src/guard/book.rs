@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::change::{Change, drift_kind};
 use super::jumps;
+use super::shared_chains::LostPredecessor;
 use crate::model::incident::DriftKind;
 use crate::model::key::{Backend, Key, Kind};
 use crate::model::lens::Lens;
@@ -35,6 +37,11 @@ pub struct Book {
     pub layouts: Ruleset,
     /// Obsolete jumps that may still be in a shared chain, and are to be taken out.
     retired: HashMap<Key, Vec<Item>>,
+    /// Objects with a claimed name that someone else made, or that their owner has left behind.
+    foreign: HashSet<Key>,
+    /// Shared chains whose jumps have drifted.
+    pub unhooked: HashSet<Key>,
+    pub lost_predecessors: HashMap<Key, Vec<LostPredecessor>>,
     pub tallies: Tallies,
     pub revision: u64,
     touched: Vec<Key>,
@@ -52,6 +59,9 @@ impl Book {
             expected,
             layouts,
             retired,
+            foreign: HashSet::default(),
+            unhooked: HashSet::default(),
+            lost_predecessors: HashMap::default(),
             tallies,
             revision: 0,
             touched,
@@ -64,6 +74,32 @@ impl Book {
     }
 
     pub fn owner_of(&self, key: &Key) -> Option<OwnerId> {
+        if self.is_foreign(key) { None } else { self.claimant(key) }
+    }
+
+    pub fn is_foreign(&self, key: &Key) -> bool {
+        self.has_foreign() && self.foreign.contains(key)
+    }
+
+    pub fn has_foreign(&self) -> bool {
+        !self.foreign.is_empty()
+    }
+
+    pub fn foreign(&self) -> impl Iterator<Item = &Key> {
+        self.foreign.iter()
+    }
+
+    /// Marks an object that is not expected as someone else's.
+    pub fn disown(&mut self, key: &Key) {
+        self.foreign.insert(key.clone());
+    }
+
+    pub fn forget_foreign(&mut self, key: &Key) {
+        self.foreign.remove(key);
+    }
+
+    /// The first owner that claims the name, whoever made the object.
+    pub fn claimant(&self, key: &Key) -> Option<OwnerId> {
         self.owners.iter().position(|owner| owner.claims.iter().any(|claim| claim.covers(key)))
     }
 
@@ -78,6 +114,9 @@ impl Book {
 
     /// The owners whose jumps a change to an unowned object may concern.
     pub fn owners_jumping(&self, change: &Change) -> BTreeSet<OwnerId> {
+        if self.is_foreign(&change.key) {
+            return BTreeSet::new();
+        }
         let entries = [change.new.as_ref(), self.expected.get(&change.key)];
         let items = entries
             .into_iter()
@@ -90,6 +129,13 @@ impl Book {
     pub fn has_objects(&self, owner: OwnerId) -> bool {
         let mut own = self.tallies.iter().filter(|((id, _), _)| *id == owner);
         own.any(|(_, tally)| tally.counts.values().any(|&count| count > 0))
+    }
+
+    /// How many chains an owner is expected to have.
+    pub fn chains_of(&self, owner: OwnerId) -> usize {
+        let own = self.tallies.iter().filter(|((id, _), _)| *id == owner);
+        let chains = own.filter_map(|(_, tally)| tally.counts.get(Kind::Chain.label()));
+        chains.sum::<isize>().unsigned_abs()
     }
 
     /// The owner's own objects in the expected state.
@@ -201,7 +247,10 @@ impl Book {
     }
 
     /// Whether an object is in sync. If so, the expected state takes over its handles.
-    pub fn reconcile(&mut self, key: &Key) -> bool {
+    pub fn reconcile(&mut self, key: &Key, now: Instant) -> bool {
+        if self.is_foreign(key) {
+            return true;
+        }
         let live = self.live.get(key);
         if self.owner_of(key).is_some() {
             return match (live, self.expected.get_mut(key)) {
@@ -227,15 +276,22 @@ impl Book {
         if expected.items.is_empty() {
             self.expected.remove(key);
             self.layouts.remove(key);
+            self.unhooked.remove(key);
             return true;
         }
         let Some((live, guarded)) =
             live.zip(self.guarded_live(key)).filter(|(_, guarded)| guarded.same_items(expected))
         else {
+            self.unhooked.insert(key.clone());
             return false;
         };
+        if !self.overtaking_jumps(key).is_empty() {
+            return false;
+        }
         if live.entry {
-            self.layouts.insert(key.clone(), live.clone());
+            let live = live.clone();
+            self.note_lost_predecessors(key, now);
+            self.layouts.insert(key.clone(), live);
             self.expected.insert(key.clone(), guarded);
         }
         true

@@ -7,9 +7,12 @@ use super::book::OwnerId;
 use super::standing::Brake;
 use crate::model::HashMap;
 use crate::model::incident::{Drift, DriftKind, Outcome};
-use crate::model::key::Key;
+use crate::model::key::{Backend, Key};
 use crate::model::owner::Owner;
 use crate::model::update::{Source, Update, Writer};
+
+/// Identifies an open case.
+pub type CaseId = u64;
 
 /// What is to be said of a case.
 #[derive(Clone, Debug)]
@@ -39,10 +42,14 @@ pub enum Hold {
 }
 
 pub struct Drifted {
-    pub case: u64,
+    pub case: CaseId,
     pub owners: Vec<OwnerId>,
     pub doubt: Option<Instant>,
     is_vetted: bool,
+    /// nfmend is taking out what it restored, which it may do after standing down.
+    pub is_cleanup: bool,
+    /// Since when another program has held the lock that its repair needs.
+    pub locked_since: Option<Instant>,
     /// Plans that held it and did not mend it.
     pub attempts: u32,
     pub refusal: Option<(String, Instant)>,
@@ -61,7 +68,15 @@ pub struct Cases {
     cases: BTreeMap<u64, Case>,
     /// The number of drifted objects of each owner.
     counts: BTreeMap<OwnerId, usize>,
-    last_id: u64,
+    last_id: CaseId,
+    /// Spares the search for doubt, which the loop makes on every turn.
+    may_have_doubt: bool,
+}
+
+impl Case {
+    fn is_unreported(&self) -> bool {
+        !self.is_quiet && !self.verdict.follow_up
+    }
 }
 
 impl Verdict {
@@ -77,6 +92,15 @@ impl Verdict {
             since: cause.since,
             detected: now,
             repair: None,
+        }
+    }
+
+    fn count(&mut self, backend: Backend, owner: &str, kind: DriftKind) {
+        let is_same =
+            |it: &&mut Drift| it.backend == backend && it.kind == kind && it.owner == owner;
+        match self.drift.iter_mut().find(is_same) {
+            Some(drift) => drift.objects += 1,
+            None => self.drift.push(Drift { backend, owner: owner.into(), kind, objects: 1 }),
         }
     }
 }
@@ -104,47 +128,70 @@ impl Cases {
         Some(&mut self.cases.get_mut(&self.drifted.get(key)?.case)?.verdict)
     }
 
+    /// Records new drift, as part of the case `into` if that is still open and unreported.
+    /// Returns the case that holds it. Without a cause it is no incident.
     pub fn open(
         &mut self,
         found: Vec<(Key, Vec<(OwnerId, DriftKind)>)>,
         cause: Option<&Update>,
+        into: Option<CaseId>,
         owners: &[Owner],
         now: Instant,
-    ) {
+    ) -> Option<CaseId> {
         if found.is_empty() {
-            return;
+            return None;
         }
-        self.last_id += 1;
+        let is_joinable =
+            |id: &CaseId| cause.is_some() && self.cases.get(id).is_some_and(Case::is_unreported);
+        let id = into.filter(is_joinable).unwrap_or(self.last_id + 1);
+        self.last_id = self.last_id.max(id);
+        let case = self.cases.entry(id).or_insert_with(|| {
+            let own = Update::unexplained(Writer::Nfmend, now);
+            let verdict = Verdict::new(cause.unwrap_or(&own), Vec::new(), Vec::new(), now);
+            Case { verdict, open: 0, is_quiet: cause.is_none() }
+        });
+        case.open += found.len();
         self.drifted.reserve(found.len());
-        let mut totals: BTreeMap<_, usize> = BTreeMap::new();
-        let mut keys = Vec::with_capacity(found.len());
         for (key, findings) in found {
             for &(owner, kind) in &findings {
-                *totals.entry((key.scope.backend, owner, kind)).or_default() += 1;
+                case.verdict.count(key.scope.backend, &owners[owner].name, kind);
                 *self.counts.entry(owner).or_default() += 1;
             }
-            let owners = findings.iter().map(|(owner, _)| *owner).collect();
             let drifted = Drifted {
-                case: self.last_id,
-                owners,
+                case: id,
+                owners: findings.iter().map(|(owner, _)| *owner).collect(),
                 doubt: None,
                 is_vetted: false,
+                is_cleanup: false,
+                locked_since: None,
                 attempts: 0,
                 refusal: None,
             };
             self.drifted.insert(key.clone(), drifted);
-            keys.push(key);
+            case.verdict.keys.push(key);
         }
-        let drift = totals.into_iter().map(|((backend, owner, kind), objects)| Drift {
-            backend,
-            owner: owners[owner].name.clone(),
-            kind,
-            objects,
-        });
-        let own = Update::unexplained(Writer::Nfmend, now);
-        let (open, verdict) =
-            (keys.len(), Verdict::new(cause.unwrap_or(&own), drift.collect(), keys, now));
-        self.cases.insert(self.last_id, Case { verdict, open, is_quiet: cause.is_none() });
+        let rank = |name: &str| owners.iter().position(|owner| owner.name == name);
+        case.verdict.drift.sort_by_key(|drift| (drift.backend, rank(&drift.owner), drift.kind));
+        Some(id)
+    }
+
+    pub fn mark_cleanup<'a>(&mut self, keys: impl Iterator<Item = &'a Key>) {
+        for key in keys {
+            if let Some(drifted) = self.drifted.get_mut(key) {
+                (drifted.is_cleanup, drifted.doubt) = (true, None);
+            }
+        }
+    }
+
+    /// Whether any of an owner's restored objects still waits to be taken out.
+    pub fn is_cleaning_up(&self, owner: OwnerId) -> bool {
+        let is_pending = |it: &Drifted| it.is_cleanup && it.refusal.is_none();
+        self.drifted.values().any(|it| is_pending(it) && it.owners.contains(&owner))
+    }
+
+    pub fn has_doubt(&self, owner: OwnerId) -> bool {
+        self.may_have_doubt
+            && self.drifted.values().any(|it| it.doubt.is_some() && it.owners.contains(&owner))
     }
 
     /// Notes that an object is in sync. If it was the last of its case, that is now over.
@@ -155,6 +202,7 @@ impl Cases {
         }
         if self.drifted.is_empty() {
             self.drifted.shrink_to_fit();
+            self.may_have_doubt = false;
         }
         let case = self.cases.get_mut(&drifted.case)?;
         case.open -= 1;
@@ -167,10 +215,9 @@ impl Cases {
 
     /// The drifted objects whose case has had no incident yet.
     pub fn unreported(&self) -> impl Iterator<Item = (&Key, &Drifted)> {
-        let is_unreported = |case: &Case| !case.is_quiet && !case.verdict.follow_up;
-        self.drifted
-            .iter()
-            .filter(move |(_, drifted)| self.cases.get(&drifted.case).is_some_and(is_unreported))
+        self.drifted.iter().filter(move |(_, drifted)| {
+            self.cases.get(&drifted.case).is_some_and(Case::is_unreported)
+        })
     }
 
     /// Reports cases that stay open, each with its reason.
@@ -192,6 +239,7 @@ impl Cases {
         for key in keys {
             if let Some(drifted) = self.drifted.get_mut(key) {
                 drifted.doubt = Some(now);
+                self.may_have_doubt = true;
             }
         }
     }

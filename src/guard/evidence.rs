@@ -85,8 +85,8 @@ impl Guard {
                 || change.new.is_none()
                 || self.losers(change).any(|loser| loser == Some(owner))
         };
-        let (damaged, dropped) =
-            self.sort_losses(&context, lost, tampered.iter().any(hits_own), update.span);
+        let is_tampered = tampered.iter().any(hits_own);
+        let (damaged, dropped) = self.sort_losses(&context, lost, is_tampered, update.span);
         self.follow_suspects(owner, &dropped, now);
 
         if update.span == Span::One || spec.habits.style == Style::Edits {
@@ -98,7 +98,7 @@ impl Guard {
             covered(&spec.habits.fixed, &change.key)
                 && (change.is_loss() || context.is_same_run && change.changes_items())
         };
-        let had_a_visitor = !tampered.is_empty() && !plausible.is_empty();
+        let had_a_visitor = is_tampered && plausible.iter().any(|change| change.owner.is_some());
         if spec.habits.routes_services
             && !may_clean_up
             && (had_a_visitor || plausible.iter().any(is_odd))
@@ -295,17 +295,28 @@ impl Guard {
                 && lost.iter().all(|other| other.key.kind == Kind::Set)
         };
         let is_emptied_map = |change: &Change| change.key.kind == Kind::Set && change.new.is_some();
+        // Without handles, a sync that leaves its marker chain as it was shows only this loss.
+        let may_be_swept = |change: &Change| {
+            !with_tampering
+                && change.key.kind == Kind::Chain
+                && change.new.is_some()
+                && !change.has_handles()
+                && covered(&habits.swept, &change.key)
+                && !habits.is_sync_marker(&change.key)
+        };
         let may_be_emptied = |change: &&&Change| {
-            is_emptied_map(change)
-                && !with_tampering
-                && !wiped.contains(&Kind::Set)
-                && !strands_chains(change)
+            may_be_swept(change)
+                || is_emptied_map(change)
+                    && !with_tampering
+                    && !wiped.contains(&Kind::Set)
+                    && !strands_chains(change)
         };
         let emptied: Vec<_> =
             lost.iter().filter(may_be_emptied).map(|change| &change.key).collect();
         let needed = self.book.reachable(&emptied);
         let is_damage = |change: &&Change| match change.key.kind {
             kind if wiped.contains(&kind) => true,
+            _ if may_be_swept(change) => false,
             _ if is_emptied_map(change) => strands_chains(change),
             _ => {
                 needed.contains(&change.key)

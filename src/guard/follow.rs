@@ -35,11 +35,13 @@ impl Guard {
                 self.book.expect(&change.key, change.new.clone());
             }
             self.suspects.remove(&change.key);
+            self.standings[owner].restored.remove(&change.key);
             if is_damaged {
                 released.extend(self.book.refs(&change.key, items_of(earlier.as_ref())));
             }
         }
         let synced = self.note_syncs(owner, changes, now);
+        self.note_use_of_backend(owner, changes);
         if is_damaged {
             released.extend(self.sweep(owner, &synced));
             // Doubt about what a sync has no use for would otherwise never end.
@@ -49,6 +51,28 @@ impl Guard {
             self.unhook_what_is_deleted(changes);
             self.drop_orphans(owner, released);
         }
+    }
+
+    /// Tells the other guards when kube-proxy begins to write Services to another back end.
+    fn note_use_of_backend(&mut self, owner: OwnerId, changes: &[&Change]) {
+        let habits = &self.policy.owners[owner].habits;
+        // Old kubelets write the fixed chains, perhaps with another iptables than kube-proxy's.
+        let is_sync = |change: &&&Change| {
+            change.owner.is_some()
+                && change.is_refill()
+                && habits.syncs_to(change.key.scope.backend)
+                && (habits.is_sync_marker(&change.key) || !covered(&habits.fixed, &change.key))
+        };
+        let Some(backend) = changes.iter().find(is_sync).map(|it| it.key.scope.backend) else {
+            return;
+        };
+        if self.surveying {
+            return;
+        }
+        if self.standings[owner].backend != Some(backend) {
+            self.actions.push(Action::Synced(backend));
+        }
+        self.note_backend(owner, backend);
     }
 
     /// Records the write, and returns the tables in which it was a whole sync.

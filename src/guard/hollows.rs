@@ -14,7 +14,7 @@ use crate::model::owner::covered;
 impl Guard {
     /// Gives up the empty chains that their owner would not fill again, with the rules that lead
     /// nowhere else. One that shares a rule with a working chain stays, as that rule carries traffic.
-    pub fn drop_hollows(&mut self, now: Instant) {
+    pub(super) fn drop_hollows(&mut self, now: Instant) {
         let is_written_once = |key: &Key| {
             let owner = self.book.owner_of(key).map(|id| &self.policy.owners[id]);
             owner.is_some_and(|owner| covered(&owner.habits.written_once, key))

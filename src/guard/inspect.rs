@@ -11,7 +11,8 @@ use super::{Action, Guard, jumps};
 use crate::model::diff::{Step, steps};
 use crate::model::incident::{Drift, DriftKind};
 use crate::model::key::{Backend, Key, Kind};
-use crate::model::object::{Item, Object, items_of};
+use crate::model::lens::Lens;
+use crate::model::object::{Item, Object, Ruleset, Version, items_of};
 use crate::model::status::{Difference, OwnerStatus, State};
 use crate::model::update::Update;
 
@@ -27,6 +28,61 @@ fn usual_kinds(backend: Backend) -> &'static [&'static str] {
         Backend::Address => &["address"],
         Backend::Route => &["route", "ip-rule"],
         Backend::Sysctl => &["setting"],
+    }
+}
+
+/// One store's drift.
+pub struct DriftSnapshot {
+    pub lens: &'static dyn Lens,
+    pub expected: Ruleset,
+    objects: Vec<DriftedObject>,
+}
+
+struct DriftedObject {
+    key: Key,
+    owner: String,
+    is_owned: bool,
+    /// Its guarded part.
+    live: Version,
+}
+
+impl DriftSnapshot {
+    pub fn keys(&self) -> Vec<Key> {
+        self.objects.iter().map(|object| object.key.clone()).collect()
+    }
+
+    /// How the first `limit` objects differ, in their stock tool's syntax.
+    pub fn differences(&self, limit: usize) -> Vec<Difference> {
+        let mut objects: Vec<_> = self.objects.iter().collect();
+        objects.sort_by_key(|object| &object.key);
+        objects.into_iter().take(limit).map(|object| self.difference(object)).collect()
+    }
+
+    fn difference(&self, object: &DriftedObject) -> Difference {
+        let (lens, key) = (self.lens, &object.key);
+        let (live, expected) = (object.live.as_deref(), self.expected.get(key).map(Arc::as_ref));
+        let mut lines = Vec::new();
+        let declarations = live.zip(expected).map(|(live, expected)| live.attrs == expected.attrs);
+        if declarations.is_none_or(|are_equal| object.is_owned && !are_equal) {
+            lines.extend(expected.map(|object| format!("- {}", lens.show_object(key, object))));
+            lines.extend(live.map(|object| format!("+ {}", lens.show_object(key, object))));
+        }
+        let nothing = Object::default();
+        let (live, expected) = (live.unwrap_or(&nothing), expected.unwrap_or(&nothing));
+        let mut edits =
+            steps(&live.items, &expected.items).into_iter().filter_map(|step| match step {
+                Step::Add(item) => Some(('-', expected, item)),
+                Step::Remove(item) => Some(('+', live, item)),
+                Step::Keep(_) => None,
+            });
+        for (sign, holder, item) in edits.by_ref().take(MOST_LINES) {
+            lines.push(format!("{sign} {}", lens.show_item(key, holder, item)));
+        }
+        if let more @ 1.. = edits.count() {
+            lines.push(format!("  and {more} more"));
+        }
+        let (owner, backend) = (object.owner.clone(), key.scope.backend);
+        Difference { owner, backend, object: key.to_string(), lines }
     }
 }
 
@@ -74,7 +130,7 @@ impl Guard {
                         None => State::Guarding,
                     },
                     in_sync: drifted == 0,
-                    running: None,
+                    running: owner.habits.resident.then(|| !self.is_gone(id)),
                     objects: zeros
                         .chain(tally.counts)
                         .map(|(kind, count)| (kind.to_owned(), count.unsigned_abs()))
@@ -102,53 +158,31 @@ impl Guard {
         !self.cases.drifted.is_empty()
     }
 
-    pub fn drifted(&self) -> Vec<Key> {
-        let mut keys = self.cases.keys();
-        keys.sort();
-        keys
+    pub fn drifted_objects(&self) -> usize {
+        self.cases.drifted.len()
     }
 
-    /// How one drifted object differs, in its stock tool's syntax.
-    pub fn difference(&self, key: &Key) -> Difference {
-        let (lens, live) = (self.book.lens, self.book.guarded_live(key));
-        let (live, expected) = (live.as_deref(), self.book.expected().get(key).map(Arc::as_ref));
-        let is_owned = self.book.owner_of(key).is_some();
-        let mut lines = Vec::new();
-        if live
-            .zip(expected)
-            .is_none_or(|(live, expected)| is_owned && live.attrs != expected.attrs)
-        {
-            lines.extend(expected.map(|object| format!("- {}", lens.show_object(key, object))));
-            lines.extend(live.map(|object| format!("+ {}", lens.show_object(key, object))));
-        }
-        let nothing = Object::default();
-        let (live, expected) = (live.unwrap_or(&nothing), expected.unwrap_or(&nothing));
-        let mut edits =
-            steps(&live.items, &expected.items).into_iter().filter_map(|step| match step {
-                Step::Add(item) => Some(('-', expected, item)),
-                Step::Remove(item) => Some(('+', live, item)),
-                Step::Keep(_) => None,
-            });
-        lines.extend(
-            edits.by_ref().take(MOST_LINES).map(|(sign, object, item)| {
-                format!("{sign} {}", lens.show_item(key, object, item))
-            }),
-        );
-        lines.extend(
-            Some(edits.count()).filter(|&more| more > 0).map(|more| format!("  and {more} more")),
-        );
-        let owners = self.cases.drifted.get(key).into_iter().flat_map(|drifted| &drifted.owners);
-        let owner =
-            owners.map(|&id| self.policy.owners[id].name.as_str()).collect::<Vec<_>>().join(", ");
-        Difference { owner, backend: key.scope.backend, object: key.to_string(), lines }
+    /// What has drifted, to be written up on another thread. It shares the objects.
+    pub fn drift_snapshot(&self) -> DriftSnapshot {
+        let object = |key: Key| {
+            let owners = self.cases.drifted.get(&key).into_iter().flat_map(|it| &it.owners);
+            let owners: Vec<_> = owners.map(|&id| self.policy.owners[id].name.as_str()).collect();
+            DriftedObject {
+                owner: owners.join(", "),
+                is_owned: self.book.owner_of(&key).is_some(),
+                live: self.book.guarded_live(&key),
+                key,
+            }
+        };
+        let objects: Vec<_> = self.cases.keys().into_iter().map(object).collect();
+        let expected =
+            if objects.is_empty() { Ruleset::default() } else { self.expected().clone() };
+        DriftSnapshot { lens: self.book.lens, expected, objects }
     }
 
     /// Reports what someone has put in the way of Service traffic, and leaves it there.
     pub(super) fn note_obstructions(&mut self, changes: &[Change], update: &Update, now: Instant) {
-        let Some(id) = self.policy.owners.iter().position(|owner| owner.habits.routes_services)
-        else {
-            return;
-        };
+        let Some(id) = self.proxy() else { return };
         let shared = changes.iter().filter(|change| change.owner.is_none());
         let found: Vec<_> = shared
             .filter_map(|change| Some((change.key.clone(), self.obstruction(id, change)?)))
@@ -179,6 +213,10 @@ impl Guard {
             && !change.old.as_ref().is_some_and(|old| lens.shuts_out(key, old))
         {
             return Some(format!("not guarded, so left in place: {}", lens.show_object(key, new)));
+        }
+        // A firewall that is reloading has only brought its own rules back.
+        if self.cases.holds(key) {
+            return None;
         }
         let guarded = items_of(self.book.expected().get(key));
         let last_jump = new.items.iter().rposition(|item| {

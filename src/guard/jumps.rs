@@ -76,6 +76,10 @@ pub fn weave(
             })
         });
         let place = beside.unwrap_or(if goes_first(item) { 0 } else { slots.len() });
+        // An operator's ACCEPT or DROP ahead of the jump only works if it stays ahead.
+        let ahead = &layout[..position(layout, item).unwrap_or(0)];
+        let last_ahead = ahead.iter().filter_map(|rule| find(Some(rule))).max();
+        let place = last_ahead.map_or(place, |index| place.max(index + 1));
         slots.insert(place.min(latest).max(earliest), (item.clone(), Some(rank)));
     }
     slots.into_iter().map(|(item, _)| item).collect()
@@ -99,6 +103,7 @@ mod tests {
         assert_eq!(mended("aJb", "xaby", true), "xaJby");
         assert_eq!(mended("JKb", "xb", true), "xJKb");
         assert_eq!(mended("JaK", "a", true), "JaK");
+        assert_eq!(mended("axJb", "ba", true), "baJ");
     }
 
     #[test]

@@ -9,6 +9,8 @@
 //!   (`follow`), and where some may have been missed, nothing is replayed unless a witness vouches
 //!   for it (`evidence`, `witness`).
 //! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`).
+//! - Let other programs finish (`holdoff`), while the standby carries the traffic (`standby`).
+//! - Leave them their objects (`ownership`), and let an owner's rules go with it (`teardown`).
 //! - Know when to stop: brakes and absent owners (`standing`), opponents (`fights`).
 
 mod book;
@@ -19,41 +21,101 @@ mod fights;
 mod follow;
 mod forget;
 mod graph;
+pub mod holdoff;
 mod hollows;
 mod inspect;
 mod jumps;
+mod observe;
+mod ownership;
 mod plan;
+pub mod resync;
 mod saved;
+mod shared_chains;
+mod standby;
 mod standing;
 mod suspects;
+mod teardown;
 #[cfg(test)]
 mod tests;
 pub mod witness;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use book::{Book, OwnerId};
 use cases::Cases;
 pub use cases::Verdict;
-use change::Change;
 use fights::Fights;
-pub use saved::Saved;
+use holdoff::RepairHoldoff;
+pub use inspect::DriftSnapshot;
+pub use saved::{Saved, SavedRules};
+use standby::StandbyDemand;
 pub use standing::Brake;
 use standing::Standing;
+use witness::Reversal;
 
 use crate::model::HashMap;
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Key};
 use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, Version};
-use crate::model::owner::Owner;
-use crate::model::update::{Update, Writer};
+use crate::model::owner::{Owner, Presence};
+use crate::model::service::Wants;
+use crate::model::update::{Culprit, Plan, Refusal, Update};
 
-/// What the loop must do, besides applying plans.
+/// Everything that can happen to a guard.
+pub enum Input<'a> {
+    /// What an earlier run saved, and the time up to which that was right.
+    Restore(Saved, Instant),
+    /// The first events of a commit show a wipe. Its update comes next.
+    WipeUnderWay,
+    /// The store has read a change.
+    Update(Update),
+    /// The store has been read in full under the present claims.
+    Surveyed,
+    /// No update waits, so this is the time to repair.
+    CaughtUp {
+        /// The Kubernetes API's view, if there is one.
+        wants: Option<&'a Wants>,
+        /// How long the standby would take to load, if it copies this store.
+        standby_load: Option<Duration>,
+    },
+    /// The answer to `Action::WatchWriter`, for a writer that has exited or sits idle.
+    WriterIdle(&'a Culprit),
+    /// The kernel's answer to `Action::Apply`, which was handed over at `sent`.
+    Applied {
+        plan: &'a Plan,
+        answer: &'a Result<(), Refusal>,
+        sent: Instant,
+    },
+    /// Whether each owner runs, in the order of the policy's owners.
+    Presence(&'a [Presence]),
+    /// kube-proxy has synced to this back end; see `Action::Synced`.
+    Synced(Backend),
+    Brake(Option<Brake>),
+    /// Whether `nfmend wrap` is running a command.
+    Wrap(bool),
+    /// The rules agreed with the API at this time.
+    Verified(Instant),
+    /// The API contradicts these writes of unknown origin.
+    Contradicted(&'a Reversal),
+    /// kube-proxy is about to be restarted.
+    PrepareResync,
+    /// The live state becomes the expected one.
+    Accept,
+    Reconfigure(Policy),
+    /// About a second has passed.
+    Tick,
+}
+
+/// What the loop must do.
 #[derive(Debug)]
 pub enum Action {
+    /// Send this to the kernel as one transaction, and answer with `Input::Applied`.
+    Apply(Plan),
+    /// See whether this writer, whose operation began then, is still working.
+    WatchWriter(Box<Culprit>, Instant),
     Report(Verdict),
     Fight {
         backend: Backend,
@@ -65,6 +127,8 @@ pub enum Action {
     Confirm,
     /// Have kube-proxy write everything again, for this reason.
     Resync(String),
+    /// Tell the other guards that kube-proxy now uses this back end.
+    Synced(Backend),
 }
 
 #[derive(Clone)]
@@ -82,6 +146,8 @@ pub struct Guard {
     brake: Option<Brake>,
     cases: Cases,
     fights: Fights,
+    holdoff: RepairHoldoff,
+    standby: StandbyDemand,
     /// What was expected before a write that was followed without knowing its writer.
     suspects: HashMap<Key, (Version, Instant)>,
     /// The claims are new, so objects that turn up were there all along.
@@ -89,12 +155,6 @@ pub struct Guard {
     /// The owners whose objects have changed since someone last asked.
     stirred: BTreeSet<OwnerId>,
     actions: Vec<Action>,
-}
-
-enum Role {
-    Owner,
-    Stranger,
-    Unknown,
 }
 
 impl Guard {
@@ -106,10 +166,69 @@ impl Guard {
             brake: None,
             cases: Cases::default(),
             fights: Fights::default(),
+            holdoff: RepairHoldoff::default(),
+            standby: StandbyDemand::default(),
             suspects: HashMap::default(),
             surveying: true,
             stirred: BTreeSet::new(),
             actions: Vec::new(),
+        }
+    }
+
+    /// Takes one input, and returns what is to be done about it.
+    #[must_use]
+    pub fn handle(&mut self, input: Input<'_>, now: Instant) -> Vec<Action> {
+        match input {
+            Input::Restore(saved, since) => self.restore(saved, since, now),
+            Input::WipeUnderWay => self.standby.is_raised |= self.can_serve(now),
+            Input::Update(update) => self.observe(update, now),
+            Input::Surveyed => self.surveying = false,
+            Input::CaughtUp { wants, standby_load } => {
+                self.standby.load_time = standby_load;
+                self.reconcile(wants, now);
+            }
+            Input::WriterIdle(culprit) => self.holdoff.note_idle(culprit),
+            Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
+            Input::Presence(presence) => self.set_presence(presence, now),
+            Input::Synced(backend) => {
+                if let Some(proxy) = self.proxy() {
+                    self.note_backend(proxy, backend);
+                }
+            }
+            Input::Brake(brake) => self.brake = brake,
+            Input::Wrap(is_wrapped) => self.holdoff.set_wrapped(is_wrapped),
+            Input::Verified(taken) => self.acquit(taken),
+            Input::Contradicted(reversal) => self.revert(reversal, now),
+            Input::PrepareResync => self.drop_hollows(now),
+            Input::Accept => self.accept(now),
+            Input::Reconfigure(policy) => self.reconfigure(policy, now),
+            Input::Tick => self.tick(now),
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Waits for the writers, repairs what can be repaired, and reports the rest.
+    fn reconcile(&mut self, wants: Option<&Wants>, now: Instant) {
+        self.clean_up(now);
+        let is_waiting = self.is_waiting(now);
+        // While it waits, only the standby needs the API's word.
+        if let Some(wants) = wants
+            && (!is_waiting || !self.can_serve(now))
+        {
+            self.vet(wants, now);
+        }
+        self.decide_on_standby(now);
+        if is_waiting {
+            let writers = self.holdoff.writers(now).into_iter();
+            self.actions.extend(writers.map(|(writer, since)| Action::WatchWriter(writer, since)));
+            return;
+        }
+        let plan = self.plan(now);
+        if plan.is_empty() {
+            self.holdoff.clear();
+            self.review(now);
+        } else {
+            self.actions.push(Action::Apply(plan));
         }
     }
 
@@ -127,6 +246,11 @@ impl Guard {
         self.book.revision
     }
 
+    /// Whether a repair is waiting for a writer to finish.
+    pub fn is_waiting(&self, now: Instant) -> bool {
+        self.has_drift() && self.holdoff.is_waiting(now)
+    }
+
     /// The keys whose live or expected version moved since the last call.
     pub fn take_moved(&mut self) -> Vec<Key> {
         self.book.take_moved()
@@ -141,114 +265,19 @@ impl Guard {
         self.policy.owners.iter().position(|owner| owner.name == name)
     }
 
-    pub fn take_actions(&mut self) -> Vec<Action> {
-        std::mem::take(&mut self.actions)
+    /// The owner whose rules route Services.
+    fn proxy(&self) -> Option<OwnerId> {
+        self.policy.owners.iter().position(|owner| owner.habits.routes_services)
     }
 
-    /// Says that the store has been read in full under the present claims.
-    pub fn surveyed(&mut self) {
-        self.surveying = false;
-    }
-
-    pub fn observe(&mut self, mut update: Update, now: Instant) {
-        if update.changes.is_empty() {
-            self.cases.retry_refused(now);
+    fn accept(&mut self, now: Instant) {
+        for key in self.cases.keys() {
+            self.book.lost_predecessors.remove(&key);
+            self.book.adopt(&key, None);
         }
-        let changes = self.book.record(std::mem::take(&mut update.changes));
-        let mut by_owner = self.group(&changes);
-        // A gap in the record matters to what was already damaged, though nothing shows.
-        if matches!(update.writer, Writer::Unknown(_)) {
-            for owner in self.cases.owners() {
-                by_owner.entry(owner).or_default();
-            }
-        }
-        self.stirred.extend(by_owner.keys());
-        let mut doubted = Vec::new();
-        let mut by_an_owner = false;
-        for (&owner, own) in &by_owner {
-            match self.role(owner, &update.writer, now) {
-                Role::Owner => {
-                    by_an_owner = true;
-                    self.follow(owner, own, now);
-                }
-                Role::Unknown => doubted.extend(self.weigh(owner, own, &changes, &update, now)),
-                Role::Stranger => {}
-            }
-        }
-        let (outcome, is_own) = match update.writer {
-            Writer::Nfmend => (Outcome::Repaired, true),
-            _ => (Outcome::Resolved, false),
-        };
-        self.settle(Some(&update).filter(|_| !is_own), outcome, now);
-        self.cases.doubt(&doubted, now);
-        if !is_own && !by_an_owner && !self.surveying {
-            self.note_obstructions(&changes, &update, now);
-        }
-    }
-
-    /// Sorts changes by the owners whom they concern. A shared chain may concern several.
-    fn group<'a>(&self, changes: &'a [Change]) -> BTreeMap<OwnerId, Vec<&'a Change>> {
-        let mut by_owner: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for change in changes {
-            match change.owner {
-                Some(owner) => by_owner.entry(owner).or_default().push(change),
-                None => {
-                    for owner in self.book.owners_jumping(change) {
-                        by_owner.entry(owner).or_default().push(change);
-                    }
-                }
-            }
-        }
-        by_owner
-    }
-
-    fn role(&mut self, id: OwnerId, writer: &Writer, now: Instant) -> Role {
-        let (owner, standing) = (&self.policy.owners[id], &mut self.standings[id]);
-        match writer {
-            Writer::Nfmend => Role::Stranger,
-            Writer::Unknown(_) if self.surveying => Role::Unknown,
-            _ if owner.is_pinned() => match standing.is_learning(self.book.has_objects(id), now) {
-                true => Role::Owner,
-                false => Role::Stranger,
-            },
-            Writer::Known(culprit) if owner.wrote(culprit) => Role::Owner,
-            // It may be the owner under a name that nfmend does not know.
-            Writer::Known(_) if owner.habits.resident && !standing.seen => Role::Unknown,
-            Writer::Known(_) => Role::Stranger,
-            Writer::Unknown(_) => Role::Unknown,
-        }
-    }
-
-    /// Brings the record of drift up to date with every key that was touched. New drift is
-    /// blamed on `cause`; without one it is nfmend's own tidying, and no incident.
-    fn settle(&mut self, cause: Option<&Update>, outcome: Outcome, now: Instant) {
-        let mut opened = Vec::new();
-        for key in self.book.take_touched() {
-            if self.book.reconcile(&key) {
-                self.actions.extend(self.cases.close(&key, outcome).map(Action::Report));
-            } else if !self.cases.holds(&key) {
-                let findings = self.book.findings(&key);
-                opened.push((key, findings));
-            }
-        }
-        let is_owners_doing = |owner: OwnerId| match cause.map(|update| &update.writer) {
-            Some(Writer::Known(culprit)) => self.policy.owners[owner].wrote(culprit),
-            _ => false,
-        };
-        let mut owners = opened.iter().flat_map(|(_, findings)| findings).map(|(owner, _)| *owner);
-        let cause = cause.filter(|_| !owners.all(is_owners_doing));
-        self.cases.open(opened, cause, &self.policy.owners, now);
-    }
-
-    /// Takes the live state as expected. Returns the number of objects that had drifted.
-    pub fn accept(&mut self, now: Instant) -> usize {
-        let drifted = self.cases.keys();
-        for key in &drifted {
-            self.book.adopt(key, None);
-        }
+        self.adopt_foreign(|guard, owner, _| guard.policy.owners[owner].is_pinned());
         self.settle(None, Outcome::Accepted, now);
         self.suspects.clear();
         self.fights = Fights::default();
-        drifted.len()
     }
 }

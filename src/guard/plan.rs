@@ -16,6 +16,9 @@ use crate::model::{HashMap, HashSet};
 /// How long doubt waits for the API before it is reported.
 const PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LOCK_RETRY: Duration = Duration::from_millis(20);
+/// A lock that is held for longer than this is reported.
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(1);
 const MOST_DOUBLINGS: u32 = 8;
 /// A store may need a few transactions for one object. More mean that it is not converging.
 const MOST_ACCEPTED_ATTEMPTS: u32 = 4;
@@ -24,6 +27,7 @@ impl Guard {
     fn hold(&self, key: &Key, drifted: &Drifted, now: Instant) -> Option<Hold> {
         let mut owners = drifted.owners.iter().map(|&owner| self.hold_on(owner, now));
         let first = owners.next().flatten();
+        let first = first.filter(|hold| !drifted.is_cleanup || *hold != Hold::StoodDown);
         first
             .filter(|_| owners.all(|hold| hold.is_some()))
             .or(drifted.doubt.map(Hold::Doubt))
@@ -40,7 +44,7 @@ impl Guard {
     }
 
     /// Everything that can be repaired now.
-    pub fn plan(&self, now: Instant) -> Plan {
+    pub(super) fn plan(&self, now: Instant) -> Plan {
         if self.brake.is_some() || self.cases.drifted.is_empty() {
             return Plan::new();
         }
@@ -140,13 +144,16 @@ impl Guard {
             owner(item).is_some_and(|owner| self.hold_on(owner, now).is_none())
                 && self.book.lens.refs(key, item).iter().all(exists)
         };
-        let layout = items_of(self.book.layouts.get(key));
+        let layout = &self.book.layout(key);
         let goes_first = |item: &Item| {
             let led_others = layout.len() > expected.items.len() && layout[0].hash == item.hash;
             led_others
                 || owner(item).is_some_and(|owner| self.policy.owners[owner].habits.jumps_first)
         };
-        let mut items = jumps::weave(items_of(live), &expected.items, layout, mendable, goes_first);
+        let overtaking = self.book.overtaking_jumps(key);
+        let mut staying = items_of(live).to_vec();
+        staying.retain(|item| !(jumps::contains(&overtaking, item) && mendable(item)));
+        let mut items = jumps::weave(&staying, &expected.items, layout, mendable, goes_first);
         items.retain(|item| !jumps::contains(self.book.retired(key), item));
         let want = live.cloned().or_else(|| self.harmless(key))?.with_items(items);
         let is_idle = live.map_or(want.items.is_empty(), |live| live.same_items(&want));
@@ -158,7 +165,7 @@ impl Guard {
     }
 
     /// Takes the kernel's answer to a plan that was handed over at `sent`.
-    pub fn applied(
+    pub(super) fn applied(
         &mut self,
         plan: &Plan,
         answer: &Result<(), Refusal>,
@@ -168,7 +175,10 @@ impl Guard {
         match answer {
             Ok(()) => self.note_repair(plan, sent, now),
             Err(Refusal::Raced) => {}
-            Err(Refusal::Whole(reason) | Refusal::Locked(reason)) => {
+            Err(Refusal::Locked(reason)) => {
+                plan.iter().for_each(|edit| self.await_lock(&edit.key, reason, now))
+            }
+            Err(Refusal::Whole(reason)) => {
                 plan.iter().for_each(|edit| self.postpone(&edit.key, reason, now))
             }
             Err(Refusal::Objects { keys, reason }) => {
@@ -213,6 +223,13 @@ impl Guard {
             .is_none_or(|(_, retry)| now >= *retry)
     }
 
+    fn await_lock(&mut self, key: &Key, reason: &str, now: Instant) {
+        if let Some(drifted) = self.cases.drifted.get_mut(key) {
+            let since = *drifted.locked_since.get_or_insert(now);
+            drifted.refusal = Some((reason.to_owned(), now + LOCK_RETRY.max((now - since) / 8)));
+        }
+    }
+
     fn postpone(&mut self, key: &Key, reason: &str, now: Instant) {
         if let Some(drifted) = self.cases.drifted.get_mut(key) {
             drifted.refusal = Some((
@@ -225,7 +242,9 @@ impl Guard {
 
     fn note_repair(&mut self, plan: &Plan, sent: Instant, now: Instant) {
         let mut new_fights: BTreeMap<_, Vec<Key>> = BTreeMap::new();
+        self.holdoff.clear();
         for edit in plan {
+            self.note_restore(edit);
             let sets = Some(&edit.key).filter(|key| key.kind == Kind::Set);
             if let Some(owner) = sets.and_then(|key| self.book.owner_of(key)) {
                 self.standings[owner].restored_sets.insert(edit.key.scope.clone(), now);
@@ -262,7 +281,7 @@ impl Guard {
     }
 
     /// Reports what is stuck. To be called when nothing more can be planned.
-    pub fn review(&mut self, now: Instant) {
+    pub(super) fn review(&mut self, now: Instant) {
         if self.cases.drifted.is_empty() {
             return;
         }
@@ -276,7 +295,10 @@ impl Guard {
             Hold::Doubt(since) if now >= since + self.patience() => {
                 reported("its owner may have written unseen, so there is nothing safe to replay")
             }
-            Hold::Refused(reason) if drifted.attempts > 1 => {
+            Hold::Refused(reason)
+                if drifted.attempts > 1
+                    || drifted.locked_since.is_some_and(|since| now >= since + MAX_LOCK_WAIT) =>
+            {
                 Some((Outcome::Failed, format!("{key}: {reason}")))
             }
             Hold::Doubt(_) | Hold::Refused(_) | Hold::Fight => None,
@@ -313,13 +335,17 @@ impl Guard {
     }
 
     /// Forgets what has aged. To be called about once a second.
-    pub fn tick(&mut self, now: Instant) {
+    pub(super) fn tick(&mut self, now: Instant) {
         self.fights.expire(|key| self.cases.holds(key), now);
         self.expire_suspects(now);
+        self.book.expire_lost_predecessors(now);
     }
 
     /// When a held repair comes due.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        if self.is_waiting(now) {
+            return self.holdoff.next_due(now);
+        }
         let waits = self.cases.drifted.iter().flat_map(|(key, drifted)| {
             [drifted.refusal.as_ref().map(|(_, retry)| *retry), self.fights.backs_off_until(key)]
         });

@@ -7,6 +7,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::book::Book;
+use super::observe::Roles;
 use super::standing::Standing;
 use super::{Guard, Policy, jumps};
 use crate::model::incident::Outcome;
@@ -14,10 +15,26 @@ use crate::model::key::{Backend, Family, Key};
 use crate::model::object::{Object, Version, items_of};
 use crate::model::update::{Update, Writer};
 
-/// The live state and the exceptions to it: whatever else in it is claimed is as expected.
-/// This is part of the state file's format.
+/// A guard's part of the state file. The order of the fields in these types is the format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Saved {
+    rules: SavedRules,
+    /// Other programs' objects with claimed names. Format version 1 did not tell them apart.
+    foreign: Option<Vec<Key>>,
+    /// What was restored for an absent owner: its name, and each object as the repair found it.
+    restored: Vec<(String, Key, Version)>,
+}
+
+impl From<SavedRules> for Saved {
+    fn from(rules: SavedRules) -> Self {
+        Self { rules, foreign: None, restored: Vec::new() }
+    }
+}
+
+/// The live state and the exceptions to it: whatever else in it is claimed is as expected.
+/// This is all that format version 1 held.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SavedRules {
     live: Vec<(Key, Arc<Object>)>,
     drifted: Vec<SavedDrift>,
     /// Shared tables and chains as they last were in sync.
@@ -44,6 +61,17 @@ struct SavedOwner {
 impl Guard {
     /// Cheap: it shares the objects.
     pub fn save(&self) -> Saved {
+        let mut restored = Vec::new();
+        for (owner, standing) in self.policy.owners.iter().zip(&self.standings) {
+            for (key, found) in &standing.restored {
+                restored.push((owner.name.clone(), key.clone(), found.clone()));
+            }
+        }
+        let foreign = Some(self.book.foreign().cloned().collect());
+        Saved { rules: self.save_rules(), foreign, restored }
+    }
+
+    fn save_rules(&self) -> SavedRules {
         let Book { live, layouts, .. } = &self.book;
         let expected = self.book.expected();
         let pair = |(key, object): (&Key, &Arc<Object>)| (key.clone(), object.clone());
@@ -63,7 +91,7 @@ impl Guard {
         }
         let tables = expected.iter().filter(|(key, _)| key.kind == crate::model::key::Kind::Table);
         let owners = self.policy.owners.iter().zip(&self.standings);
-        Saved {
+        SavedRules {
             live: live.iter().map(pair).collect(),
             drifted: (self.cases.drifted.iter())
                 .map(|(key, drifted)| SavedDrift {
@@ -89,17 +117,22 @@ impl Guard {
     }
 
     /// Takes up where a guard left off at `since`.
-    pub fn restore(&mut self, saved: Saved, since: Instant, now: Instant) {
+    pub(super) fn restore(&mut self, saved: Saved, since: Instant, now: Instant) {
         for (owner, standing) in self.policy.owners.iter().zip(&mut self.standings) {
-            if let Some(known) = saved.owners.iter().find(|known| known.name == owner.name) {
+            if let Some(known) = saved.rules.owners.iter().find(|known| known.name == owner.name) {
                 (standing.seen, standing.mid_sync) = (known.seen, known.mid_sync.clone());
+            }
+        }
+        for (name, key, found) in &saved.restored {
+            if let Some(owner) = self.owner_named(name) {
+                self.standings[owner].restored.insert(key.clone(), found.clone());
             }
         }
         self.load(saved, since, now);
     }
 
     /// What the new owners claim is expected as it is; drift that they still claim stays drift.
-    pub fn reconfigure(&mut self, policy: Policy, now: Instant) {
+    pub(super) fn reconfigure(&mut self, policy: Policy, now: Instant) {
         if policy.owners == self.policy.owners {
             self.policy = policy;
             return;
@@ -123,10 +156,17 @@ impl Guard {
     }
 
     fn load(&mut self, saved: Saved, since: Instant, now: Instant) {
+        let Saved { rules: saved, foreign, .. } = saved;
         let revision = self.book.revision + 1;
         self.book = Book::new(self.book.lens, self.policy.owners.clone());
         self.book.revision = revision;
         self.surveying = true;
+        let live = saved.live.into_iter().map(|(key, object)| (key, Some(object)));
+        let mut objects = self.book.record(live.collect());
+        match foreign {
+            Some(keys) => keys.iter().for_each(|key| self.book.disown(key)),
+            None => self.assign_owners(&mut objects, &Roles::unknown(self.standings.len())),
+        }
         let book = &mut self.book;
         let guarded_jumps = |book: &Book, key: &Key, chain: &Object| {
             let is_guarded = |item: &&crate::model::object::Item| {
@@ -142,10 +182,9 @@ impl Guard {
                 book.expect(&key, Some(pattern));
             }
         }
-        for change in
-            book.record(saved.live.into_iter().map(|(key, object)| (key, Some(object))).collect())
-        {
-            match (change.owner, change.new) {
+        for change in objects {
+            match (book.owner_of(&change.key), change.new) {
+                _ if book.is_foreign(&change.key) => {}
                 (Some(_), version) => drop(book.expect(&change.key, version)),
                 (None, Some(chain)) if chain.entry => {
                     drop(book.expect(&change.key, Some(guarded_jumps(book, &change.key, &chain))))
@@ -175,5 +214,6 @@ impl Guard {
             .map(|drift| drift.key)
             .collect();
         self.cases.doubt(&doubted, now);
+        self.measure_loss(now);
     }
 }

@@ -8,7 +8,8 @@ use super::book::OwnerId;
 use super::cases::Hold;
 use crate::model::HashMap;
 use crate::model::incident::Outcome;
-use crate::model::key::{Backend, Family, Scope};
+use crate::model::key::{Backend, Family, Key, Scope};
+use crate::model::object::Version;
 use crate::model::owner::Presence;
 
 /// How long after its start an owner may still be removing another mode's rules.
@@ -22,6 +23,8 @@ pub enum Brake {
     Audit,
     Paused,
 }
+
+pub type Restored = HashMap<Key, Version>;
 
 #[derive(Clone)]
 pub struct Standing {
@@ -41,6 +44,12 @@ pub struct Standing {
     pub mid_sync: BTreeSet<(Backend, Family)>,
     /// When nfmend put a table's sets back, if the owner has not written there since.
     pub restored_sets: HashMap<Scope, Instant>,
+    /// What nfmend restored while the owner was gone, each object as the repair found it.
+    pub restored: Restored,
+    /// Where it last synced.
+    pub backend: Option<Backend>,
+    /// Its new back end, until the others have been given up.
+    pub moved_to: Option<Backend>,
 }
 
 impl Standing {
@@ -55,6 +64,9 @@ impl Standing {
             last_write: None,
             mid_sync: BTreeSet::new(),
             restored_sets: HashMap::default(),
+            restored: Restored::default(),
+            backend: None,
+            moved_to: None,
         }
     }
 
@@ -93,21 +105,28 @@ impl Standing {
             .is_some_and(|&at| now < at + LONGEST_SYNC && self.is_same_run(at))
     }
 
+    pub fn has_run_for(&self, time: Duration, now: Instant) -> bool {
+        self.gone_since.is_none() && now >= self.started + time
+    }
+
     /// Whether a pinned owner's objects are still being set up.
-    pub fn is_learning(&mut self, has_objects: bool, now: Instant) -> bool {
-        let is_learning = !has_objects || self.learning_until.is_some_and(|until| now < until);
-        self.learning_until = is_learning.then(|| now + SETTLING);
-        is_learning
+    pub fn is_setting_up(&self, now: Instant) -> bool {
+        self.learning_until.is_some_and(|until| now < until)
+    }
+
+    pub fn note_setup(&mut self, now: Instant) {
+        self.learning_until = Some(now + SETTLING);
     }
 }
 
 impl Guard {
-    pub fn set_brake(&mut self, brake: Option<Brake>) {
-        self.brake = brake;
+    /// Whether an owner that should run all the time does not.
+    pub(super) fn is_gone(&self, owner: OwnerId) -> bool {
+        self.policy.owners[owner].habits.resident && self.standings[owner].gone_since.is_some()
     }
 
     /// Says whether each owner runs, in the order of the policy's owners.
-    pub fn set_presence(&mut self, presence: &[Presence], now: Instant) {
+    pub(super) fn set_presence(&mut self, presence: &[Presence], now: Instant) {
         for (owner, &presence) in presence.iter().enumerate().take(self.standings.len()) {
             let Presence::Running { since } = presence else {
                 self.standings[owner].gone_since.get_or_insert(now);

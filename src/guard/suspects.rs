@@ -53,6 +53,9 @@ impl Guard {
     /// This store as the API is to judge it. Known drift is left out: it has an incident already.
     pub fn exhibit(&self) -> Exhibit {
         let mut rules = self.book.live.clone();
+        for key in self.book.foreign() {
+            rules.remove(key);
+        }
         for key in self.cases.keys() {
             crate::model::object::put(&mut rules, &key, self.book.expected().get(&key).cloned());
         }
@@ -64,12 +67,12 @@ impl Guard {
     }
 
     /// Lets go of the suspects that an examination at `taken` found nothing against.
-    pub fn acquit(&mut self, taken: Instant) {
+    pub(super) fn acquit(&mut self, taken: Instant) {
         self.suspects.retain(|_, (_, since)| *since > taken);
     }
 
     /// Goes back to what the API agrees with, unless any of it has been written again since.
-    pub fn revert(&mut self, reversal: &Reversal, now: Instant) {
+    pub(super) fn revert(&mut self, reversal: &Reversal, now: Instant) {
         let is_unchanged = |(key, examined, _): &(_, Version, Version)| {
             self.suspects.contains_key(key) && is_same(examined, self.book.expected().get(key))
         };
@@ -87,7 +90,7 @@ impl Guard {
 
     /// Takes what the API no longer wants out of what is about to be replayed, which lifts any
     /// doubt. Fresh damage from a known writer is not held up for this.
-    pub fn vet(&mut self, wants: &Wants, now: Instant) {
+    pub(super) fn vet(&mut self, wants: &Wants, now: Instant) {
         for owner in self.cases.owners() {
             let is_current =
                 self.standings[owner].last_write.is_none_or(|written| wants.as_of >= written);

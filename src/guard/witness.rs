@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use super::Input;
 use crate::model::HashMap;
 use crate::model::key::{Family, Key, Kind};
 use crate::model::lens::Lens;
@@ -41,6 +42,16 @@ pub struct Findings {
     pub disagreements: BTreeMap<Frontend, Disagreement>,
     /// One for each exhibit.
     pub reversals: Vec<Reversal>,
+}
+
+impl Findings {
+    /// What the guard of the store at this position is to be told.
+    pub fn input_for(&self, store: usize) -> Option<Input<'_>> {
+        if self.disagreements.is_empty() {
+            return Some(Input::Verified(self.taken));
+        }
+        self.reversals.get(store).filter(|reversal| !reversal.is_empty()).map(Input::Contradicted)
+    }
 }
 
 fn disagreement(route: Option<&Route>, wanted: Option<&Wanted>) -> Option<Disagreement> {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -49,6 +50,21 @@ labelled! {
         Address = "address",
         Route = "route",
         Sysctl = "sysctl",
+    }
+}
+
+impl Backend {
+    /// About how long it takes to put back `lost` rules or elements beside `chains` chains.
+    /// Fitted to the benchmark; only the order of magnitude matters.
+    pub fn repair_time(self, lost: usize, chains: usize) -> Duration {
+        let micros = match self {
+            // An xtables match waits for the kernel to free the deleted ones.
+            Self::IptablesNft => 10_000 + 20 * lost + 2 * chains,
+            // The whole table is replaced, however little it lacks.
+            Self::IptablesLegacy => 300 + 5 * chains,
+            _ => 300 + 20 * lost + chains,
+        };
+        Duration::from_micros(micros as u64)
     }
 }
 
@@ -203,6 +219,13 @@ pub struct Key {
     pub scope: Scope,
     pub kind: Kind,
     pub name: Name,
+}
+
+impl Key {
+    /// Whether it is a table or lives in one, as rules do and routes do not.
+    pub fn is_in_table(&self) -> bool {
+        !self.scope.table.as_bytes().is_empty()
+    }
 }
 
 impl fmt::Display for Key {

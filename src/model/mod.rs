@@ -10,5 +10,11 @@ pub mod service;
 pub mod status;
 pub mod update;
 
-pub type HashMap<K, V> = foldhash::HashMap<K, V>;
-pub type HashSet<T> = foldhash::HashSet<T>;
+#[cfg(not(test))]
+type Hasher = foldhash::fast::RandomState;
+/// Tests iterate in a fixed order, so that a seed fixes a whole run of the model test.
+#[cfg(test)]
+type Hasher = foldhash::fast::FixedState;
+
+pub type HashMap<K, V> = std::collections::HashMap<K, V, Hasher>;
+pub type HashSet<T> = std::collections::HashSet<T, Hasher>;

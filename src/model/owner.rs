@@ -88,7 +88,24 @@ pub enum Pattern {
     Within(IpNet),
 }
 
+impl Habits {
+    /// Whether a refill of this chain shows that the owner has synced.
+    pub fn is_sync_marker(&self, key: &Key) -> bool {
+        covered(&self.every_sync, key) || covered(&self.full_sync, key)
+    }
+
+    /// Whether this is one of the back ends among which the owner chooses for its rules.
+    pub fn syncs_to(&self, backend: Backend) -> bool {
+        self.every_sync.iter().chain(&self.full_sync).any(|it| it.backends.contains(&backend))
+    }
+}
+
 impl Owner {
+    /// Whether everything that a store reports for this back end is the owner's.
+    pub fn claims_all_of(&self, backend: Backend) -> bool {
+        self.claims.contains(&Claim::named(backend, "*"))
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.writers.is_empty()
     }

@@ -9,8 +9,8 @@ use super::aftercare::{incident, name_services};
 use super::worker::Worker;
 use crate::config::builtin::KUBE_PROXY;
 use crate::daemon::link::{Inside, Report, Reporter};
-use crate::guard::Verdict;
 use crate::guard::witness::{Exhibit, Findings, Witness, examine};
+use crate::guard::{Input, Verdict};
 use crate::model::incident::{Drift, DriftKind, MOST_NAMED};
 use crate::model::key::Backend;
 use crate::model::service::Wants;
@@ -160,12 +160,10 @@ impl Watch {
     }
 
     fn act_on(&mut self, findings: &Findings, now: Instant) {
-        for (post, reversal) in self.posts.iter_mut().zip(&findings.reversals) {
-            if findings.disagreements.is_empty() {
-                post.guard.acquit(findings.taken);
-            } else if !reversal.is_empty() {
-                post.guard.revert(reversal, now);
-                post.is_behind = true;
+        for (index, post) in self.posts.iter_mut().enumerate() {
+            if let Some(input) = findings.input_for(index) {
+                post.is_behind |= matches!(input, Input::Contradicted(_));
+                post.tell(input, now);
             }
         }
         let testimony = self.inquiry.witness.hear(findings, self.settings.proxy_lag);

@@ -3,8 +3,8 @@
 //! Whatever can wait or can block (the disk, following routes, conntrack) goes to a worker.
 
 mod aftercare;
+mod check;
 mod commands;
-mod courtesy;
 mod inquiry;
 mod pods;
 mod post;
@@ -22,13 +22,14 @@ use std::time::Instant;
 use anyhow::{Context, anyhow};
 
 use aftercare::Aftercare;
+use check::Checks;
 use inquiry::Inquiry;
 use post::Post;
-use resync::Resync;
 use saver::Saver;
 
 use crate::config::{Settings, builtin};
 use crate::daemon::link::{Inside, Report};
+use crate::guard::resync::ResyncQueue;
 use crate::guard::{Guard, Policy};
 use crate::kernel::nftables::NftStore;
 use crate::kernel::process::Lineage;
@@ -53,9 +54,16 @@ struct Watch {
     standby: Standby,
     aftercare: Aftercare,
     inquiry: Inquiry,
-    resync: Resync,
+    resync: ResyncQueue,
+    checks: Checks,
+    /// How many `nfmend wrap` commands are running.
+    wraps: usize,
+    /// The post whose rules the standby copies.
+    standby_source: usize,
     saver: Saver,
     next_chores: Instant,
+    /// Something has happened since the status was last published.
+    has_untold_news: bool,
 }
 
 /// Which owners run.
@@ -168,9 +176,13 @@ pub fn start(
             standby: Standby::start(settings.standby, inside.ringer())?,
             aftercare,
             inquiry,
-            resync: Resync::default(),
+            resync: ResyncQueue::default(),
+            checks: Checks::start(&inside)?,
+            wraps: 0,
+            standby_source: NF_TABLES,
             saver,
             next_chores: now,
+            has_untold_news: false,
             settings,
             policy,
             inside,

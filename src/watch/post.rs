@@ -4,19 +4,19 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::Census;
-use super::courtesy::Courtesy;
 use super::pods;
 use super::state_file::SavedStore;
 use crate::cni::{self, Pods};
 use crate::config::Settings;
 use crate::daemon::link::{RepairResult, Report, Reporter};
-use crate::guard::{Guard, Policy};
+use crate::guard::{Action, Guard, Input, Policy};
 use crate::kernel::store::{Look, Store};
 use crate::model::key::Backend;
 use crate::model::owner::Claim;
 use crate::model::service::Wants;
-use crate::model::status::WatcherStatus;
+use crate::model::status::{OwnerStatus, WatcherStatus};
 use crate::model::update::{Plan, Refusal, Source, Span, Writer};
+use crate::standby::{self, Standby};
 
 /// After this much work for one store, the others and the operator get a turn.
 const MOST_UPDATES: usize = 1000;
@@ -36,7 +36,8 @@ pub struct Post {
     /// The time up to which the saved state was right, until the first read.
     resumed: Option<Instant>,
     has_read: bool,
-    courtesy: Option<Courtesy>,
+    /// What the guard has asked of the rest of the loop.
+    pub requests: Vec<Action>,
     /// Where the store can hold the CNI plugins' rules.
     pods: Option<Pods>,
 }
@@ -48,6 +49,9 @@ pub struct Surroundings<'a> {
     pub census: &'a mut Census,
     pub reporter: &'a Reporter,
     pub wants: Option<&'a Wants>,
+    pub standby: &'a mut Standby,
+    /// The standby copies this post's store.
+    pub feeds_standby: bool,
 }
 
 impl Post {
@@ -67,13 +71,18 @@ impl Post {
             next_reread: now,
             resumed: None,
             has_read: false,
-            courtesy: None,
+            requests: Vec::new(),
         }
+    }
+
+    /// Gives the guard an input whose actions are all for the rest of the loop.
+    pub fn tell(&mut self, input: Input<'_>, now: Instant) {
+        self.requests.extend(self.guard.handle(input, now));
     }
 
     pub fn resume(&mut self, saved: SavedStore, since: Instant, now: Instant) {
         saved.generation.into_iter().for_each(|generation| self.store.resume_from(generation));
-        self.guard.restore(saved.guard, since, now);
+        self.tell(Input::Restore(saved.guard, since), now);
         self.resumed = Some(since);
     }
 
@@ -86,7 +95,7 @@ impl Post {
     }
 
     pub fn reconfigure(&mut self, settings: &Settings, policy: &Policy, now: Instant) {
-        self.guard.reconfigure(policy.clone(), now);
+        self.tell(Input::Reconfigure(policy.clone()), now);
         self.store.configure(settings, &policy.owners);
         (self.next_poll, self.next_reread) = (now, now);
     }
@@ -103,15 +112,18 @@ impl Post {
         }
     }
 
+    /// What cannot be read is not known to be in sync.
+    pub fn owner_statuses(&self, now: Instant) -> Vec<OwnerStatus> {
+        let mut statuses = self.guard.status(self.store.backends(), now);
+        statuses.iter_mut().for_each(|status| status.in_sync &= self.is_ready());
+        statuses
+    }
+
     pub fn next_due(&self, now: Instant) -> Instant {
         if self.is_behind {
             now
         } else {
-            let waits = [
-                self.guard.next_due(now),
-                self.courtesy.as_ref().map(|courtesy| courtesy.next_due(now)),
-            ];
-            waits.into_iter().flatten().fold(self.next_poll, Instant::min)
+            self.guard.next_due(now).map_or(self.next_poll, |due| due.min(self.next_poll))
         }
     }
 
@@ -133,6 +145,10 @@ impl Post {
         let (began, mut look, mut updates) = (Instant::now(), first, 0);
         let outcome = loop {
             let asked = Instant::now();
+            if around.feeds_standby && self.store.wipe_under_way(self.guard.live()) {
+                self.tell(Input::WipeUnderWay, asked);
+                self.update_standby(around);
+            }
             let mut update = match self.store.next(self.guard.live(), look) {
                 Ok(Some(update)) => update,
                 Ok(None) => break Ok(asked),
@@ -145,18 +161,11 @@ impl Post {
             } else if update.source == Source::Event {
                 update.since = update.since.min(self.quiet_at);
             }
-            let needs_census = match update.writer {
-                Writer::Nfmend => false,
-                Writer::Known(_) => !around.census.has_proxy(around.policy),
-                Writer::Unknown(_) => true,
-            };
-            if needs_census {
-                self.guard.set_presence(around.census.take(around.policy), Instant::now());
+            // An owner that exited a moment ago makes this write a tear-down.
+            if update.writer != Writer::Nfmend {
+                self.tell(Input::Presence(around.census.take(around.policy)), Instant::now());
             }
-            if !update.changes.is_empty() {
-                self.courtesy = Courtesy::owed(&update, self.guard.live(), Instant::now());
-            }
-            self.guard.observe(update, Instant::now());
+            self.tell(Input::Update(update), Instant::now());
             (look, updates) = (Look::Events, updates + 1);
             if updates == MOST_UPDATES {
                 break Ok(self.quiet_at);
@@ -186,7 +195,7 @@ impl Post {
                 pods::forget_departed(pods, &mut self.guard, is_first, is_poll, around.reporter);
             }
             if first == Look::Full {
-                self.guard.surveyed();
+                self.tell(Input::Surveyed, Instant::now());
                 (self.has_read, self.resumed) = (true, None);
                 self.next_reread = began + around.settings.reread_interval;
             }
@@ -196,41 +205,72 @@ impl Post {
 
     /// Repairs until nothing more can be. Returns whether it tried anything.
     pub fn repair(&mut self, around: &mut Surroundings<'_>) -> bool {
-        if let Some(wants) = around.wants {
-            self.guard.vet(wants, Instant::now());
-        }
-        for round in 0..MOST_PLANS {
-            self.courtesy
-                .take_if(|courtesy| !self.guard.has_drift() || courtesy.is_over(Instant::now()));
-            if !self.is_ready() || self.is_behind || self.courtesy.is_some() {
-                return round > 0;
-            }
-            let plan = self.guard.plan(Instant::now());
-            if plan.is_empty() {
-                self.guard.review(Instant::now());
-                return round > 0;
-            }
-            let sent = Instant::now();
-            let answer = self.store.apply(&plan, self.guard.live());
-            let now = Instant::now();
-            self.guard.applied(
-                &plan,
-                &answer,
-                self.store.handed_over().unwrap_or(sent).max(sent),
-                now,
-            );
-            count(&plan, &answer, around.reporter);
-            drop(plan);
-            if answer.is_ok() {
-                self.quiet_at = now;
-            }
-            self.read(
-                if answer == Err(Refusal::Raced) { Look::Poll } else { Look::Events },
-                around,
-            );
+        let mut has_tried = false;
+        for _ in 0..MOST_PLANS {
+            let plan =
+                if self.is_ready() && !self.is_behind { self.next_plan(around) } else { None };
+            self.update_standby(around);
+            let Some(plan) = plan else { return has_tried };
+            self.apply(plan, around);
+            has_tried = true;
         }
         self.is_behind = true;
         true
+    }
+
+    /// Asks the guard for a plan, and again if a writer that it waits for turns out to be idle.
+    fn next_plan(&mut self, around: &mut Surroundings<'_>) -> Option<Plan> {
+        loop {
+            let standby_load = if around.feeds_standby { around.standby.load_time() } else { None };
+            let input = Input::CaughtUp { wants: around.wants, standby_load };
+            let (mut plan, mut is_released) = (None, false);
+            for action in self.guard.handle(input, Instant::now()) {
+                match action {
+                    Action::Apply(edits) => plan = Some(edits),
+                    Action::WatchWriter(writer, since) => {
+                        self.update_standby(around);
+                        if !around.census.lineage.is_working(&writer, since) {
+                            self.tell(Input::WriterIdle(&writer), Instant::now());
+                            is_released = true;
+                        }
+                    }
+                    request => self.requests.push(request),
+                }
+            }
+            if !is_released {
+                return plan;
+            }
+        }
+    }
+
+    fn apply(&mut self, plan: Plan, around: &mut Surroundings<'_>) {
+        // nf_tables takes one transaction at a time, and the standby's must go first.
+        if self.store.generation().is_some() {
+            around.standby.await_load();
+        }
+        let began = Instant::now();
+        let answer = self.store.apply(&plan, self.guard.live());
+        let (sent, now) = (self.store.handed_over().unwrap_or(began).max(began), Instant::now());
+        self.tell(Input::Applied { plan: &plan, answer: &answer, sent }, now);
+        count(&plan, &answer, around.reporter);
+        drop(plan);
+        if answer.is_ok() {
+            self.quiet_at = now;
+        }
+        self.read(if answer == Err(Refusal::Raced) { Look::Poll } else { Look::Events }, around);
+    }
+
+    /// Passes the rules' changes to the standby, and raises or lowers it as the guard wants.
+    pub fn update_standby(&mut self, around: &mut Surroundings<'_>) {
+        let changed = &self.guard.take_moved();
+        if !around.feeds_standby {
+            return;
+        }
+        let (expected, live) = (self.guard.expected(), self.guard.live());
+        let source = standby::Source { store: self.store.name(), expected, live, changed };
+        let is_current = self.is_ready() && self.guard.can_serve(Instant::now());
+        around.standby.follow(is_current.then_some(source));
+        around.standby.set_raised(self.guard.needs_standby());
     }
 }
 
@@ -238,6 +278,7 @@ fn count(plan: &Plan, answer: &Result<(), Refusal>, reporter: &Reporter) {
     let result = match answer {
         Ok(()) => RepairResult::Ok,
         Err(Refusal::Raced) => RepairResult::Raced,
+        Err(Refusal::Locked(_)) => return,
         Err(_) => RepairResult::Refused,
     };
     let backends = Backend::ALL

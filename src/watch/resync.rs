@@ -1,63 +1,40 @@
 //! Getting kube-proxy to write everything again, but not too often.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::{NF_TABLES, Watch};
 use crate::config::builtin::{CANARY, KUBE_PROXY};
 use crate::daemon::link::{Report, ResyncMethod};
+use crate::guard::Input;
+use crate::guard::resync::ProxyState;
 use crate::kernel::store::Look;
 use crate::model::key::{Backend, Family, Kind, Scope};
 use crate::model::status::State;
 use crate::model::update::{Edit, Plan, Refusal};
 
 const MOST_TRIES: usize = 8;
-const MOST_DOUBLINGS: u32 = 5;
-
-#[derive(Default)]
-pub struct Resync {
-    asked: Option<String>,
-    last: Option<Instant>,
-    /// Requests since the node last needed none.
-    in_vain: u32,
-}
-
-impl Resync {
-    pub fn ask(&mut self, reason: String) {
-        self.asked = Some(reason);
-    }
-
-    /// The reason for a request that is due. One that comes too early waits.
-    fn take_due(&mut self, need: Option<&str>, interval: Duration, now: Instant) -> Option<String> {
-        let rest = interval.saturating_mul(1 << self.in_vain.saturating_sub(1).min(MOST_DOUBLINGS));
-        if self.last.is_some_and(|last| now.saturating_duration_since(last) < rest) {
-            return None;
-        }
-        self.in_vain = if need.is_some() { self.in_vain.saturating_add(1) } else { 0 };
-        let reason = self.asked.take().or(need.map(String::from))?;
-        self.last = Some(now);
-        Some(reason)
-    }
-}
 
 impl Watch {
     pub(super) fn resync_if_due(&mut self, now: Instant) {
-        if !self.posts[NF_TABLES].guard.guards_services(now) || !self.census.has_proxy(&self.policy)
-        {
-            // A kube-proxy that starts writes everything anyway.
-            self.resync.asked = None;
-            return;
-        }
+        let proxy = if !self.census.has_proxy(&self.policy) {
+            ProxyState::Gone
+        } else if self.posts[NF_TABLES].guard.guards_services(now) && self.wraps == 0 {
+            ProxyState::Running
+        } else {
+            ProxyState::OffLimits
+        };
         let need = if self.posts.iter().any(|post| post.guard.needs_resync(now)) {
             Some("nfmend has nothing safe to replay")
         } else {
             self.inquiry.is_broken().then_some("its rules disagree with the Kubernetes API")
         };
-        let Some(reason) = self.resync.take_due(need, self.settings.resync_interval, now) else {
+        let Some(reason) = self.resync.take_due(proxy, need, self.settings.resync_interval, now)
+        else {
             return;
         };
         let method = if !self.settings.resync_command.is_empty() {
             let (post, mut around) = self.post(NF_TABLES);
-            post.guard.drop_hollows(now);
+            post.tell(Input::PrepareResync, now);
             post.repair(&mut around);
             ResyncMethod::Command
         } else if self.delete_canaries(now) {
@@ -102,33 +79,5 @@ impl Watch {
             }
         }
         is_gone
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const INTERVAL: Duration = Duration::from_secs(10);
-
-    #[test]
-    fn requests_that_do_not_help_get_rarer() {
-        let (mut resync, start) = (Resync::default(), Instant::now());
-        let is_due = |second: &u64| {
-            let now = start + Duration::from_secs(*second);
-            resync.take_due(Some("broken"), INTERVAL, now).is_some()
-        };
-        let requests: Vec<_> = (0..1000).filter(is_due).collect();
-        assert_eq!(requests, [0, 10, 30, 70, 150, 310, 630, 950]);
-    }
-
-    #[test]
-    fn an_early_request_waits_for_its_turn() {
-        let (mut resync, start) = (Resync::default(), Instant::now());
-        resync.take_due(Some("broken"), INTERVAL, start);
-        resync.ask("again".into());
-        assert_eq!(resync.take_due(None, INTERVAL, start + INTERVAL / 2), None);
-        assert_eq!(resync.take_due(None, INTERVAL, start + INTERVAL).as_deref(), Some("again"));
-        assert_eq!(resync.take_due(None, INTERVAL, start + INTERVAL * 9), None);
     }
 }

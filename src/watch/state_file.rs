@@ -5,11 +5,11 @@ use std::io::{self, BufWriter, Write};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::guard::Saved;
+use crate::guard::{Saved, SavedRules};
 
 const MAGIC: &[u8] = b"nfmend state\n";
 /// Any change to the types below, or to those inside `Saved`, needs a new version and a migration.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// Rules die with the boot and the network namespace, and so does what is known of them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,10 +21,10 @@ pub struct Identity {
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct SavedStore {
+pub struct SavedStore<G = Saved> {
     pub name: String,
     pub generation: Option<u32>,
-    pub guard: Saved,
+    pub guard: G,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -74,8 +74,9 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> 
         .ok_or(unrecognised)?
         .split_first_chunk()
         .ok_or(Unusable::Corrupt)?;
-    match u32::from_le_bytes(*version) {
-        VERSION => {}
+    let version = u32::from_le_bytes(*version);
+    match version {
+        1..=VERSION => {}
         0 => return Err(Unusable::Corrupt),
         newer => return Err(Unusable::Newer(newer)),
     }
@@ -83,8 +84,8 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> 
     if xxh3_64(&bytes[..bytes.len() - sum.len()]) != u64::from_le_bytes(*sum) {
         return Err(Unusable::Corrupt);
     }
-    let (identity, stores): (Identity, _) =
-        postcard::from_bytes(data).map_err(|_| Unusable::Corrupt)?;
+    let decoded = if version == 1 { read_version_1(data) } else { postcard::from_bytes(data) };
+    let (identity, stores) = decoded.map_err(|_| Unusable::Corrupt)?;
     if identity.boot != here.boot {
         Err(Unusable::OtherBoot)
     } else if identity != *here {
@@ -92,6 +93,16 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> 
     } else {
         Ok(stores)
     }
+}
+
+fn read_version_1(data: &[u8]) -> postcard::Result<(Identity, Vec<SavedStore>)> {
+    let (identity, stores): (_, Vec<SavedStore<SavedRules>>) = postcard::from_bytes(data)?;
+    let migrate = |SavedStore { name, generation, guard }| SavedStore {
+        name,
+        generation,
+        guard: Saved::from(guard),
+    };
+    Ok((identity, stores.into_iter().map(migrate).collect()))
 }
 
 /// Reads `data` as a file, and as the content of one whose checksum is right.
@@ -120,7 +131,10 @@ mod tests {
         let stores = read(VERSION_1, &identity).unwrap();
         let mut again = Vec::new();
         write(&mut again, &identity, &stores).unwrap();
-        assert_eq!(again, VERSION_1);
+        assert_eq!(read(&again, &identity).unwrap(), stores);
+        let data = &VERSION_1[MAGIC.len() + 4..VERSION_1.len() - 8];
+        let old: (Identity, Vec<SavedStore<SavedRules>>) = postcard::from_bytes(data).unwrap();
+        assert_eq!(postcard::to_stdvec(&old).unwrap(), data);
         let text = format!("{:?}", stores.iter().find(|store| store.name == "nf_tables"));
         let chain = "backend: IptablesNft, family: Ipv4, table: filter }, kind: Chain, name: MINE";
         assert!(
@@ -137,7 +151,7 @@ mod tests {
             assert_eq!(why(&VERSION_1[..length], &here), Unusable::Corrupt, "{length} bytes");
         }
         assert_eq!(why(b"something else", &here), Unusable::NotOurs);
-        assert_eq!(why(&[MAGIC, &[2, 0, 0, 0]].concat(), &here), Unusable::Newer(2));
+        assert_eq!(why(&[MAGIC, &[3, 0, 0, 0]].concat(), &here), Unusable::Newer(3));
         let rebooted = Identity { boot: "later".into(), ..here.clone() };
         assert_eq!(why(VERSION_1, &rebooted), Unusable::OtherBoot);
         let elsewhere = Identity { namespace_cookie: here.namespace_cookie + 1, ..here };

@@ -10,11 +10,12 @@ use rustix::io::Errno;
 use super::post::{Post, Surroundings};
 use super::{NF_TABLES, Watch, attribution_warning};
 use crate::daemon::link::Report;
-use crate::guard::{Action, Brake};
+use crate::guard::{Action, Brake, Input};
 use crate::model::incident::MOST_NAMED;
 use crate::model::status::Status;
 
 const CHORES: Duration = Duration::from_secs(1);
+const MAX_CHORE_DELAY: Duration = Duration::from_millis(200);
 /// A wait shorter than this found its event already there.
 const NO_SLEEP: Duration = Duration::from_micros(50);
 
@@ -33,40 +34,61 @@ impl Watch {
                 has_news |= self.serve(index, is_readable);
             }
             let now = Instant::now();
-            if has_news
-                || now + CHORES / 10 >= self.next_chores
-                || self.saver.next_due().is_some_and(|due| due <= now)
-            {
+            self.answer_checks();
+            self.has_untold_news |= has_news;
+            if self.is_tidying_due(now) {
                 self.tidy(now);
             }
             (readable, is_rung) = self.wait().context("cannot wait for events")?;
         }
     }
 
-    pub(super) fn post(&mut self, index: usize) -> (&mut Post, Surroundings<'_>) {
-        let Self { settings, policy, census, inside, inquiry, posts, .. } = self;
-        let (reporter, wants) = (&inside.reporter, inquiry.wants());
-        (&mut posts[index], Surroundings { settings, policy, census, reporter, wants })
+    /// A large ruleset takes milliseconds to summarise and save, so that waits while a repair is
+    /// about to start.
+    fn is_tidying_due(&self, now: Instant) -> bool {
+        if self.is_waiting_for_a_writer(now) {
+            return now >= self.next_chores + MAX_CHORE_DELAY;
+        }
+        self.has_untold_news
+            || now + CHORES / 10 >= self.next_chores
+            || self.saver.next_due().is_some_and(|due| due <= now)
     }
 
-    fn serve(&mut self, index: usize, is_readable: bool) -> bool {
-        let post = &mut self.posts[index];
-        if is_readable && post.store.wipe_under_way(post.guard.live()) {
-            self.standby.set_raised(true);
-        }
+    fn is_waiting_for_a_writer(&self, now: Instant) -> bool {
+        self.wraps == 0 && self.posts.iter().any(|post| post.guard.is_waiting(now))
+    }
+
+    pub(super) fn post(&mut self, index: usize) -> (&mut Post, Surroundings<'_>) {
+        let Self { settings, policy, census, inside, inquiry, posts, standby, .. } = self;
+        let (reporter, wants) = (&inside.reporter, inquiry.wants());
+        let feeds_standby = index == self.standby_source;
+        let around =
+            Surroundings { settings, policy, census, reporter, wants, standby, feeds_standby };
+        (&mut posts[index], around)
+    }
+
+    pub(super) fn serve(&mut self, index: usize, is_readable: bool) -> bool {
         let (post, mut around) = self.post(index);
         let has_read = post
             .due_look(is_readable, Instant::now())
             .is_some_and(|look| post.read(look, &mut around));
-        self.standby.await_load();
-        let (post, mut around) = self.post(index);
         let has_tried = post.repair(&mut around);
         self.perform(index) | has_read | has_tried
     }
 
+    /// Gives every guard the same input.
+    pub(super) fn tell_all<'a>(&mut self, input: impl Fn() -> Input<'a>, now: Instant) {
+        self.posts.iter_mut().for_each(|post| post.tell(input(), now));
+    }
+
+    pub(super) fn refresh_presence(&mut self, now: Instant) {
+        let presence = self.census.take(&self.policy).to_vec();
+        self.tell_all(|| Input::Presence(&presence), now);
+    }
+
     /// Does what a guard has asked for. Returns whether there was anything.
     fn perform(&mut self, index: usize) -> bool {
-        let actions = self.posts[index].guard.take_actions();
+        let actions = std::mem::take(&mut self.posts[index].requests);
         let is_news = actions.iter().any(|action| !matches!(action, Action::Confirm));
         for action in actions {
             match action {
@@ -87,7 +109,13 @@ impl Watch {
                     self.inside.reporter.send(Report::Fight { backend, owner, writer, objects });
                 }
                 Action::Confirm => self.inquiry.confirm(Instant::now()),
-                Action::Resync(reason) => self.resync.ask(reason),
+                Action::Resync(reason) => self.resync.request(reason),
+                Action::Synced(backend) => {
+                    self.tell_all(|| Input::Synced(backend), Instant::now());
+                    self.posts.iter_mut().for_each(|post| post.is_behind = true);
+                }
+                // The post answers these itself.
+                Action::Apply(_) | Action::WatchWriter(..) => {}
             }
         }
         is_news
@@ -102,20 +130,18 @@ impl Watch {
         } else {
             self.paused_until.map(|_| Brake::Paused)
         };
-        self.posts.iter_mut().for_each(|post| post.guard.set_brake(brake));
+        self.tell_all(|| Input::Brake(brake), now);
     }
 
     /// Whatever is not urgent.
     pub(super) fn tidy(&mut self, now: Instant) {
         if now + CHORES / 10 >= self.next_chores {
             self.next_chores = now + CHORES;
-            let presence = self.census.take(&self.policy);
-            for post in &mut self.posts {
-                post.guard.set_presence(presence, now);
-                post.guard.tick(now);
-            }
+            self.refresh_presence(now);
+            self.tell_all(|| Input::Tick, now);
         }
-        self.tend_standby(now);
+        self.has_untold_news = false;
+        self.tend_standby();
         self.inquire(now);
         self.resync_if_due(now);
         self.saver.tend(&self.posts, now);
@@ -129,16 +155,16 @@ impl Watch {
         self.aftercare.deliver(&self.standby);
     }
 
-    fn tend_standby(&mut self, now: Instant) {
-        let moved: Vec<_> = self.posts.iter_mut().map(|post| post.guard.take_moved()).collect();
-        let guard = &self.posts[NF_TABLES].guard;
-        let (expected, live, changed) = (guard.expected(), guard.live(), &moved[NF_TABLES]);
-        let source = crate::standby::Source { store: "nf_tables", expected, live, changed };
-        self.standby.set_mode(self.settings.standby);
-        self.standby.follow(guard.guards_services(now).then_some(source));
-        if !guard.has_drift() {
-            self.standby.set_raised(false);
+    /// Has the standby copy the store that holds most of kube-proxy's chains.
+    fn tend_standby(&mut self) {
+        let objects = |index: usize| self.posts[index].guard.service_objects();
+        let fullest = (0..self.posts.len()).max_by_key(|&index| objects(index));
+        if let Some(index) = fullest.filter(|&index| objects(index) > objects(self.standby_source))
+        {
+            self.standby_source = index;
         }
+        let (post, mut around) = self.post(self.standby_source);
+        post.update_standby(&mut around);
         for failure in self.standby.take_failures() {
             self.inside.reporter.send(Report::Warning(failure));
         }
@@ -148,8 +174,7 @@ impl Watch {
         let attribution = self.census.lineage.attribution();
         let posts = || self.posts.iter();
         let warnings = posts().flat_map(|post| post.store.warnings());
-        let mut owners: Vec<_> =
-            posts().flat_map(|post| post.guard.status(post.store.backends(), now)).collect();
+        let mut owners: Vec<_> = posts().flat_map(|post| post.owner_statuses(now)).collect();
         owners.sort_by_key(|status| {
             (self.policy.owners.iter().position(|owner| owner.name == status.owner), status.backend)
         });
@@ -174,10 +199,12 @@ impl Watch {
     fn wait(&mut self) -> rustix::io::Result<(Vec<bool>, bool)> {
         let began = Instant::now();
         let deadlines = self.posts.iter().map(|post| post.next_due(began));
-        let deadline = deadlines
-            .chain(self.paused_until)
-            .chain(self.saver.next_due())
-            .fold(self.next_chores, Instant::min);
+        let chores = if self.is_waiting_for_a_writer(began) {
+            self.next_chores + MAX_CHORE_DELAY
+        } else {
+            self.saver.next_due().map_or(self.next_chores, |due| due.min(self.next_chores))
+        };
+        let deadline = deadlines.chain(self.paused_until).fold(chores, Instant::min);
         let timeout = Timespec::try_from(deadline.saturating_duration_since(began))
             .map_err(|_| Errno::INVAL)?;
 

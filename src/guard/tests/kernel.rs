@@ -7,7 +7,7 @@ use crate::model::diff::{Step, steps};
 use crate::model::key::{Family, Key, Kind};
 use crate::model::lens::Lens;
 use crate::model::object::{Item, Object, Ruleset, Version, changes, items_of};
-use crate::model::service::{Frontend, Protocol};
+use crate::model::service::{Frontend, Protocol, Routes};
 use crate::model::update::Plan;
 
 pub fn text(item: &Item) -> &str {
@@ -43,6 +43,14 @@ impl Lens for Words {
         *object.attrs == *b"drop"
     }
 
+    fn routes(&self, rules: &Ruleset) -> Routes {
+        let mut routes = Routes::new();
+        for (key, _) in rules.iter().filter(|(_, chain)| chain.entry) {
+            trace(rules, vec![key.clone()], None, &mut routes);
+        }
+        routes
+    }
+
     fn without(
         &self,
         rules: &Ruleset,
@@ -72,14 +80,56 @@ impl Lens for Words {
     }
 }
 
+/// Follows the rules of the last object in `via`, for one Service once a rule has named it.
+fn trace(rules: &Ruleset, via: Vec<Key>, service: Option<u8>, routes: &mut Routes) {
+    let Some(key) = via.last() else { return };
+    for item in items_of(rules.get(key)) {
+        let service = match text(item).as_bytes() {
+            [b's', number, b' ', ..] => Some(number - b'0'),
+            _ => service,
+        };
+        let next = Words.refs(key, item);
+        if let Some(service) = service {
+            let route = routes.entry(frontend(service)).or_default();
+            route.via.extend(via.iter().chain(&next).cloned());
+            if text(item).starts_with("dnat") {
+                route.endpoints.insert(endpoint(item.body[item.body.len() - 1] - b'0'));
+            }
+        }
+        for next in next {
+            trace(rules, [&via[..], &[next]].concat(), service, routes);
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Kernel {
     pub rules: Ruleset,
     pub generation: u32,
     last_handle: u64,
+    has_handles: bool,
 }
 
 impl Kernel {
+    pub fn new(has_handles: bool) -> Self {
+        Self { has_handles, ..Self::default() }
+    }
+
+    /// `iptables -F`, or `nft flush table`.
+    pub fn flush(&mut self, table: &str) {
+        for (key, chain) in &mut self.rules {
+            if key.scope.table == *table && key.kind == Kind::Chain {
+                Arc::make_mut(chain).items.clear();
+            }
+        }
+    }
+
+    /// `nft flush ruleset`. Legacy iptables keeps its tables and their built-in chains.
+    pub fn clear(&mut self) {
+        self.rules.retain(|key, it| !self.has_handles && (it.entry || key.kind == Kind::Table));
+        self.rules.values_mut().for_each(|chain| Arc::make_mut(chain).items.clear());
+    }
+
     /// Runs a transaction. Returns its events, or the object to blame.
     pub fn commit(
         &mut self,
@@ -105,7 +155,7 @@ impl Kernel {
     }
 
     fn handle(&mut self) -> u64 {
-        self.last_handle += 1;
+        self.last_handle += u64::from(self.has_handles);
         self.last_handle
     }
 

@@ -2,6 +2,8 @@
 
 mod kernel;
 mod model;
+mod promises;
 mod proxy;
 mod scenes;
+mod watcher;
 mod world;

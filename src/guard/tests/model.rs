@@ -1,4 +1,5 @@
-//! Seeded interleavings of kube-proxy's writes, damage, lost events, crashes and repairs.
+//! Seeded interleavings of kube-proxy's writes, restarts and exits, damage, scripts, neighbours,
+//! lost events, crashes, pauses, reloads, the API and repairs.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,45 +8,47 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::kernel::{Kernel, texts};
+use super::promises::served;
 use super::proxy::{Mode, Services, chain};
-use super::world::{Watcher, World};
+use super::watcher::Watcher;
+use super::world::World;
 use crate::config::Settings;
-use crate::model::key::{Key, Kind};
+use crate::model::incident::{DriftKind, Outcome};
+use crate::model::key::Kind;
+use crate::model::owner::{Claim, Owner};
 
-const RUNS: u64 = 100_000;
+const RUNS: u64 = 60_000;
+const MODES: [Mode; 3] = [Mode::Iptables, Mode::Legacy, Mode::Nftables];
 
-fn churn(services: &mut Services, rng: &mut Rng) {
-    let (service, pod) = (rng.u8(1..3), rng.u8(..2));
+fn churn(world: &mut World, rng: &mut Rng) {
+    let (services, service, pod) = (&mut world.services, rng.u8(1..3), rng.u8(..2));
     if rng.u8(..4) == 0 {
         services.remove(&service);
     } else if !services.entry(service).or_default().remove(&pod) {
         services.entry(service).or_default().insert(pod);
     }
+    world.changed_at = world.now;
 }
 
 fn damage(kernel: &mut Kernel, rng: &mut Rng) -> String {
-    let mut keys: Vec<_> =
-        kernel.rules.keys().filter(|key| key.kind != Kind::Table).cloned().collect();
+    let keys = kernel.rules.keys().filter(|it| it.kind != Kind::Table && it.name != *"KUBE-SVC-X");
+    let mut keys: Vec<_> = keys.cloned().collect();
     keys.sort();
     let Some(key) = rng.choice(&keys).cloned() else { return "nothing".into() };
-    let (length, kind) = (kernel.rules[&key].items.len(), rng.u8(..10));
+    let (length, kind) = (kernel.rules[&key].items.len(), rng.u8(..9));
     let place = rng.usize(..length.max(1));
-    let in_table = |other: &&Key| other.scope == key.scope && other.kind == Kind::Chain;
     match kind {
-        0 | 1 => keys.iter().filter(in_table).for_each(|key| kernel.refill(key, &[])),
-        2 => kernel.rules.clear(),
+        0 | 1 => kernel.flush(&key.scope.table.to_string()),
+        2 => kernel.clear(),
         3 => kernel.refill(&key, &[]),
-        4 => kernel.edit(&key, |object| {
-            object.items = [&object.items[..place], &object.items[length.min(place + 1)..]].concat()
-        }),
+        4 if length > 0 => kernel.edit(&key, |object| drop(object.items.remove(place))),
         5 => kernel.insert(&key, place, &format!("x{}", rng.u8(..10))),
         6 if length > 0 => {
             let moved = texts(kernel.rules.get(&key))[place].to_owned();
             kernel.edit(&key, |object| drop(object.items.remove(place)));
             kernel.insert(&key, length, &moved);
         }
-        7 => drop(kernel.rules.remove(&key)),
-        8 => kernel.insert(&key.scope.key(Kind::Chain, "KUBE-SVC-9"), 0, "x9"),
+        7 if !kernel.rules[&key].entry => drop(kernel.rules.remove(&key)),
         _ if kernel.rules[&key].entry => {
             kernel.edit(&key, |object| object.attrs = b"drop"[..].into())
         }
@@ -54,142 +57,315 @@ fn damage(kernel: &mut Kernel, rng: &mut Rng) -> String {
     format!("kind {kind} at {place} of {key}")
 }
 
-/// kube-proxy's objects and jumps, without other people's rules in shared chains.
-fn guarded(kernel: &Kernel) -> BTreeMap<String, Vec<&str>> {
-    let rules =
-        kernel.rules.iter().filter(|(key, _)| key.kind != Kind::Table).map(|(key, object)| {
-            let is_shared = object.entry && key.scope.table != *"kube-proxy";
-            (
-                key,
-                texts(Some(object))
-                    .into_iter()
-                    .filter(|rule| !(is_shared && rule.starts_with('x')))
-                    .collect::<Vec<_>>(),
-            )
-        });
-    let rules = rules.filter(|(key, rules)| !rules.is_empty() || key.name != *"FORWARD");
-    rules.map(|(key, rules)| (key.to_string(), rules)).collect()
+/// Another program makes, edits or deletes a chain whose name is like one of kube-proxy's.
+fn neighbour(kernel: &mut Kernel, rng: &mut Rng) {
+    let key = chain("filter", "KUBE-SVC-X");
+    match rng.u8(..3) {
+        0 => drop(kernel.rules.remove(&key)),
+        1 => kernel.refill(&key, &[]),
+        _ => kernel.insert(&key, 0, "x neighbour"),
+    }
 }
 
-fn run(seed: u64, start: &World, story: &mut Vec<String>) {
-    let (rng, world) = (&mut Rng::with_seed(seed), &mut start.clone());
-    let mut watcher = Watcher::start(world, &Settings::default());
-    let (is_harmed, has_gaps, has_api) = (rng.u8(..10) > 0, rng.bool(), rng.u8(..3) == 0);
-    world.names_writers = !has_gaps || rng.u8(..3) > 0;
-    let mut is_down = false;
-    story.push(format!("seed {seed}, {:?}, writers named: {}", world.mode, world.names_writers));
-    for _ in 0..rng.usize(4..24) {
-        let step = match rng.u8(..24) {
-            0..=2 => {
-                churn(&mut world.services, rng);
+/// kube-proxy's objects and jumps, without other people's rules in shared chains.
+fn guarded(kernel: &Kernel) -> BTreeMap<String, Vec<&str>> {
+    let mut found = BTreeMap::new();
+    for (key, object) in &kernel.rules {
+        let mut rules = texts(Some(object));
+        let is_shared = object.entry && key.scope.table != *"kube-proxy";
+        rules.retain(|rule| !is_shared || !rule.starts_with('x'));
+        if key.kind != Kind::Table && key.name != *"KUBE-SVC-X" && !(is_shared && rules.is_empty())
+        {
+            found.insert(key.to_string(), rules);
+        }
+    }
+    found
+}
+
+/// What may happen in one run.
+#[derive(Debug)]
+struct Setting {
+    is_harmed: bool,
+    has_gaps: bool,
+    has_api: bool,
+    has_exits: bool,
+}
+
+struct Run<'a> {
+    rng: Rng,
+    setting: Setting,
+    world: World,
+    watcher: Watcher,
+    is_down: bool,
+    /// kube-proxy was gone when someone changed its rules, so they may have been let go.
+    was_unattended: bool,
+    story: &'a mut Vec<String>,
+}
+
+impl Run<'_> {
+    /// A step by anyone but nfmend.
+    fn world_step(&mut self) -> Option<String> {
+        let Self { rng, setting, world, .. } = self;
+        let step = match rng.u8(..20) {
+            0..=3 => {
+                churn(world, rng);
                 world.proxy_step();
                 format!("churn to {:?}", world.services)
             }
-            3..=6 => {
+            4..=8 => {
                 world.proxy_step();
                 format!("kube-proxy, leaving {:?}", world.sync.as_ref().map(|(_, writes)| writes))
             }
-            7 if world.sync.is_none() => {
-                world.synced = None;
+            9 => {
+                world.is_full_sync_due = true;
                 "a full sync is due".into()
             }
-            8..=11 if is_harmed => {
+            10..=13 if setting.is_harmed => {
                 let mut what = String::new();
                 world.tamper(|kernel| what = damage(kernel, rng));
                 format!("damage: {what}")
             }
-            12 if has_gaps => {
-                is_down = true;
-                "kill -9".into()
+            14 | 15 if world.script.is_some() => format!("-X: {}", world.end_script()),
+            14 if setting.is_harmed => {
+                let tables = if world.mode == Mode::Nftables {
+                    ["kube-proxy"; 2]
+                } else {
+                    ["filter", "nat"]
+                };
+                let table = tables[rng.usize(..2)];
+                world.begin_script(table);
+                self.watcher.knows_script = false;
+                format!("a script flushes {table}")
             }
-            13..=15 if is_down => {
-                is_down = false;
+            16 => {
+                world.write_as("neighbour", |kernel| neighbour(kernel, rng));
+                "a neighbour writes".into()
+            }
+            17 if setting.has_exits => {
+                world.stop_proxy();
+                self.was_unattended = setting.is_harmed;
+                "kube-proxy exits".into()
+            }
+            18 if setting.has_exits => {
+                world.start_proxy();
+                "kube-proxy starts".into()
+            }
+            19 => {
+                let wait = [250, 1100, 4000, 301_000][rng.usize(..4)];
+                world.now += Duration::from_millis(wait);
+                format!("{wait} ms pass")
+            }
+            _ => return None,
+        };
+        Some(step)
+    }
+
+    fn daemon_step(&mut self) -> Option<String> {
+        let Self { rng, setting, world, watcher, is_down, .. } = self;
+        let step = match rng.u8(..16) {
+            0..=4 if *is_down => {
+                *is_down = false;
                 watcher.restart(world);
                 "restart".into()
             }
-            _ if is_down => continue,
-            13 if has_gaps => {
+            _ if *is_down => return None,
+            0 if setting.has_gaps => {
+                *is_down = true;
+                "kill -9".into()
+            }
+            1 if setting.has_gaps => {
                 watcher.reread(world);
                 "events lost".into()
             }
-            14 | 15 => {
+            2 | 3 => {
+                while watcher.read_one(world) {}
                 watcher.save();
-                "save".into()
+                "read and save".into()
             }
-            16 | 17 => format!("read: {}", watcher.read_one(world)),
-            18 => format!("plan: {}", watcher.plan(world)),
-            19 | 20 => {
+            4 | 5 => format!("read: {}", watcher.read_one(world)),
+            6 => format!("plan: {}", watcher.plan(world)),
+            7 | 8 => {
                 watcher.apply(world);
                 "apply".into()
             }
-            21 => {
+            9 => {
                 let is_paused = rng.bool();
-                watcher.pause(is_paused);
+                watcher.pause(is_paused, world);
                 format!("paused: {is_paused}")
             }
-            22 if has_api && has_gaps => {
-                watcher.pause(false);
-                watcher.vet(world);
-                watcher.work(world);
+            10 => {
+                let site = Owner {
+                    name: "site".into(),
+                    claims: vec![Claim::chains("SITE")],
+                    ..Owner::default()
+                };
+                let owners = if rng.bool() { vec![site] } else { Vec::new() };
+                watcher.reload(&Settings { owners, ..Settings::default() }, world);
+                "reload".into()
+            }
+            11 | 12 if setting.has_api => {
+                watcher.ask_api(world);
+                watcher.examine(world);
                 "the API answers".into()
             }
             _ => {
-                watcher.work(world);
+                watcher.settle(world);
                 "work".into()
             }
         };
-        story.push(step);
+        Some(step)
     }
 
-    if is_down {
-        watcher.restart(world);
-    }
-    watcher.pause(false);
-    for wait in [0, 20, 20] {
-        world.now += Duration::from_secs(wait);
-        watcher.work(world);
-        world.sync_now();
-        watcher.work(world);
-    }
-    if !is_harmed {
-        assert!(watcher.verdicts.is_empty(), "false drift: {:?}", watcher.verdicts);
-    }
-    if !has_gaps || !is_harmed {
-        let fresh = World::new(world.mode, world.services.clone());
-        let (found, wanted) = (guarded(&world.kernel), guarded(&fresh.kernel));
-        for name in found.keys().chain(wanted.keys()) {
-            assert_eq!(found.get(name), wanted.get(name), "{name} is not a fresh kube-proxy's");
+    /// Lets everyone catch up, over long enough for every timer of the guard.
+    fn calm_down(&mut self, honours_resyncs: bool) {
+        let Self { world, watcher, .. } = self;
+        for wait in [0, 4, 20, 20, 250] {
+            world.now += Duration::from_secs(wait);
+            let resyncs = watcher.resyncs;
+            watcher.ask_api(world);
+            watcher.settle(world);
+            world.is_full_sync_due |= honours_resyncs && watcher.resyncs > resyncs;
+            for _ in 0..30 {
+                if world.is_proxy_behind() {
+                    world.proxy_step();
+                    watcher.work(world);
+                }
+            }
+            watcher.ask_api(world);
+            watcher.examine(world);
+            watcher.settle(world);
         }
-        assert_eq!(watcher.guard.drifted(), []);
+    }
+
+    /// Every run ends converged, or reported with a resync requested, which then converges. The
+    /// one exception is stated in the manual: an unnamed write that kube-proxy could have made is
+    /// followed. The API then restores the traffic, and the next full sync the rules.
+    fn check_outcome(&mut self) {
+        let fresh = World::new(self.world.mode, self.world.services.clone()).kernel;
+        if !self.setting.is_harmed {
+            let verdicts = &self.watcher.verdicts;
+            assert!(verdicts.is_empty(), "false drift: {verdicts:?}");
+            assert_eq!(self.watcher.requests, 0, "a needless resync");
+        }
+        if self.watcher.guard.has_drift() {
+            let is_reported = self.watcher.verdicts.iter().any(|it| {
+                it.outcome != Outcome::Repaired && it.drift[0].kind != DriftKind::Obstructed
+            });
+            assert!(is_reported && self.watcher.resyncs > 0, "silent drift");
+        }
+        let may_have_followed = self.setting.is_harmed && self.watcher.was_blind;
+        if self.watcher.resyncs > 0 {
+            self.story.push("kube-proxy resyncs".into());
+            self.world.is_full_sync_due = true;
+            self.calm_down(true);
+        }
+        assert_eq!(self.watcher.guard.drift_snapshot().keys(), [], "lasting drift");
+        if self.setting.has_api {
+            assert_eq!(served(&self.world.kernel.rules), served(&fresh.rules), "wrong traffic");
+        }
+        if may_have_followed {
+            self.story.push("the hourly sync".into());
+            self.world.is_full_sync_due = true;
+            self.calm_down(true);
+        }
+        let [mut found, mut wanted] = [&self.world.kernel, &fresh].map(guarded);
+        // kube-proxy never looks at the order of its jumps, nor at a base chain's policy.
+        for rules in [&mut found, &mut wanted].map(|all| all.get_mut("chain ip filter FORWARD")) {
+            if let Some(jumps) = rules.filter(|_| may_have_followed || self.was_unattended) {
+                jumps.sort();
+                jumps.dedup();
+            }
+        }
+        assert_eq!(found, wanted, "not a fresh kube-proxy's rules");
     }
 }
 
-/// What went wrong and how, for each seed that fails.
-fn failures(mode: Mode, seeds: impl Iterator<Item = u64>) -> Vec<Vec<String>> {
-    let services = Services::from([(0, [0].into()), (1, [0, 1].into()), (2, [].into())]);
-    let start = World::new(mode, services);
-    let failure = |seed| {
-        let mut story = Vec::new();
-        let panic = catch_unwind(AssertUnwindSafe(|| run(seed, &start, &mut story))).err()?;
-        story.extend(panic.downcast_ref::<String>().cloned());
-        Some(story)
+/// Returns how often the API had a write undone.
+fn run(seed: u64, start: &World, story: &mut Vec<String>) -> usize {
+    let (mut rng, mut world) = (Rng::with_seed(seed), start.clone());
+    let setting = Setting {
+        is_harmed: rng.u8(..6) > 0,
+        has_gaps: rng.bool(),
+        has_api: rng.bool(),
+        has_exits: rng.u8(..4) == 0,
     };
-    seeds.filter_map(failure).take(200).collect()
+    let watcher = Watcher::start(&mut world, &Settings::default(), setting.has_api);
+    world.names_writers = rng.u8(..4) > 0;
+    story.push(format!(
+        "seed {seed}, {:?}, named: {}, {setting:?}",
+        world.mode, world.names_writers
+    ));
+    let mut run =
+        Run { rng, setting, world, watcher, is_down: false, was_unattended: false, story };
+    for _ in 0..run.rng.usize(4..28) {
+        let step = if run.rng.bool() { run.world_step() } else { run.daemon_step() };
+        run.story.extend(step);
+    }
+    run.story.push("the end".into());
+    run.world.end_script();
+    run.world.start_proxy();
+    if run.is_down {
+        run.watcher.restart(&mut run.world);
+    }
+    run.watcher.pause(false, &run.world);
+    run.calm_down(false);
+    run.check_outcome();
+    run.story.push(format!("{} commits", run.world.kernel.generation));
+    run.story.extend(run.watcher.verdicts.iter().map(|it| format!("{} {:?}", it.outcome, it.keys)));
+    run.watcher.reverts
+}
+
+fn starts() -> [World; 3] {
+    let services = Services::from([(0, [0].into()), (1, [0, 1].into()), (2, [].into())]);
+    MODES.map(|mode| World::new(mode, services.clone()))
+}
+
+/// The stories of the seeds that fail, and the number of writes that the API had undone.
+fn failures(seeds: impl Iterator<Item = u64>) -> (Vec<Vec<String>>, usize) {
+    let (starts, mut stories, mut reverts) = (starts(), Vec::new(), 0);
+    for seed in seeds {
+        let (start, mut story) = (&starts[seed as usize % MODES.len()], Vec::new());
+        match catch_unwind(AssertUnwindSafe(|| run(seed, start, &mut story))) {
+            Ok(count) => reverts += count,
+            Err(panic) => {
+                story.extend(panic.downcast_ref::<String>().cloned());
+                story.extend(panic.downcast_ref::<&str>().map(|text| text.to_string()));
+                stories.push(story);
+            }
+        }
+        if stories.len() == 100 {
+            break;
+        }
+    }
+    (stories, reverts)
 }
 
 #[test]
-fn no_interleaving_restores_what_is_stale_loses_a_write_or_touches_a_foreign_rule() {
+fn no_interleaving_breaks_a_promise_and_every_run_converges() {
     let runs =
         std::env::var("NFMEND_MODEL_RUNS").map_or(RUNS, |runs| runs.parse().expect("a number"));
-    let odd = std::thread::spawn(move || failures(Mode::Nftables, (1..runs).step_by(2)));
-    let mut stories = failures(Mode::Iptables, (0..runs).step_by(2));
-    stories.extend(odd.join().unwrap());
+    let odd = std::thread::spawn(move || failures((1..runs).step_by(2)));
+    let (mut stories, reverts) = failures((0..runs).step_by(2));
+    stories.extend(odd.join().unwrap().0);
     stories.sort_by_key(Vec::len);
-    let shortest: Vec<_> = stories.iter().take(12).map(|story| story.join("; ")).collect();
+    let shortest: Vec<_> = stories.iter().take(14).map(|story| story.join("; ")).collect();
     assert!(
         stories.is_empty(),
         "{} runs failed, such as:\n{}",
         stories.len(),
         shortest.join("\n\n")
     );
+    assert!(reverts > 0, "the API never had a write undone");
+}
+
+#[test]
+fn a_seed_fixes_the_whole_run() {
+    for seed in 0..150 {
+        let [first, second] = [(); 2].map(|()| {
+            let mut story = Vec::new();
+            run(seed, &starts()[seed as usize % MODES.len()], &mut story);
+            story
+        });
+        assert_eq!(first, second);
+    }
 }

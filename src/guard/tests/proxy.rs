@@ -11,6 +11,8 @@ pub type Services = BTreeMap<u8, BTreeSet<u8>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Iptables,
+    /// The same rules, with no handles and no events.
+    Legacy,
     Nftables,
 }
 
@@ -52,7 +54,9 @@ impl Sync {
     pub fn writes(&self, mode: Mode) -> Vec<Write> {
         let ensures = (0..JUMPS.len()).rev().filter(|_| self.earlier.is_none()).map(Write::Ensure);
         match mode {
-            Mode::Iptables => [Write::Nat, Write::Filter].into_iter().chain(ensures).collect(),
+            Mode::Iptables | Mode::Legacy => {
+                [Write::Nat, Write::Filter].into_iter().chain(ensures).collect()
+            }
             Mode::Nftables => vec![Write::Table],
         }
     }

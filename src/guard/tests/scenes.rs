@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::kernel::texts;
 use super::proxy::{Mode, Services, chain};
-use super::world::{Watcher, World, program};
+use super::watcher::Watcher;
+use super::world::{World, program};
 use crate::config::Settings;
 use crate::model::incident::{DriftKind, Outcome};
 use crate::model::key::Kind;
@@ -13,19 +14,12 @@ use crate::model::owner::{Claim, Owner, Presence};
 fn node(settings: &Settings) -> (World, Watcher) {
     let mut world =
         World::new(Mode::Iptables, Services::from([(0, [0, 1].into()), (1, [].into())]));
-    let watcher = Watcher::start(&mut world, settings);
+    let watcher = Watcher::start(&mut world, settings, false);
     (world, watcher)
 }
 
 fn flush(world: &mut World, table: &str) {
-    let keys: Vec<_> = world
-        .kernel
-        .rules
-        .keys()
-        .filter(|key| key.scope.table == *table && key.kind == Kind::Chain)
-        .cloned()
-        .collect();
-    world.tamper(|kernel| keys.iter().for_each(|key| kernel.refill(key, &[])));
+    world.tamper(|kernel| kernel.flush(table));
 }
 
 fn rules<'a>(world: &'a World, table: &str, name: &str) -> Vec<&'a str> {
@@ -42,7 +36,7 @@ fn a_sync_that_leaves_a_flushed_chain_empty_is_followed_though_it_shows_no_event
     flush(&mut world, "filter");
     world.services.insert(1, [0].into());
     world.sync_now();
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
     assert_eq!(rules(&world, "filter", "KUBE-SERVICES"), [""; 0]);
     assert_eq!(rules(&world, "filter", "FORWARD"), [">KUBE-FORWARD", ">KUBE-SERVICES"]);
 }
@@ -53,23 +47,26 @@ fn damage_while_down_is_repaired_if_kube_proxy_provably_did_not_write() {
     flush(&mut world, "nat");
     world.tamper(|kernel| kernel.insert(&chain("mangle", "OTHER"), 0, "x"));
     watcher.restart(&mut world);
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
     assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
 }
 
 #[test]
 fn damage_after_an_unseen_sync_waits_for_the_api() {
-    let (mut world, mut watcher) = node(&Settings::default());
+    let (mut world, _) = node(&Settings::default());
+    let mut watcher = Watcher::start(&mut world, &Settings::default(), true);
     world.services.insert(0, [1].into());
     world.sync_now();
     flush(&mut world, "nat");
     watcher.restart(&mut world);
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
+    world.now += Duration::from_secs(5);
+    watcher.settle(&mut world);
     assert_eq!(rules(&world, "nat", "KUBE-SVC-0"), [""; 0]);
-    assert!(watcher.guard.needs_resync(world.now));
+    assert!(watcher.guard.needs_resync(world.now) && !watcher.guard.can_serve(world.now));
 
-    watcher.vet(&world);
-    watcher.work(&mut world);
+    watcher.ask_api(&world);
+    watcher.settle(&mut world);
     assert_eq!(rules(&world, "nat", "KUBE-SVC-0"), [">KUBE-SEP-01"]);
     assert_eq!(outcomes(&watcher), [Outcome::Reported, Outcome::Repaired]);
 }
@@ -79,38 +76,121 @@ fn a_drill_is_no_fight_but_an_endless_flush_is_and_other_objects_stay_guarded() 
     let (mut world, mut watcher) = node(&Settings::default());
     for round in 1..=130 {
         flush(&mut world, "nat");
-        watcher.work(&mut world);
+        watcher.settle(&mut world);
         assert_eq!(watcher.fights.is_empty(), round < 120, "round {round}");
     }
     assert_eq!(
         (watcher.fights.as_slice(), watcher.verdicts.len()),
-        (&["script".to_owned()][..], 120)
+        (&["admin".to_owned()][..], 120)
     );
     flush(&mut world, "filter");
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
     assert_eq!(
         (rules(&world, "filter", "FORWARD").len(), rules(&world, "nat", "PREROUTING").len()),
         (2, 0)
     );
 
     world.now += Duration::from_secs(1);
-    watcher.work(&mut world);
-    assert_eq!(watcher.guard.drifted(), []);
+    watcher.settle(&mut world);
+    assert!(!watcher.guard.has_drift());
 }
 
 #[test]
-fn a_long_absence_stands_it_down_and_nothing_old_is_replayed_on_the_return() {
+fn a_wipe_is_repaired_for_an_absent_owner_and_undone_when_nfmend_stands_down() {
     let (mut world, mut watcher) = node(&Settings::default());
-    watcher.guard.set_presence(&[Presence::Gone; 2], world.now);
+    world.stop_proxy();
     flush(&mut world, "nat");
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
+    assert_eq!(rules(&world, "nat", "PREROUTING"), [">KUBE-SERVICES"]);
+    watcher.save();
+    watcher.restart(&mut world);
     world.now += Duration::from_secs(300);
-    flush(&mut world, "nat");
-    watcher.work(&mut world);
-    watcher.guard.set_presence(&[Presence::Running { since: world.now }; 2], world.now);
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
+    for name in ["PREROUTING", "KUBE-SERVICES", "KUBE-SVC-0"] {
+        assert_eq!(rules(&world, "nat", name), [""; 0]);
+    }
+    assert_eq!(rules(&world, "filter", "FORWARD").len(), 2);
+
+    flush(&mut world, "filter");
+    watcher.settle(&mut world);
+    world.start_proxy();
+    watcher.settle(&mut world);
     assert_eq!(outcomes(&watcher), [Outcome::Repaired, Outcome::Reported, Outcome::Accepted]);
-    assert_eq!(rules(&world, "nat", "KUBE-SERVICES"), [""; 0]);
+    assert_eq!(rules(&world, "filter", "FORWARD"), [""; 0]);
+}
+
+#[test]
+fn a_removal_of_just_its_objects_is_followed_only_when_the_owner_is_gone() {
+    for (is_gone, jumps) in [(true, 0), (false, 1)] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        if is_gone {
+            world.stop_proxy();
+        }
+        world.tamper(|kernel| {
+            kernel.flush("nat");
+            kernel
+                .rules
+                .retain(|key, it| key.scope.table != *"nat" || key.kind == Kind::Table || it.entry);
+        });
+        watcher.settle(&mut world);
+        assert_eq!(
+            (rules(&world, "nat", "PREROUTING").len(), watcher.verdicts.len()),
+            (jumps, jumps)
+        );
+    }
+}
+
+#[test]
+fn a_script_finishes_while_the_standby_is_up_and_is_one_incident() {
+    for names_writers in [true, false] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        world.names_writers = names_writers;
+        world.begin_script("nat");
+        watcher.work(&mut world);
+        world.now += Duration::from_millis(if names_writers { 900 } else { 150 });
+        watcher.work(&mut world);
+        assert!(watcher.guard.needs_standby() && world.end_script());
+        watcher.settle(&mut world);
+        assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
+        assert!(!watcher.guard.needs_standby());
+    }
+}
+
+#[test]
+fn a_writer_that_goes_on_is_waited_for_a_second_at_a_time_up_to_the_cap() {
+    for (writes, seconds) in [(false, 1.0), (true, 10.0)] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        world.begin_script("nat");
+        let began = world.now;
+        while watcher.verdicts.is_empty() {
+            if writes {
+                world
+                    .write_as("firewall", |kernel| kernel.insert(&chain("filter", "MINE"), 0, "x"));
+            }
+            watcher.work(&mut world);
+            world.now += Duration::from_millis(50);
+        }
+        let waited = (world.now - began).as_secs_f64();
+        assert!((seconds..seconds + 0.15).contains(&waited), "{waited}");
+    }
+}
+
+#[test]
+fn a_foreign_rule_that_returns_after_the_repair_is_ahead_of_the_jump_again() {
+    let (mut world, mut watcher) = node(&Settings::default());
+    let prerouting = chain("nat", "PREROUTING");
+    world.tamper(|kernel| kernel.insert(&prerouting, 0, "x exempt"));
+    world.tamper(|kernel| kernel.insert(&prerouting, 9, "x behind"));
+    watcher.settle(&mut world);
+    watcher.verdicts.clear();
+    flush(&mut world, "nat");
+    watcher.settle(&mut world);
+    for rule in ["x exempt", "x behind"] {
+        world.tamper(|kernel| kernel.insert(&prerouting, 9, rule));
+        watcher.settle(&mut world);
+    }
+    assert_eq!(rules(&world, "nat", "PREROUTING"), ["x exempt", ">KUBE-SERVICES", "x behind"]);
+    assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
 }
 
 #[test]
@@ -120,7 +200,7 @@ fn a_drop_policy_is_reported_and_left() {
         kernel.edit(&chain("filter", "FORWARD"), |chain| chain.attrs = b"drop"[..].into())
     });
     let generation = world.kernel.generation;
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
     assert_eq!(
         (watcher.verdicts[0].drift[0].kind, world.kernel.generation),
         (DriftKind::Obstructed, generation)
@@ -142,9 +222,9 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
         Ok(())
     };
     world.commit(program("plugin"), add).unwrap();
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
     watcher.guard.forget("pods", &|_, item| item.body.starts_with(b"pod 1"), world.now);
-    watcher.work(&mut world);
+    watcher.settle(&mut world);
     assert_eq!(rules(&world, "nat", "PREROUTING"), [">KUBE-SERVICES"]);
     assert!(
         !world.kernel.rules.contains_key(&chain("nat", "POD-1")) && watcher.verdicts.is_empty()
@@ -155,20 +235,20 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
 fn a_full_sync_right_after_a_repair_of_its_maps_asks_for_another() {
     for (is_full, resyncs) in [(false, 0), (true, 1)] {
         let mut world = World::new(Mode::Nftables, Services::from([(0, [0].into())]));
-        let mut watcher = Watcher::start(&mut world, &Settings::default());
+        let mut watcher = Watcher::start(&mut world, &Settings::default(), false);
         let maps = world.kernel.rules.keys().filter(|key| key.kind == Kind::Set);
         let maps: Vec<_> = maps.cloned().collect();
         world.tamper(|kernel| maps.iter().for_each(|key| kernel.refill(key, &[])));
-        watcher.work(&mut world);
+        watcher.settle(&mut world);
         assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
 
         world.services.insert(0, [1].into());
-        world.synced.take_if(|_| is_full);
+        world.is_full_sync_due = is_full;
         world.sync_now();
         // Whatever comes after its first write has seen the repaired maps.
         world.synced = None;
         world.sync_now();
-        watcher.work(&mut world);
-        assert_eq!(watcher.resyncs, resyncs);
+        watcher.settle(&mut world);
+        assert_eq!(watcher.requests, resyncs);
     }
 }

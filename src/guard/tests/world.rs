@@ -1,18 +1,32 @@
-//! A node in which every step is taken by hand, and every repair is checked as it lands.
+//! A node in which every step is taken by hand: the kernel, kube-proxy, the API and a script.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::kernel::{Kernel, Words, endpoint, frontend, texts};
+use super::kernel::{Kernel, endpoint, frontend};
 use super::proxy::{Mode, Services, Sync, Write};
-use crate::config::{Settings, builtin};
-use crate::guard::{Action, Brake, Guard, Policy, Saved, Verdict};
-use crate::model::key::Key;
-use crate::model::object::changes;
+use crate::model::key::{Key, Kind};
+use crate::model::object::Version;
 use crate::model::owner::Presence;
 use crate::model::service::{Wanted, Wants};
-use crate::model::update::{Culprit, Plan, Process, Refusal, Source, Span, Update, Writer};
+use crate::model::update::{Culprit, Process, Writer};
+
+/// One transaction that nfmend has yet to read.
+#[derive(Clone)]
+pub struct Commit {
+    pub changes: Vec<(Key, Version)>,
+    pub writer: Writer,
+    pub at: Instant,
+}
+
+/// A firewall script between its `-F` and its `-X`.
+#[derive(Clone)]
+pub struct Script {
+    table: String,
+    /// When it flushed the table, if that took any rules.
+    pub flushed: Option<Instant>,
+}
 
 #[derive(Clone)]
 pub struct World {
@@ -20,88 +34,113 @@ pub struct World {
     pub kernel: Kernel,
     /// What the kernel would hold if only kube-proxy had ever written.
     pub meant: Kernel,
-    /// What the API wants.
+    /// What the API wants, and since when.
     pub services: Services,
+    pub changed_at: Instant,
+    pub proxy: Presence,
     pub sync: Option<(Arc<Sync>, Vec<Write>)>,
     pub synced: Option<Services>,
+    pub is_full_sync_due: bool,
+    pub script: Option<Script>,
     pub names_writers: bool,
     pub now: Instant,
-    events: VecDeque<Update>,
+    pub commits: VecDeque<Commit>,
 }
 
-pub struct Watcher {
-    pub guard: Guard,
-    policy: Policy,
-    generation: u32,
-    planned: Option<(Plan, u32)>,
-    saved: (Saved, u32),
-    running_since: Instant,
-    pub verdicts: Vec<Verdict>,
-    pub fights: Vec<String>,
-    pub resyncs: usize,
-    /// It has taken the API's word, which may be ahead of kube-proxy.
-    pub has_vetted: bool,
-}
-
+/// Each name is a process of its own.
 pub fn program(name: &str) -> Writer {
-    let program = Process { name: name.into(), ..Process::default() };
+    let pid = name.bytes().map(u32::from).sum();
+    let program = Process { pid, name: name.into(), ..Process::default() };
     Writer::Known(Box::new(Culprit { program, ..Culprit::default() }))
 }
 
 impl World {
     pub fn new(mode: Mode, services: Services) -> Self {
-        let (kernel, meant, events) = Default::default();
+        let (kernel, now) = (Kernel::new(mode != Mode::Legacy), Instant::now());
         let mut world = Self {
             mode,
+            meant: kernel.clone(),
             kernel,
-            meant,
             services,
+            changed_at: now,
+            proxy: Presence::Running { since: now },
             sync: None,
             synced: None,
+            is_full_sync_due: false,
+            script: None,
             names_writers: true,
-            now: Instant::now(),
-            events,
+            now,
+            commits: VecDeque::new(),
         };
         world.sync_now();
         world
     }
 
+    /// Returns whether it changed anything, or the object for which the kernel refused it.
     pub fn commit(
         &mut self,
         writer: Writer,
         write: impl FnOnce(&mut Kernel) -> Result<(), Key>,
-    ) -> Result<(), Key> {
+    ) -> Result<bool, Key> {
         let changes = self.kernel.commit(write)?;
         self.now += Duration::from_millis(1);
-        let writer = if self.names_writers || writer == Writer::Nfmend {
-            writer
-        } else {
-            Writer::Unknown(None)
-        };
-        if !changes.is_empty() {
-            self.events.push_back(Update {
-                changes,
-                writer,
-                span: Span::One,
-                source: Source::Event,
-                since: self.now,
-            });
+        let is_visible = !changes.is_empty();
+        // On legacy iptables, a write that changes nothing still shows as a tool that ran.
+        if is_visible || self.mode == Mode::Legacy {
+            self.commits.push_back(Commit { changes, writer, at: self.now });
         }
-        Ok(())
+        Ok(is_visible)
     }
 
-    /// The kernel may refuse it, as it may refuse any script's.
+    /// A lone command. The kernel may refuse it, as it may refuse anyone's.
     pub fn tamper(&mut self, write: impl FnOnce(&mut Kernel)) {
-        let _ = self.commit(program("script"), |kernel| {
+        self.write_as("admin", write);
+    }
+
+    pub fn write_as(&mut self, name: &str, write: impl FnOnce(&mut Kernel)) -> bool {
+        let commit = self.commit(program(name), |kernel| {
             write(kernel);
             Ok(())
         });
+        commit.unwrap_or(false)
+    }
+
+    pub fn begin_script(&mut self, table: &str) {
+        let has_flushed = self.write_as("firewall", |kernel| kernel.flush(table));
+        self.script =
+            Some(Script { table: table.into(), flushed: has_flushed.then_some(self.now) });
+    }
+
+    /// Deletes the empty chains, and returns whether all of the table's were.
+    pub fn end_script(&mut self) -> bool {
+        let Some(Script { table, .. }) = self.script.take() else { return true };
+        let is_deleted = |key: &Key| key.scope.table == *table && key.kind == Kind::Chain;
+        self.write_as("firewall", |kernel| {
+            kernel.rules.retain(|key, it| !is_deleted(key) || it.entry || !it.items.is_empty())
+        });
+        self.kernel.rules.iter().all(|(key, chain)| !is_deleted(key) || chain.entry)
+    }
+
+    pub fn stop_proxy(&mut self) {
+        (self.proxy, self.sync, self.synced) = (Presence::Gone, None, None);
+    }
+
+    pub fn start_proxy(&mut self) {
+        if self.proxy == Presence::Gone {
+            self.now += Duration::from_millis(1);
+            self.proxy = Presence::Running { since: self.now };
+        }
     }
 
     /// kube-proxy's next commit.
     pub fn proxy_step(&mut self) {
+        if self.proxy == Presence::Gone {
+            return;
+        }
         let (sync, mut writes) = self.sync.take().unwrap_or_else(|| {
-            let sync = Sync { services: self.services.clone(), earlier: self.synced.take() };
+            let is_full = std::mem::take(&mut self.is_full_sync_due);
+            let earlier = self.synced.take().filter(|_| !is_full);
+            let sync = Sync { services: self.services.clone(), earlier };
             let writes = sync.writes(self.mode);
             (Arc::new(sync), writes)
         });
@@ -113,11 +152,10 @@ impl World {
             Write::Jump(index) if !Sync::lacks_jump(&self.meant, index) => {}
             _ => sync.write(&write, &mut self.meant).unwrap(),
         }
-        match write {
-            Write::Ensure(index) if Sync::lacks_jump(&self.kernel, index) => {
-                writes.push(Write::Jump(index))
-            }
-            _ => {}
+        if let Write::Ensure(index) = write
+            && Sync::lacks_jump(&self.kernel, index)
+        {
+            writes.push(Write::Jump(index));
         }
         if writes.is_empty() {
             self.synced = Some(sync.services.clone());
@@ -126,195 +164,27 @@ impl World {
         }
     }
 
+    pub fn is_proxy_behind(&self) -> bool {
+        self.sync.is_some() || self.is_full_sync_due || self.synced.as_ref() != Some(&self.services)
+    }
+
     /// Lets kube-proxy catch up with the API, if it can.
     pub fn sync_now(&mut self) {
         for _ in 0..30 {
-            if self.sync.is_some() || self.synced.as_ref() != Some(&self.services) {
+            if self.is_proxy_behind() {
                 self.proxy_step();
             }
         }
     }
 
     pub fn wants(&self) -> Wants {
-        let wanted = |(&service, pods): (&u8, &std::collections::BTreeSet<u8>)| {
-            let selected: std::collections::BTreeSet<_> =
-                pods.iter().map(|&pod| endpoint(pod)).collect();
-            (
-                frontend(service),
-                Wanted {
-                    service: service.to_string(),
-                    allowed: selected.clone(),
-                    selected,
-                    changed_at: self.now,
-                },
-            )
-        };
-        Wants { as_of: self.now, frontends: Arc::new(self.services.iter().map(wanted).collect()) }
-    }
-}
-
-impl Watcher {
-    pub fn start(world: &mut World, settings: &Settings) -> Self {
-        let policy = Policy {
-            owners: builtin::owners(settings).into(),
-            stand_down_after: settings.stand_down_after,
-            has_api: false,
-        };
-        let guard = Guard::new(&Words, policy.clone(), world.now);
-        let (saved, verdicts, fights) = Default::default();
-        let mut watcher = Self {
-            guard,
-            policy,
-            generation: 0,
-            planned: None,
-            saved,
-            running_since: world.now,
-            verdicts,
-            fights,
-            resyncs: 0,
-            has_vetted: false,
-        };
-        watcher.reread(world);
-        watcher.save();
-        watcher
-    }
-
-    pub fn reread(&mut self, world: &mut World) {
-        world.events.clear();
-        let span =
-            if world.kernel.generation - self.generation > 1 { Span::Many } else { Span::One };
-        let changes = changes(self.guard.live(), &world.kernel.rules);
-        (self.generation, self.planned) = (world.kernel.generation, None);
-        self.guard.set_presence(&[Presence::Running { since: self.running_since }; 2], world.now);
-        self.guard.observe(
-            Update { changes, span, ..Update::unexplained(Writer::Unknown(None), world.now) },
-            world.now,
-        );
-        self.guard.surveyed();
-    }
-
-    pub fn save(&mut self) {
-        self.saved = (self.guard.save(), self.generation);
-    }
-
-    /// Comes back from `kill -9` with whatever it last saved.
-    pub fn restart(&mut self, world: &mut World) {
-        self.guard = Guard::new(&Words, self.policy.clone(), world.now);
-        self.guard.restore(self.saved.0.clone(), world.now, world.now);
-        self.generation = self.saved.1;
-        self.reread(world);
-    }
-
-    pub fn read_one(&mut self, world: &mut World) -> bool {
-        let Some(update) = world.events.pop_front() else { return false };
-        self.generation += 1;
-        self.guard.observe(update, world.now);
-        true
-    }
-
-    pub fn vet(&mut self, world: &World) {
-        self.guard.vet(&world.wants(), world.now);
-        self.has_vetted = true;
-    }
-
-    pub fn plan(&mut self, world: &World) -> bool {
-        let plan = self.guard.plan(world.now);
-        self.planned = (!plan.is_empty()).then_some((plan, self.generation));
-        self.planned.is_some()
-    }
-
-    pub fn apply(&mut self, world: &mut World) {
-        let Some((plan, generation)) = self.planned.take() else { return };
-        let answer = if generation == world.kernel.generation {
-            let applied = world.commit(Writer::Nfmend, |kernel| kernel.apply(&plan));
-            applied.map_err(|key| Refusal::Objects { keys: vec![key], reason: "in use".into() })
-        } else {
-            Err(Refusal::Raced)
-        };
-        if answer.is_ok() {
-            self.judge(&plan, world);
+        let mut frontends = std::collections::BTreeMap::new();
+        for (&service, pods) in &self.services {
+            let selected: BTreeSet<_> = pods.iter().map(|&pod| endpoint(pod)).collect();
+            let (allowed, changed_at) = (selected.clone(), self.changed_at);
+            let wanted = Wanted { service: service.to_string(), allowed, selected, changed_at };
+            frontends.insert(frontend(service), wanted);
         }
-        self.guard.applied(&plan, &answer, world.now, world.now);
-    }
-
-    /// The promises, for one repair. Rules that start with `x` are other people's.
-    fn judge(&self, plan: &Plan, world: &World) {
-        for edit in plan {
-            let key = &edit.key;
-            let [before, after, meant] =
-                [edit.live.as_ref(), edit.want.as_ref(), world.meant.rules.get(key)].map(texts);
-            for added in
-                after.iter().filter(|rule| !before.contains(rule) && !rule.starts_with('x'))
-            {
-                // The API vouches for endpoints alone; a resync is asked for to set the rest right.
-                let is_excused = self.has_vetted && world.is_excused(added);
-                assert!(meant.contains(added) || is_excused, "stale restore of `{added}` in {key}");
-            }
-            for removed in before.iter().filter(|rule| !after.contains(rule)) {
-                assert!(
-                    !meant.contains(removed) || self.has_vetted && !world.is_wanted(removed),
-                    "lost the owner's `{removed}` in {key}"
-                );
-            }
-            if self.guard.book.owner_of(key).is_none() {
-                let foreign = |rules: &[&str]| {
-                    rules
-                        .iter()
-                        .filter(|rule| rule.starts_with('x'))
-                        .map(|rule| rule.to_string())
-                        .collect::<Vec<_>>()
-                };
-                assert_eq!(foreign(&before), foreign(&after), "touched a foreign rule in {key}");
-                let policy = edit.live.as_ref().map(|live| live.attrs.clone()).unwrap_or_default();
-                assert_eq!(
-                    edit.want.as_ref().map(|want| &want.attrs),
-                    Some(&policy),
-                    "touched the policy of {key}"
-                );
-            }
-        }
-    }
-
-    /// Reads and repairs until there is nothing left to do.
-    pub fn work(&mut self, world: &mut World) {
-        for _ in 0..30 {
-            while self.read_one(world) {}
-            if !self.plan(world) {
-                break;
-            }
-            self.apply(world);
-        }
-        self.guard.review(world.now);
-        self.guard.tick(world.now);
-        for action in self.guard.take_actions() {
-            match action {
-                Action::Report(verdict) => self.verdicts.push(verdict),
-                Action::Fight { writer, .. } => self.fights.push(writer),
-                Action::Resync(_) => self.resyncs += 1,
-                Action::Confirm => {}
-            }
-        }
-    }
-
-    pub fn pause(&mut self, is_paused: bool) {
-        self.guard.set_brake(is_paused.then_some(Brake::Paused));
-        self.planned = None;
-    }
-}
-
-impl World {
-    /// Whether the API wants the endpoint that a rule leads to.
-    fn is_wanted(&self, rule: &str) -> bool {
-        match rule.split_once("KUBE-SEP-").map(|(_, name)| name.as_bytes()) {
-            Some(&[service, pod]) => self
-                .services
-                .get(&(service - b'0'))
-                .is_some_and(|pods| pods.contains(&(pod - b'0'))),
-            _ => rule != "mark",
-        }
-    }
-
-    fn is_excused(&self, rule: &str) -> bool {
-        !rule.starts_with(">KUBE-SEP-") || self.is_wanted(rule)
+        Wants { as_of: self.now, frontends: Arc::new(frontends) }
     }
 }

@@ -1,0 +1,215 @@
+//! Judges one update by its writer: an owner's write moves the expected state, and anyone else's
+//! is drift.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::Action;
+use super::Guard;
+use super::book::OwnerId;
+use super::cases::CaseId;
+use super::change::Change;
+use crate::model::incident::Outcome;
+use crate::model::key::Key;
+use crate::model::update::{Update, Writer};
+
+/// What a writer is to one owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Owner,
+    Stranger,
+    Unknown,
+}
+
+/// What one update's writer is to each owner.
+pub struct Roles(Vec<Role>);
+
+impl Roles {
+    pub fn of(&self, owner: OwnerId) -> Role {
+        self.0[owner]
+    }
+
+    /// For objects that were there before nfmend looked.
+    pub fn unknown(owners: usize) -> Self {
+        Self(vec![Role::Unknown; owners])
+    }
+}
+
+impl Guard {
+    pub(super) fn observe(&mut self, mut update: Update, now: Instant) {
+        if update.changes.is_empty() {
+            self.cases.retry_refused(now);
+        }
+        let mut changes = self.book.record(std::mem::take(&mut update.changes));
+        if update.writer == Writer::Nfmend {
+            self.stirred.extend(self.group(&changes).keys());
+            self.settle(None, Outcome::Repaired, now);
+            self.measure_loss(now);
+            return;
+        }
+        let owners = 0..self.policy.owners.len();
+        let roles = Roles(owners.map(|owner| self.role(owner, &update.writer, now)).collect());
+        self.assign_owners(&mut changes, &roles);
+        for change in &changes {
+            self.book.adopt_reencoded(&change.key);
+        }
+        let mut by_owner = self.group(&changes);
+        // Unseen writes matter to what was already damaged, though nothing shows.
+        if matches!(update.writer, Writer::Unknown(_)) {
+            for owner in self.cases.owners() {
+                by_owner.entry(owner).or_default();
+            }
+        }
+        self.stirred.extend(by_owner.keys());
+
+        let mut doubted = Vec::new();
+        for (&owner, own) in &by_owner {
+            doubted.extend(self.judge(owner, roles.of(owner), own, &changes, &update, now));
+        }
+        let earlier = self.holdoff.incident_of(&update.writer);
+        let incident = self.settle_into(earlier, Some(&update), Outcome::Resolved, now);
+        self.cases.doubt(&doubted, now);
+
+        if by_owner.iter().any(|(&id, own)| self.is_damage_to_rules(roles.of(id), own, incident)) {
+            self.holdoff.note_damage(&update, incident, now);
+        } else if !changes.is_empty() && changes.iter().all(|change| change.owner.is_none()) {
+            self.holdoff.note_write(&update, now);
+        }
+        if !by_owner.is_empty() {
+            self.measure_loss(now);
+        }
+        let is_by_an_owner = by_owner.keys().any(|&owner| roles.of(owner) == Role::Owner);
+        if !is_by_an_owner && !self.surveying {
+            self.note_obstructions(&changes, &update, now);
+        }
+    }
+
+    /// Moves one owner's expected state as far as the writer's role allows. Returns the damaged
+    /// objects whose expected state may be stale.
+    fn judge(
+        &mut self,
+        owner: OwnerId,
+        role: Role,
+        own: &[&Change],
+        all: &[Change],
+        update: &Update,
+        now: Instant,
+    ) -> Vec<Key> {
+        if role == Role::Owner {
+            self.standings[owner].note_setup(now);
+            self.follow(owner, own, now);
+            return Vec::new();
+        }
+        let is_teardown = self.is_gone(owner) && matches!(update.writer, Writer::Known(_));
+        let rest =
+            if is_teardown { self.follow_teardown(owner, own, all, now) } else { own.to_vec() };
+        if role == Role::Stranger {
+            return Vec::new();
+        }
+        self.weigh(owner, &rest, all, update, now)
+    }
+
+    /// Whether the writer has left a chain, set or table drifted. A repair of anything else, such
+    /// as a route, cannot make its next command fail.
+    fn is_damage_to_rules(&self, role: Role, own: &[&Change], opened: Option<CaseId>) -> bool {
+        let is_drifted = |it: &&Change| it.key.is_in_table() && self.cases.holds(&it.key);
+        let is_suspect = match role {
+            Role::Owner => false,
+            Role::Stranger => true,
+            // kube-proxy's syncs touch drifted objects too, and must not prolong the wait.
+            Role::Unknown => opened.is_some() || own.iter().all(|change| change.is_loss()),
+        };
+        is_suspect && own.iter().any(is_drifted)
+    }
+
+    /// Sorts changes by the owners whom they concern. A shared chain may concern several.
+    fn group<'a>(&self, changes: &'a [Change]) -> BTreeMap<OwnerId, Vec<&'a Change>> {
+        let mut by_owner: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for change in changes {
+            let owners = match change.owner {
+                Some(owner) => {
+                    by_owner.entry(owner).or_default().push(change);
+                    continue;
+                }
+                None => self.book.owners_jumping(change),
+            };
+            for owner in owners {
+                by_owner.entry(owner).or_default().push(change);
+            }
+        }
+        by_owner
+    }
+
+    fn role(&self, id: OwnerId, writer: &Writer, now: Instant) -> Role {
+        let (owner, standing) = (&self.policy.owners[id], &self.standings[id]);
+        match writer {
+            Writer::Nfmend => Role::Stranger,
+            Writer::Unknown(_) if self.surveying => Role::Unknown,
+            _ if owner.is_pinned() => {
+                let is_set_up = self.book.has_objects(id) && !standing.is_setting_up(now);
+                if is_set_up { Role::Stranger } else { Role::Owner }
+            }
+            Writer::Known(culprit) if owner.wrote(culprit) => Role::Owner,
+            // It may be the owner under a name that nfmend does not know.
+            Writer::Known(_) if owner.habits.resident && !standing.seen => Role::Unknown,
+            Writer::Known(_) => Role::Stranger,
+            Writer::Unknown(_) => Role::Unknown,
+        }
+    }
+
+    /// Brings the record of drift up to date with every key that was touched. New drift is
+    /// blamed on `cause`; without one it is nfmend's own tidying, and no incident.
+    pub(super) fn settle(&mut self, cause: Option<&Update>, outcome: Outcome, now: Instant) {
+        self.settle_into(None, cause, outcome, now);
+    }
+
+    /// Like `settle`, but drift that ends before it was ever reported is no incident.
+    pub(super) fn settle_quietly(&mut self, now: Instant) {
+        let known = self.actions.len();
+        self.settle(None, Outcome::Resolved, now);
+        let mut new = self.actions.split_off(known);
+        new.retain(|action| match action {
+            Action::Report(verdict) => verdict.follow_up || verdict.repair.is_some(),
+            _ => true,
+        });
+        self.actions.extend(new);
+    }
+
+    /// Like `settle`, adding new drift to `incident` if that is still open. Returns the incident
+    /// that holds the new drift.
+    fn settle_into(
+        &mut self,
+        incident: Option<CaseId>,
+        cause: Option<&Update>,
+        outcome: Outcome,
+        now: Instant,
+    ) -> Option<CaseId> {
+        let (mut damaged, mut untidy, mut mended) = (Vec::new(), Vec::new(), Vec::new());
+        for key in self.book.take_touched() {
+            if self.book.reconcile(&key, now) {
+                if self.cases.holds(&key) {
+                    mended.push(key);
+                }
+            } else if !self.cases.holds(&key) {
+                let list =
+                    if self.book.is_only_overtaken(&key) { &mut untidy } else { &mut damaged };
+                list.push((key.clone(), self.book.findings(&key)));
+            }
+        }
+        let owners: BTreeSet<_> =
+            damaged.iter().flat_map(|(_, findings)| findings).map(|(owner, _)| *owner).collect();
+        let is_owners_doing = |update: &Update| match &update.writer {
+            Writer::Known(culprit) => {
+                owners.iter().all(|&id| self.policy.owners[id].wrote(culprit))
+            }
+            _ => false,
+        };
+        let cause = cause.filter(|update| !is_owners_doing(update));
+        self.cases.open(untidy, None, None, &self.policy.owners, now);
+        let opened = self.cases.open(damaged, cause, incident, &self.policy.owners, now);
+        for key in mended {
+            self.actions.extend(self.cases.close(&key, outcome).map(Action::Report));
+        }
+        opened
+    }
+}

@@ -1,0 +1,148 @@
+//! Letting an owner's rules go: after it has exited, or has moved to another back end.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::book::OwnerId;
+use super::change::{Change, missing_from};
+use super::{Guard, jumps};
+use crate::model::HashSet;
+use crate::model::incident::Outcome;
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::object::items_of;
+use crate::model::update::Edit;
+
+/// An owner that has run this long has written its rules, even if that showed no change.
+const FIRST_SYNC: Duration = Duration::from_secs(120);
+
+/// Whether a commit took things without regard to whose they were: it flushed a whole table, or
+/// deleted tables as `nft flush ruleset` does.
+fn is_wipe(all: &[Change], has_rules_left: impl Fn(&Key) -> bool) -> bool {
+    let is_deleted_table =
+        |change: &&Change| change.key.kind == Kind::Table && change.new.is_none();
+    let deleted: Vec<_> = all.iter().filter(is_deleted_table).collect();
+    if deleted.len() > 1 || deleted.iter().any(|table| table.owner.is_none()) {
+        return true;
+    }
+    let is_flushed = |change: &&Change| {
+        change.key.kind == Kind::Chain
+            && change.owner.is_some()
+            && change.is_loss()
+            && change.new.is_some()
+    };
+    let flushed: Vec<_> = all.iter().filter(is_flushed).collect();
+    flushed.len() > 1 && !has_rules_left(&flushed[0].key)
+}
+
+impl Guard {
+    /// Follows someone's removal of an absent owner's objects, and returns the other changes.
+    /// A wipe is not followed, since the owner may only be restarting.
+    pub(super) fn follow_teardown<'a>(
+        &mut self,
+        owner: OwnerId,
+        own: &[&'a Change],
+        all: &[Change],
+        now: Instant,
+    ) -> Vec<&'a Change> {
+        let has_rules_left = |flushed: &Key| {
+            self.book.live.iter().any(|(key, chain)| {
+                key.scope == flushed.scope && key.kind == Kind::Chain && !chain.items.is_empty()
+            })
+        };
+        // The `-X` after a wipe's `-F` deletes only chains that have drifted already.
+        let is_sequel = own.iter().any(|change| self.cases.holds(&change.key));
+        if is_wipe(all, has_rules_left) || is_sequel && !self.has_stood_down(owner, now) {
+            return own.to_vec();
+        }
+        let is_removal = |change: &&Change| {
+            change.owner.is_none()
+                || change.old.is_some()
+                    && !change.changes_attrs()
+                    && missing_from(change.new_items(), change.old_items()).is_empty()
+        };
+        let (removals, rest): (Vec<_>, Vec<_>) = own.iter().copied().partition(is_removal);
+        for change in removals {
+            self.book.adopt(&change.key, Some(owner));
+            self.standings[owner].restored.remove(&change.key);
+        }
+        rest
+    }
+
+    /// Remembers what a repair found, where it restores the rules of an owner that is gone.
+    pub(super) fn note_restore(&mut self, edit: &Edit) {
+        // Whatever replaces kube-proxy needs forwarding too.
+        let drifted = self.cases.drifted.get(&edit.key).filter(|_| edit.key.kind != Kind::Setting);
+        let Some(drifted) = drifted else { return };
+        for &owner in &drifted.owners {
+            if self.is_gone(owner) && !drifted.is_cleanup {
+                self.standings[owner].restored.insert(edit.key.clone(), edit.live.clone());
+            }
+        }
+    }
+
+    /// Takes out what was restored for each owner that is not coming back to it, and gives up the
+    /// back ends that an owner has left.
+    pub(super) fn clean_up(&mut self, now: Instant) {
+        for owner in 0..self.standings.len() {
+            let standing = &mut self.standings[owner];
+            if standing.has_run_for(FIRST_SYNC, now) && standing.moved_to.is_none() {
+                standing.restored.clear();
+            }
+            let (moved_to, has_restored) = (standing.moved_to, !standing.restored.is_empty());
+            if has_restored && (moved_to.is_some() || self.has_stood_down(owner, now)) {
+                self.withdraw_restores(owner, now);
+            }
+            if let Some(backend) = moved_to.filter(|_| !self.cases.is_cleaning_up(owner)) {
+                self.abandon_others(owner, backend, now);
+            }
+        }
+    }
+
+    /// Expects each restored object as the repair found it.
+    fn withdraw_restores(&mut self, owner: OwnerId, now: Instant) {
+        let restored = std::mem::take(&mut self.standings[owner].restored);
+        for (key, found) in &restored {
+            let Some(expected) = self.book.expected().get(key).cloned() else { continue };
+            let is_shared = self.book.owner_of(key).is_none();
+            let present: HashSet<_> = items_of(found.as_ref()).iter().map(|it| it.hash).collect();
+            let (kept, gone): (Vec<_>, Vec<_>) = expected.items.iter().cloned().partition(|item| {
+                present.contains(&item.hash)
+                    || is_shared && self.book.jump_owner(key, item) != Some(owner)
+            });
+            let stays = is_shared || found.is_some();
+            self.book.expect(key, stays.then(|| Arc::new(expected.with_items(kept))));
+            if is_shared {
+                self.book.retire(key, jumps::among(items_of(self.book.live.get(key)), &gone));
+            }
+        }
+        self.settle(None, Outcome::Accepted, now);
+        self.cases.mark_cleanup(restored.keys());
+    }
+
+    /// Notes where an owner has just synced. It uses one back end at a time, so its rules on the
+    /// others are going stale.
+    pub(super) fn note_backend(&mut self, owner: OwnerId, backend: Backend) {
+        let (habits, standing) = (&self.policy.owners[owner].habits, &mut self.standings[owner]);
+        standing
+            .restored
+            .retain(|key, _| key.scope.backend != backend && habits.syncs_to(key.scope.backend));
+        if standing.backend.replace(backend) != Some(backend) {
+            standing.moved_to = Some(backend);
+        }
+    }
+
+    fn abandon_others(&mut self, owner: OwnerId, used: Backend, now: Instant) {
+        self.standings[owner].moved_to = None;
+        let habits = &self.policy.owners[owner].habits;
+        let is_left = |key: &Key| key.scope.backend != used && habits.syncs_to(key.scope.backend);
+        let keys = self.book.expected().keys().chain(self.cases.drifted.keys());
+        let left = keys.filter(|key| is_left(key) && self.book.owner_of(key) == Some(owner));
+        let left: HashSet<_> = left.cloned().collect();
+        self.book.abandon(&left);
+        // A rewrite with the same rules shows no change on legacy iptables.
+        self.adopt_foreign(|guard, claimant, key| {
+            claimant == owner && key.scope.backend == used && guard.has_exact_name(owner, key)
+        });
+        self.settle(None, Outcome::Accepted, now);
+    }
+}

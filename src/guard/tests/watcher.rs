@@ -1,0 +1,283 @@
+//! The daemon's loop on a fake store. It only moves inputs and actions; the guard decides.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use super::kernel::Words;
+use super::promises;
+use super::proxy::Mode;
+use super::world::{Commit, World, program};
+use crate::config::{Settings, builtin};
+use crate::guard::resync::{ProxyState, ResyncQueue};
+use crate::guard::witness::{Witness, examine};
+use crate::guard::{Action, Brake, Guard, Input, Policy, Saved, Verdict};
+use crate::model::object::changes;
+use crate::model::owner::Presence;
+use crate::model::service::Wants;
+use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
+
+pub struct Watcher {
+    pub guard: Guard,
+    policy: Policy,
+    generation: u32,
+    updates: VecDeque<Update>,
+    planned: Option<(Plan, u32)>,
+    saved: (Saved, u32),
+    wants: Option<Wants>,
+    witness: Witness,
+    queue: ResyncQueue,
+    pub verdicts: Vec<Verdict>,
+    pub fights: Vec<String>,
+    /// Requests for a resync by the guard, and those that have come through the queue.
+    pub requests: usize,
+    pub resyncs: usize,
+    pub reverts: usize,
+    /// Someone else's write was read without its writer, or kube-proxy's was.
+    pub was_blind: bool,
+    /// The pods that the API has vouched for at some time, by Service.
+    pub vouched: BTreeSet<(u16, std::net::SocketAddr)>,
+    /// It has seen the running script's flush and its writer.
+    pub knows_script: bool,
+}
+
+fn policy(settings: &Settings, has_api: bool) -> Policy {
+    let owners = builtin::owners(settings).into();
+    Policy { owners, stand_down_after: settings.stand_down_after, has_api }
+}
+
+impl Watcher {
+    pub fn start(world: &mut World, settings: &Settings, has_api: bool) -> Self {
+        let policy = policy(settings, has_api);
+        let mut watcher = Self {
+            guard: Guard::new(&Words, policy.clone(), world.now),
+            policy,
+            generation: 0,
+            updates: VecDeque::new(),
+            planned: None,
+            saved: Default::default(),
+            wants: None,
+            witness: Witness::default(),
+            queue: ResyncQueue::default(),
+            verdicts: Vec::new(),
+            fights: Vec::new(),
+            requests: 0,
+            resyncs: 0,
+            reverts: 0,
+            was_blind: false,
+            vouched: BTreeSet::new(),
+            knows_script: false,
+        };
+        watcher.reread(world);
+        watcher.save();
+        watcher.was_blind = false;
+        watcher
+    }
+
+    pub fn has_api(&self) -> bool {
+        self.policy.has_api
+    }
+
+    /// Returns whether a writer that the guard waited for turned out to be idle.
+    pub fn tell(&mut self, input: Input<'_>, world: &World) -> bool {
+        let mut is_released = false;
+        for action in self.guard.handle(input, world.now) {
+            match action {
+                Action::Apply(plan) => self.planned = Some((plan, self.generation)),
+                Action::WatchWriter(writer, _) => {
+                    if world.script.is_none() || writer.program.name != "firewall" {
+                        self.tell(Input::WriterIdle(&writer), world);
+                        is_released = true;
+                    }
+                }
+                Action::Report(verdict) => self.verdicts.push(verdict),
+                Action::Fight { writer, .. } => self.fights.push(writer),
+                Action::Resync(reason) => {
+                    self.requests += 1;
+                    self.queue.request(reason);
+                }
+                Action::Confirm | Action::Synced(_) => {}
+            }
+        }
+        is_released
+    }
+
+    fn observe(&mut self, update: Update, world: &World) {
+        self.was_blind |= matches!(update.writer, Writer::Unknown(_));
+        self.tell(Input::Presence(&[world.proxy; 2]), world);
+        self.tell(Input::Update(update), world);
+    }
+
+    /// Reads everything, as after lost events.
+    pub fn reread(&mut self, world: &mut World) {
+        while let Some(update) = self.updates.pop_front() {
+            self.observe(update, world);
+        }
+        world.commits.clear();
+        let is_one = world.mode != Mode::Legacy && world.kernel.generation - self.generation <= 1;
+        let span = if is_one { Span::One } else { Span::Many };
+        let changes = changes(self.guard.live(), &world.kernel.rules);
+        (self.generation, self.planned) = (world.kernel.generation, None);
+        let update = Update::unexplained(Writer::Unknown(None), world.now);
+        self.observe(Update { changes, span, ..update }, world);
+        self.tell(Input::Surveyed, world);
+    }
+
+    pub fn save(&mut self) {
+        self.saved = (self.guard.save(), self.generation);
+    }
+
+    /// Comes back from `kill -9` with whatever it last saved.
+    pub fn restart(&mut self, world: &mut World) {
+        self.guard = Guard::new(&Words, self.policy.clone(), world.now);
+        (self.wants, self.witness, self.queue, self.updates) = Default::default();
+        (self.generation, self.knows_script) = (self.saved.1, false);
+        self.tell(Input::Restore(self.saved.0.clone(), world.now), world);
+        self.reread(world);
+    }
+
+    pub fn reload(&mut self, settings: &Settings, world: &World) {
+        self.policy = policy(settings, self.policy.has_api);
+        self.planned = None;
+        self.tell(Input::Reconfigure(self.policy.clone()), world);
+        self.tell(Input::Surveyed, world);
+    }
+
+    pub fn pause(&mut self, is_paused: bool, world: &World) {
+        self.planned = None;
+        self.tell(Input::Brake(is_paused.then_some(Brake::Paused)), world);
+    }
+
+    /// Takes in one update, if any waits.
+    pub fn read_one(&mut self, world: &mut World) -> bool {
+        if self.updates.is_empty() {
+            self.fetch(world);
+        }
+        let Some(update) = self.updates.pop_front() else { return false };
+        self.knows_script |= world.script.is_some() && update.writer == program("firewall");
+        self.observe(update, world);
+        true
+    }
+
+    /// nf_tables tells of each commit. A read of legacy iptables finds all since the last one.
+    fn fetch(&mut self, world: &mut World) {
+        let Some(Commit { changes: first, writer, at }) = world.commits.pop_front() else { return };
+        let is_named = world.names_writers || writer == Writer::Nfmend;
+        let named = if is_named { writer.clone() } else { Writer::Unknown(None) };
+        let update = Update {
+            changes: first,
+            writer: named,
+            span: Span::One,
+            source: Source::Event,
+            since: at,
+        };
+        if world.mode != Mode::Legacy || writer == Writer::Nfmend || world.commits.is_empty() {
+            self.generation += u32::from(!update.changes.is_empty());
+            self.updates.extend((!update.changes.is_empty()).then_some(update));
+            return self.fetch_if_empty(world);
+        }
+        let mut update = Update { changes: Vec::new(), ..update };
+        if !is_named || world.commits.iter().any(|commit| commit.writer != writer) {
+            (update.writer, update.span) = (Writer::Unknown(None), Span::Many);
+        }
+        world.commits.clear();
+        self.generation = world.kernel.generation;
+        let all = changes(self.guard.live(), &world.kernel.rules);
+        for scope in all.iter().map(|(key, _)| &key.scope).collect::<BTreeSet<_>>() {
+            let changes = all.iter().filter(|(key, _)| key.scope == *scope).cloned().collect();
+            self.updates.push_back(Update { changes, ..update.clone() });
+        }
+    }
+
+    fn fetch_if_empty(&mut self, world: &mut World) {
+        if self.updates.is_empty() {
+            self.fetch(world);
+        }
+    }
+
+    pub fn ask_api(&mut self, world: &World) {
+        if self.policy.has_api {
+            let wants = world.wants();
+            for (frontend, wanted) in wants.frontends.iter() {
+                self.vouched.extend(wanted.allowed.iter().map(|&pod| (frontend.port, pod)));
+            }
+            self.wants = Some(wants);
+        }
+    }
+
+    /// Compares the rules with the API, as the loop's worker does.
+    pub fn examine(&mut self, world: &World) {
+        let Some(wants) = self.wants.as_ref().filter(|_| world.proxy != Presence::Gone) else {
+            return;
+        };
+        let findings = examine(&[self.guard.exhibit()], wants, |_| true, world.now);
+        self.witness.hear(&findings, Settings::default().proxy_lag);
+        if let Some(input) = findings.input_for(0) {
+            self.reverts += usize::from(matches!(input, Input::Contradicted(_)));
+            self.planned = None;
+            self.tell(input, world);
+        }
+    }
+
+    /// Returns whether there is a plan.
+    pub fn plan(&mut self, world: &World) -> bool {
+        self.planned = None;
+        if !self.updates.is_empty() {
+            return false;
+        }
+        let (wants, standby_load) = (self.wants.clone(), Some(Duration::from_micros(100)));
+        while self.tell(Input::CaughtUp { wants: wants.as_ref(), standby_load }, world) {}
+        if world.commits.is_empty() {
+            promises::check_standby(self, world);
+        }
+        self.planned.is_some()
+    }
+
+    pub fn apply(&mut self, world: &mut World) {
+        let Some((plan, generation)) = self.planned.take() else { return };
+        let answer = if generation == world.kernel.generation && self.updates.is_empty() {
+            world.commits.clear();
+            let applied = world.commit(Writer::Nfmend, |kernel| kernel.apply(&plan));
+            let blame = |key| Refusal::Objects { keys: vec![key], reason: "in use".into() };
+            applied.map(drop).map_err(blame)
+        } else {
+            Err(Refusal::Raced)
+        };
+        if answer.is_ok() {
+            promises::check_repair(&plan, self, world);
+        }
+        self.tell(Input::Applied { plan: &plan, answer: &answer, sent: world.now }, world);
+    }
+
+    /// Reads and repairs until there is nothing left to do at this moment.
+    pub fn work(&mut self, world: &mut World) {
+        self.tell(Input::Presence(&[world.proxy; 2]), world);
+        for _ in 0..30 {
+            while self.read_one(world) {}
+            if !self.plan(world) {
+                break;
+            }
+            self.apply(world);
+        }
+        self.tell(Input::Tick, world);
+        let state = match world.proxy {
+            Presence::Gone => ProxyState::Gone,
+            _ if self.guard.guards_services(world.now) => ProxyState::Running,
+            _ => ProxyState::OffLimits,
+        };
+        let is_needed = self.guard.needs_resync(world.now) || !self.witness.established.is_empty();
+        let interval = Settings::default().resync_interval;
+        if self.queue.take_due(state, is_needed.then_some("needed"), interval, world.now).is_some()
+        {
+            self.resyncs += 1;
+        }
+    }
+
+    /// Like `work`, but also waits out an unnamed writer's quiet time.
+    pub fn settle(&mut self, world: &mut World) {
+        self.work(world);
+        if self.guard.is_waiting(world.now) {
+            world.now += Duration::from_millis(200);
+            self.work(world);
+        }
+    }
+}
