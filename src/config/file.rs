@@ -73,15 +73,7 @@ pub fn parse(bytes: &[u8], folder: &Path) -> Result<Config, String> {
 
 /// Undoes what editors on other systems do to a text file.
 fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
@@ -185,6 +177,9 @@ fn unquoted(value: &Value) -> String {
 fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fault> {
     let Some(value) = value else { return Ok(usual) };
     let text = unquoted(value.get_ref());
+    if text.trim().is_empty() {
+        return Ok(usual);
+    }
     match duration::parse(&text) {
         Ok(time) if time >= SHORTEST => Ok(time),
         Ok(_) => Err(Fault::at(value, format!("{text:?} is too short; the least is \"1ms\""))),

@@ -22,6 +22,7 @@ fn parsed(text: impl AsRef<[u8]>) -> Result<Config, String> {
 #[test]
 fn an_empty_file_gives_the_defaults() {
     assert_eq!(parsed(""), Ok(Config::default()));
+    assert_eq!(parsed("listen = ''\nproxy_lag = ''"), Ok(Config::default()));
 }
 
 #[test]
