@@ -5,15 +5,25 @@ use std::net::IpAddr;
 use crate::kernel::xtables::LegacyLens;
 use crate::model::key::{Backend, Key, Kind, Name};
 use crate::model::object::{Item, Object};
+use crate::model::owner::Claim;
 use crate::rules::NftLens;
 use crate::rules::dialect::Dialect;
 use crate::rules::ir::{Action, Side, Test};
 
-/// Each pod's chain ends in a hash of its network and container.
-pub const MASQUERADE_CHAIN: &str = "CNI-????????????????????????";
-const CHAIN_NAME_LENGTH: usize = MASQUERADE_CHAIN.len();
-const HOST_PORT_PREFIX: &[u8] = b"CNI-DN-";
-pub const TABLES: [&str; 2] = ["cni_hostport", "cni_plugins_masquerade"];
+/// A pod's chain is a prefix, filled up to this length with a hash of its network and container.
+const CHAIN_NAME_LENGTH: usize = 28;
+const HEX: &str = "0123456789abcdef";
+const MASQUERADE_PREFIX: &str = "CNI-";
+const HOST_PORT_PREFIX: &str = "CNI-DN-";
+const HOST_PORT_TABLE: &str = "cni_hostport";
+/// The plugins' nftables tables.
+pub const TABLES: [&str; 2] = [HOST_PORT_TABLE, "cni_plugins_masquerade"];
+
+/// The pods' own chains. The AWS VPC CNI's `CNI-E4-…` and `CNI-E6-…` are as long, but not ours.
+pub fn pods_chains() -> [Claim; 2] {
+    [MASQUERADE_PREFIX, HOST_PORT_PREFIX]
+        .map(|prefix| Claim::hashed_chains(prefix, HEX, CHAIN_NAME_LENGTH - prefix.len()))
+}
 
 /// One pod's part in one plugin's rules.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,17 +40,25 @@ pub fn may_hold_pods(key: &Key, object: &Object) -> bool {
         && match key.scope.backend {
             Backend::Nftables => TABLES.iter().any(|&table| key.scope.table == *table),
             _ => {
-                key.name.as_bytes().starts_with(b"CNI-")
-                    || object.entry && key.name == *"POSTROUTING"
+                key.scope.table == *"nat"
+                    && (object.entry || key.name.as_bytes().starts_with(b"CNI-"))
             }
         }
 }
 
+/// Whether [`pods_chains`] has this name.
 pub fn is_pods_chain(name: &Name) -> bool {
     let name = name.as_bytes();
-    let hash = name.strip_prefix(HOST_PORT_PREFIX).or_else(|| name.strip_prefix(b"CNI-"));
+    let hash = [HOST_PORT_PREFIX, MASQUERADE_PREFIX]
+        .iter()
+        .find_map(|prefix| name.strip_prefix(prefix.as_bytes()));
     name.len() == CHAIN_NAME_LENGTH
-        && hash.is_some_and(|hash| hash.iter().all(u8::is_ascii_hexdigit))
+        && hash.is_some_and(|hash| hash.iter().all(|digit| HEX.as_bytes().contains(digit)))
+}
+
+/// Whether the attachment `id`, which has a rule in this chain, is `portmap`'s.
+pub fn is_host_port(key: &Key, id: &Name) -> bool {
+    key.scope.table == *HOST_PORT_TABLE || id.as_bytes().starts_with(HOST_PORT_PREFIX.as_bytes())
 }
 
 /// `None` for a rule that all pods share.
@@ -66,7 +84,7 @@ pub fn attachment(key: &Key, item: &Item) -> Option<Attachment> {
         _ => None,
     });
     // In a hostPort's chain and the jump to it, a source is a client's.
-    let is_masquerade = !id.as_bytes().starts_with(HOST_PORT_PREFIX);
+    let is_masquerade = !id.as_bytes().starts_with(HOST_PORT_PREFIX.as_bytes());
     let masqueraded = rule.conditions().find_map(|condition| match &condition.test {
         Test::Address(Side::Source, nets) if is_masquerade && !condition.negated => {
             nets.iter().find(|net| net.prefix_len() == net.max_prefix_len()).map(|net| net.addr())

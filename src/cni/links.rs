@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
 
-use super::ledger::Links;
+use super::tracker::Links;
 use crate::kernel::netlink::attr::{Attrs, Put};
 use crate::kernel::netlink::message::{DUMP, Message};
 use crate::kernel::netlink::socket::Socket;

@@ -9,32 +9,33 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use super::ledger::Ties;
+use super::tracker::PodLinks;
 
 const VERSION: u32 = 1;
-const LARGEST: u64 = 4 << 20;
+const MAX_BYTES: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
     version: u32,
-    links: Ties,
+    #[serde(flatten)]
+    pods: PodLinks,
 }
 
-pub fn decode(bytes: &[u8]) -> Option<Ties> {
+pub fn decode(bytes: &[u8]) -> Option<PodLinks> {
     let saved: Saved = serde_json::from_slice(bytes).ok()?;
-    (saved.version == VERSION).then_some(saved.links)
+    (saved.version == VERSION).then_some(saved.pods)
 }
 
-pub fn load(file: &Path) -> Ties {
+pub fn load(file: &Path) -> PodLinks {
     let mut bytes = Vec::new();
-    let read = File::open(file).and_then(|file| file.take(LARGEST).read_to_end(&mut bytes));
+    let read = File::open(file).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
     read.ok().and_then(|_| decode(&bytes)).unwrap_or_default()
 }
 
-/// Writes the latest ties on a thread that starts with the first pod.
+/// Writes the latest links on a thread that starts with the first pod.
 pub struct Saver {
     file: PathBuf,
-    latest: Arc<Mutex<Option<Ties>>>,
+    latest: Arc<Mutex<Option<PodLinks>>>,
     bell: Option<SyncSender<()>>,
 }
 
@@ -43,16 +44,16 @@ impl Saver {
         Self { file, latest: Arc::default(), bell: None }
     }
 
-    pub fn save(&mut self, ties: Ties) {
+    pub fn save(&mut self, pods: PodLinks) {
         if let Ok(mut latest) = self.latest.lock() {
-            *latest = Some(ties);
+            *latest = Some(pods);
         }
         if self.bell.is_none() {
             let ((bell, rings), file, latest) =
                 (sync_channel(1), self.file.clone(), self.latest.clone());
             let work = move || {
                 let take = |()| latest.lock().ok()?.take();
-                rings.iter().filter_map(take).for_each(|links| _ = write(&file, links));
+                rings.iter().filter_map(take).for_each(|pods| _ = write(&file, pods));
             };
             self.bell =
                 std::thread::Builder::new().name("pods".into()).spawn(work).ok().map(|_| bell);
@@ -62,8 +63,8 @@ impl Saver {
     }
 }
 
-fn write(file: &Path, links: Ties) -> std::io::Result<()> {
+fn write(file: &Path, pods: PodLinks) -> std::io::Result<()> {
     let draft = file.with_extension("new");
-    fs::write(&draft, serde_json::to_vec(&Saved { version: VERSION, links })?)?;
+    fs::write(&draft, serde_json::to_vec(&Saved { version: VERSION, pods })?)?;
     fs::rename(draft, file)
 }

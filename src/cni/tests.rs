@@ -49,7 +49,11 @@ fn add_pod() -> File {
 fn count(departed: &Departed, rules: &Ruleset) -> usize {
     let items =
         rules.iter().flat_map(|(key, object)| object.items.iter().map(move |item| (key, item)));
-    items.filter(|(key, item)| departed.has(key, item)).count()
+    items.filter(|(key, item)| departed.reason(key, item).is_some()).count()
+}
+
+fn masquerade_rules(rules: &Ruleset) -> usize {
+    if rules.keys().any(|key| key.scope.backend == Backend::Nftables) { 1 } else { 2 }
 }
 
 fn with_a_pod(test: impl Fn(&Ruleset, Instant) + Sync) {
@@ -86,7 +90,12 @@ fn restored_rules_are_watched_for_a_while() {
         }
         sh("ip link del pod");
         assert!(soon.is_watching());
-        assert_eq!(count(&soon.departed(rules, rules, now), rules), PODS_RULES);
+        // A hostPort goes at once. Masquerading is left to the DEL for as long as one can run.
+        let at_once = count(&soon.departed(rules, rules, now), rules);
+        assert_eq!(at_once, PODS_RULES - masquerade_rules(rules));
+        let minutes = |count: u64| now + Duration::from_secs(60 * count);
+        assert_eq!(count(&soon.departed(rules, rules, minutes(1)), rules), at_once);
+        assert_eq!(count(&soon.departed(rules, rules, minutes(10)), rules), PODS_RULES);
         assert!(late.departed(rules, rules, now + Duration::from_secs(3600)).is_empty());
         assert!(!late.is_watching());
     });
@@ -111,6 +120,62 @@ fn after_a_restart_only_a_saved_link_brings_lost_rules_back() {
         let _successor = add_pod();
         assert_eq!(count(&Pods::new(Some(file)).departed(rules, &none, now), rules), PODS_RULES);
     });
+}
+
+#[test]
+fn restored_rules_are_still_watched_after_a_restart() {
+    with_a_pod(|rules, now| {
+        let mut before = Pods::new(None);
+        for live in [rules, &Ruleset::default(), rules] {
+            before.departed(rules, live, now);
+        }
+        sh("ip link del pod");
+        let tracker = PodTracker::new(before.tracker.pod_links());
+        let mut after = Pods { tracker, ..Pods::new(None) };
+        after.departed(rules, rules, now);
+        let later = now + Duration::from_secs(600);
+        assert_eq!(count(&after.departed(rules, rules, later), rules), PODS_RULES);
+    });
+}
+
+#[test]
+fn a_lost_host_port_looks_deleted_only_if_there_was_no_wipe() {
+    in_namespace(|| {
+        let _pod = add_pod();
+        sh(ON_IPTABLES);
+        let (rules, now) = (nftables::read().unwrap(), Instant::now());
+        sh("iptables-nft -t nat -F CNI-HOSTPORT-DNAT");
+        let (unhooked, mut pods) = (nftables::read().unwrap(), Pods::new(None));
+        pods.departed(&rules, &rules, now);
+        assert_eq!(count(&pods.departed(&rules, &unhooked, now), &rules), 1);
+        // Another pod's ADD brings the shared rules back.
+        pods.departed(&rules, &Ruleset::default(), now);
+        assert!(pods.departed(&rules, &unhooked, now).is_empty());
+    });
+}
+
+#[test]
+fn a_jump_that_a_del_missed_goes_once_the_del_has_emptied_its_chain() {
+    in_namespace(|| {
+        let _pod = add_pod();
+        sh(ON_IPTABLES);
+        let (rules, now, mut pods) = (nftables::read().unwrap(), Instant::now(), Pods::new(None));
+        for live in [&rules, &Ruleset::default(), &rules] {
+            pods.departed(&rules, live, now);
+        }
+        sh("ip link del pod; iptables-nft -t nat -F CNI-0123456789abcdef01234567");
+        let rules = nftables::read().unwrap();
+        assert_eq!(count(&pods.departed(&rules, &rules, now), &rules), PODS_RULES - 1);
+    });
+}
+
+/// The file is as release 0.1.0 wrote it for one pod, and must open in every later release.
+#[test]
+fn pod_links_of_format_1_open() {
+    let saved = saved::decode(include_bytes!("fixtures/pods-v1.json")).unwrap();
+    let links: Vec<_> = saved.links.iter().map(|(id, index)| (id.as_str(), *index)).collect();
+    assert_eq!(links, [("CNI-DN-fca13b58e9c02aebe3069", 3), ("CNI-fca13b58e9c02aebe3069737", 3)]);
+    assert!(saved.restored.is_empty());
 }
 
 #[test]

@@ -3,46 +3,83 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Guard;
+use super::{Action, Guard, Verdict, jumps};
+use crate::model::HashSet;
 use crate::model::incident::Outcome;
-use crate::model::key::Key;
-use crate::model::object::Item;
+use crate::model::key::{Key, Kind};
+use crate::model::object::{Item, items_of};
+use crate::model::update::Writer;
 
 impl Guard {
-    /// Drops an owner's items that are known to be obsolete, and the chains that only they
-    /// reached. If the kernel has them, they are removed from it.
+    /// Stops expecting an owner's obsolete items, and removes those that the kernel has.
+    ///
+    /// A chain that is left unused is not restored. It leaves the kernel only together with rules of
+    /// its own: an empty one may be in the middle of a CNI plugin's ADD or DEL, which needs it.
     pub fn forget(&mut self, owner: &str, is_obsolete: &dyn Fn(&Key, &Item) -> bool, now: Instant) {
         let Some(owner) = self.owner_named(owner) else {
             return;
         };
-        let (mut thinned, mut released) = (Vec::new(), Vec::new());
+        let (mut thinned, mut unused, mut removed) = (Vec::new(), Vec::new(), HashSet::default());
         for (key, object) in self.book.expected() {
+            if key.kind != Kind::Chain {
+                continue;
+            }
             let holder = self.book.owner_of(key);
-            let goes = |item: &Item| {
-                holder.or_else(|| self.book.jump_owner(key, item)) == Some(owner)
-                    && is_obsolete(key, item)
-            };
-            if holder.is_none_or(|holder| holder == owner) && object.items.iter().any(goes) {
-                let (gone, kept): (Vec<_>, Vec<_>) = object.items.iter().cloned().partition(goes);
-                released.extend(self.book.refs(key, &gone));
-                // The jump to it may have been given up already.
-                released.extend(
-                    (kept.is_empty() && holder.is_some() && !object.entry).then(|| key.clone()),
-                );
-                thinned.push((
-                    key.clone(),
-                    object.with_items(kept),
-                    holder.is_none().then_some(gone),
-                ));
+            if holder.is_some_and(|holder| holder != owner) {
+                continue;
+            }
+            let (gone, kept): (Vec<_>, Vec<_>) = object.items.iter().cloned().partition(|item| {
+                is_obsolete(key, item)
+                    && holder.or_else(|| self.book.jump_owner(key, item)) == Some(owner)
+            });
+            if kept.is_empty() && holder.is_some() && !object.entry {
+                unused.push(key.clone());
+                if !jumps::among(items_of(self.book.live.get(key)), &gone).is_empty() {
+                    removed.insert(key.clone());
+                }
+            }
+            if !gone.is_empty() {
+                thinned.push((key.clone(), object.with_items(kept), holder.is_none(), gone));
             }
         }
-        for (key, object, jumps) in thinned {
+        for (key, object, is_shared, gone) in thinned {
             self.book.expect(&key, Some(Arc::new(object)));
-            jumps.into_iter().for_each(|jumps| self.book.retire(&key, jumps));
+            if is_shared {
+                self.book.retire(&key, gone);
+            }
         }
-        for key in self.orphans_of(owner, released) {
-            self.book.expect(&key, None);
+        for key in self.orphans_of(owner, unused) {
+            if removed.contains(&key) || !self.book.live.contains_key(&key) {
+                self.book.expect(&key, None);
+            }
         }
         self.settle(None, Outcome::Resolved, now);
     }
+
+    /// An owner's drifted objects whose writer is unknown, and so may be the owner.
+    pub fn unattributed_drift(&mut self, owner: &str) -> HashSet<Key> {
+        let Some(owner) = self.owner_named(owner) else {
+            return HashSet::default();
+        };
+        let mut keys = self.cases.keys_of(owner);
+        keys.retain(|key| self.cases.verdict_on(key).is_some_and(|case| is_unattributed(case)));
+        keys.into_iter().collect()
+    }
+
+    /// Withdraws the pending reports of an owner's unattributed drift that ended by itself. The
+    /// first commit of a CNI DEL looks like a lost jump, until a later one deletes its chain.
+    pub fn dismiss_resolved(&mut self, owner: &str) {
+        self.actions.retain(|action| {
+            !matches!(action, Action::Report(report)
+                if report.outcome == Outcome::Resolved
+                    && is_unattributed(report)
+                    && !report.follow_up
+                    && report.repair.is_none()
+                    && report.drift.iter().all(|drift| drift.owner == owner))
+        });
+    }
+}
+
+fn is_unattributed(report: &Verdict) -> bool {
+    matches!(report.writer, Writer::Unknown(_))
 }

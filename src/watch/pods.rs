@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use crate::cni::{self, Pods};
+use crate::cni::{self, Pods, Reason};
 use crate::daemon::link::{Report, Reporter};
 use crate::guard::Guard;
 
-/// Runs after each read of a store, and before its incidents and its repair.
+/// Runs after each read of a store, before its incidents, and again before each plan: a pod may
+/// go without a write while its repair waits.
 pub fn forget_departed(
     pods: &mut Pods,
     guard: &mut Guard,
@@ -14,13 +15,24 @@ pub fn forget_departed(
     is_poll: bool,
     reporter: &Reporter,
 ) {
-    if !(guard.take_stirred(cni::NAME) || is_first_read || is_poll && pods.is_watching()) {
+    let is_due = guard.take_stirred(cni::NAME)
+        || is_first_read
+        || is_poll && pods.is_watching()
+        || guard.has_drift() && pods.has_lost_link();
+    if !is_due {
         return;
     }
     let now = Instant::now();
     let departed = pods.departed(guard.expected(), guard.live(), now);
     if !departed.is_empty() {
-        guard.forget(cni::NAME, &|key, item| departed.has(key, item), now);
+        let unattributed = guard.unattributed_drift(cni::NAME);
+        let is_obsolete = |key: &_, item: &_| match departed.reason(key, item) {
+            Some(Reason::PodGone | Reason::NoLink) => true,
+            Some(Reason::LooksDeleted) => unattributed.contains(key),
+            None => false,
+        };
+        guard.forget(cni::NAME, &is_obsolete, now);
         departed.warning().into_iter().for_each(|text| reporter.send(Report::Warning(text)));
     }
+    guard.dismiss_resolved(cni::NAME);
 }

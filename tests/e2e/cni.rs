@@ -1,5 +1,9 @@
 //! The real CNI plugins, from `NFMEND_CNI_PATH` or Debian's package.
 
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
+
 use serde_json::{Value, json};
 
 use crate::support::traffic::Responder;
@@ -7,6 +11,18 @@ use crate::support::{
     Daemon, Iptables, Netns, Node, Output, POD_PORT, Rules, Signal, V4, eventually, holds_for,
     wait_for, wait_until,
 };
+
+/// Stands before `iptables` in a plugin's `PATH`, and holds each write until the test lets it go.
+const GATE: &str = r#"#!/bin/sh
+case " $* " in *" -"[NAIDFX]" "*) echo "$*" >gate/new; mv gate/new gate/write
+  while [ -e gate/write ]; do sleep 0.01; done
+esac
+exec bin/iptables "$@""#;
+
+/// Where the plugins are.
+pub fn plugin_dir() -> String {
+    std::env::var("NFMEND_CNI_PATH").unwrap_or_else(|_| "/usr/lib/cni".into())
+}
 
 /// A pod with masquerading and one hostPort.
 pub struct Pod {
@@ -32,6 +48,36 @@ impl Pod {
         host: u8,
         host_port: u16,
     ) -> Self {
+        let mut pod = Self::unattached(backend, node, plugin, id, host, host_port);
+        pod.config["prevResult"] =
+            serde_json::from_str(&pod.call(plugin, "ADD")).expect("a result");
+        pod.call("portmap", "ADD");
+        pod
+    }
+
+    /// A `bridge` pod, added with a call of `before_write` ahead of each of the plugins' writes.
+    fn add_stepwise(
+        node: &Node,
+        id: &str,
+        host: u8,
+        host_port: u16,
+        before_write: &dyn Fn(),
+    ) -> Self {
+        let mut pod = Self::unattached("iptables", node, "bridge", id, host, host_port);
+        let result = pod.call_stepwise("bridge", "ADD", before_write);
+        pod.config["prevResult"] = serde_json::from_str(&result).expect("a result");
+        pod.call_stepwise("portmap", "ADD", before_write);
+        pod
+    }
+
+    fn unattached(
+        backend: &str,
+        node: &Node,
+        plugin: &str,
+        id: &str,
+        host: u8,
+        host_port: u16,
+    ) -> Self {
         let netns = node.sibling();
         let network = if plugin == "bridge" { 88 } else { 89 };
         let address = json!({
@@ -44,12 +90,7 @@ impl Pod {
             "runtimeConfig": {"portMappings": ports}, "backend": backend, "ipMasqBackend": backend,
         });
         let _responder = Responder::start(&netns, id, POD_PORT);
-        let mut pod =
-            Self { node: (**node).clone(), netns, id: id.into(), config, host_port, _responder };
-        pod.config["prevResult"] =
-            serde_json::from_str(&pod.call(plugin, "ADD")).expect("a result");
-        pod.call("portmap", "ADD");
-        pod
+        Self { node: (**node).clone(), netns, id: id.into(), config, host_port, _responder }
     }
 
     fn call(&self, plugin: &str, verb: &str) -> String {
@@ -57,11 +98,42 @@ impl Pod {
     }
 
     fn try_call(&self, plugin: &str, verb: &str) -> Output {
-        let path = std::env::var("NFMEND_CNI_PATH").unwrap_or_else(|_| "/usr/lib/cni".into());
+        self.node.output(self.command(plugin, verb), &self.config.to_string())
+    }
+
+    fn command(&self, plugin: &str, verb: &str) -> Command {
+        let path = plugin_dir();
         let mut command = self.node.command(&[format!("{path}/{plugin}")]);
         command.env("CNI_COMMAND", verb).env("CNI_CONTAINERID", &self.id).env("CNI_PATH", path);
         command.env("CNI_NETNS", self.netns.path()).env("CNI_IFNAME", "eth0");
-        self.node.output(command, &self.config.to_string())
+        command
+    }
+
+    /// The call must succeed at its first try, and must write something.
+    fn call_stepwise(&self, plugin: &str, verb: &str, before_write: &dyn Fn()) -> String {
+        let (node, dir) = (&self.node, self.node.dir());
+        node.feed(&["install", "-D", "/dev/stdin", "gate/iptables"], GATE);
+        let mut command = self.command(plugin, verb);
+        command.env("PATH", format!("{0}/gate:{0}/bin:/usr/bin:/bin", dir.display()));
+        let (netns, config) = (node.clone(), self.config.to_string());
+        let call = thread::spawn(move || netns.output(command, &config));
+        let (held, mut writes) = (dir.join("gate/write"), String::new());
+        while !call.is_finished() {
+            if let Ok(write) = fs::read_to_string(&held) {
+                writes += &write;
+                before_write();
+                fs::remove_file(&held).expect("opening the gate");
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        let output = call.join().expect("a plugin").expect(&format!("{plugin} {verb}:\n{writes}"));
+        assert!(!writes.is_empty(), "{plugin} {verb} wrote nothing");
+        output
+    }
+
+    fn delete_stepwise(&self, before_write: &dyn Fn()) {
+        self.call_stepwise("portmap", "DEL", before_write);
+        self.call_stepwise(self.config["type"].as_str().expect("a plugin"), "DEL", before_write);
     }
 
     /// A DEL that finds no chain fails after removing the link, and a runtime tries it again.
@@ -202,11 +274,126 @@ fn a_pod_added_in_the_gap_joins_the_others(iptables: Iptables) {
     }
     new.delete();
     daemon.wait_in_sync();
-    let sorted = |mut rules: Rules| {
-        rules.0.values_mut().for_each(|lines| lines.sort());
-        rules
-    };
     sorted(rules).assert_same(&sorted(cni_rules(&node)), "the old pod's rules, once each");
+}
+
+fn sorted(mut rules: Rules) -> Rules {
+    rules.0.values_mut().for_each(|lines| lines.sort());
+    rules
+}
+
+/// `bridge` and `ptp` remove the link first, and fail if their chain has gone by the next step.
+fn a_del_succeeds_after_a_repair_and_during_flushes(iptables: Iptables) {
+    let node = Node::new(iptables);
+    let daemon = Daemon::start(&node);
+    let stays = Pod::add(&node, "bridge", "stays", 2, 8001);
+    let rules = cni_rules(&node);
+    for (plugin, meanwhile) in [("bridge", "sleep 0.4"), ("ptp", FLUSH)] {
+        let goes = Pod::add(&node, plugin, "goes", 3, 8002);
+        daemon.wait_in_sync();
+        node.sh(FLUSH);
+        goes.wait_reachable(&node);
+        goes.delete_stepwise(&|| {
+            node.sh(meanwhile);
+            daemon.wait_in_sync();
+        });
+        daemon.wait_in_sync();
+        rules.assert_same(&cni_rules(&node), "the other pod's rules alone");
+        stays.wait_reachable(&node);
+    }
+}
+
+fn an_add_survives_a_flush_before_each_of_its_writes(iptables: Iptables) {
+    let undisturbed = Node::new(iptables);
+    let node = Node::new(iptables);
+    let _old = [&undisturbed, &node].map(|node| Pod::add(node, "ptp", "old", 2, 8002));
+    let _twin = Pod::add(&undisturbed, "bridge", "new", 2, 8001);
+    let daemon = Daemon::start(&node);
+    let pod = Pod::add_stepwise(&node, "new", 2, 8001, &|| {
+        daemon.wait_in_sync();
+        node.sh(FLUSH);
+        daemon.wait_in_sync();
+    });
+    sorted(cni_rules(&undisturbed)).assert_same(&sorted(cni_rules(&node)), "the whole ADD");
+    pod.wait_reachable(&node);
+    pod.wait_masqueraded();
+}
+
+/// In a PID namespace of its own nfmend knows no writer.
+fn adds_and_dels_by_an_unknown_writer_are_no_incident(iptables: Iptables) {
+    let node = Node::new(iptables);
+    let launch = Daemon::on(&node).wrapper(&["unshare", "--pid", "--fork", "--mount-proc"]);
+    let daemon = launch.start();
+    Pod::add(&node, "ptp", "only", 3, 8002).delete();
+    let stays = Pod::add(&node, "bridge", "stays", 2, 8001);
+    let rules = cni_rules(&node);
+    Pod::add_stepwise(&node, "slow", 3, 8002, &|| daemon.wait_in_sync())
+        .delete_stepwise(&|| daemon.wait_in_sync());
+
+    // While nfmend is stopped, the plugins' writes and a neighbour's pile up into one read.
+    let daemon_pid = format!("$(cat /proc/{0}/task/{0}/children)", daemon.pid());
+    let unseen = |work: &dyn Fn()| {
+        node.sh("iptables -t nat -A OUTPUT -d 203.0.113.1");
+        daemon.wait_in_sync();
+        node.sh(&format!("kill -s STOP {daemon_pid}"));
+        work();
+        node.sh(&format!("iptables -t nat -D OUTPUT -d 203.0.113.1; kill -s CONT {daemon_pid}"));
+        daemon.wait_in_sync();
+    };
+    let goes = Pod::add(&node, "bridge", "by-halves", 3, 8002);
+    unseen(&|| drop(goes.call("portmap", "DEL")));
+    assert!(!cni_rules(&node).mention("8002"), "portmap's DEL was undone");
+    unseen(&|| goes.delete_link());
+    let goes = Pod::add(&node, "bridge", "at-once", 3, 8002);
+    unseen(&|| goes.delete());
+    rules.assert_same(&cni_rules(&node), "a DEL was undone");
+
+    // Incidents come in order, so this one shows that there was none before it.
+    node.sh(WIPE);
+    wait_for_rules(&node, &rules, "a wipe by an unknown writer");
+    stays.wait_reachable(&node);
+    daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
+    assert_eq!(daemon.incidents().len(), 1, "{:#?}", daemon.incidents());
+}
+
+fn pods_that_come_and_go_while_nfmend_is_down_are_no_incident(iptables: Iptables) {
+    let node = Node::new(iptables);
+    let mut daemon = Daemon::start(&node);
+    let _stays = Pod::add(&node, "bridge", "stays", 2, 8001);
+    let goes = Pod::add(&node, "bridge", "goes", 3, 8002);
+    daemon.wait_in_sync();
+    daemon.stop(Signal::TERM);
+    goes.delete();
+    let new = Pod::add(&node, "ptp", "new", 4, 8002);
+    let rules = cni_rules(&node);
+    let daemon = Daemon::start(&node);
+    daemon.wait_in_sync();
+    rules.assert_same(&cni_rules(&node), "the rules that nfmend found");
+
+    node.sh(FLUSH);
+    new.wait_reachable(&node);
+    daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
+    assert_eq!(daemon.incidents().len(), 1, "{:#?}", daemon.incidents());
+}
+
+/// The AWS VPC CNI's `egress-cni` removes its chains itself, also those from before nfmend started.
+#[test]
+fn chains_of_other_cni_plugins_are_left_alone() {
+    let node = Node::new(Iptables::Nft);
+    let [old, new] = ["CNI-E4-0123456789abcdef01234", "CNI-E6-0123456789abcdef01234"];
+    let add = |chain: &str| {
+        let rules = format!("-N {chain}\n-A {chain} -j MASQUERADE\n-A POSTROUTING -j {chain}");
+        node.sh_as("egress-cni", &format!("echo '{rules}' | xargs -L1 iptables -t nat"));
+    };
+    add(old);
+    let daemon = Daemon::start(&node);
+    add(new);
+    let delete = format!("-D POSTROUTING -j {old}\n-F {old}\n-X {old}");
+    node.sh_as("egress-cni", &format!("echo '{delete}' | xargs -L1 iptables -t nat"));
+    daemon.wait_in_sync();
+    let rules = node.rules();
+    assert!(rules.mention(&format!("-j {new}")) && !rules.mention(old), "{rules:?}");
+    assert_eq!(daemon.owner("cni", "iptables-nft")["objects"]["chain"], 0);
 }
 
 macro_rules! on_both {
@@ -230,7 +417,11 @@ macro_rules! on_both {
 on_both!(
     adds_and_dels_are_followed_and_damage_is_repaired,
     a_deleted_pod_never_comes_back,
-    a_pod_added_in_the_gap_joins_the_others
+    a_pod_added_in_the_gap_joins_the_others,
+    a_del_succeeds_after_a_repair_and_during_flushes,
+    an_add_survives_a_flush_before_each_of_its_writes,
+    adds_and_dels_by_an_unknown_writer_are_no_incident,
+    pods_that_come_and_go_while_nfmend_is_down_are_no_incident
 );
 
 /// Debian's plugins are too old to write nftables, so a shell by the name of `portmap` writes
