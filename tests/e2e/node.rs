@@ -1,1 +1,79 @@
+//! The Helm chart on a real kubelet. Where a machine cannot run one, `scripts/test` says so and
+//! leaves out the tests whose names contain `on_a_real_node`.
 
+mod image;
+mod kubelet;
+mod sandbox;
+
+use serde_json::{Value, json};
+
+use self::kubelet::{PODS, RealNode, SYSTEM_PODS};
+use crate::support::api::SERVICES;
+use crate::support::{Mode, NODE_PORT, POD_PORT, V4, eventually, wait_for};
+
+const HOST_PORT: u16 = 8081;
+const SHOP_NODE_PORT: u16 = 30080;
+
+#[test]
+fn on_a_real_node_with_iptables_nft() {
+    pods_come_and_go_around_repairs(Mode::IptablesNft);
+}
+
+#[test]
+fn on_a_real_node_with_iptables_legacy() {
+    pods_come_and_go_around_repairs(Mode::IptablesLegacy);
+}
+
+/// One story, because a node is slow to start.
+fn pods_come_and_go_around_repairs(mode: Mode) {
+    let node = RealNode::start(mode);
+    node.install_chart();
+    let port = json!({"port": 80, "targetPort": POD_PORT, "nodePort": SHOP_NODE_PORT});
+    let spec = json!({"type": "NodePort", "selector": {"app": "shop"}, "ports": [port]});
+    node.api.post(SERVICES, &json!({"metadata": {"name": "shop"}, "spec": spec}));
+    node.add_pod("shop", HOST_PORT);
+    wait_for_answer(&node, HOST_PORT, "shop");
+    wait_for_answer(&node, SHOP_NODE_PORT, "shop");
+
+    let proxy = node.wait_for_pod(SYSTEM_PODS, "kube-proxy");
+    node.delete_pod(SYSTEM_PODS, &proxy);
+    node.wait_for_pod(SYSTEM_PODS, "kube-proxy");
+    node.wait_for_proxy_sync();
+    assert_eq!(incidents(&node), [] as [Value; 0], "a new pod and a new kube-proxy are no drift");
+
+    node.sh(mode.flush());
+    wait_for_answer(&node, HOST_PORT, "shop");
+    wait_for_answer(&node, SHOP_NODE_PORT, "shop");
+    let repair = wait_for("an incident", || incidents(&node).pop());
+    assert_eq!(repair["outcome"], "repaired", "{repair}");
+
+    node.delete_pod(PODS, "shop");
+    node.add_pod("heir", HOST_PORT);
+    wait_for_answer(&node, HOST_PORT, "heir");
+    wait_for_answer(&node, NODE_PORT, "pod-");
+    let rules = node.sh("iptables -t nat -S");
+    let pods_chains = rules.lines().filter(|line| line.starts_with("-N CNI-"));
+    assert_eq!(pods_chains.filter(|line| !line.contains("HOSTPORT")).count(), 2, "{rules}");
+    assert_eq!(incidents(&node), [repair]);
+    let mut warnings = node.warnings();
+    warnings
+        .retain(|text| text.contains("FailedKillPod") || text.contains("FailedCreatePodSandBox"));
+    assert_eq!(warnings, [""; 0]);
+}
+
+#[track_caller]
+fn wait_for_answer(node: &RealNode, port: u16, pod: &str) {
+    let reply = wait_for(&format!("port {port}"), || node.client.get((V4.node, port)));
+    assert!(reply.pod.starts_with(pod), "{reply:?}");
+}
+
+/// The journal, once nfmend is in sync.
+#[track_caller]
+fn incidents(node: &RealNode) -> Vec<Value> {
+    eventually("nfmend check to pass", || {
+        let check = node.nfmend(&["check"]);
+        if check.success() { Ok(()) } else { Err(check.stdout + &check.stderr) }
+    });
+    let journal = node.nfmend(&["incidents", "--json"]).expect("nfmend incidents");
+    journal.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+}
