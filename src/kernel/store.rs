@@ -18,7 +18,8 @@ pub enum Look {
     Events,
     /// The poll interval has passed: make the cheapest sound check.
     Poll,
-    /// Read everything. The first look is one of these.
+    /// Read everything. The first look is one of these. Later ones may go on in the background:
+    /// see `Store::is_verifying`.
     Full,
 }
 
@@ -60,8 +61,9 @@ pub trait Store: Send {
         false
     }
 
-    /// Applies a plan made from `live`, unless the kernel has moved on. What it changed comes back
-    /// through `next`, written by `Writer::Nfmend`.
+    /// Applies a plan made from `live`, unless a guarded or planned object has changed since. What
+    /// it changed comes back through `next`, written by `Writer::Nfmend`, after any unrelated
+    /// writes that came first.
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal>;
 
     /// When the last plan left for the kernel, where encoding it takes time.

@@ -19,7 +19,6 @@ pub struct Socket {
     port: u32,
     sequence: u32,
     buffer: Vec<u8>,
-    disposable: bool,
 }
 
 impl Socket {
@@ -33,12 +32,7 @@ impl Socket {
         )?;
         net::bind(&fd, &SocketAddrNetlink::new(0, groups))?;
         let port = SocketAddrNetlink::try_from(net::getsockname(&fd)?)?.pid();
-        Ok(Self { fd, port, sequence: 0, buffer: vec![0; LARGEST_DATAGRAM], disposable: false })
-    }
-
-    /// Gives up an interrupted dump at once, after which the socket is of no more use.
-    pub fn disposable(self) -> Self {
-        Self { disposable: true, ..self }
+        Ok(Self { fd, port, sequence: 0, buffer: vec![0; LARGEST_DATAGRAM] })
     }
 
     pub fn port(&self) -> u32 {
@@ -108,14 +102,11 @@ impl Socket {
         self.send(&request)?;
 
         // The kernel queues each part of its answer during our own calls, so there is no waiting.
-        let (mut interrupted, disposable) = (false, self.disposable);
+        let mut interrupted = false;
         while let Some(replies) = self.receive()? {
             for reply in replies.filter(|reply| reply.sequence == sequence) {
                 interrupted |= reply.flags & message::DUMP_INTERRUPTED != 0;
                 match reply.errno() {
-                    None if interrupted && disposable => {
-                        return Err(io::ErrorKind::Interrupted.into());
-                    }
                     None => each(reply),
                     Some(0) if interrupted => return Err(io::ErrorKind::Interrupted.into()),
                     Some(0) => return Ok(()),

@@ -25,12 +25,21 @@ pub fn name_attribute(kind: Kind) -> u16 {
     }
 }
 
+const STATEFUL_TYPES: [(u32, &str); 3] = [(1, "counter"), (2, "quota"), (4, "limit")];
+
 fn stateful_type(attrs: &Attrs<'_>) -> String {
-    match attrs.be32(object::TYPE).unwrap_or(0) {
-        1 => "counter".into(),
-        2 => "quota".into(),
-        4 => "limit".into(),
-        other => format!("type-{other}"),
+    let number = attrs.be32(object::TYPE).unwrap_or(0);
+    let known = STATEFUL_TYPES.iter().find(|(known, _)| *known == number);
+    known.map_or_else(|| format!("type-{number}"), |(_, word)| (*word).into())
+}
+
+/// The kernel's number for the type that a stateful object's key starts with.
+pub fn stateful_type_number(name: &Name) -> u32 {
+    let name = String::from_utf8_lossy(name.as_bytes());
+    let word = name.split(' ').next().unwrap_or_default();
+    match STATEFUL_TYPES.iter().find(|(_, known)| *known == word) {
+        Some((number, _)) => *number,
+        None => word.trim_start_matches("type-").parse().unwrap_or(0),
     }
 }
 
@@ -157,6 +166,11 @@ pub fn sort_elements(bodies: &mut [&[u8]]) {
     bodies.sort_by_cached_key(|&body| {
         (Attrs(body).get(element::KEY).map(|key| key.data), !ends_interval(body), body)
     });
+}
+
+/// How many anonymous sets a rule holds.
+pub fn inline_sets(rule: &Item) -> usize {
+    Attrs(&rule.body).filter(|attr| attr.kind == INLINE_SET).count()
 }
 
 /// Writes a rule's body into `out`, taking its anonymous sets from `anonymous`.

@@ -1,8 +1,11 @@
-//! Folds the messages of one commit, or of one dump, into new versions of objects.
+//! Folds the messages of one commit into new versions of objects.
 
+use std::io;
 use std::sync::Arc;
 
 use super::codec;
+use super::interest::Filter;
+use super::reader::Reader;
 use super::wire::{self, element, msg, rule, set};
 use crate::kernel::netlink::attr::Attrs;
 use crate::kernel::netlink::message::{self, Message};
@@ -14,12 +17,11 @@ use crate::model::{HashMap, HashSet};
 pub struct Draft {
     objects: HashMap<Key, Pending>,
     anonymous: HashMap<Key, Object>,
-    /// The last table and chain named, and whether it is of interest: messages come in runs.
-    last_scope: Option<(Scope, bool)>,
+    /// The last chain or set named: messages come in runs.
     last_name: Name,
     scratch: Vec<u8>,
-    /// The messages are a dump, so they come in the kernel's order.
-    in_order: bool,
+    /// The commit touched a table of interest.
+    pub is_related: bool,
     /// Something happened that the messages do not tell in full.
     pub incomplete: bool,
     /// Chains that came under a name that `live` lacks, with their handles.
@@ -81,6 +83,18 @@ impl Pending {
         items.insert(guess, item);
     }
 
+    /// Corrects a guess with the ranks that the rules have now. Rules never move, so a later
+    /// read is as good; one that is gone by then keeps its guessed place.
+    fn reorder(&mut self, ranks: &HashMap<u64, usize>) {
+        self.settle();
+        let Some(Object { items, .. }) = &mut self.object else { return };
+        let mut ranked: Vec<_> =
+            items.iter().filter(|item| ranks.contains_key(&item.handle)).cloned().collect();
+        ranked.sort_by_key(|item| ranks.get(&item.handle));
+        let slots = items.iter_mut().filter(|item| ranks.contains_key(&item.handle));
+        slots.zip(ranked).for_each(|(slot, item)| *slot = item);
+    }
+
     fn drop_rule(&mut self, handle: u64) {
         if self.superseded.take_if(|superseded| *superseded == handle).is_none() {
             self.dropped_rules.insert(handle);
@@ -89,18 +103,14 @@ impl Pending {
 }
 
 impl Draft {
-    pub fn for_dump() -> Self {
-        Self { in_order: true, ..Self::default() }
-    }
-
-    /// Takes one message. In a dump, `live` only lends the bodies of unchanged rules.
-    pub fn take(&mut self, message: &Message<'_>, live: &Ruleset, wanted: &dyn Fn(&Scope) -> bool) {
-        let (Some(operation), Some((family, table, attrs))) =
-            (wire::operation(message), wire::subject(message))
+    /// Takes one event of the commit that follows `live`.
+    pub fn take(&mut self, message: &Message<'_>, live: &Ruleset, filter: &mut Filter) {
+        let (Some(operation), Some((scope, attrs))) =
+            (wire::operation(message), filter.table(message))
         else {
             return;
         };
-        let Some(scope) = self.scope(family, table, wanted) else { return };
+        self.is_related = true;
         let understood = match operation {
             msg::NEW_TABLE => self.declare(scope, Kind::Table, &attrs, live),
             msg::NEW_CHAIN => self.declare(scope, Kind::Chain, &attrs, live),
@@ -121,23 +131,6 @@ impl Draft {
         self.incomplete |= understood.is_none();
     }
 
-    fn scope(
-        &mut self,
-        family: Family,
-        table: &[u8],
-        wanted: &dyn Fn(&Scope) -> bool,
-    ) -> Option<Scope> {
-        let same =
-            |(scope, _): &(Scope, bool)| scope.family == family && scope.table.as_bytes() == table;
-        let (scope, is_wanted) = self.last_scope.take().filter(same).unwrap_or_else(|| {
-            let scope = wire::scope(family, table);
-            let is_wanted = wanted(&scope);
-            (scope, is_wanted)
-        });
-        self.last_scope = Some((scope.clone(), is_wanted));
-        is_wanted.then_some(scope)
-    }
-
     fn key(&mut self, scope: Scope, kind: Kind, name: &[u8]) -> Key {
         if self.last_name.as_bytes() != name {
             self.last_name = name.into();
@@ -146,17 +139,16 @@ impl Draft {
     }
 
     fn pending(&mut self, key: Key, live: &Ruleset) -> &mut Pending {
-        let in_order = self.in_order;
         self.objects.entry(key).or_insert_with_key(|key| {
-            let object = live.get(key).filter(|_| !in_order).map(|object| Object::clone(object));
+            let object = live.get(key).map(|object| Object::clone(object));
             let handles = object.iter().flat_map(|object| &object.items).map(|item| item.handle);
             Pending { newest_old_rule: handles.max().unwrap_or(0), object, ..Pending::default() }
         })
     }
 
     /// Events about hooks on devices carry only the devices that changed.
-    fn is_partial(&self, scope: &Scope, kind: Kind) -> bool {
-        !self.in_order && (kind == Kind::Flowtable || scope.family == Family::Netdev)
+    fn is_partial(scope: &Scope, kind: Kind) -> bool {
+        kind == Kind::Flowtable || scope.family == Family::Netdev
     }
 
     fn declare(
@@ -166,7 +158,7 @@ impl Draft {
         attrs: &Attrs<'_>,
         live: &Ruleset,
     ) -> Option<()> {
-        self.incomplete |= self.is_partial(&scope, kind);
+        self.incomplete |= Self::is_partial(&scope, kind);
         let key = Key { scope, kind, name: codec::key_name(kind, attrs)? };
         let mut declared = codec::object(kind, attrs);
         if kind == Kind::Set && codec::set_flags(&declared) & set::FLAG_ANONYMOUS != 0 {
@@ -179,7 +171,7 @@ impl Draft {
         let is_new = earlier.is_none();
         declared.items = earlier.map(|object| object.items).unwrap_or_default();
         pending.object = Some(declared);
-        if is_new && kind == Kind::Chain && !self.in_order {
+        if is_new && kind == Kind::Chain {
             self.named.push((key, handle));
         }
         Some(())
@@ -192,7 +184,7 @@ impl Draft {
         attrs: &Attrs<'_>,
         live: &Ruleset,
     ) -> Option<()> {
-        self.incomplete |= self.is_partial(&scope, kind);
+        self.incomplete |= Self::is_partial(&scope, kind);
         let key = Key { scope, kind, name: codec::key_name(kind, attrs)? };
         if kind == Kind::Table {
             // Whatever was in it goes too, with or without an event of its own.
@@ -219,20 +211,10 @@ impl Draft {
         codec::put_rule(&mut self.scratch, attrs, |name| {
             self.anonymous.remove(&key.scope.key(Kind::Set, name))
         });
-        let mut item = Item::rule(attrs.be64(rule::HANDLE)?, &self.scratch);
-
-        let (in_order, earlier) = (self.in_order, live.get(&key));
+        let item = Item::rule(attrs.be64(rule::HANDLE)?, &self.scratch);
         let pending = self.pending(key, live);
-        let items = &mut pending.object.as_mut()?.items;
-        if in_order {
-            let twin = earlier.and_then(|chain| chain.items.get(items.len()));
-            if let Some(twin) = twin.filter(|twin| twin.hash == item.hash) {
-                item.body = twin.body.clone();
-            }
-            items.push(item);
-        } else {
-            pending.add_rule(item, attrs.be64(rule::POSITION), flags & message::APPEND != 0);
-        }
+        pending.object.as_ref()?;
+        pending.add_rule(item, attrs.be64(rule::POSITION), flags & message::APPEND != 0);
         Some(())
     }
 
@@ -264,39 +246,21 @@ impl Draft {
         Some(())
     }
 
-    /// The sets whose elements a dump must fetch.
-    pub fn sets(&self) -> Vec<Key> {
-        let named =
-            self.objects.iter().filter_map(|(key, pending)| Some((key, pending.object.as_ref()?)));
-        let sets = named.chain(&self.anonymous).filter(|(key, _)| key.kind == Kind::Set);
-        sets.filter(|(_, set)| !codec::is_volatile(set)).map(|(key, _)| key.clone()).collect()
-    }
-
-    pub fn tables(&self) -> Vec<Scope> {
-        let tables = self.objects.keys().filter(|key| key.kind == Kind::Table);
-        tables.map(|key| key.scope.clone()).collect()
-    }
-
-    /// The chains whose order was guessed.
-    pub fn unsure_of_order(&self) -> Vec<Key> {
-        let unsure = self.objects.iter().filter(|(_, pending)| pending.unsure_of_order);
-        unsure.map(|(key, _)| key.clone()).collect()
-    }
-
-    /// Corrects a guess with the ranks that the rules have now. Rules never move, so a later
-    /// read is as good; one that is gone by then keeps its guessed place.
-    pub fn reorder(&mut self, key: &Key, ranks: &HashMap<u64, usize>) {
-        let Some(pending) = self.objects.get_mut(key) else { return };
-        pending.settle();
-        let Some(Object { items, .. }) = &mut pending.object else { return };
-        let is_ranked = |item: &Item| ranks.contains_key(&item.handle);
-        let mut ranked: Vec<_> = items.iter().filter(|item| is_ranked(item)).cloned().collect();
-        ranked.sort_by_key(|item| ranks.get(&item.handle));
-        items
-            .iter_mut()
-            .filter(|item| is_ranked(item))
-            .zip(ranked)
-            .for_each(|(slot, item)| *slot = item);
+    /// Asks the kernel for the order of the chains in which the events left it open.
+    pub fn settle_order(&mut self) -> io::Result<()> {
+        if !self.objects.values().any(|pending| pending.unsure_of_order) {
+            return Ok(());
+        }
+        let mut reader = Reader::open()?;
+        for (key, pending) in self.objects.iter_mut().filter(|(_, it)| it.unsure_of_order) {
+            // A read beside a commit may skip rules, but lists none out of order.
+            let mut ranks = HashMap::default();
+            reader.each_rule(key, |handle, _| {
+                ranks.insert(handle, ranks.len());
+            })?;
+            pending.reorder(&ranks);
+        }
+        Ok(())
     }
 
     pub fn finish(self, live: &Ruleset) -> Vec<(Key, Version)> {

@@ -1,140 +1,187 @@
-//! Reading nf_tables.
+//! Reading nf_tables while other programs commit.
+//!
+//! There is one generation for the whole network namespace, so on a busy node no long read sees it
+//! stand still. Each object is read by itself instead, which only a change to that very object can
+//! spoil. Events tell which those were, and they are read again until none is left.
 
 use std::io;
+use std::sync::Arc;
 
-use rustix::net::netlink::NETFILTER;
-
-use super::draft::Draft;
+use super::codec;
+use super::commit::distance;
+use super::events::{Events, is_overflow};
+use super::interest::{Filter, Interest};
+use super::reader::Reader;
 use super::session::Session;
-use super::wire::{self, element, msg, rule};
-use crate::kernel::netlink::attr::Put;
-use crate::kernel::netlink::message::{DUMP, Message};
-use crate::kernel::netlink::socket::Socket;
-use crate::model::key::{Key, Scope};
-use crate::model::object::Ruleset;
+use super::wire::{self, chain, msg};
+use crate::model::key::{Key, Kind, Name, Scope};
+use crate::model::object::{Object, Ruleset};
 use crate::model::{HashMap, HashSet};
 
-type Wanted<'a> = &'a dyn Fn(&Scope) -> bool;
+/// A round reads only what changed during the one before, so a few are usual.
+const MAX_ROUNDS: usize = 100;
+const MAX_OVERFLOWS: usize = 3;
+/// Listings in a row that may find nothing new before the kernel's count is taken to be wrong.
+const MAX_FRUITLESS_LISTINGS: usize = 2;
 
-/// Dumps everything of one type: in all tables, in `scope`, or in one named object of it.
-fn dump(
-    socket: &mut Socket,
-    operation: u16,
-    scope: Option<&Scope>,
-    name: Option<(u16, &Key)>,
-    each: impl FnMut(Message<'_>),
-) -> io::Result<()> {
-    let fill = |out: &mut Vec<u8>| {
-        wire::put_header(out, scope.map_or(0, |scope| wire::family_number(scope.family)));
-        if let Some(scope) = scope {
-            out.put_text(wire::TABLE_NAME, scope.table.as_bytes());
-        }
-        if let Some((attribute, key)) = name {
-            out.put_text(attribute, key.name.as_bytes());
-        }
-    };
-    socket.request(wire::message_type(operation), DUMP, fill, each)
+/// Tables as they were at one generation.
+pub struct Snapshot {
+    pub generation: u32,
+    pub rules: Ruleset,
+    /// How many commits during the read were to other tables.
+    pub unrelated_commits: i32,
 }
 
-/// The wanted tables as of one generation. It gives `ErrorKind::Interrupted` as soon as anyone
-/// commits. `live` lends the bodies of unchanged rules, which saves memory.
-pub fn once(
-    session: &mut Session,
-    live: &Ruleset,
-    wanted: Wanted<'_>,
-) -> io::Result<(u32, Ruleset)> {
-    let generation = session.generation()?;
-    session.settle()?;
-    let draft = everything(live, wanted);
-    // A transaction that is still open shifts the kernel's place in a dump, with no warning.
-    session.settle()?;
-    if session.generation()? != generation {
-        return Err(io::ErrorKind::Interrupted.into());
-    }
-    let draft = draft?;
-    if draft.incomplete {
-        return Err(io::Error::other(
-            "the kernel's dump of nf_tables refers to objects that it lacks",
-        ));
-    }
-    let objects = draft.finish(live).into_iter().filter_map(|(key, version)| Some((key, version?)));
-    Ok((generation, objects.collect()))
-}
-
-/// Like `once`, with a few more tries while commits interrupt it.
-pub fn persistently(
-    session: &mut Session,
-    live: &Ruleset,
-    wanted: Wanted<'_>,
-) -> io::Result<(u32, Ruleset)> {
-    const TRIES: usize = 20;
-    for _ in 0..TRIES {
-        match once(session, live, wanted) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+/// Reads the tables of `interest`. Whatever is unchanged is shared with `live`, to save memory.
+pub fn snapshot(live: &Ruleset, interest: &Interest) -> io::Result<Snapshot> {
+    for _ in 0..MAX_OVERFLOWS {
+        match Dump::begin(live, interest)?.run() {
+            Err(error) if is_overflow(&error) => {}
             result => return result,
         }
     }
-    Err(io::Error::new(io::ErrorKind::Interrupted, "nf_tables keeps changing while it is read"))
+    Err(keeps_changing())
 }
 
-fn everything(live: &Ruleset, wanted: Wanted<'_>) -> io::Result<Draft> {
-    let socket = &mut Socket::open(Some(NETFILTER), 0)?.disposable();
-    let mut draft = Draft::for_dump();
-    for operation in
-        [msg::GET_TABLE, msg::GET_CHAIN, msg::GET_SET, msg::GET_OBJECT, msg::GET_FLOWTABLE]
-    {
-        dump(socket, operation, None, None, |reply| draft.take(&reply, live, wanted))?;
+fn keeps_changing() -> io::Error {
+    io::Error::new(io::ErrorKind::Interrupted, "nf_tables keeps changing while it is read")
+}
+
+struct Dump<'a> {
+    live: &'a Ruleset,
+    events: Events,
+    session: Session,
+    reader: Reader,
+    filter: Filter,
+    snapshot: Snapshot,
+    /// The last known name of each chain, by table and handle.
+    chain_names: HashMap<(Scope, u64), Name>,
+    /// The commit whose events are arriving has touched a table of interest.
+    is_related: bool,
+}
+
+impl<'a> Dump<'a> {
+    fn begin(live: &'a Ruleset, interest: &Interest) -> io::Result<Self> {
+        let (events, mut session) = (Events::subscribe()?, Session::open()?);
+        // Every later commit sends its events, and this one is complete after the wait.
+        let generation = session.generation()?;
+        session.settle()?;
+        Ok(Self {
+            live,
+            events,
+            session,
+            reader: Reader::open()?,
+            filter: Filter::new(interest.clone()),
+            snapshot: Snapshot { generation, rules: Ruleset::default(), unrelated_commits: 0 },
+            chain_names: HashMap::default(),
+            is_related: false,
+        })
     }
-    for set in draft.sets() {
-        let name = Some((element::LIST_SET, &set));
-        dump(socket, msg::GET_ELEMENTS, Some(&set.scope), name, |reply| {
-            draft.take(&reply, live, wanted)
-        })?;
-    }
-    for table in draft.tables() {
-        // A transaction that is open meanwhile, and then fails, can have rules listed twice.
-        let mut handles = HashSet::default();
-        dump(socket, msg::GET_RULE, Some(&table), None, |reply| {
-            if handles.insert(reply.attrs(wire::HEADER).be64(rule::HANDLE)) {
-                draft.take(&reply, live, wanted);
+
+    fn run(mut self) -> io::Result<Snapshot> {
+        self.read_unknown()?;
+        let mut fruitless = 0;
+        for _ in 0..MAX_ROUNDS {
+            let counts = self.reader.object_counts(&mut self.filter)?;
+            let changed = self.changed()?;
+            if !changed.is_empty() {
+                self.read_again(changed)?;
+            } else if fruitless == MAX_FRUITLESS_LISTINGS || counts == self.object_counts() {
+                return Ok(self.snapshot);
+            } else {
+                // A listing skips an entry when an earlier one is deleted, in whichever table.
+                fruitless = if self.read_unknown()? { 0 } else { fruitless + 1 };
             }
-        })?;
-    }
-    Ok(draft)
-}
-
-/// Asks the kernel for the order of the chains in which a commit's events left it open.
-pub fn settle_order(draft: &mut Draft) -> io::Result<()> {
-    /// Beyond this many, one dump of the table is cheaper than one per chain.
-    const MOST_SINGLE_DUMPS: usize = 256;
-
-    let mut by_table: HashMap<Scope, Vec<Key>> = HashMap::default();
-    for key in draft.unsure_of_order() {
-        by_table.entry(key.scope.clone()).or_default().push(key);
-    }
-    for (scope, chains) in by_table {
-        let mut socket = Socket::open(Some(NETFILTER), 0)?;
-        let mut ranks = HashMap::default();
-        let mut rank = |chain: Option<&Key>| {
-            let name = chain.map(|key| (rule::CHAIN, key));
-            let result = dump(&mut socket, msg::GET_RULE, Some(&scope), name, |reply| {
-                if let Some(handle) = reply.attrs(wire::HEADER).be64(rule::HANDLE) {
-                    let next = ranks.len();
-                    ranks.entry(handle).or_insert(next);
-                }
-            });
-            // An interrupted dump may skip rules, but lists none out of order.
-            result.or_else(|error| match error.kind() {
-                io::ErrorKind::Interrupted | io::ErrorKind::NotFound => Ok(()),
-                _ => Err(error),
-            })
-        };
-        if chains.len() > MOST_SINGLE_DUMPS {
-            rank(None)?;
-        } else {
-            chains.iter().try_for_each(|chain| rank(Some(chain)))?;
         }
-        chains.iter().for_each(|chain| draft.reorder(chain, &ranks));
+        Err(keeps_changing())
     }
-    Ok(())
+
+    /// Lists the objects and reads those not read yet. Says whether there were any.
+    fn read_unknown(&mut self) -> io::Result<bool> {
+        let mut listed = self.reader.list(&mut self.filter)?;
+        listed.retain(|(key, _)| !self.snapshot.rules.contains_key(key));
+        let has_found = !listed.is_empty();
+        listed.into_iter().try_for_each(|(key, object)| self.fill(key, object))?;
+        self.reader.forget_listing();
+        Ok(has_found)
+    }
+
+    fn read_again(&mut self, keys: HashSet<Key>) -> io::Result<()> {
+        for key in keys {
+            self.snapshot.rules.remove(&key);
+            if let Some(object) = self.reader.declaration(&key)? {
+                self.fill(key, object)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fill(&mut self, key: Key, mut object: Object) -> io::Result<()> {
+        if key.kind == Kind::Chain {
+            self.chain_names.entry((key.scope.clone(), object.handle)).or_insert(key.name.clone());
+        }
+        let known = self.live.get_key_value(&key);
+        object.items = self.reader.items(&key, &object)?;
+        let (key, object) = match known {
+            Some((key, known)) if **known == object => (key.clone(), known.clone()),
+            Some((key, known)) => {
+                for (item, twin) in object.items.iter_mut().zip(&known.items) {
+                    if item.hash == twin.hash {
+                        item.body = twin.body.clone();
+                    }
+                }
+                (key.clone(), Arc::new(object))
+            }
+            None => (key, Arc::new(object)),
+        };
+        self.snapshot.rules.insert(key, object);
+        Ok(())
+    }
+
+    /// The objects that commits have touched since the last call.
+    fn changed(&mut self) -> io::Result<HashSet<Key>> {
+        self.session.settle()?;
+        let (mut changed, mut whole_tables) = (HashSet::default(), HashSet::default());
+        while let Some(commit) = self.events.take_commit(|message| {
+            let Some((key, attrs)) = self.filter.object(message) else { return };
+            self.is_related = true;
+            let changes_more = match wire::operation(message) {
+                Some(msg::DEL_TABLE) => true,
+                // A rename changes every jump to the chain, with no event.
+                Some(msg::NEW_CHAIN) => {
+                    let id = (key.scope.clone(), attrs.be64(chain::HANDLE).unwrap_or(0));
+                    self.chain_names.insert(id, key.name.clone()).is_some_and(|old| old != key.name)
+                }
+                _ => false,
+            };
+            if changes_more {
+                whole_tables.insert(key.scope.clone());
+            }
+            changed.insert(key);
+        })? {
+            let is_related = std::mem::take(&mut self.is_related);
+            if distance(self.snapshot.generation, commit.generation) > 0 {
+                self.snapshot.generation = commit.generation;
+                self.snapshot.unrelated_commits += i32::from(!is_related);
+            }
+        }
+        if !whole_tables.is_empty() {
+            let keys = self.snapshot.rules.keys();
+            changed.extend(keys.filter(|key| whole_tables.contains(&key.scope)).cloned());
+        }
+        Ok(changed)
+    }
+
+    /// What `Reader::object_counts` gives if nothing was missed.
+    fn object_counts(&self) -> HashMap<Scope, usize> {
+        let mut counts = HashMap::default();
+        for (key, object) in &self.snapshot.rules {
+            *counts.entry(key.scope.clone()).or_default() += match key.kind {
+                Kind::Table => 0,
+                Kind::Chain => 1 + object.items.iter().map(codec::inline_sets).sum::<usize>(),
+                _ => 1,
+            };
+        }
+        counts
+    }
 }

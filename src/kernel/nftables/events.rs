@@ -41,6 +41,9 @@ impl Events {
     /// The messages from `offset` bytes past the last one taken, which stay to be taken. It moves
     /// `offset` past them, and gives `None` when no more are waiting or some were lost.
     pub fn peek(&mut self, offset: &mut usize) -> Option<Messages<'_>> {
+        if self.taken > self.ahead.len() / 2 {
+            self.ahead.drain(..std::mem::take(&mut self.taken));
+        }
         let start = self.taken + *offset;
         if start >= self.ahead.len() && self.error.is_none() {
             match self.socket.receive() {
@@ -52,6 +55,11 @@ impl Events {
         let bytes = self.ahead.get(start..).filter(|bytes| !bytes.is_empty())?;
         *offset += bytes.len();
         Some(Messages(bytes))
+    }
+
+    /// Whether `peek` stopped at lost events or another failure.
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
     }
 
     /// Waits for the kernel to send more, and says whether it did.

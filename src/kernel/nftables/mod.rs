@@ -3,15 +3,19 @@
 pub mod batch;
 pub mod codec;
 mod commit;
+mod conflict;
 mod draft;
 mod dump;
 mod events;
 mod expr;
+mod interest;
+mod reader;
 mod renames;
 pub mod session;
 mod store;
 #[cfg(test)]
 mod tests;
+mod verify;
 mod wipe;
 pub mod wire;
 
@@ -23,8 +27,7 @@ use crate::model::object::Ruleset;
 
 /// Every table of this network namespace, as of one generation.
 pub fn read() -> io::Result<Ruleset> {
-    let mut session = session::Session::open()?;
-    Ok(dump::persistently(&mut session, &Ruleset::default(), &|_| true)?.1)
+    Ok(dump::snapshot(&Ruleset::default(), &interest::everything())?.rules)
 }
 
 /// Reads `data` as a stream of events, and plans the way back.
@@ -34,8 +37,9 @@ pub fn fuzz(data: &[u8]) {
 
     let live = Ruleset::default();
     let mut draft = draft::Draft::default();
+    let mut filter = interest::Filter::new(interest::everything());
     for message in super::netlink::message::Messages(data) {
-        draft.take(&message, &live, &|_| true);
+        draft.take(&message, &live, &mut filter);
     }
     let edit = |(key, want)| Edit { key, live: None, want };
     let plan: Vec<_> = draft.finish(&live).into_iter().map(edit).collect();

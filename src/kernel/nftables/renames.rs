@@ -19,9 +19,14 @@ pub struct Renames {
 }
 
 impl Renames {
-    /// Takes the handles of a full read.
+    /// Takes the handles of a full read, in place of all others.
     pub fn survey(&mut self, rules: &Ruleset) {
         self.newest.clear();
+        self.add_tables(rules);
+    }
+
+    /// Takes the handles of tables that were not followed before.
+    pub fn add_tables(&mut self, rules: &Ruleset) {
         for (key, chain) in rules.iter().filter(|(key, _)| key.kind == Kind::Chain) {
             let newest = self.newest.entry(key.scope.clone()).or_default();
             *newest = chain.handle.max(*newest);
@@ -51,6 +56,11 @@ impl Renames {
             self.recent.drain(..self.recent.len().saturating_sub(MOST_REMEMBERED));
         }
         !reused.is_empty()
+    }
+
+    /// Whether a chain's handle was given out before, so that a new name with it is a rename.
+    pub fn is_old_handle(&self, scope: &Scope, handle: u64) -> bool {
+        self.newest.get(scope).is_some_and(|&newest| handle <= newest)
     }
 
     /// The chains that a plan would create but that only need their names back, each with its

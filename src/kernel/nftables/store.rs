@@ -1,35 +1,52 @@
 //! Follows nf_tables commit by commit, and reads it again whenever events cannot be trusted.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll;
 
 use super::batch::Batch;
 use super::commit::{Commit, distance};
+use super::conflict::{Premises, Scan};
 use super::draft::Draft;
+use super::dump::{self, Snapshot};
 use super::events::{Events, is_overflow};
+use super::interest::{self, Filter, Interest};
 use super::renames::Renames;
 use super::session::Session;
-use super::{dump, wipe};
+use super::verify::Verifier;
+use super::wipe;
 use crate::config::Settings;
 use crate::kernel::store::{Look, Store};
-use crate::model::key::{Backend, Kind, Scope};
+use crate::model::key::{Backend, Key, Kind};
 use crate::model::lens::Lens;
-use crate::model::object::{self, Ruleset};
-use crate::model::owner::{Owner, covered};
+use crate::model::object::{self, Ruleset, Version};
+use crate::model::owner::Owner;
 use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
 
-/// Which tables to keep track of.
-type Interest = Box<dyn Fn(&Scope) -> bool + Send>;
+/// How often one batch is sent while unrelated commits get ahead of it.
+const MAX_SENDS: usize = 32;
+/// How long to wait for a steady writer's next commit, so as to send right behind it.
+const MAX_WAIT_FOR_GAP: Duration = Duration::from_millis(50);
+
 /// Names the writer behind a thread id and name.
 type Identify = Box<dyn Fn(u32, Option<&[u8]>) -> Writer + Send>;
 
+/// The `Store` for iptables-nft and nftables.
 pub struct NftStore {
+    /// An epoll descriptor over `events` and `verifier`.
+    wakeup: OwnedFd,
+    verifier: Verifier,
     events: Events,
     session: Session,
     lens: &'static dyn Lens,
-    interest: Interest,
+    filter: Filter,
+    /// The tables to follow after a reload, until `live` has them.
+    next_interest: Option<Interest>,
+    /// Those among them that are new. They join `live` when it reaches their generation.
+    new_tables: Option<Snapshot>,
     identify: Identify,
     /// The generation of `live`.
     generation: Option<u32>,
@@ -50,11 +67,19 @@ impl NftStore {
         let mut session = Session::open()?;
         session.generation()?;
         let events = Events::subscribe()?;
+        let (verifier, wakeup) = (Verifier::new()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        for source in [events.as_fd(), verifier.as_fd()] {
+            epoll::add(&wakeup, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
         Ok(Self {
+            wakeup,
+            verifier,
             events,
             session,
             lens,
-            interest: Box::new(|_| true),
+            filter: Filter::new(interest::everything()),
+            next_interest: None,
+            new_tables: None,
             identify,
             generation: None,
             lost: true,
@@ -77,12 +102,15 @@ impl NftStore {
     fn receive_commit(&mut self, live: &Ruleset) -> io::Result<Option<Commit>> {
         self.events.take_commit(|message| {
             self.draft_began.get_or_insert_with(Instant::now);
-            self.draft.take(message, live, &self.interest);
+            self.draft.take(message, live, &mut self.filter);
         })
     }
 
     fn next_commit(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
         while let (false, Some(generation)) = (self.lost, self.generation) {
+            if self.new_tables.as_ref().is_some_and(|new| new.generation == generation) {
+                break;
+            }
             let commit = match self.receive_commit(live) {
                 Ok(Some(commit)) => commit,
                 Ok(None) => break,
@@ -125,7 +153,7 @@ impl NftStore {
         if self.note_renames(&draft, commit, live) || draft.incomplete {
             return self.catch_up(commit, since, live);
         }
-        dump::settle_order(&mut draft)?;
+        draft.settle_order()?;
         let mut changes = draft.finish(live);
         changes.retain(|(key, version)| version.is_some() || live.contains_key(key));
         let writer = if changes.is_empty() { Writer::Unknown(None) } else { self.writer(commit) };
@@ -145,8 +173,8 @@ impl NftStore {
     /// came before that read still name their writers.
     fn catch_up(&mut self, commit: &Commit, since: Instant, live: &Ruleset) -> io::Result<Update> {
         let (mut reached, mut writers) = (commit.generation, vec![self.writer(commit)]);
-        let (generation, fresh) = dump::persistently(&mut self.session, live, &self.interest)?;
-        while reached != generation {
+        let snapshot = dump::snapshot(live, self.filter.interest())?;
+        while reached != snapshot.generation {
             let Ok(Some(next)) = self.receive_commit(live) else { break };
             let draft = std::mem::take(&mut self.draft);
             if distance(reached, next.generation) != 1 {
@@ -154,11 +182,13 @@ impl NftStore {
             }
             self.note_renames(&draft, &next, live);
             reached = next.generation;
-            writers.push(self.writer(&next));
+            if draft.is_related {
+                writers.push(self.writer(&next));
+            }
         }
         (self.draft, self.draft_began) = Default::default();
-        let update = self.replace(live, generation, &fresh);
-        self.lost = reached != generation;
+        let update = self.replace(live, &snapshot);
+        self.lost = reached != snapshot.generation;
         Ok(match spokesman(writers, &self.owners).filter(|_| !self.lost) {
             Some(writer) => {
                 Update { writer, since, source: Source::Event, span: Span::One, ..update }
@@ -180,50 +210,150 @@ impl NftStore {
     fn reread(&mut self, live: &Ruleset) -> io::Result<Update> {
         self.events.discard()?;
         (self.draft, self.draft_began) = Default::default();
-        let (generation, fresh) = dump::persistently(&mut self.session, live, &self.interest)?;
-        Ok(self.replace(live, generation, &fresh))
+        if let Some(interest) = self.next_interest.take() {
+            self.filter = Filter::new(interest);
+        }
+        let snapshot = dump::snapshot(live, self.filter.interest())?;
+        Ok(self.replace(live, &snapshot))
     }
 
-    fn replace(&mut self, live: &Ruleset, generation: u32, fresh: &Ruleset) -> Update {
-        let missed = self.generation.replace(generation).map(|known| distance(known, generation));
-        self.lost = false;
-        self.renames.survey(fresh);
+    fn replace(&mut self, live: &Ruleset, snapshot: &Snapshot) -> Update {
+        let known = self.generation.replace(snapshot.generation);
+        let missed =
+            known.map(|known| distance(known, snapshot.generation) - snapshot.unrelated_commits);
+        (self.lost, self.new_tables) = (false, None);
+        self.verifier.cancel();
+        self.renames.survey(&snapshot.rules);
         Update {
-            changes: object::changes(live, fresh),
-            writer: Writer::Unknown(None),
             span: if matches!(missed, Some(0 | 1)) { Span::One } else { Span::Many },
-            source: Source::Poll,
             since: std::mem::replace(&mut self.current_at, Instant::now()),
+            ..self.found(object::changes(live, &snapshot.rules))
         }
     }
 
-    /// Checks that events have told everything, and with `thorough` that they told it right.
-    fn poll(&mut self, live: &Ruleset, thorough: bool) -> io::Result<Option<Update>> {
+    /// The update for changes that a read found, with no commit to explain them.
+    fn found(&self, changes: Vec<(Key, Version)>) -> Update {
+        let (writer, since) = (Writer::Unknown(None), self.current_at);
+        Update { changes, writer, span: Span::One, source: Source::Poll, since }
+    }
+
+    /// Takes commits up to `generation`, whose events have all been sent. It gives the next
+    /// update, or loses track if they do not get there.
+    fn reach(&mut self, generation: u32, live: &Ruleset) -> io::Result<Option<Update>> {
+        let update = self.next_commit(live)?;
+        let is_behind = self.generation.is_none_or(|known| distance(known, generation) > 0);
+        if update.is_none() && !self.lost && is_behind {
+            self.lose_track();
+        }
+        Ok(update)
+    }
+
+    /// Checks that events have told of every commit.
+    fn poll(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
         let (began, generation) = (Instant::now(), self.session.generation()?);
-        if self.generation != Some(generation) {
-            self.session.settle()?;
-            if let Some(update) = self.next_commit(live)? {
-                return Ok(Some(update));
-            }
-            if !self.lost && self.generation.is_none_or(|known| distance(known, generation) > 0) {
-                self.lose_track();
-            }
-        } else if thorough {
-            let mut read = dump::once(&mut self.session, live, &self.interest);
-            // Events are seldom wrong, and a dump beside a failing transaction can be.
-            if read.as_ref().is_ok_and(|(at, fresh)| *at == generation && fresh != live) {
-                read = dump::once(&mut self.session, live, &self.interest);
-            }
-            return match read {
-                Ok((read_at, fresh)) if read_at == generation => {
-                    Ok(Some(self.replace(live, generation, &fresh)))
-                }
-                Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
-                // A commit came, and its events matter more than this check.
-                _ => self.next_commit(live),
-            };
-        } else {
+        if self.generation == Some(generation) {
             self.current_at = began;
+            return Ok(None);
+        }
+        self.session.settle()?;
+        self.reach(generation, live)
+    }
+
+    /// After a reload, reads the tables that are newly of interest and drops those that no longer
+    /// are. The others are followed by their events throughout.
+    fn change_interest(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
+        let Some(interest) = self.next_interest.clone() else { return Ok(None) };
+        let generation = match &self.new_tables {
+            Some(new) => new.generation,
+            None => {
+                let (now, before) = (interest.clone(), self.filter.interest().clone());
+                let is_new: Interest = Arc::new(move |scope| now(scope) && !before(scope));
+                self.new_tables.insert(dump::snapshot(live, &is_new)?).generation
+            }
+        };
+        let update = self.reach(generation, live)?;
+        if update.is_some() || self.lost {
+            return Ok(update);
+        }
+        let new = self.new_tables.take().map(|new| new.rules).unwrap_or_default();
+        self.renames.add_tables(&new);
+        let tables = live.keys().filter(|key| key.kind == Kind::Table);
+        let dropped: Vec<_> = tables.map(|key| &key.scope).filter(|it| !interest(it)).collect();
+        let gone = live.keys().filter(|key| dropped.contains(&&key.scope));
+        let mut changes: Vec<_> = gone.map(|key| (key.clone(), None)).collect();
+        changes.extend(new.into_iter().map(|(key, object)| (key, Some(object))));
+        (self.filter, self.next_interest) = (Filter::new(interest), None);
+        Ok(Some(self.found(changes)))
+    }
+
+    /// Starts a full read that is due, and delivers what a finished one found.
+    fn verify(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
+        let Some(generation) = self.verifier.poll()? else {
+            self.verifier.start_if_requested(live, self.filter.interest())?;
+            return Ok(None);
+        };
+        let update = self.reach(generation, live)?;
+        if update.is_some() || self.lost {
+            return Ok(update);
+        }
+        let changes = self.verifier.conclude();
+        Ok(Some(self.found(changes)))
+    }
+
+    fn next_update(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
+        let mut update = self.next_commit(live)?;
+        if update.is_none() && !self.lost {
+            update = self.change_interest(live)?;
+        }
+        if update.is_none() && !self.lost && look != Look::Events {
+            update = self.poll(live)?;
+        }
+        if update.is_none() && !self.lost {
+            update = self.verify(live)?;
+        }
+        if update.is_none() && self.lost {
+            update = Some(self.reread(live)?);
+        }
+        Ok(update)
+    }
+
+    /// Sends a batch made at `generation`, again and again while only unrelated commits get ahead
+    /// of it. Returns the kernel's errors, or `None` if the plan is out of date.
+    fn send(
+        &mut self,
+        mut batch: Batch,
+        generation: u32,
+        plan: &Plan,
+        live: &Ruleset,
+    ) -> io::Result<Option<Vec<(u32, i32)>>> {
+        let mut scan = Scan::new(generation);
+        for sends in 0..MAX_SENDS {
+            let (owners, lens, renames) = (&self.owners[..], self.lens, &self.renames);
+            let premises = Premises { plan, batch: &batch, live, owners, lens, renames };
+            let refused_at = scan.generation;
+            if scan.finds_conflict(&mut self.events, &mut self.filter, &premises)
+                || sends > 0 && scan.generation == refused_at
+            {
+                break;
+            }
+            // The kernel copies the batch before it looks at the generation, and for a large one
+            // that takes most of the time between two commits.
+            if sends > 1 && self.events.wait(MAX_WAIT_FOR_GAP) {
+                self.session.settle()?;
+                if scan.finds_conflict(&mut self.events, &mut self.filter, &premises) {
+                    break;
+                }
+            }
+            batch.set_generation(scan.generation);
+            self.handed_over = Some(Instant::now());
+            let errors = self.session.send(&batch)?;
+            if !errors.is_empty() {
+                // The commit that came first may not have sent its events yet.
+                self.session.settle()?;
+            }
+            if errors.first().is_none_or(|&(_, errno)| errno != libc::ERESTART) {
+                return Ok(Some(errors));
+            }
         }
         Ok(None)
     }
@@ -271,7 +401,6 @@ fn refusal(plan: &Plan, errors: &[(u32, i32)], errno: i32) -> Refusal {
     let mut keys: Vec<_> = blamed.map(|edit| edit.key.clone()).collect();
     keys.dedup();
     match errno {
-        libc::ERESTART => Refusal::Raced,
         _ if !keys.is_empty() => Refusal::Objects { keys, reason },
         // The final check for loops names no message, so the plan is halved until it passes.
         libc::ELOOP | libc::EMLINK | libc::EOPNOTSUPP | libc::EINVAL => {
@@ -295,29 +424,28 @@ impl Store for NftStore {
         self.lens
     }
 
-    /// Other people's native tables can be large, and have no bearing on what is guarded.
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        let claims: Vec<_> = owners.iter().flat_map(|owner| owner.claims.clone()).collect();
-        self.interest = Box::new(move |scope| {
-            scope.backend == Backend::IptablesNft || covered(&claims, &scope.table_key())
-        });
+        let claims = owners.iter().flat_map(|owner| owner.claims.clone()).collect();
+        (self.next_interest, self.new_tables) = (Some(interest::of_claims(claims)), None);
         self.owners = owners.to_vec();
-        self.lost = true;
+        self.verifier.start_over();
     }
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.events.as_fd())
+        Some(self.wakeup.as_fd())
     }
 
     fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
-        let mut update = self.next_commit(live)?;
-        if update.is_none() && !self.lost && look != Look::Events {
-            update = self.poll(live, look == Look::Full)?;
+        if look == Look::Full {
+            self.verifier.request();
         }
-        if update.is_none() && self.lost {
-            update = Some(self.reread(live)?);
-        }
+        let update = self.next_update(live, look)?;
+        update.iter().for_each(|update| self.verifier.note_update(&update.changes));
         Ok(update)
+    }
+
+    fn is_verifying(&self) -> bool {
+        self.verifier.is_busy()
     }
 
     fn wipe_under_way(&mut self, live: &Ruleset) -> bool {
@@ -325,23 +453,19 @@ impl Store for NftStore {
     }
 
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
-        let Some(generation) = self.generation.filter(|_| !self.lost) else {
-            return Err(Refusal::Raced);
+        let generation = match self.generation {
+            // A draft holds the first events of a commit, which a scan would not see.
+            Some(generation) if !self.lost && !self.draft.is_related => generation,
+            _ => return Err(Refusal::Raced),
         };
         let batch = self.preliminary(plan, live, generation).unwrap_or_else(|| {
             Batch::new(plan, live, &|key, item| self.lens.refs(key, item), generation)
         });
-        let failed = |error| Refusal::Whole(format!("the repair could not be sent: {error}"));
-        self.handed_over = Some(Instant::now());
-        let errors = self.session.send(&batch).map_err(failed)?;
-        match errors.first() {
-            None => Ok(()),
-            Some(&(_, errno)) => {
-                // The commit that came first may not have sent its events yet.
-                self.session.settle().map_err(failed)?;
-                Err(refusal(plan, &errors, errno))
-            }
-        }
+        let errors = self
+            .send(batch, generation, plan, live)
+            .map_err(|error| Refusal::Whole(format!("the repair could not be sent: {error}")))?
+            .ok_or(Refusal::Raced)?;
+        errors.first().map_or(Ok(()), |&(_, errno)| Err(refusal(plan, &errors, errno)))
     }
 
     fn handed_over(&self) -> Option<Instant> {

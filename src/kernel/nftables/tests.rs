@@ -1,13 +1,20 @@
 //! Generated rulesets and edits, through the real kernel and the stock tools.
 
-use fastrand::Rng;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use super::NftStore;
+use fastrand::Rng;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::batch::Batch;
+use super::session::Session;
+use super::{NftStore, wire};
 use crate::config::{Settings, builtin};
 use crate::kernel::store::{Look, Store};
 use crate::kernel::testbed::{in_namespace, sh};
-use crate::model::key::Kind;
-use crate::model::object::{Ruleset, changes, put};
+use crate::model::key::{Family, Kind};
+use crate::model::object::{Object, Ruleset, changes, put};
+use crate::model::owner::{Claim, Owner};
 use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
 use crate::rules::NftLens;
 
@@ -18,30 +25,52 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let identify = Box::new(|_, _: Option<&[u8]>| Writer::Unknown(None));
+        let identify = Box::new(|_, _: Option<&[u8]>| Writer::Unknown(Some("tool".into())));
         let store = NftStore::open(&NftLens, identify).unwrap();
         let mut bench = Self { store, live: Ruleset::default() };
-        bench.follow();
+        bench.look(Look::Full);
         bench
     }
 
     /// Guards what the daemon guards by default.
     fn configured() -> Self {
-        let (mut bench, settings) = (Self::new(), Settings::default());
-        bench.store.configure(&settings, &builtin::owners(&settings));
-        bench.follow();
+        let mut bench = Self::new();
+        bench.configure(&[]);
+        bench.look(Look::Events);
         bench
+    }
+
+    /// Guards these native tables as well.
+    fn configure(&mut self, tables: &[&str]) {
+        let claims = tables.iter().map(|name| Claim::table(None, name)).collect();
+        let mut owners = builtin::owners(&Settings::default());
+        owners.push(Owner { claims, ..Owner::default() });
+        self.store.configure(&Settings::default(), &owners);
+    }
+
+    /// Takes updates as the loop does, up to the end of a full read.
+    fn look(&mut self, mut look: Look) -> Vec<Update> {
+        let mut updates = Vec::new();
+        loop {
+            if let Some(update) = self.store.next(&self.live, look).unwrap() {
+                for (key, version) in &update.changes {
+                    put(&mut self.live, key, version.clone());
+                }
+                updates.push(update);
+            } else if self.store.is_verifying() {
+                let wakeup = PollFd::from_borrowed_fd(self.store.wakeup().unwrap(), PollFlags::IN);
+                let limit = Timespec { tv_sec: 60, tv_nsec: 0 };
+                assert_eq!(poll(&mut [wakeup], Some(&limit)), Ok(1), "nothing woke the loop");
+            } else {
+                return updates;
+            }
+            look = Look::Events;
+        }
     }
 
     /// Applies all events, and checks that they add up to what a dump says.
     fn follow(&mut self) -> Vec<Update> {
-        let mut updates = Vec::new();
-        while let Some(update) = self.store.next(&self.live, Look::Events).unwrap() {
-            for (key, version) in &update.changes {
-                put(&mut self.live, key, version.clone());
-            }
-            updates.push(update);
-        }
+        let updates = self.look(Look::Events);
         assert_eq!(changes(&self.live, &super::read().unwrap()), [], "events disagree with a dump");
         updates
     }
@@ -253,8 +282,7 @@ fn generated_native_rules_come_back_exactly() {
             bench.survives(&format!("nft '{damage}'"), nft_listing);
         }
         for _ in 0..20 {
-            let key =
-                super::wire::scope(crate::model::key::Family::Ipv4, b"t").key(Kind::Chain, "c");
+            let key = wire::scope(Family::Ipv4, b"t").key(Kind::Chain, "c");
             let mut handles: Vec<_> =
                 bench.live[&key].items.iter().map(|item| item.handle).collect();
             let mut script = String::new();
@@ -285,14 +313,169 @@ fn a_large_set_comes_back_in_one_transaction() {
 }
 
 #[test]
-fn a_plan_fails_if_someone_else_committed_first() {
+fn a_plan_lands_behind_unrelated_commits_only() {
+    for (write, is_unrelated) in [
+        ("nft 'add table ip bans; add chain ip bans c'", true),
+        ("iptables-nft -t nat -A OTHER -j RETURN; iptables-nft -t nat -N NEW", true),
+        ("iptables-nft -t nat -A PREROUTING -j OTHER", true),
+        ("iptables-nft -t nat -A OUTPUT -j OTHER", false),
+        ("iptables-nft -t nat -A KUBE-SVC-1 -j RETURN", false),
+        ("iptables-nft -t nat -D PREROUTING -j KUBE-SERVICES", false),
+        ("iptables-nft -t nat -R PREROUTING 1 -j OTHER", false),
+        ("iptables-nft -t nat -E KUBE-SVC-1 RENAMED", false),
+        ("nft add table ip bans; nft add table ip kube-proxy", false),
+    ] {
+        in_namespace(|| {
+            sh(&iptables_sync(2));
+            sh("for rule in '-N OTHER' '-A OUTPUT -j KUBE-SERVICES' '-A PREROUTING -j KUBE-SERVICES'
+                do iptables-nft -t nat $rule; done");
+            let mut bench = Bench::configured();
+            let want = bench.live.clone();
+            sh("iptables-nft -t nat -F OUTPUT");
+            bench.follow();
+            let plan = bench.plan(&want);
+            sh(write);
+            let expected = if is_unrelated { Ok(()) } else { Err(Refusal::Raced) };
+            assert_eq!(bench.store.apply(&plan, &bench.live), expected, "{write}");
+            let is_back = sh("iptables-nft -t nat -S OUTPUT").contains("KUBE-SERVICES");
+            assert_eq!(is_back, is_unrelated, "{write}");
+
+            let updates = bench.look(Look::Events);
+            assert!(updates.iter().all(|update| update.source == Source::Event), "{write}");
+            let mut kernel = super::read().unwrap();
+            kernel.retain(|key, _| key.scope.table != *"bans");
+            assert_eq!(changes(&bench.live, &kernel), [], "{write}");
+        });
+    }
+}
+
+/// Runs `work` while another thread keeps deleting and making chains in `table`, whose chains
+/// `OTHER-0` to `OTHER-99` must exist.
+fn beside_a_busy_writer(table: &str, work: impl FnOnce()) {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let (stop, mut session) = (AtomicBool::new(false), Session::open().unwrap());
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            for n in (0..).take_while(|_| !stop.load(Ordering::Relaxed)) {
+                let scope = wire::scope(Family::Ipv4, table.as_bytes());
+                let key = |n: usize| scope.key(Kind::Chain, format!("OTHER-{n}").as_str());
+                let chain = Some(Object::default().into());
+                let plan = [
+                    Edit { key: key(n), live: chain.clone(), want: None },
+                    Edit { key: key(n + 100), live: None, want: chain },
+                ];
+                let batch = Batch::new(&plan, &Ruleset::default(), &|_, _| Vec::new(), 0);
+                assert_eq!(session.send(&batch).unwrap(), []);
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        });
+        let _stop = Stop(&stop);
+        work();
+    });
+}
+
+#[test]
+fn reads_and_repairs_go_on_beside_a_busy_writer() {
+    for table in ["bans", "filter", "nat"] {
+        in_namespace(|| {
+            sh(&format!("nft add table ip {table}"));
+            sh(&format!("seq 0 99 | sed 's/^/add chain ip {table} OTHER-/' | nft -f -"));
+            sh(&iptables_sync(1000));
+            let ours = |mut rules: Ruleset| {
+                rules.retain(|key, _| key.name.as_bytes().starts_with(b"KUBE-"));
+                rules
+            };
+            let want = ours(super::read().unwrap());
+            beside_a_busy_writer(table, || {
+                let mut bench = Bench::configured();
+                let others =
+                    bench.live.keys().filter(|it| it.name.as_bytes().starts_with(b"OTHER"));
+                assert_eq!(others.count(), if table == "bans" { 0 } else { 100 });
+                assert_eq!(changes(&ours(bench.live.clone()), &want), []);
+                let mut found = bench.look(Look::Full);
+                found.retain(|update| update.source == Source::Poll);
+                assert!(matches!(&found[..], [check] if check.changes.is_empty()), "{found:?}");
+
+                sh("iptables-nft -t nat -F KUBE-SERVICES");
+                bench.look(Look::Events);
+                let mut plan = bench.plan(&want);
+                plan.retain(|edit| want.contains_key(&edit.key));
+                std::thread::sleep(Duration::from_millis(50));
+                assert_eq!(bench.store.apply(&plan, &bench.live), Ok(()));
+                assert_eq!(sh("iptables-nft -t nat -S KUBE-SERVICES").lines().count(), 1001);
+            });
+        });
+    }
+}
+
+#[test]
+fn a_read_is_right_whatever_is_committed_during_it() {
     in_namespace(|| {
-        sh("nft add table ip t");
+        sh(&format!("nft -f - <<'E'\n{NATIVE}\nE\n{}", iptables_sync(300)));
+        let writes = format!(
+            "for n in 1 2 3; do {} nft -f - <<'E'\ndelete table ip t\n{NATIVE}\nE
+            nft 'add rule ip t c tcp dport {{ 1, 2 }}; add element ip t plain {{ 10.0.0.9 }}'
+            nft 'add counter ip t more; delete quota ip t spent'; done",
+            iptables_sync(300)
+        );
+        let is_done = AtomicBool::new(false);
+        std::thread::scope(|threads| {
+            // Each read is where a store starts from, so a wrong one is still wrong at the end.
+            let readers = threads.spawn(|| {
+                let mut benches = vec![Bench::new()];
+                while !is_done.load(Ordering::Relaxed) && benches.len() < 40 {
+                    benches.push(Bench::new());
+                }
+                benches
+            });
+            sh(&writes);
+            is_done.store(true, Ordering::Relaxed);
+            readers.join().unwrap().iter_mut().for_each(|bench| drop(bench.follow()));
+        });
+    });
+}
+
+#[test]
+fn a_full_look_finds_in_the_background_what_events_missed() {
+    in_namespace(|| {
+        sh(&iptables_sync(3));
         let mut bench = Bench::new();
-        let plan = bench.plan(&Ruleset::default());
-        sh("nft add table ip other");
-        assert_eq!(bench.store.apply(&plan, &bench.live), Err(Refusal::Raced));
-        assert_eq!(sh("nft list tables").lines().count(), 2);
+        let key = wire::scope(Family::Ipv4, b"nat").key(Kind::Chain, "KUBE-SVC-1");
+        let chain = bench.live.remove(&key);
+        assert!(bench.store.next(&bench.live, Look::Full).is_ok_and(|it| it.is_none()));
+        assert!(bench.store.is_verifying());
+        sh("iptables-nft -t nat -F KUBE-SVC-2");
+        let updates = bench.follow();
+        assert_eq!((updates.len(), updates[0].source), (2, Source::Event));
+        assert_eq!(
+            (&updates[1].changes[..], updates[1].source),
+            (&[(key, chain)][..], Source::Poll)
+        );
+    });
+}
+
+#[test]
+fn a_reload_keeps_queued_commits_and_reads_only_new_tables() {
+    in_namespace(|| {
+        sh(&iptables_sync(3));
+        sh("nft 'add table ip old; add table ip new; add chain ip new a'");
+        let mut bench = Bench::configured();
+        bench.configure(&["old"]);
+        bench.look(Look::Events);
+        sh("iptables-nft -t nat -F; nft add chain ip new b");
+        bench.configure(&["new"]);
+        sh("nft delete table ip nat");
+        let updates = bench.look(Look::Full);
+        let seen: Vec<_> = updates.iter().map(|it| (it.writer.clone(), it.changes.len())).collect();
+        let (tool, nobody) = (Writer::Unknown(Some("tool".into())), Writer::Unknown(None));
+        assert_eq!(seen, [(tool.clone(), 4), (tool, 5), (nobody.clone(), 4), (nobody, 0)]);
+        sh("nft 'add chain ip new c; delete table ip old'");
+        assert_eq!((bench.follow().len(), bench.store.rereads()), (1, 0));
     });
 }
 
@@ -367,7 +550,7 @@ fn mangled_events_never_panic() {
     let events = in_namespace(|| {
         let mut socket = crate::kernel::netlink::socket::Socket::open(
             Some(rustix::net::netlink::NETFILTER),
-            super::wire::EVENT_GROUP,
+            wire::EVENT_GROUP,
         )
         .unwrap();
         sh(&format!("nft -f - <<'E'\n{NATIVE}\nadd rule ip t a tcp dport {{ 1, 2 }}\nE"));

@@ -19,6 +19,8 @@ const MIN_TABLE_SIZE: usize = 200;
 const MIN_DELETED_RULES: usize = 64;
 /// Enough to get past `KUBE-SERVICES` with 5,000 Services.
 const MAX_PEEKED_BYTES: usize = 4 << 20;
+/// The loop asks again before each update, so a backlog need not be searched to its end.
+const MAX_PEEKED_COMMITS: usize = 16;
 /// The first event wakes us while the kernel is still sending the others.
 const MAX_EVENT_GAP: Duration = Duration::from_millis(1);
 
@@ -27,7 +29,7 @@ pub fn is_under_way(events: &mut Events, live: &Ruleset, owners: &[Owner], own_p
     let Some(proxy) = owners.iter().find(|owner| owner.habits.routes_services) else {
         return false;
     };
-    let (mut offset, mut commit) = (0, None);
+    let (mut offset, mut commit, mut commits) = (0, None, 0);
     while offset < MAX_PEEKED_BYTES {
         let Some(messages) = events.peek(&mut offset) else {
             if commit.is_some() && events.wait(MAX_EVENT_GAP) {
@@ -35,9 +37,16 @@ pub fn is_under_way(events: &mut Events, live: &Ruleset, owners: &[Owner], own_p
             }
             break;
         };
-        for message in messages.filter(|message| message.port != own_port) {
+        for message in messages {
+            // A repair is long, and seldom has anything behind it.
+            if message.port == own_port {
+                return false;
+            }
             if wire::operation(&message) == Some(msg::NEW_GENERATION) {
-                commit = None;
+                (commit, commits) = (None, commits + 1);
+                if commits == MAX_PEEKED_COMMITS {
+                    return false;
+                }
             } else if let Some(is_wipe) =
                 commit.get_or_insert_with(Deletions::default).take(&message, live, proxy)
             {

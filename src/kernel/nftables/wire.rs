@@ -43,6 +43,7 @@ pub const TABLE_NAME: u16 = 1;
 
 pub mod table {
     pub const FLAGS: u16 = 2;
+    pub const NFTA_TABLE_USE: u16 = 3;
     pub const HANDLE: u16 = 4;
     pub const USERDATA: u16 = 6;
 }

@@ -27,6 +27,13 @@ fn put_bracket(out: &mut Vec<u8>, kind: u16, generation: u32) {
     });
 }
 
+/// Writes the first message of a batch again. Its length is the same for every generation but 0.
+pub fn set_generation(batch: &mut [u8], generation: u32) {
+    let mut begin = Vec::new();
+    put_bracket(&mut begin, wire::BATCH_BEGIN, generation);
+    batch.iter_mut().zip(begin).for_each(|(old, new)| *old = new);
+}
+
 /// The operations that create and delete a kind.
 fn operations(kind: Kind) -> (u16, u16) {
     match kind {

@@ -19,7 +19,10 @@ use crate::model::update::Edit;
 pub type Refs<'a> = &'a dyn Fn(&Key, &Item) -> Vec<Key>;
 
 /// The messages for an edit carry its position in the plan, from 1, as their sequence number.
-pub struct Batch(Vec<u8>);
+pub struct Batch {
+    bytes: Vec<u8>,
+    exceeds_plan: bool,
+}
 
 impl Batch {
     /// The kernel refuses it unless it is at `generation`; 0 stands for any.
@@ -56,22 +59,32 @@ impl Batch {
         for (work, diff) in inner.chain(late.iter().filter(|(work, _)| !bound(work))) {
             add_items(&mut out, work, diff);
         }
-        Self(out.end())
+        Self { bytes: out.end(), exceeds_plan: work.iter().any(Work::reaches_others) }
     }
 
     /// Gives chains their names back, by handle. Each comes with its sequence number.
     pub fn renaming(chains: &[(u32, &Key, u64)], generation: u32) -> Self {
         let mut out = Encoder::begin(generation, 0);
         chains.iter().for_each(|&(sequence, key, handle)| out.rename(sequence, key, handle));
-        Self(out.end())
+        Self { bytes: out.end(), exceeds_plan: true }
     }
 
     pub fn empty() -> Self {
-        Self(Encoder::begin(0, 0).end())
+        Self { bytes: Encoder::begin(0, 0).end(), exceeds_plan: false }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.0
+        &self.bytes
+    }
+
+    /// Whether it may also rewrite or delete objects that the plan does not name.
+    pub fn exceeds_plan(&self) -> bool {
+        self.exceeds_plan
+    }
+
+    /// Moves the condition of a batch that has one to another generation.
+    pub fn set_generation(&mut self, generation: u32) {
+        encode::set_generation(&mut self.bytes, generation);
     }
 }
 

@@ -20,6 +20,11 @@ pub struct Work {
 }
 
 impl Work {
+    /// Whether what is inside its object, or refers to it, is written or deleted too.
+    pub fn reaches_others(&self) -> bool {
+        self.recreate || self.key.kind == Kind::Table && self.deletes()
+    }
+
     pub fn deletes(&self) -> bool {
         self.live.is_some() && (self.want.is_none() || self.recreate)
     }

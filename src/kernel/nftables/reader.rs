@@ -1,0 +1,192 @@
+//! The single requests that read nf_tables. A commit may spoil any answer; `dump` deals with that.
+
+use std::io;
+
+use rustix::net::netlink::NETFILTER;
+
+use super::codec;
+use super::interest::Filter;
+use super::wire::{self, element, msg, object, rule, set, table};
+use crate::kernel::netlink::attr::{Attrs, Put};
+use crate::kernel::netlink::message::{DUMP, Message};
+use crate::kernel::netlink::socket::Socket;
+use crate::model::key::{Key, Kind, Scope};
+use crate::model::object::{Item, Object};
+use crate::model::{HashMap, HashSet};
+
+const GET_OPERATIONS: [(Kind, u16); 5] = [
+    (Kind::Table, msg::GET_TABLE),
+    (Kind::Chain, msg::GET_CHAIN),
+    (Kind::Set, msg::GET_SET),
+    (Kind::Stateful, msg::GET_OBJECT),
+    (Kind::Flowtable, msg::GET_FLOWTABLE),
+];
+
+pub struct Reader {
+    socket: Socket,
+    /// The sets of the last listing. The kernel finds a set by name only by walking them all.
+    listed_sets: HashMap<Key, Object>,
+}
+
+impl Reader {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self { socket: Socket::open(Some(NETFILTER), 0)?, listed_sets: HashMap::default() })
+    }
+
+    /// Asks about all tables, or about the object that `attribute` names. One that does not exist
+    /// gives no replies.
+    fn ask(
+        &mut self,
+        operation: u16,
+        flags: u16,
+        about: Option<(u16, &Key)>,
+        each: impl FnMut(Message<'_>),
+    ) -> io::Result<()> {
+        let fill = |out: &mut Vec<u8>| match about {
+            Some((attribute, key)) => put_subject(out, attribute, key),
+            None => wire::put_header(out, 0),
+        };
+        match self.socket.request(wire::message_type(operation), flags, fill, each) {
+            Err(error)
+                if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::NotFound) =>
+            {
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// Every object that has a name of its own, without its items.
+    pub fn list(&mut self, filter: &mut Filter) -> io::Result<Vec<(Key, Object)>> {
+        let mut listed = Vec::new();
+        for (kind, operation) in GET_OPERATIONS {
+            self.ask(operation, DUMP, None, |reply| {
+                if let Some((key, attrs)) = filter.object(&reply) {
+                    listed.push((key, codec::object(kind, &attrs)));
+                }
+            })?;
+            if listed.is_empty() {
+                break;
+            }
+        }
+        self.listed_sets =
+            listed.iter().filter(|(key, _)| key.kind == Kind::Set).cloned().collect();
+        listed.retain(|(key, object)| key.kind != Kind::Set || !is_anonymous(object));
+        Ok(listed)
+    }
+
+    /// Anonymous sets' names are used again, so a listing is good for one round only.
+    pub fn forget_listing(&mut self) {
+        self.listed_sets = HashMap::default();
+    }
+
+    /// How many chains, sets, stateful objects and flowtables the kernel counts in each table.
+    pub fn object_counts(&mut self, filter: &mut Filter) -> io::Result<HashMap<Scope, usize>> {
+        let mut counts = HashMap::default();
+        self.ask(msg::GET_TABLE, DUMP, None, |reply| {
+            if let Some((key, attrs)) = filter.object(&reply) {
+                counts.insert(key.scope, attrs.be32(table::NFTA_TABLE_USE).unwrap_or(0) as usize);
+            }
+        })?;
+        Ok(counts)
+    }
+
+    /// One object as `list` would give it.
+    pub fn declaration(&mut self, key: &Key) -> io::Result<Option<Object>> {
+        Ok(self.get(key)?.filter(|object| key.kind != Kind::Set || !is_anonymous(object)))
+    }
+
+    fn get(&mut self, key: &Key) -> io::Result<Option<Object>> {
+        let mut found = None;
+        if let Some(&(kind, operation)) = GET_OPERATIONS.iter().find(|(kind, _)| *kind == key.kind)
+        {
+            self.ask(operation, 0, Some((codec::name_attribute(kind), key)), |reply| {
+                found = Some(codec::object(kind, &reply.attrs(wire::HEADER)));
+            })?;
+        }
+        Ok(found)
+    }
+
+    /// A chain's rules, or a set's elements unless traffic writes them.
+    pub fn items(&mut self, key: &Key, object: &Object) -> io::Result<Vec<Item>> {
+        match key.kind {
+            Kind::Chain => self.rules(key),
+            Kind::Set if !codec::is_volatile(object) => self.elements(key),
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    fn elements(&mut self, set: &Key) -> io::Result<Vec<Item>> {
+        let mut items = Vec::new();
+        self.ask(msg::GET_ELEMENTS, DUMP, Some((element::LIST_SET, set)), |reply| {
+            let entries = reply.attrs(wire::HEADER).inside(element::LIST);
+            items.extend(entries.map(|entry| codec::element(&entry.nested())));
+        })?;
+        items.sort_by_key(|item| item.id);
+        items.dedup_by_key(|item| item.id);
+        items.shrink_to_fit();
+        Ok(items)
+    }
+
+    /// Passes each of a chain's rules to `each`, with its handle.
+    pub fn each_rule(
+        &mut self,
+        chain: &Key,
+        mut each: impl FnMut(u64, Attrs<'_>),
+    ) -> io::Result<()> {
+        // A transaction that is open meanwhile, and then fails, can have rules listed twice.
+        let mut seen = HashSet::default();
+        self.ask(msg::GET_RULE, DUMP, Some((rule::CHAIN, chain)), |reply| {
+            let attrs = reply.attrs(wire::HEADER);
+            if let Some(handle) = attrs.be64(rule::HANDLE).filter(|&handle| seen.insert(handle)) {
+                each(handle, attrs);
+            }
+        })
+    }
+
+    fn rules(&mut self, chain: &Key) -> io::Result<Vec<Item>> {
+        let mut replies = Vec::new();
+        self.each_rule(chain, |handle, attrs| replies.push((handle, attrs.0.to_vec())))?;
+        let (mut items, mut body) = (Vec::with_capacity(replies.len()), Vec::new());
+        for (handle, attrs) in replies {
+            let mut failure = None;
+            body.clear();
+            codec::put_rule(&mut body, &Attrs(&attrs), |name| {
+                let set = self.anonymous_set(&chain.scope.key(Kind::Set, name));
+                set.map_err(|error| failure = Some(error)).ok()?
+            });
+            if let Some(error) = failure {
+                return Err(error);
+            }
+            items.push(Item::rule(handle, &body));
+        }
+        Ok(items)
+    }
+
+    /// The set with its elements, if it is an anonymous one.
+    fn anonymous_set(&mut self, key: &Key) -> io::Result<Option<Object>> {
+        let set = match self.listed_sets.get(key) {
+            Some(set) => Some(set.clone()),
+            None => self.get(key)?,
+        };
+        match set {
+            Some(set) if is_anonymous(&set) => Ok(Some(set.with_items(self.items(key, &set)?))),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn is_anonymous(set: &Object) -> bool {
+    codec::set_flags(set) & set::FLAG_ANONYMOUS != 0
+}
+
+fn put_subject(out: &mut Vec<u8>, attribute: u16, key: &Key) {
+    wire::put_header(out, wire::family_number(key.scope.family));
+    out.put_text(wire::TABLE_NAME, key.scope.table.as_bytes());
+    if key.kind != Kind::Table {
+        out.put_text(attribute, codec::kernel_name(key.kind, &key.name));
+    }
+    if key.kind == Kind::Stateful {
+        out.put_be32(object::TYPE, codec::stateful_type_number(&key.name));
+    }
+}
