@@ -53,7 +53,7 @@ impl Guard {
                 self.book.expect(&key, None);
             }
         }
-        self.settle(None, Outcome::Resolved, now);
+        self.settle_quietly(now);
     }
 
     /// An owner's drifted objects whose writer is unknown, and so may be the owner.
