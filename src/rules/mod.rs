@@ -10,6 +10,7 @@ pub mod fixtures;
 pub mod iptables;
 pub mod ir;
 pub mod masquerade;
+mod meaning;
 pub mod nft;
 mod routes;
 pub mod sets;

@@ -13,23 +13,23 @@ use crate::rules::trace::{End, Path, Trace, trace};
 use crate::rules::view::View;
 
 /// The hooks at which the standby looks frontends up: two to translate, then three to refuse.
-pub const LANES: [Lane; 5] = [
-    Lane { hook: Hook::Prerouting, nat: true },
-    Lane { hook: Hook::Output, nat: true },
-    Lane { hook: Hook::Input, nat: false },
-    Lane { hook: Hook::Forward, nat: false },
-    Lane { hook: Hook::Output, nat: false },
+pub const HOOK_POINTS: [HookPoint; 5] = [
+    HookPoint { hook: Hook::Prerouting, nat: true },
+    HookPoint { hook: Hook::Output, nat: true },
+    HookPoint { hook: Hook::Input, nat: false },
+    HookPoint { hook: Hook::Forward, nat: false },
+    HookPoint { hook: Hook::Output, nat: false },
 ];
-const MOST_CASES: usize = 1024;
+const MAX_CASES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lane {
+pub struct HookPoint {
     pub hook: Hook,
     pub nat: bool,
 }
 
-impl Lane {
-    /// The doors that this lane stands in for.
+impl HookPoint {
+    /// The doors that this hook point stands in for.
     pub fn doors<'a>(self, all: &'a Doors, frontend: &Frontend) -> Vec<&'a doors::Door> {
         let mut doors = all.at(frontend, self.hook, self.nat);
         doors.retain(|door| !door.is_host_port());
@@ -42,7 +42,7 @@ impl Lane {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Fate {
+pub enum Action {
     /// To one of `count` slots from `first` on.
     Translate {
         first: u32,
@@ -59,12 +59,12 @@ pub enum Fate {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
     pub node_port: bool,
-    pub cases: Vec<(Vec<Condition>, Fate)>,
+    pub cases: Vec<(Vec<Condition>, Action)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Copy {
-    pub shapes: [Option<Shape>; LANES.len()],
+pub struct FrontendRules {
+    pub shapes: [Option<Shape>; HOOK_POINTS.len()],
     pub slots: Vec<SocketAddr>,
     /// With session affinity, what each endpoint's clients are remembered by.
     pub affinity: BTreeMap<SocketAddr, Affinity>,
@@ -78,9 +78,9 @@ pub struct Affinity {
     pub seconds: u32,
 }
 
-impl Copy {
-    pub fn fates(&self) -> impl Iterator<Item = &Fate> {
-        self.shapes.iter().flatten().flat_map(|shape| &shape.cases).map(|(_, fate)| fate)
+impl FrontendRules {
+    pub fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.shapes.iter().flatten().flat_map(|shape| &shape.cases).map(|(_, action)| action)
     }
 }
 
@@ -90,18 +90,18 @@ pub fn copy(
     doors: &Doors,
     frontend: &Frontend,
     read: &mut Vec<Key>,
-) -> Result<Copy, String> {
-    let mut copy = Copy::default();
+) -> Result<FrontendRules, String> {
+    let mut copy = FrontendRules::default();
     let mut previous = Vec::new();
-    for (index, lane) in LANES.into_iter().enumerate() {
-        let met = lane.doors(doors, frontend);
+    for (index, point) in HOOK_POINTS.into_iter().enumerate() {
+        let met = point.doors(doors, frontend);
         if met.is_empty() {
         } else if index == 1 && doors::same(&met, &previous) {
             copy.shapes[1] = copy.shapes[0].clone();
         } else {
             let mut trace = trace(view, frontend, &met);
             read.append(&mut trace.read);
-            copy.shapes[index] = shape(&trace, frontend, lane, &mut copy.slots)?;
+            copy.shapes[index] = shape(&trace, frontend, point, &mut copy.slots)?;
             for path in &trace.paths {
                 if let (End::Endpoint(endpoint), Some(seconds)) = (&path.end, trace.affinity) {
                     let chain = path.chains.last().cloned();
@@ -117,13 +117,13 @@ pub fn copy(
 fn shape(
     trace: &Trace,
     frontend: &Frontend,
-    lane: Lane,
+    point: HookPoint,
     slots: &mut Vec<SocketAddr>,
 ) -> Result<Option<Shape>, String> {
     let mut cases = Vec::new();
     for paths in trace.classes() {
-        let fate = fate(paths, trace.affinity.is_some(), slots)?;
-        if matches!(fate, Fate::Translate { .. }) && !lane.nat {
+        let action = action(paths, trace.affinity.is_some(), slots)?;
+        if matches!(action, Action::Translate { .. }) && !point.nat {
             return Err("it is translated outside a NAT chain".into());
         }
         // The clients that fail a test are those left by the cases before.
@@ -135,17 +135,17 @@ fn shape(
                 crate::rules::iptables::show_condition(odd, "")
             ));
         }
-        let alternatives = expr::alternatives(&passed, MOST_CASES - cases.len());
+        let alternatives = expr::alternatives(&passed, MAX_CASES - cases.len());
         let alternatives = alternatives.ok_or("it tells too many kinds of client apart")?;
-        cases.extend(alternatives.into_iter().map(|when| (when, fate)));
+        cases.extend(alternatives.into_iter().map(|when| (when, action)));
     }
-    while cases.last().is_some_and(|(_, fate)| *fate == Fate::Pass) {
+    while cases.last().is_some_and(|(_, action)| *action == Action::Pass) {
         cases.pop();
     }
     Ok((!cases.is_empty()).then_some(Shape { node_port: frontend.address.is_none(), cases }))
 }
 
-fn fate(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Fate, String> {
+fn action(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Action, String> {
     let uneven = || "its connections are not shared evenly".to_string();
     let (first, even) = (&paths[0], 1.0 / paths.len() as f64);
     let mut endpoints = Vec::new();
@@ -161,9 +161,9 @@ fn fate(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Fat
         }
     }
     match (&first.end, paths.len()) {
-        (End::Dropped, 1) => return Ok(Fate::Drop),
-        (End::Rejected, 1) => return Ok(Fate::Reject),
-        (End::Exempt | End::Untranslated, 1) => return Ok(Fate::Pass),
+        (End::Dropped, 1) => return Ok(Action::Drop),
+        (End::Rejected, 1) => return Ok(Action::Reject),
+        (End::Exempt | End::Untranslated, 1) => return Ok(Action::Pass),
         (_, count) if count != endpoints.len() => return Err(uneven()),
         _ => {}
     }
@@ -174,7 +174,7 @@ fn fate(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Fat
             slots.extend(&endpoints);
             slots.len() - endpoints.len()
         });
-    Ok(Fate::Translate {
+    Ok(Action::Translate {
         first: start as u32,
         count: endpoints.len() as u32,
         mark: first.mark,

@@ -1,6 +1,6 @@
 //! kube-proxy's jumps in the shared chains, and the traffic that never gets as far as them.
 
-use super::copy::Lane;
+use super::copy::HookPoint;
 use super::expr;
 use crate::config::builtin::is_kube_proxys;
 use crate::model::key::Key;
@@ -8,9 +8,9 @@ use crate::rules::exempt::{Exemptions, exemptions};
 use crate::rules::ir::Condition;
 use crate::rules::view::View;
 
-const MOST_RULES: usize = 256;
+const MAX_RULES: usize = 256;
 
-/// What stands ahead of the last of kube-proxy's jumps that one lane stands in for.
+/// What stands ahead of the last of kube-proxy's jumps that one hook point stands in for.
 #[derive(Default)]
 pub struct Gate {
     /// The entry chain and the fingerprints of those jumps.
@@ -53,7 +53,7 @@ impl Gate {
         for exemption in &seen.found {
             let when: Vec<_> =
                 exemption.when.iter().filter(|it| expr::can_test(it)).cloned().collect();
-            let spread = expr::alternatives(&when, MOST_RULES.saturating_sub(self.exempt.len()));
+            let spread = expr::alternatives(&when, MAX_RULES.saturating_sub(self.exempt.len()));
             if !exemption.exact || when.len() < exemption.when.len() || spread.is_none() {
                 self.widened = Some(exemption.chain.clone());
             }
@@ -71,14 +71,14 @@ impl Gate {
         self.widened.is_none() && !self.is_shut()
     }
 
-    pub fn note(&self, lane: Lane) -> Option<String> {
+    pub fn note(&self, point: HookPoint) -> Option<String> {
         let chain = self.widened.as_ref().or(self.jumps.as_ref().map(|(chain, _)| chain))?;
-        let work = match lane {
+        let work = match point {
             super::layout::POSTROUTING => "masquerades",
-            Lane { nat: true, .. } => "translates",
-            Lane { nat: false, .. } => "refuses",
+            HookPoint { nat: true, .. } => "translates",
+            HookPoint { nat: false, .. } => "refuses",
         };
-        let hook = lane.hook.name();
+        let hook = point.hook.name();
         if self.is_shut() {
             return Some(format!(
                 "{work} nothing at {hook}: a rule in {chain} may exempt any traffic"

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use foldhash::quality::{FixedState, RandomState};
 
-use super::copy::{Affinity, Copy, Fate, LANES, Lane, Shape};
+use super::copy::{Action, Affinity, FrontendRules, HOOK_POINTS, HookPoint, Shape};
 use super::expr::{Builder, Part, put_value, put_verdict};
 use crate::kernel::netlink::attr::Put;
 use crate::model::key::{Family, Name};
@@ -22,7 +22,7 @@ use crate::rules::masquerade::Masquerade;
 use crate::rules::nft::wire::{chain, code, datatype, element, set, table};
 use crate::rules::sets::octets;
 
-pub const POSTROUTING: Lane = Lane { hook: Hook::Postrouting, nat: true };
+pub const POSTROUTING: HookPoint = HookPoint { hook: Hook::Postrouting, nat: true };
 /// The set by which a pod that reaches itself is recognised.
 pub const HAIRPINS: &str = "hairpins";
 /// `nft` loads a comment of at most 128 bytes.
@@ -37,9 +37,9 @@ const DESTINATION: Part = Part::Address(Side::Destination);
 /// What a map leads to, from a frontend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
-    /// Its shape in one of `LANES`.
+    /// Its shape in one of `HOOK_POINTS`.
     Shapes(usize),
-    /// Its shape in both NAT lanes. They are usually alike, and one element loads faster than two.
+    /// Its shape in both NAT hook points. They are usually alike, and one element loads faster than two.
     NatShapes,
     /// With a slot, an endpoint.
     Endpoints,
@@ -58,7 +58,7 @@ impl SetId {
     pub fn name(self) -> String {
         let of = if self.node_port { "node-port" } else { "address" };
         match self.role {
-            Role::Shapes(lane) => format!("{of}-{}", chain_name(LANES[lane])),
+            Role::Shapes(point) => format!("{of}-{}", chain_name(HOOK_POINTS[point])),
             Role::NatShapes => format!("{of}-nat"),
             Role::Endpoints => format!("{of}-endpoints"),
             Role::Affinity => format!("{of}-affinity"),
@@ -143,29 +143,29 @@ pub fn owned_table() -> Object {
     object(attrs)
 }
 
-fn chain_name(lane: Lane) -> String {
-    format!("{}-{}", if lane.nat { "nat" } else { "filter" }, lane.hook.name())
+fn chain_name(point: HookPoint) -> String {
+    format!("{}-{}", if point.nat { "nat" } else { "filter" }, point.hook.name())
 }
 
-fn hooked(lane: Lane, priority: i32, items: Vec<Item>) -> Object {
+fn hooked(point: HookPoint, priority: i32, items: Vec<Item>) -> Object {
     let mut attrs = Vec::new();
     attrs.nest(chain::HOOK, |out| {
-        out.put_be32(chain::HOOK_NUMBER, lane.hook as u32);
+        out.put_be32(chain::HOOK_NUMBER, point.hook as u32);
         out.put_be32(chain::HOOK_PRIORITY, priority.cast_unsigned());
     });
-    attrs.put_text(chain::TYPE, if lane.nat { b"nat" } else { b"filter" });
+    attrs.put_text(chain::TYPE, if point.nat { b"nat" } else { b"filter" });
     Object { entry: true, items, ..object(attrs) }
 }
 
 /// One step after kube-proxy's chain, so that it sees only what that one let through. The kernel
 /// keeps the NAT chains of legacy iptables and of nf_tables in one list, so that holds for both.
-pub fn base_chain(lane: Lane, items: Vec<Item>) -> (String, Object) {
-    let priority = match lane {
+pub fn base_chain(point: HookPoint, items: Vec<Item>) -> (String, Object) {
+    let priority = match point {
         POSTROUTING => 101,
-        Lane { nat: true, .. } => -99,
-        Lane { nat: false, .. } => 1,
+        HookPoint { nat: true, .. } => -99,
+        HookPoint { nat: false, .. } => 1,
     };
-    (chain_name(lane), hooked(lane, priority, items))
+    (chain_name(point), hooked(point, priority, items))
 }
 
 fn is(test: Test) -> Condition {
@@ -185,13 +185,13 @@ fn skip_old_connections(family: Family) -> Item {
     Builder::when(family, &[is_not(Test::State(STATE_NEW))]).verdict(code::ACCEPT).item()
 }
 
-pub fn lane_rules(
+pub fn lookup_rules(
     family: Family,
-    lane: Lane,
+    point: HookPoint,
     exempt: &[Vec<Condition>],
     maps: &[SetId],
 ) -> Vec<Item> {
-    let mut rules = if lane.nat { Vec::new() } else { vec![skip_old_connections(family)] };
+    let mut rules = if point.nat { Vec::new() } else { vec![skip_old_connections(family)] };
     rules.extend(exempting(family, exempt));
     for map in maps {
         rules.push(Builder::when(family, &[]).verdict_from(&map.name(), &map.key()).item());
@@ -222,12 +222,15 @@ pub fn affinity_base_chains(family: Family, maps: &[SetId]) -> [(String, Object)
         }
     }
     [Hook::Input, Hook::Postrouting].map(|hook| {
-        (format!("affinity-{}", hook.name()), hooked(Lane { hook, nat: false }, 99, rules.clone()))
+        (
+            format!("affinity-{}", hook.name()),
+            hooked(HookPoint { hook, nat: false }, 99, rules.clone()),
+        )
     })
 }
 
 /// Lists the client under the endpoint that it was given, and under no other.
-pub fn learning_rules(family: Family, copy: &Copy) -> Vec<Item> {
+pub fn learning_rules(family: Family, copy: &FrontendRules) -> Vec<Item> {
     let mut rules = Vec::new();
     for (endpoint, affinity) in &copy.affinity {
         let set = affinity_name(endpoint, affinity);
@@ -246,17 +249,17 @@ pub fn first_loaded_slot(first: u32, count: u32) -> u32 {
     first + *OFFSET % count
 }
 
-pub fn shape_rules(family: Family, shape: &Shape, copy: &Copy) -> Vec<Item> {
+pub fn shape_rules(family: Family, shape: &Shape, copy: &FrontendRules) -> Vec<Item> {
     let map = SetId { role: Role::Endpoints, node_port: shape.node_port };
     let (name, key) = (map.name(), map.key());
     let mut rules = Vec::new();
-    for (conditions, fate) in &shape.cases {
+    for (conditions, action) in &shape.cases {
         let when = Builder::when(family, conditions);
-        match *fate {
-            Fate::Drop => rules.push(when.verdict(code::DROP)),
-            Fate::Reject => rules.push(when.reject()),
-            Fate::Pass => rules.push(when.verdict(code::RETURN)),
-            Fate::Translate { first, count, mark, sticky } => {
+        match *action {
+            Action::Drop => rules.push(when.verdict(code::DROP)),
+            Action::Reject => rules.push(when.reject()),
+            Action::Pass => rules.push(when.verdict(code::RETURN)),
+            Action::Translate { first, count, mark, sticky } => {
                 let drawn = when.clone().draw(first, count, sticky);
                 rules.push(if mark == 0 { drawn } else { drawn.mark(!mark, mark) });
                 for (slot, endpoint) in (first..first + count).zip(&copy.slots[first as usize..]) {

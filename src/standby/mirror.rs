@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
-use super::copy::{self, Copy, LANES};
+use super::copy::{self, FrontendRules, HOOK_POINTS};
 use super::gates::Gate;
 use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
@@ -18,8 +18,8 @@ use crate::rules::doors::{self, Doors};
 use crate::rules::masquerade::{Masquerade, masquerade};
 use crate::rules::view::View;
 
-const MOST_NAMED: usize = 8;
-const LEAST: Frontend =
+const MAX_NAMED: usize = 8;
+const MIN_FRONTEND: Frontend =
     Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port: 0 };
 
 pub struct Mirror {
@@ -31,7 +31,7 @@ pub struct Mirror {
     /// The fingerprints of what `doors` came from; `None` before the first look.
     door_sources: Option<HashMap<Key, u64>>,
     masquerade: Option<Masquerade>,
-    gates: [Gate; LANES.len()],
+    gates: [Gate; HOOK_POINTS.len()],
     masquerade_gate: Gate,
     /// For the hash of each key that a frontend's copy came from, the object's fingerprint then.
     /// Hashes, because there is a key for every endpoint in the cluster.
@@ -91,7 +91,7 @@ impl Mirror {
         for key in changed() {
             let hash = self.hasher.hash_one(key);
             let readers =
-                self.readers.range((hash, LEAST)..).take_while(|((it, _), _)| *it == hash);
+                self.readers.range((hash, MIN_FRONTEND)..).take_while(|((it, _), _)| *it == hash);
             let mut readers = readers.peekable();
             // They all saw the same version, so the first speaks for the rest.
             if readers.peek().is_some_and(|(_, before)| **before != fingerprint(expected, key)) {
@@ -117,11 +117,11 @@ impl Mirror {
         self.masquerade_gate.aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
 
         stale.extend(old.of.keys().filter(|frontend| !self.doors.of.contains_key(frontend)));
-        for (lane, gate) in LANES.iter().zip(&mut self.gates) {
+        for (point, gate) in HOOK_POINTS.iter().zip(&mut self.gates) {
             let mut jumps = Vec::new();
             for frontend in self.doors.of.keys() {
-                let met = lane.doors(&self.doors, frontend);
-                if !doors::same(&met, &lane.doors(&old, frontend)) {
+                let met = point.doors(&self.doors, frontend);
+                if !doors::same(&met, &point.doors(&old, frontend)) {
                     stale.insert(*frontend);
                 }
                 for jump in met.iter().filter_map(|door| door.way.hops.first()) {
@@ -161,7 +161,7 @@ impl Mirror {
         self.left_out.remove(&frontend);
         let mut copy = copy.unwrap_or_else(|reason| {
             self.left_out.insert(frontend, reason);
-            Copy::default()
+            FrontendRules::default()
         });
         if !self.learns_affinity {
             copy.affinity.clear();
@@ -171,12 +171,12 @@ impl Mirror {
 
     fn set_base_chains(&mut self) {
         let mut chains = Vec::new();
-        for (index, (lane, gate)) in LANES.into_iter().zip(&self.gates).enumerate() {
+        for (index, (point, gate)) in HOOK_POINTS.into_iter().zip(&self.gates).enumerate() {
             let roles = [Role::Shapes(index), Role::NatShapes];
-            let maps = self.table.maps(if lane.nat { &roles } else { &roles[..1] });
+            let maps = self.table.maps(if point.nat { &roles } else { &roles[..1] });
             if !maps.is_empty() {
-                let rules = layout::lane_rules(self.family, lane, &gate.exempt, &maps);
-                chains.push(layout::base_chain(lane, rules));
+                let rules = layout::lookup_rules(self.family, point, &gate.exempt, &maps);
+                chains.push(layout::base_chain(point, rules));
             }
         }
         if let Some(masquerade) = &self.masquerade {
@@ -215,15 +215,16 @@ impl Mirror {
 
     pub fn notes(&self) -> Vec<String> {
         let family = self.family;
-        let gates = LANES.iter().zip(&self.gates).chain([(&POSTROUTING, &self.masquerade_gate)]);
-        let mut notes: Vec<_> = gates.filter_map(|(lane, gate)| gate.note(*lane)).collect();
-        for (frontend, reason) in self.left_out.iter().take(MOST_NAMED) {
+        let gates =
+            HOOK_POINTS.iter().zip(&self.gates).chain([(&POSTROUTING, &self.masquerade_gate)]);
+        let mut notes: Vec<_> = gates.filter_map(|(point, gate)| gate.note(*point)).collect();
+        for (frontend, reason) in self.left_out.iter().take(MAX_NAMED) {
             let doors = self.doors.of.get(frontend).into_iter().flatten();
             let service = doors.filter_map(|door| door.service.as_deref()).next();
             let service = service.map(|name| format!(" of {name}")).unwrap_or_default();
             notes.push(format!("leaves out {frontend}{service}: {reason}"));
         }
-        if let more @ 1.. = self.left_out.len().saturating_sub(MOST_NAMED) {
+        if let more @ 1.. = self.left_out.len().saturating_sub(MAX_NAMED) {
             notes.push(format!("leaves out {more} more {family} frontends"));
         }
         if self.frontends() > 0 && !self.masquerades_alike() {

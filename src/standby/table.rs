@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::copy::{Copy, Fate};
+use super::copy::{Action, FrontendRules};
 use super::layout::{self, Role, SetId};
 use crate::model::key::{Family, Kind, Name, Scope};
 use crate::model::object::{Item, Object, Version};
@@ -97,7 +97,7 @@ impl Table {
     }
 
     /// Replaces a frontend's part. An empty copy takes it out.
-    pub fn put(&mut self, frontend: Frontend, copy: &Copy) {
+    pub fn put(&mut self, frontend: Frontend, copy: &FrontendRules) {
         let new = self.entry(&frontend, copy);
         let old = self.entries.remove(&frontend);
         for id in old.iter().flat_map(|entry| &entry.uses) {
@@ -110,16 +110,16 @@ impl Table {
     }
 
     /// Makes a frontend's entry, and whichever of its chains and sets do not exist yet.
-    fn entry(&mut self, frontend: &Frontend, copy: &Copy) -> Option<Entry> {
+    fn entry(&mut self, frontend: &Frontend, copy: &FrontendRules) -> Option<Entry> {
         let (family, mut jumps, mut uses) = (self.family, Vec::new(), Vec::new());
         let is_shared = copy.shapes[0] == copy.shapes[1];
-        for (lane, shape) in copy.shapes.iter().enumerate().skip(is_shared.into()) {
+        for (point, shape) in copy.shapes.iter().enumerate().skip(is_shared.into()) {
             let Some(shape) = shape else { continue };
             let slots = if copy.affinity.is_empty() { &[][..] } else { &copy.slots };
             let name = layout::name_for("shape", (shape, slots, &copy.affinity));
             let id = self
                 .acquire(Kind::Chain, &name, || chain(layout::shape_rules(family, shape, copy)));
-            let role = if is_shared && lane == 1 { Role::NatShapes } else { Role::Shapes(lane) };
+            let role = if is_shared && point == 1 { Role::NatShapes } else { Role::Shapes(point) };
             jumps.push((role, id.1.clone()));
             uses.push(id);
         }
@@ -143,8 +143,8 @@ impl Table {
             uses.push(self.acquire(Kind::Set, &map.name(), || map.object(family)));
         }
         let (mut first_loaded, mut is_sticky) = (Vec::new(), false);
-        for fate in copy.fates() {
-            if let Fate::Translate { first, count, sticky, .. } = *fate {
+        for action in copy.actions() {
+            if let Action::Translate { first, count, sticky, .. } = *action {
                 first_loaded.push(layout::first_loaded_slot(first, count));
                 is_sticky |= sticky;
             }

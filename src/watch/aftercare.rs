@@ -1,6 +1,6 @@
 //! After a verdict: find the Services that it touched, release their flows, write it up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -154,11 +154,27 @@ fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Incident {
     incident
 }
 
+/// Drift that the standby carries may be reported before it is repaired. That is one outage, so
+/// `counted` keeps the times of the latest such damage.
+fn count_outage_once(incident: &mut Incident, job: &Job, counted: &mut VecDeque<Instant>) {
+    if incident.standby && job.ended.is_none() {
+        counted.push_front(job.verdict.since);
+        counted.truncate(BACKLOG);
+    } else if incident.standby && incident.follow_up && counted.contains(&job.verdict.since) {
+        incident.outage_seconds = None;
+    }
+}
+
 impl Aftercare {
     pub fn start(inside: &Inside) -> io::Result<Self> {
         let owes_release = Arc::new(AtomicBool::new(false));
         let (owed, reporter) = (owes_release.clone(), inside.reporter.clone());
-        let work = move |job| work(&job, owed.swap(false, Ordering::Relaxed), &reporter);
+        let mut counted = VecDeque::new();
+        let work = move |job: Job| {
+            let mut incident = work(&job, owed.swap(false, Ordering::Relaxed), &reporter);
+            count_outage_once(&mut incident, &job, &mut counted);
+            incident
+        };
         let worker = Worker::start("aftercare", BACKLOG, work, inside.ringer())?;
         Ok(Self { worker, reporter: inside.reporter.clone(), owes_release })
     }

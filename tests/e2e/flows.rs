@@ -93,7 +93,7 @@ fn stuck_flows_recover_in_nftables_mode() {
 }
 
 #[test]
-fn the_reported_recovery_time_is_the_clients_outage() {
+fn the_reported_outage_is_the_clients() {
     let cluster = Cluster::start(Mode::IptablesNft);
     let daemon = Daemon::start(&cluster);
     let mut rounds = Vec::new();
@@ -105,7 +105,7 @@ fn the_reported_recovery_time_is_the_clients_outage() {
             daemon.wait_for_incident(round, |incident| incident["outcome"] == "repaired");
         probe.wait_healthy();
         let (reported, outage) =
-            (incident["recovery_seconds"].as_f64().unwrap(), probe.stop().outage().as_secs_f64());
+            (incident["outage_seconds"].as_f64().unwrap(), probe.stop().outage().as_secs_f64());
         rounds.push((reported, outage));
         outage > 0.0 && (reported - outage).abs() <= 0.002 + 0.25 * outage
     });

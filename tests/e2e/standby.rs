@@ -11,7 +11,42 @@ use crate::scenario::*;
 use crate::support::traffic::ask;
 use crate::support::*;
 
-in_both_modes!(alone_it_treats_traffic_as_kube_proxy_does, no_connection_fails_across_a_flush);
+/// Makes a test of each `fn NAME(mode: Mode)` for each mode that the standby covers.
+macro_rules! in_all_modes {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn iptables() {
+                super::$name(crate::support::Mode::IptablesNft);
+            }
+
+            #[test]
+            fn legacy() {
+                super::$name(crate::support::Mode::IptablesLegacy);
+            }
+
+            #[test]
+            fn nftables() {
+                super::$name(crate::support::Mode::Nftables);
+            }
+        }
+    )+};
+}
+pub(crate) use in_all_modes;
+
+in_all_modes!(
+    alone_it_treats_traffic_as_kube_proxy_does,
+    no_connection_fails_across_a_flush,
+    a_sticky_client_keeps_the_pod_that_kube_proxy_chose,
+);
+
+/// Empties kube-proxy's NAT chains in both families.
+pub fn flush(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Nftables => "nft 'flush table ip kube-proxy; flush table ip6 kube-proxy'",
+        _ => "iptables -w -t nat -F; ip6tables -w -t nat -F",
+    }
+}
 
 fn start(cluster: &Cluster, config: &str) -> Daemon {
     let daemon = Daemon::on(cluster).config(&format!("standby = true\n{config}")).start();
@@ -20,7 +55,7 @@ fn start(cluster: &Cluster, config: &str) -> Daemon {
 }
 
 /// Such as `table ip nfmend-standby-0a1b2c3d`.
-fn tables(netns: &Netns) -> Vec<String> {
+pub fn tables(netns: &Netns) -> Vec<String> {
     let all = netns.sh("nft list tables");
     all.lines().filter(|line| line.contains("nfmend-standby-")).map(String::from).collect()
 }
@@ -127,9 +162,10 @@ fn alone_it_treats_traffic_as_kube_proxy_does(mode: Mode) {
 
     cluster.proxy().signal(Signal::STOP);
     daemon.signal(Signal::STOP);
-    if mode == Mode::IptablesNft {
-        cluster.sh("iptables -t nat -F; ip6tables -t nat -F");
+    if mode != Mode::Nftables {
+        cluster.sh(flush(mode));
         assert_as_real("beside the real filter rules");
+        cluster.sh(damage::wipe(mode));
     }
     cluster.sh("nft flush ruleset");
     assert_eq!(cluster.sh("nft list tables").lines().count(), 2);
@@ -156,11 +192,11 @@ fn no_connection_fails_across_a_flush(mode: Mode) {
         Probe::start(&cluster.client, V4.node_port(NODE_PORT), 500, 4),
         Probe::start(&cluster.app, V6.web(), 500, 4),
     ];
-    let flush = match mode {
-        Mode::Nftables => "nft 'flush table ip kube-proxy; flush table ip6 kube-proxy'",
-        _ => "iptables -t nat -F; ip6tables -t nat -F",
-    };
-    for script in [flush, damage::wipe(mode), "nft flush ruleset"] {
+    let mut scripts = vec![flush(mode), damage::wipe(mode)];
+    if mode != Mode::IptablesLegacy {
+        scripts.push("nft flush ruleset");
+    }
+    for script in scripts {
         // Once at full speed, and once with the repair held back so that the gap is wide.
         for held_back in [false, true] {
             let seen = daemon.incidents().len();
@@ -168,8 +204,9 @@ fn no_connection_fails_across_a_flush(mode: Mode) {
             cluster.sh(script);
             probes.iter().for_each(Probe::wait_healthy);
             daemon.signal(Signal::CONT);
-            daemon
+            let incident = daemon
                 .wait_for_incident(seen, |it| it["outcome"] == "repaired" && it["standby"] == true);
+            assert_eq!(incident["outage_seconds"], 0.0);
             eventually(script, || before.same_as(&cluster.kube_rules().unordered()));
             daemon.wait_in_sync();
         }
@@ -178,6 +215,103 @@ fn no_connection_fails_across_a_flush(mode: Mode) {
         assert_eq!((traffic.failed(), traffic.broken), (0, 0), "of {}", traffic.attempts.len());
         assert_eq!(traffic.pods(), ["pod-1", "pod-2"].into());
     }
+}
+
+fn a_sticky_client_keeps_the_pod_that_kube_proxy_chose(mode: Mode) {
+    const COUNT: usize = 6;
+    let cluster = Cluster::start(mode);
+    let sticky = |n: usize| {
+        let service = Service::new(&format!("sticky-{n}"), 30 + n).node_port(30100 + n as u16);
+        service.with("sessionAffinity", "ClientIP")
+    };
+    (0..COUNT).for_each(|n| cluster.api.create(&sticky(n)));
+    cluster.settle();
+    let daemon = start(&cluster, "");
+    let pods = |address: fn(&Plan, usize) -> SocketAddr| {
+        let mut pods = Vec::new();
+        for plan in [V4, V6] {
+            for from in [&cluster.client, &cluster.app] {
+                pods.extend(
+                    (0..COUNT).map(|n| wait_for("an answer", || from.get(address(&plan, n))).pod),
+                );
+            }
+        }
+        pods
+    };
+    let node_ports = |plan: &Plan, n| plan.node_port(30100 + n as u16);
+    let cluster_ips = |plan: &Plan, n| SocketAddr::new(plan.cluster_ip(30 + n), 80);
+
+    // The flush makes kube-proxy forget, so in the second round it has chosen again.
+    for _ in 0..2 {
+        let chosen = pods(node_ports);
+        daemon.signal(Signal::STOP);
+        let before = cluster.kube_rules().unordered();
+        cluster.sh(damage::wipe(mode));
+        assert_eq!(pods(node_ports), chosen);
+        assert_eq!(pods(cluster_ips), chosen, "a Service's frontends share their clients");
+        daemon.signal(Signal::CONT);
+        eventually("the repair", || before.same_as(&cluster.kube_rules().unordered()));
+    }
+
+    pods(node_ports);
+    (0..COUNT).for_each(|n| cluster.api.scale(&sticky(n).pods(&[2])));
+    cluster.scale_web(&[2]);
+    wait_until("the standby to follow", || {
+        let text = listing(&cluster);
+        [V4, V6].iter().all(|plan| (0..2).all(|n| !text.contains(&format!(": {} .", plan.pod(n)))))
+    });
+    daemon.signal(Signal::STOP);
+    cluster.sh(flush(mode));
+    assert!(pods(node_ports).iter().all(|pod| pod == "pod-2"), "a removed pod keeps no client");
+}
+
+#[test]
+fn a_pod_reaches_itself_in_the_layout_of_kube_proxy_1_36() {
+    let node = Node::new(Iptables::Nft);
+    let (web, pod) = (V4.web().ip(), V4.pod(0));
+    let rules = format!(
+        "table ip kube-proxy {{
+         set cluster-ips {{ type ipv4_addr; elements = {{ {web} }}; }}
+         set hairpin-connections {{ type ipv4_addr . ipv4_addr . inet_proto . inet_service
+           elements = {{ {pod} . {pod} . tcp . {POD_PORT} }}; }}
+         chain service-AAAAAAAA-default/web/tcp/p {{
+           meta l4proto tcp dnat ip addr . port to {pod} . {POD_PORT}; }}
+         map service-ips {{ type ipv4_addr . inet_proto . inet_service : verdict
+           elements = {{ {web} . tcp . 80 : goto service-AAAAAAAA-default/web/tcp/p }}; }}
+         chain services {{
+           ip daddr @cluster-ips ip saddr != 10.244.0.0/16 mark set mark or 0x4000
+           ip daddr . meta l4proto . th dport vmap @service-ips; }}
+         chain masquerading {{
+           mark and 0x4000 != 0 mark set mark xor 0x4000 masquerade fully-random
+           ct status dnat ip saddr . ip daddr . meta l4proto . th dport @hairpin-connections masquerade fully-random; }}
+         chain nat-prerouting {{ type nat hook prerouting priority -100; jump services; }}
+         chain nat-output {{ type nat hook output priority -100; jump services; }}
+         chain nat-postrouting {{ type nat hook postrouting priority 100; jump masquerading; }}
+         }}"
+    );
+    let mut proxy = node.resident("kube-proxy");
+    proxy.sh(&format!("nft -f {}", node.write("rules.nft", rules).display()));
+    let daemon = Daemon::on(&node).args(&["--standby"]).start();
+    wait_until("the standby", || tables(&node).len() == 1);
+    daemon.signal(Signal::STOP);
+    for damage in ["true", "nft flush chain ip kube-proxy masquerading", "nft flush ruleset"] {
+        node.sh(damage);
+        let sources = [&node.pods[0], &node.app, &node.client]
+            .map(|from| wait_for("an answer", || from.get(V4.web())).source);
+        assert_eq!(sources, [V4.gateway(), V4.app(), V4.gateway()], "{damage}");
+    }
+}
+
+#[test]
+fn a_reload_leaves_it_up() {
+    let cluster = Cluster::start(Mode::Nftables);
+    let daemon = start(&cluster, "proxy_lag = \"19s\"\n");
+    let before = tables(&cluster);
+    cluster.write("config.toml", "standby = true\nproxy_lag = \"20s\"\n");
+    daemon.signal(Signal::HUP);
+    daemon.wait_for_log("reloaded");
+    heals(&cluster, &daemon, "nft flush ruleset");
+    assert_eq!(tables(&cluster), before, "a table that was lifted comes back under a new name");
 }
 
 #[test]

@@ -73,6 +73,10 @@ impl Lens for NftLens {
         }
     }
 
+    fn same_meaning(&self, key: &Key, one: &Item, other: &Item) -> bool {
+        super::meaning::is_same(key, one, other)
+    }
+
     fn routes(&self, rules: &Ruleset) -> Routes {
         super::routes(self, rules)
     }
