@@ -2,7 +2,6 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use crate::scenario::*;
 use crate::standby::{flush, in_all_modes, tables};
 use crate::support::traffic::ask;
 use crate::support::*;

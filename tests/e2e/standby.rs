@@ -8,6 +8,7 @@ use std::thread;
 use serde_json::Value;
 
 use crate::scenario::*;
+use crate::support::node::Plan;
 use crate::support::traffic::ask;
 use crate::support::*;
 
