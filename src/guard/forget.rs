@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Action, Guard, Verdict, jumps};
+use super::{Guard, jumps};
 use crate::model::HashSet;
-use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, items_of};
 use crate::model::update::Writer;
@@ -13,8 +12,8 @@ use crate::model::update::Writer;
 impl Guard {
     /// Stops expecting an owner's obsolete items, and removes those that the kernel has.
     ///
-    /// A chain that is left unused is not restored. It leaves the kernel only together with rules of
-    /// its own: an empty one may be in the middle of a CNI plugin's ADD or DEL, which needs it.
+    /// A chain that is left unused is not restored. It leaves the kernel only if its rules or the
+    /// jump to it are removed here, and never when empty: a CNI plugin's ADD or DEL may need it.
     pub fn forget(&mut self, owner: &str, is_obsolete: &dyn Fn(&Key, &Item) -> bool, now: Instant) {
         let Some(owner) = self.owner_named(owner) else {
             return;
@@ -32,9 +31,11 @@ impl Guard {
                 is_obsolete(key, item)
                     && holder.or_else(|| self.book.jump_owner(key, item)) == Some(owner)
             });
+            let present = jumps::among(items_of(self.book.live.get(key)), &gone);
+            removed.extend(self.book.refs(key, &present));
             if kept.is_empty() && holder.is_some() && !object.entry {
                 unused.push(key.clone());
-                if !jumps::among(items_of(self.book.live.get(key)), &gone).is_empty() {
+                if !present.is_empty() {
                     removed.insert(key.clone());
                 }
             }
@@ -48,8 +49,10 @@ impl Guard {
                 self.book.retire(&key, gone);
             }
         }
+        unused.extend(removed.iter().cloned());
         for key in self.orphans_of(owner, unused) {
-            if removed.contains(&key) || !self.book.live.contains_key(&key) {
+            let live = self.book.live.get(&key);
+            if live.is_none_or(|chain| removed.contains(&key) && !chain.items.is_empty()) {
                 self.book.expect(&key, None);
             }
         }
@@ -62,24 +65,9 @@ impl Guard {
             return HashSet::default();
         };
         let mut keys = self.cases.keys_of(owner);
-        keys.retain(|key| self.cases.verdict_on(key).is_some_and(|case| is_unattributed(case)));
+        keys.retain(|key| {
+            self.cases.verdict_on(key).is_some_and(|case| matches!(case.writer, Writer::Unknown(_)))
+        });
         keys.into_iter().collect()
     }
-
-    /// Withdraws the pending reports of an owner's unattributed drift that ended by itself. The
-    /// first commit of a CNI DEL looks like a lost jump, until a later one deletes its chain.
-    pub fn dismiss_resolved(&mut self, owner: &str) {
-        self.actions.retain(|action| {
-            !matches!(action, Action::Report(report)
-                if report.outcome == Outcome::Resolved
-                    && is_unattributed(report)
-                    && !report.follow_up
-                    && report.repair.is_none()
-                    && report.drift.iter().all(|drift| drift.owner == owner))
-        });
-    }
-}
-
-fn is_unattributed(report: &Verdict) -> bool {
-    matches!(report.writer, Writer::Unknown(_))
 }

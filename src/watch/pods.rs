@@ -34,5 +34,4 @@ pub fn forget_departed(
         guard.forget(cni::NAME, &is_obsolete, now);
         departed.warning().into_iter().for_each(|text| reporter.send(Report::Warning(text)));
     }
-    guard.dismiss_resolved(cni::NAME);
 }
