@@ -10,9 +10,9 @@ in_both_modes!(audit_pause_resume_and_accept, a_drill_and_a_purge_are_no_fight, 
 fn audit_pause_resume_and_accept(mode: Mode) {
     let cluster = Cluster::start(mode);
     let (before, damage) = (cluster.kube_rules(), damage::lose_one_rule(mode));
-    let stays = |what| {
+    let stays = |daemon: &Daemon, what| {
         let rules = cluster.kube_rules();
-        holds_for(1.0, what, || cluster.kube_rules() == rules);
+        daemon.never_breaks(what, || cluster.kube_rules() == rules);
         rules
     };
 
@@ -23,7 +23,7 @@ fn audit_pause_resume_and_accept(mode: Mode) {
         (&incident["outcome"], &incident["writer"]),
         (&"reported".into(), &"careless".into())
     );
-    assert_ne!(stays("no repair in audit"), before);
+    assert_ne!(stays(&auditor, "no repair in audit"), before);
     assert_eq!(cluster.nfmend(&["check"]).code, 1);
     let labels = [("backend", mode.backend()), ("owner", "kube-proxy")];
     assert_eq!(auditor.metric("nfmend_in_sync", &labels), 0.0);
@@ -37,7 +37,7 @@ fn audit_pause_resume_and_accept(mode: Mode) {
     wait_for_state(&daemon, mode, "paused");
     cluster.scale_web(&[0]);
     cluster.sh(damage);
-    assert!(stays("no repair while paused").lines("ip nat PREROUTING").is_empty());
+    assert!(stays(&daemon, "no repair while paused").lines("ip nat PREROUTING").is_empty());
     assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
     resume(&cluster);
     cluster.wait_for_fresh_rules("the end of a pause");

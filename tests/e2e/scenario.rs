@@ -10,21 +10,30 @@ use crate::support::*;
 
 /// Makes the tests `NAME::iptables` and `NAME::nftables` of each `fn NAME(mode: Mode)`.
 macro_rules! in_both_modes {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            fn iptables() {
-                super::$name(crate::support::Mode::IptablesNft);
-            }
-
-            #[test]
-            fn nftables() {
-                super::$name(crate::support::Mode::Nftables);
-            }
-        }
-    )+};
+    ($($name:ident),+ $(,)?) => {
+        crate::scenario::in_modes!([iptables nftables]: $($name),+);
+    };
 }
 pub(crate) use in_both_modes;
+
+/// The same for the modes given: `in_modes!([iptables legacy]: NAME, …)`.
+macro_rules! in_modes {
+    ($modes:tt: $($name:ident),+ $(,)?) => {$(
+        mod $name {
+            crate::scenario::in_modes!(@tests $name $modes);
+        }
+    )+};
+    (@tests $name:ident [$($mode:ident)+]) => {$(
+        #[test]
+        fn $mode() {
+            super::$name(crate::scenario::in_modes!(@mode $mode));
+        }
+    )+};
+    (@mode iptables) => { crate::support::Mode::IptablesNft };
+    (@mode legacy) => { crate::support::Mode::IptablesLegacy };
+    (@mode nftables) => { crate::support::Mode::Nftables };
+}
+pub(crate) use in_modes;
 
 /// A cluster whose kube-proxy checks its canary, and retries a failed sync, after two seconds.
 pub fn brisk_cluster(mode: Mode) -> Cluster {
@@ -73,12 +82,35 @@ pub fn heals(netns: &Netns, daemon: &Daemon, script: &str) -> Value {
     daemon.wait_for_incident(seen, |incident| incident["outcome"] == "repaired")
 }
 
+/// The daemon guards something, and has had no incident and made no repair. An incident is
+/// written some time after `check` passes, so this waits for as long as one could take.
 #[track_caller]
 pub fn assert_no_drift(daemon: &Daemon) {
     daemon.wait_in_sync();
+    daemon.never_breaks("no drift and no repair", || {
+        let metrics = daemon.metrics();
+        metrics.sum("nfmend_drift_total", &[]) + metrics.sum("nfmend_repairs_total", &[]) == 0.0
+    });
     assert_eq!(daemon.incidents(), [] as [Value; 0]);
-    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0);
-    assert_eq!(daemon.metric("nfmend_repairs_total", &[]), 0.0);
+    let status = daemon.status();
+    let owners = status["owners"].as_array().expect("a list of owners");
+    assert!(owners.iter().any(|owner| owner["state"] == "guarding"), "it guards nothing: {status}");
+}
+
+/// A program that edits nothing but a chain of its own, about 30 times a second, until dropped.
+/// On iptables that chain is in kube-proxy's table.
+pub fn busy_neighbour(netns: &Netns, mode: Mode) -> Process {
+    let edit = if mode == Mode::Nftables {
+        "nft 'add table ip neighbour; add chain ip neighbour bans; flush chain ip neighbour bans
+           add rule ip neighbour bans ip saddr 203.0.113.5 return'"
+    } else {
+        "iptables -w -t nat -D BANS 1 || iptables -w -t nat -A BANS -s 203.0.113.5 -j RETURN ||
+           iptables -w -t nat -N BANS"
+    };
+    let script = format!("while :; do {{ {edit}; }} 2>/dev/null && echo edited; sleep 0.025; done");
+    let neighbour = netns.spawn_as("neighbour", &script);
+    wait_until("the neighbour's first edit", || neighbour.log().contains("edited"));
+    neighbour
 }
 
 pub fn has_kind(incident: &Value, kind: &str) -> bool {

@@ -9,10 +9,14 @@ use super::cluster::Cluster;
 use super::http::Metrics;
 use super::netns::Netns;
 use super::node::NODE_NAME;
-use super::process::{Output, Process};
-use super::wait::{eventually, within};
+use super::process::{Output, Process, read_lossy, rss_bytes};
+use super::wait::{eventually, holds_for, within};
 
 pub const HTTP_PORT: u16 = 10293;
+/// The longest that nfmend takes to act on a change: a poll or a wait for its writer, then the
+/// journal. With the API it may also undo an unknown writer's change after 3 s.
+const MAX_REACTION_SECONDS: f64 = 1.5;
+const MAX_REACTION_SECONDS_WITH_API: f64 = 4.5;
 
 pub fn binary() -> String {
     std::env::var("NFMEND_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_nfmend").into())
@@ -56,6 +60,11 @@ impl Launch {
         self
     }
 
+    /// As in a pod without `hostPID`: it can name no writer.
+    pub fn in_pid_namespace(self) -> Self {
+        self.wrapper(&["unshare", "--pid", "--fork", "--mount-proc"])
+    }
+
     /// Writes `config.toml` in the node's directory, and uses it.
     pub fn config(self, toml: &str) -> Self {
         let path = self.netns.write("config.toml", toml);
@@ -75,7 +84,7 @@ impl Launch {
         command.envs(self.env.iter().cloned());
         let mut process = self.netns.spawn_command("nfmend", command);
         process.lines_on_failure = 30;
-        Daemon { process, netns: self.netns.clone() }
+        Daemon { process, netns: self.netns.clone(), argv }
     }
 
     #[track_caller]
@@ -90,6 +99,7 @@ impl Launch {
 pub struct Daemon {
     process: Process,
     netns: Netns,
+    argv: Vec<String>,
 }
 
 impl Daemon {
@@ -164,6 +174,43 @@ impl Daemon {
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         super::wait_until(&format!("{text:?} in nfmend's log"), || self.log().contains(text));
+    }
+
+    /// `kill -9`, also behind a wrapper. Returns once another daemon can start.
+    #[track_caller]
+    pub fn crash(self) {
+        let (netns, tasks) = (self.netns.clone(), format!("/proc/{}/task", self.own_pid()));
+        drop(self);
+        // The last thread to end closes the lock and the port.
+        super::wait_until("nfmend to end", || {
+            let threads = std::fs::read_dir(&tasks).map_or(0, Iterator::count);
+            threads <= 1 && netns.http(HTTP_PORT, "/healthz").is_err()
+        });
+    }
+
+    /// The memory of nfmend itself, also behind a wrapper that forks.
+    pub fn rss_bytes(&self) -> u64 {
+        rss_bytes(self.own_pid())
+    }
+
+    fn own_pid(&self) -> u32 {
+        let pid = self.pid();
+        if !self.argv.iter().any(|word| word == "--fork") {
+            return pid;
+        }
+        let children = read_lossy(format!("/proc/{pid}/task/{pid}/children").as_ref());
+        children.trim().parse().expect("the wrapper's one child")
+    }
+
+    /// Shows that nfmend leaves `condition` true: from when it has read the kernel until any
+    /// reaction to what it read is due.
+    #[track_caller]
+    pub fn never_breaks(&self, what: &str, condition: impl FnMut() -> bool) {
+        let check = self.netns.nfmend(&["check"]);
+        assert!(check.code < 2, "nfmend does not answer: {check:?}");
+        let has_api = self.argv.iter().any(|word| word == "--kubeconfig");
+        let seconds = if has_api { MAX_REACTION_SECONDS_WITH_API } else { MAX_REACTION_SECONDS };
+        holds_for(seconds, what, condition);
     }
 
     /// Waits until `nfmend check` finds no difference.

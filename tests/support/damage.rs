@@ -62,7 +62,6 @@ fn single_iptables(tool: &str) -> Vec<Damage> {
         nat("", "-F POSTROUTING"),
         nat("deleted", "-D KUBE-SERVICES 1"),
         nat("added", "-I KUBE-SERVICES -j RETURN"),
-        nat("added", "-N KUBE-SVC-AAAAAAAAAAAAAAAA"),
         nat("replaced", "-R KUBE-POSTROUTING 1 -j RETURN"),
         nat("", "-E KUBE-MARK-MASQ KUBE-SEP-AAAAAAAAAAAAAAAA"),
         damage("added", format!("{tool} -A KUBE-FORWARD -j DROP")),

@@ -26,6 +26,7 @@ pub mod proxy;
 pub mod rules;
 pub mod service;
 pub mod traffic;
+pub mod twin;
 pub mod wait;
 
 pub use cluster::Cluster;
@@ -39,4 +40,5 @@ pub use proxy::Mode;
 pub use rules::Rules;
 pub use service::Service;
 pub use traffic::Reply;
+pub use twin::Twin;
 pub use wait::{eventually, holds_for, patience, wait_for, wait_until};

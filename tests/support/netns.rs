@@ -41,16 +41,25 @@ impl Netns {
         // The second try is for a killed test, whose children may still be writing.
         let keeper = Keeper::new(r#"rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#, &dir);
         fs::create_dir(dir.join("bin")).expect("a directory");
+        let netns =
+            Self::create(Arc::new(Home { dir, files: AtomicUsize::new(0), _keeper: keeper }));
+        netns.use_iptables(iptables);
+        netns
+    }
+
+    /// Makes the `iptables` commands mean that back end from now on.
+    pub fn use_iptables(&self, iptables: Iptables) {
         let tools = locate(match iptables {
             Iptables::Nft => "xtables-nft-multi",
             Iptables::Legacy => "xtables-legacy-multi",
         });
         for tool in ["iptables", "ip6tables"] {
             for suffix in ["", "-save", "-restore"] {
-                symlink(&tools, dir.join(format!("bin/{tool}{suffix}"))).expect("a link");
+                let link = self.dir().join(format!("bin/{tool}{suffix}"));
+                let _ = fs::remove_file(&link);
+                symlink(&tools, link).expect("a link");
             }
         }
-        Self::create(Arc::new(Home { dir, files: AtomicUsize::new(0), _keeper: keeper }))
     }
 
     /// Another empty namespace, with the same directory and environment.

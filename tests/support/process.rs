@@ -125,10 +125,7 @@ impl Process {
     }
 
     pub fn rss_bytes(&self) -> u64 {
-        let status = read_lossy(format!("/proc/{}/status", self.pid()).as_ref());
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-        let kilobytes = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-        kilobytes.expect("a running process") * 1024
+        rss_bytes(self.pid())
     }
 
     /// The processor time of all its threads, ended ones too, but not of its children.
@@ -180,6 +177,22 @@ impl Resident {
         assert_eq!(code.trim(), "0", "`{script}` failed: {}", self.0.log());
         self.0.log()
     }
+}
+
+pub(super) fn rss_bytes(pid: u32) -> u64 {
+    let status = read_lossy(format!("/proc/{pid}/status").as_ref());
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+    let kilobytes = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    kilobytes.expect("a running process") * 1024
+}
+
+/// The directory that `scripts/test` unpacks Debian packages in. `file` must be among them.
+#[track_caller]
+pub fn unpacked(file: &str) -> PathBuf {
+    let home = PathBuf::from(std::env::var_os("HOME").unwrap_or_default()).join(".cache/nfmend");
+    let root = std::env::var_os("NFMEND_CACHE").map_or(home, PathBuf::from).join("debian");
+    assert!(root.join(file).exists(), "no {file} in {root:?}; scripts/test unpacks it");
+    root
 }
 
 pub(super) fn read_lossy(path: &Path) -> String {

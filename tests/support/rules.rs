@@ -116,6 +116,19 @@ impl Rules {
         self
     }
 
+    /// What a firewall or an operator made: nothing of kube-proxy, the CNI plugins or nfmend, and
+    /// no built-in chain that might as well not exist.
+    pub fn foreign(mut self) -> Self {
+        let is_guarded = |text: &str| {
+            ["KUBE-", "CNI-", "kube-proxy", "nfmend"].iter().any(|name| text.contains(name))
+        };
+        self.0.retain(|name, lines| {
+            lines.retain(|line| !is_guarded(line));
+            !is_guarded(name) && *lines != ["policy ACCEPT"]
+        });
+        self
+    }
+
     /// Without what differs between two runs of kube-proxy: the order of its dispatch rules and
     /// jumps, and the empty chains that it has yet to delete.
     pub fn unordered(mut self) -> Self {

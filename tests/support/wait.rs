@@ -4,6 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 const USUAL_SECONDS: f64 = 30.0;
+const MIN_TRIES_PER_SECOND: f64 = 4.0;
 
 /// That many seconds, stretched by `NFMEND_TEST_SLOWDOWN`.
 pub fn patience(seconds: f64) -> Duration {
@@ -41,16 +42,17 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
 }
 
-/// Shows that something does not happen.
+/// Shows that something does not happen. The time stretches as deadlines do, and also when the
+/// machine stalls, since a stall that leaves this check no turns leaves nfmend none either.
 #[track_caller]
 pub fn holds_for(seconds: f64, what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    loop {
-        let last_try = start.elapsed().as_secs_f64() > seconds;
+    let (start, min_tries) = (Instant::now(), seconds * MIN_TRIES_PER_SECOND);
+    for tries in 0u32.. {
+        let last_try = start.elapsed() > patience(seconds) && f64::from(tries) >= min_tries;
         assert!(condition(), "after {:?}, no longer true: {what}", start.elapsed());
         if last_try {
             return;
         }
-        sleep(Duration::from_millis(100));
+        sleep(patience(0.1));
     }
 }
