@@ -8,7 +8,41 @@ use fastrand::Rng;
 use crate::scenario::*;
 use crate::support::*;
 
-in_both_modes!(churn_damage_and_crashes);
+/// Every run has churn, crashes, and a busy neighbour in every other round.
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    mode: Mode,
+    in_pid_namespace: bool,
+    has_damage: bool,
+}
+
+const USUAL: Run = Run { mode: Mode::IptablesNft, in_pid_namespace: false, has_damage: true };
+
+#[test]
+fn iptables() {
+    soak(USUAL);
+}
+
+#[test]
+fn nftables() {
+    soak(Run { mode: Mode::Nftables, ..USUAL });
+}
+
+#[test]
+fn legacy() {
+    soak(Run { mode: Mode::IptablesLegacy, ..USUAL });
+}
+
+#[test]
+fn unknown_writers() {
+    soak(Run { in_pid_namespace: true, ..USUAL });
+}
+
+/// Where nfmend knows least: no events, and no writer's name.
+#[test]
+fn no_damage_is_no_incident() {
+    soak(Run { mode: Mode::IptablesLegacy, in_pid_namespace: true, has_damage: false });
+}
 
 /// A bounded population of Services, so that memory has no reason to grow.
 struct Churn {
@@ -40,22 +74,29 @@ impl Churn {
     }
 }
 
-fn churn_damage_and_crashes(mode: Mode) {
+fn soak(run: Run) {
+    let mode = run.mode;
     let variable = |name, default: &str| std::env::var(name).unwrap_or(default.into());
-    let length = humantime::parse_duration(&variable("NFMEND_SOAK", "20s"));
+    let length = humantime::parse_duration(&variable("NFMEND_SOAK", "8s"));
     let length = length.expect("the soak's length must be a duration, such as 10m");
     let seed = variable("NFMEND_SOAK_SEED", "1").parse().expect("the seed must be a number");
-    println!("{}: soaking for {length:?} with seed {seed}", mode.backend());
+    println!("{run:?}: soaking for {length:?} with seed {seed}");
 
     let mut rng = Rng::with_seed(seed);
     let services = Service::shapes().into_iter().chain((0..8).map(|i| Service::filler(i, 2)));
     let services = services.map(|service| (service, false)).collect();
     let mut churn = Churn { services, rng: rng.fork(), changes: 0 };
     let mut scripts: Vec<_> = damage::single(mode).into_iter().map(|one| one.script).collect();
-    scripts.extend([mode.flush(), damage::wipe(mode), "nft flush ruleset"].map(String::from));
+    scripts.extend([mode.flush(), damage::wipe(mode)].map(String::from));
+    if mode != Mode::IptablesLegacy {
+        scripts.push("nft flush ruleset".into());
+    }
 
     let mut cluster = brisk_cluster(mode);
-    let launch = able_to_resync(&cluster).api(&cluster);
+    let mut launch = able_to_resync(&cluster).api(&cluster);
+    if run.in_pid_namespace {
+        launch = launch.in_pid_namespace();
+    }
     let mut daemon = launch.start();
     let (began, mut memory) = (Instant::now(), Vec::new());
     let (mut rounds, mut damages, mut crashes, mut restarts) = (0, 0, 0, 0);
@@ -65,23 +106,23 @@ fn churn_damage_and_crashes(mode: Mode) {
         // Crashes stop halfway, so that one process lives long enough to show a leak.
         let early = began.elapsed() < length / 2;
         let crash = early && (crashes == 0 || rng.u8(..3) == 0);
-        thread::scope(|scope| {
+        let neighbour = (rounds % 2 == 0).then(|| busy_neighbour(&cluster, mode));
+        daemon = thread::scope(|scope| {
             scope.spawn(|| churn.run(&cluster));
+            let mut survivor = Some(daemon);
             if crash {
                 thread::sleep(Duration::from_millis(rng.u64(..200)));
-                daemon.stop(Signal::KILL);
+                survivor.take().into_iter().for_each(Daemon::crash);
+                crashes += 1;
             }
-            for _ in 0..rng.usize(1..4) {
+            for _ in 0..if run.has_damage { rng.usize(1..4) } else { 0 } {
                 thread::sleep(Duration::from_millis(rng.u64(..200)));
                 let script = &scripts[rng.usize(..scripts.len())];
                 // It fails if earlier damage took its target.
                 damages += usize::from(cluster.try_sh(script).success());
                 chosen.push(script);
             }
-            if crash {
-                daemon = launch.start();
-                crashes += 1;
-            }
+            survivor.unwrap_or_else(|| launch.start())
         });
         restarts += converge(&mut cluster, &format!("round {rounds}, crash {crash}, {chosen:?}"));
         cluster.settle();
@@ -90,21 +131,28 @@ fn churn_damage_and_crashes(mode: Mode) {
         let drift = daemon.metric("nfmend_drift_total", &[]);
         churn.run(&cluster);
         cluster.settle();
+        drop(neighbour);
         daemon.wait_in_sync();
-        assert_eq!(daemon.metric("nfmend_drift_total", &[]), drift, "false drift, round {rounds}");
+        holds_for(0.5, &format!("no false drift in round {rounds}"), || {
+            daemon.metric("nfmend_drift_total", &[]) == drift
+        });
         if !early {
             memory.push(daemon.rss_bytes() as f64 / 1e6);
         }
     }
     cluster.wait_for_fresh_rules("the end of the soak");
+    if run.has_damage {
+        assert!(damages > 0, "no damage took effect");
+    } else {
+        assert_no_drift(&daemon);
+    }
     let incidents = daemon.incidents();
     assert!(!incidents.iter().any(|incident| incident["writer"] == "kube-proxy"));
 
     let (settled, last) = (memory[memory.len() / 4], memory[memory.len() - 1]);
     println!(
-        "{}: {rounds} rounds, {} Service changes, {damages} damages, {crashes} crashes, {} \
+        "{run:?}: {rounds} rounds, {} Service changes, {damages} damages, {crashes} crashes, {} \
          incidents, {restarts} resync commands, no false drift, RSS {settled:.1} to {last:.1} MB",
-        mode.backend(),
         churn.changes,
         incidents.len()
     );
