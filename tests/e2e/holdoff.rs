@@ -1,1 +1,239 @@
+//! A repair waits for the program that did the damage, for as long as that keeps working.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::scenario::*;
+use crate::support::*;
+
+in_modes!([iptables legacy nftables]:
+    any_writer_ends_as_without_nfmend,
+    the_wait_ends_when_the_writer_idles_or_at_the_cap,
+    a_config_reload_just_before_a_flush_loses_nothing,
+);
+in_modes!([iptables legacy]: a_foreign_rule_that_comes_back_is_ahead_again);
+
+/// How long nfmend waits for one writer at most.
+const MAX_WAIT_SECONDS: f64 = 10.0;
+/// How long the rules must stay unchanged when the writer cannot be named.
+const QUIET_TIME: Duration = Duration::from_millis(200);
+
+/// Stopped, kube-proxy neither repairs nor gets in a writer's way.
+fn guarded(cluster: &Cluster) -> (Daemon, Rules) {
+    let daemon = Daemon::start(cluster);
+    cluster.proxy().signal(Signal::STOP);
+    (daemon, cluster.kube_rules())
+}
+
+/// A default-deny firewall, one command a line. A repair at any point before the last deletion
+/// makes that deletion fail.
+fn firewall(mode: Mode) -> Vec<String> {
+    let mut commands = Vec::new();
+    for family in ["ip", "ip6"] {
+        let (tool, steps) = if mode == Mode::Nftables {
+            let steps = "flush table % kube-proxy, flush map % kube-proxy service-ips, \
+                flush map % kube-proxy service-nodeports, delete chain % kube-proxy services, \
+                delete set % kube-proxy cluster-ips, delete table % kube-proxy, add table % own, \
+                flush table % own, add chain % own logins, add rule % own logins tcp dport 22 accept";
+            ("nft".into(), steps.replace('%', family))
+        } else {
+            let steps = "-P INPUT DROP, -F, -X, -t nat -F, -t nat -X, -N logins, \
+                -A logins -j ACCEPT, -A INPUT -i lo -j ACCEPT, -A INPUT -p tcp --dport 22 -j logins";
+            (format!("{family}tables -w"), steps.into())
+        };
+        commands.extend(steps.split(", ").map(|step| format!("{tool} {step}")));
+    }
+    commands
+}
+
+/// Programs that run their arguments as commands, and stop at the first that fails.
+const WRITERS: [[&str; 3]; 6] = [
+    ["sh", "-ec", "for command in \"$0\" \"$@\"; do $command; done"],
+    ["sh", "-ec", "for command in \"$0\" \"$@\"; do out=$($command); sleep 0.05; done"],
+    ["perl", "-e", "system(split) == 0 or die $_ for @ARGV"],
+    [
+        "perl",
+        "-e",
+        "for (@ARGV) { system(\"$_ 2>&1\") == 0 or die $_; select(undef, undef, undef, 0.05) }",
+    ],
+    [
+        "python3",
+        "-c",
+        "import subprocess, sys\nfor c in sys.argv[1:]: subprocess.check_call(c.split())",
+    ],
+    [
+        "python3",
+        "-c",
+        "import os, sys, time\nfor c in sys.argv[1:]: assert not os.system(c); time.sleep(0.05)",
+    ],
+];
+
+/// The incidents after the first `seen`, less the reports of a DROP policy, which is no damage.
+fn damage_since(daemon: &Daemon, seen: usize) -> Vec<Value> {
+    let mut incidents = daemon.incidents().split_off(seen);
+    incidents.retain(|one| one["outcome"] != "reported" || !has_kind(one, "obstructed"));
+    incidents
+}
+
+/// Deletes 60 of kube-proxy's rules, one command each.
+fn purge(mode: Mode) -> &'static str {
+    if mode == Mode::Nftables {
+        r#"nft --handle list table ip kube-proxy |
+          awk '$1 == "chain" { chain = $2; next } chain && /# handle/ { print chain, $NF }' >rules
+        test "$(wc -l <rules)" -ge 60
+        head -n 60 rules | while read -r chain handle; do
+          nft delete rule ip kube-proxy "$chain" handle "$handle"
+        done"#
+    } else {
+        r#"iptables -w -t nat -S | awk '$1 == "-A" { print $2 }' >rules
+        test "$(wc -l <rules)" -ge 60
+        head -n 60 rules | while read -r chain; do iptables -w -t nat -D "$chain" 1; done"#
+    }
+}
+
+fn any_writer_ends_as_without_nfmend(mode: Mode) {
+    let cluster = Cluster::with_shapes(mode);
+    let ((daemon, before), twin) = (guarded(&cluster), Twin::of(&cluster));
+    let commands = firewall(mode);
+    let commands: Vec<_> = commands.iter().map(String::as_str).collect();
+    let mut operations: Vec<_> = WRITERS.map(|writer| [&writer[..], &commands].concat()).into();
+    operations.push(vec!["sh", "-ec", purge(mode)]);
+
+    for (done, argv) in operations.iter().enumerate() {
+        let (what, seen) = (argv[..3].join(" "), daemon.incidents().len());
+        twin.run_on_both(argv);
+        cluster.wait_for_kube_rules(&before, &what);
+        daemon.wait_for_incident(seen, |incident| incident["outcome"] == "repaired");
+        daemon.wait_in_sync();
+        twin.assert_same_foreign_rules(&what);
+        let incidents = damage_since(&daemon, 0);
+        assert_eq!(incidents.len(), done + 1, "one incident for {what}: {:#?}", &incidents[done..]);
+    }
+    daemon.never_breaks("one incident each", || damage_since(&daemon, 0).len() == operations.len());
+    assert_shapes_answer(&cluster);
+}
+
+fn seconds(incident: &Value, field: &str) -> f64 {
+    incident[field].as_f64().unwrap_or_else(|| panic!("no {field} in {incident}"))
+}
+
+fn the_wait_ends_when_the_writer_idles_or_at_the_cap(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let (daemon, before) = guarded(&cluster);
+
+    // A prompt is not given the second that a writer has between two writes. One try in three is
+    // enough, since a busy machine can delay any of them.
+    let mut prompt = cluster.resident("prompt");
+    let waits = [(); 3].map(|()| {
+        let seen = daemon.incidents().len();
+        prompt.sh(mode.flush());
+        seconds(
+            &daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired"),
+            "planning_seconds",
+        )
+    });
+    assert!(waits.iter().any(|&wait| wait < 0.5), "an idle writer was waited for: {waits:?}");
+
+    // Neither of these idles or writes again, so only the time since the last write ends the wait.
+    for rest in ["sleep 600", "while :; do /bin/true; sleep 0.02; done"] {
+        let seen = daemon.incidents().len();
+        let _writer = cluster.spawn_as("slow", &format!("{}; {rest}", mode.flush()));
+        let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
+        assert!(seconds(&incident, "planning_seconds") < MAX_WAIT_SECONDS / 2.0, "{incident}");
+    }
+
+    let write = match mode {
+        Mode::Nftables => "nft add table ip own; nft delete table ip own",
+        _ => "iptables -w -N own; iptables -w -X own",
+    };
+    let script = format!("{}; echo flushed; while :; do {write}; sleep 0.05; done", mode.flush());
+    let seen = daemon.incidents().len();
+    let mut writer = cluster.spawn_as("endless", &script);
+    wait_until("the flush", || writer.log().contains("flushed"));
+    wait_for("the standby", || cluster.client.get(V4.node_port(NODE_PORT)));
+    assert!(before.same_as(&cluster.kube_rules()).is_err(), "traffic had to wait for the repair");
+    let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
+    assert!(seconds(&incident, "recovery_seconds") > MAX_WAIT_SECONDS * 0.9, "{incident}");
+    assert_eq!(writer.exited(), None, "{}", writer.log());
+    before.assert_same(&cluster.kube_rules(), "at the cap");
+}
+
+#[test]
+fn an_unknown_writer_is_given_a_quiet_time() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let daemon = Daemon::on(&cluster).api(&cluster).in_pid_namespace().start();
+    cluster.proxy().signal(Signal::STOP);
+    let (before, mut finished) = (cluster.kube_rules(), 0);
+    for tool in ["iptables", "ip6tables"].repeat(3) {
+        let (began, seen) = (Instant::now(), daemon.incidents().len());
+        let script = cluster.try_sh(&format!("{tool} -t nat -F; sleep 0.08; {tool} -t nat -X"));
+        // A busy machine can hold the script up for longer than nfmend promises to wait.
+        assert!(script.success() || began.elapsed() > QUIET_TIME, "{script:?}");
+        finished += usize::from(script.success());
+        cluster.wait_for_kube_rules(&before, tool);
+        let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
+        assert!(seconds(&incident, "recovery_seconds") >= QUIET_TIME.as_secs_f64(), "{incident}");
+    }
+    assert!(finished > 0, "the script never finished");
+}
+
+fn a_foreign_rule_that_comes_back_is_ahead_again(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let (ahead, behind) = ("FORWARD -s 203.0.113.8 -j DROP", "FORWARD -s 203.0.113.9 -j DROP");
+    cluster.sh(&format!("iptables -I {ahead}; iptables -A {behind}"));
+    let (daemon, _) = guarded(&cluster);
+    let before = cluster.rules().lines("ip filter FORWARD").to_vec();
+    let wait_for_order = |what: &str| {
+        eventually(what, || {
+            let found = cluster.rules().lines("ip filter FORWARD").to_vec();
+            if found == before { Ok(()) } else { Err(found.join("\n")) }
+        });
+        daemon.wait_in_sync();
+    };
+
+    let append = format!("iptables -w -A {ahead}; iptables -w -A {behind}");
+    for reload in [
+        format!("iptables -w -F; {append}"),
+        format!("printf '%s\\n' '*filter' '-A {ahead}' '-A {behind}' COMMIT | iptables-restore -w"),
+    ] {
+        cluster.sh_as("firewall", &reload);
+        wait_for_order(&reload);
+    }
+
+    // A firewall that is stopped, and started some seconds after the repair.
+    heals(&cluster, &daemon, "iptables -w -F");
+    thread::sleep(Duration::from_secs(3));
+    cluster.sh_as("firewall", &append);
+    wait_for_order("a late start");
+    daemon.never_breaks("the order", || cluster.rules().lines("ip filter FORWARD") == before);
+}
+
+fn a_config_reload_just_before_a_flush_loses_nothing(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let daemon = Daemon::on(&cluster).config("").args(&["--standby"]).start();
+    wait_until("the standby", || daemon.status()["standby"]["state"] == "active");
+    let standby_tables = || cluster.sh("nft --handle list ruleset | grep '^table.*nfmend'");
+    let (before, tables) = (cluster.kube_rules(), standby_tables());
+    cluster.proxy().signal(Signal::STOP);
+
+    for round in 0..6 {
+        // Stopped, nfmend finds the reload and the flush waiting together.
+        let is_stopped = round % 2 == 0;
+        if is_stopped {
+            daemon.signal(Signal::STOP);
+        }
+        cluster.write("config.toml", format!("proxy_lag = \"{}s\"\n", 20 + round));
+        let damage = format!("nft add table ip other{round}; {}", mode.flush());
+        cluster.sh_as("firewall", &format!("kill -HUP {}; {damage}", daemon.pid()));
+        daemon.signal(Signal::CONT);
+        cluster.wait_for_kube_rules(&before, "the repair after a reload");
+        let incident = daemon.wait_for_incident(round, |_| true);
+        assert!(
+            incident["outcome"] == "repaired" && incident["writer"] == "firewall",
+            "{incident}"
+        );
+    }
+    assert_eq!(standby_tables(), tables, "a reload lifted the standby");
+}
