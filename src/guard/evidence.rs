@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::book::OwnerId;
 use super::change::{Change, missing_from};
 use super::{Action, Guard};
+use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Object, items_of};
 use crate::model::owner::{Style, covered};
@@ -113,6 +114,29 @@ impl Guard {
             !vouched.contains(&key.scope) && !covered(&spec.habits.fixed, key) && !can_be_refilled
         };
         damaged.iter().map(|change| change.key.clone()).chain(earlier).filter(is_doubtful).collect()
+    }
+
+    /// On legacy iptables, a sync that leaves a dispatch chain empty shows nothing, so not even a
+    /// resync would end the doubt about one. Once nothing else is in doubt, it is followed.
+    pub(super) fn follow_invisible_syncs(&mut self, now: Instant) {
+        let Some(proxy) = self.proxy().filter(|&id| self.cases.has_doubt(id)) else { return };
+        let habits = &self.policy.owners[proxy].habits;
+        let may_be_synced = |key: &Key| {
+            covered(&habits.swept, key)
+                && !habits.is_sync_marker(key)
+                && self.book.live.get(key).is_some_and(|it| it.handle == 0 && key.is_in_table())
+        };
+        if !self.needs_resync(now) || !self.cases.doubted().all(may_be_synced) {
+            return;
+        }
+        let mut released = Vec::new();
+        for key in self.cases.doubted().cloned().collect::<Vec<_>>() {
+            let earlier = self.book.expect(&key, self.book.live.get(&key).cloned());
+            released.extend(self.book.refs(&key, items_of(earlier.as_ref())));
+        }
+        self.drop_orphans(proxy, released);
+        self.settle(None, Outcome::Resolved, now);
+        self.actions.push(Action::Resync("someone else may have emptied one of its chains".into()));
     }
 
     /// Pins what a new claim finds.
@@ -285,7 +309,11 @@ impl Guard {
         if !habits.routes_services {
             return (Vec::new(), lost);
         }
-        let wiped = self.wiped_kinds(context.owner, &lost);
+        let mut wiped = self.wiped_kinds(context.owner, &lost);
+        // kube-proxy deletes a Service's chains with its last element; `nft flush map` does not.
+        if !with_tampering && lost.iter().any(|change| change.key.kind == Kind::Chain) {
+            wiped.retain(|&kind| kind != Kind::Set);
+        }
         // When it empties a map, it empties the chains that the map led to.
         let strands_chains = |change: &Change| {
             context.own.len() == lost.len()

@@ -114,7 +114,10 @@ impl Guard {
     fn sweep(&mut self, owner: OwnerId, synced: &[Scope]) -> Vec<Key> {
         let mut released = Vec::new();
         for key in self.cases.keys() {
-            if synced.contains(&key.scope) && covered(&self.policy.owners[owner].habits.swept, &key)
+            // A sync creates them all, so one that is missing was deleted after it.
+            if synced.contains(&key.scope)
+                && covered(&self.policy.owners[owner].habits.swept, &key)
+                && self.book.live.contains_key(&key)
             {
                 let earlier = self.book.expect(&key, self.book.live.get(&key).cloned());
                 released.extend(self.book.refs(&key, items_of(earlier.as_ref())));

@@ -85,6 +85,8 @@ impl RepairHoldoff {
 
     /// Begins or prolongs the wait for a writer. `incident` is what its damage has opened.
     pub fn note_damage(&mut self, update: &Update, incident: Option<CaseId>, now: Instant) {
+        self.operations
+            .retain(|operation| self.is_wrapped || now < operation.last_write + MAX_WAIT);
         let written = time_of(update, now);
         let mut operation = Operation {
             writer: update.writer.clone(),

@@ -217,6 +217,7 @@ impl Guard {
         {
             self.vet(wants, now);
         }
+        self.follow_invisible_syncs(now);
         self.decide_on_standby(now);
         if is_waiting {
             let writers = self.holdoff.writers(now).into_iter();

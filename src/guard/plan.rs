@@ -285,6 +285,10 @@ impl Guard {
         if self.cases.drifted.is_empty() {
             return;
         }
+        // Drift that nothing holds back and no plan covers must not go unreported.
+        if self.cases.drifted.iter().all(|(key, drifted)| self.hold(key, drifted, now).is_none()) {
+            self.cases.doubt(&self.cases.keys(), now);
+        }
         let reported = |reason: &str| Some((Outcome::Reported, reason.to_owned()));
         let explain = |key: &Key, drifted: &Drifted| match self.hold(key, drifted, now)? {
             Hold::Brake(Brake::Audit) => reported("nfmend only audits"),

@@ -102,6 +102,7 @@ pub fn examine(
     exhibits: &[Exhibit],
     wants: &Wants,
     is_service: fn(&Route) -> bool,
+    first_seen: &BTreeMap<Frontend, Instant>,
     taken: Instant,
 ) -> Findings {
     let routes_of = |exhibit: &Exhibit, rules: &Ruleset| {
@@ -128,11 +129,14 @@ pub fn examine(
             (compare(&all, wants, has_ipv6), earlier)
         };
         let (before, earlier) = try_without(&exhibit.suspects.keys().collect());
-        let is_steady =
-            |found: &Disagreement| found.changed_at.is_none_or(|at| wants.as_of >= at + STEADY);
-        let broken = disagreements
-            .iter()
-            .filter(|(frontend, found)| is_steady(found) && !before.contains_key(frontend));
+        // The API keeps no date for a deleted Service, whose rules kube-proxy may be about to remove.
+        let is_steady = |frontend: &Frontend, found: &Disagreement| {
+            let since = found.changed_at.or(first_seen.get(frontend).copied());
+            since.is_some_and(|at| wants.as_of >= at + STEADY)
+        };
+        let broken = disagreements.iter().filter(|(frontend, found)| {
+            is_steady(frontend, found) && !before.contains_key(frontend)
+        });
         let ways = broken.flat_map(|(frontend, _)| {
             [&earlier, &routes[index]].map(|routes| routes.get(frontend))
         });
@@ -195,6 +199,11 @@ impl Witness {
             }
         }
         testimony
+    }
+
+    /// Since when each present disagreement has been seen.
+    pub fn first_seen(&self) -> BTreeMap<Frontend, Instant> {
+        self.first_seen.iter().map(|(frontend, (since, _))| (*frontend, *since)).collect()
     }
 
     pub fn has_doubts(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Has the rules compared with the Kubernetes API now and then, off the repair path.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use crate::guard::witness::{Exhibit, Findings, Witness, examine};
 use crate::guard::{Input, Verdict};
 use crate::model::incident::{Drift, DriftKind, MOST_NAMED};
 use crate::model::key::Backend;
-use crate::model::service::Wants;
+use crate::model::service::{Frontend, Wants};
 use crate::model::status::{OwnerStatus, State};
 use crate::model::update::{Update, Writer};
 use crate::rules::is_host_port;
@@ -24,8 +25,10 @@ const HURRIED: Duration = Duration::from_millis(900);
 /// Comparisons take at most one part in this many of a core.
 const REST_PER_WORK: u32 = 50;
 
+type Job = (Vec<Exhibit>, Wants, BTreeMap<Frontend, Instant>, Instant);
+
 pub struct Inquiry {
-    worker: Worker<(Vec<Exhibit>, Wants, Instant), (Findings, Duration)>,
+    worker: Worker<Job, (Findings, Duration)>,
     reporter: Reporter,
     wants: Option<Wants>,
     witness: Witness,
@@ -39,9 +42,12 @@ pub struct Inquiry {
 
 impl Inquiry {
     pub fn start(inside: &Inside, now: Instant) -> io::Result<Self> {
-        let work = |(exhibits, wants, taken): (Vec<Exhibit>, Wants, Instant)| {
+        let work = |(exhibits, wants, first_seen, taken): Job| {
             let began = Instant::now();
-            (examine(&exhibits, &wants, |route| !is_host_port(route), taken), began.elapsed())
+            (
+                examine(&exhibits, &wants, |route| !is_host_port(route), &first_seen, taken),
+                began.elapsed(),
+            )
         };
         Ok(Self {
             worker: Worker::start("inquiry", 1, work, inside.ringer())?,
@@ -154,7 +160,10 @@ impl Watch {
             .filter(|_| inquiry.is_due(revision, has_suspects, self.settings.proxy_lag, now))
         {
             let exhibits = self.posts.iter().map(|post| post.guard.exhibit()).collect();
-            inquiry.is_busy = inquiry.worker.offer((exhibits, wants.clone(), now)).is_ok();
+            inquiry.is_busy = inquiry
+                .worker
+                .offer((exhibits, wants.clone(), inquiry.witness.first_seen(), now))
+                .is_ok();
             inquiry.compared = Some((revision, wants));
         }
     }

@@ -221,6 +221,10 @@ impl Post {
     /// Asks the guard for a plan, and again if a writer that it waits for turns out to be idle.
     fn next_plan(&mut self, around: &mut Surroundings<'_>) -> Option<Plan> {
         loop {
+            // A pod can go without any write while its repair waits.
+            if let Some(pods) = &mut self.pods {
+                pods::forget_departed(pods, &mut self.guard, false, false, around.reporter);
+            }
             let standby_load = if around.feeds_standby { around.standby.load_time() } else { None };
             let input = Input::CaughtUp { wants: around.wants, standby_load };
             let (mut plan, mut is_released) = (None, false);

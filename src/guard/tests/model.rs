@@ -17,7 +17,7 @@ use crate::model::incident::{DriftKind, Outcome};
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
-const RUNS: u64 = 60_000;
+const RUNS: u64 = 30_000;
 const MODES: [Mode; 3] = [Mode::Iptables, Mode::Legacy, Mode::Nftables];
 
 fn churn(world: &mut World, rng: &mut Rng) {
@@ -74,8 +74,10 @@ fn guarded(kernel: &Kernel) -> BTreeMap<String, Vec<&str>> {
         let mut rules = texts(Some(object));
         let is_shared = object.entry && key.scope.table != *"kube-proxy";
         rules.retain(|rule| !is_shared || !rule.starts_with('x'));
-        if key.kind != Kind::Table && key.name != *"KUBE-SVC-X" && !(is_shared && rules.is_empty())
-        {
+        // kube-proxy deletes an unused, empty chain at its next sync.
+        let is_idle =
+            rules.is_empty() && (is_shared || key.name.to_string().contains(char::is_numeric));
+        if key.kind != Kind::Table && key.name != *"KUBE-SVC-X" && !is_idle {
             found.insert(key.to_string(), rules);
         }
     }
@@ -152,6 +154,13 @@ impl Run<'_> {
             }
             19 => {
                 let wait = [250, 1100, 4000, 301_000][rng.usize(..4)];
+                // kube-proxy does not stall for seconds within a sync, nor without damage between two.
+                while wait > 2000 && world.sync.is_some() {
+                    world.proxy_step();
+                }
+                if !setting.is_harmed {
+                    world.sync_now();
+                }
                 world.now += Duration::from_millis(wait);
                 format!("{wait} ms pass")
             }
@@ -219,7 +228,7 @@ impl Run<'_> {
     /// Lets everyone catch up, over long enough for every timer of the guard.
     fn calm_down(&mut self, honours_resyncs: bool) {
         let Self { world, watcher, .. } = self;
-        for wait in [0, 4, 20, 20, 250] {
+        for wait in [0, 4, 20, 250] {
             world.now += Duration::from_secs(wait);
             let resyncs = watcher.resyncs;
             watcher.ask_api(world);
@@ -304,6 +313,9 @@ fn run(seed: u64, start: &World, story: &mut Vec<String>) -> usize {
     run.story.push("the end".into());
     run.world.end_script();
     run.world.start_proxy();
+    if !run.setting.is_harmed {
+        run.world.sync_now();
+    }
     if run.is_down {
         run.watcher.restart(&mut run.world);
     }

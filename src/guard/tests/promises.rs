@@ -64,7 +64,13 @@ fn check_removals(edit: &Edit, watcher: &Watcher, world: &World) {
             let pods = world.services.get(&(service as u8));
             pods.is_some_and(|pods| pods.iter().any(|&it| endpoint(it) == pod))
         }
-        None => rule != "mark",
+        None => match rule.as_bytes() {
+            [b's', service, b' ', ..] => {
+                let pods = world.services.get(&(service - b'0'));
+                pods.is_some_and(|pods| pods.is_empty() == rule.ends_with("reject"))
+            }
+            _ => rule != "mark",
+        },
     };
     let is_cleanup = watcher.guard.cases.drifted.get(key).is_some_and(|it| it.is_cleanup);
     for removed in before.iter().filter(|rule| !after.contains(rule) && meant.contains(rule)) {

@@ -9,7 +9,7 @@ use super::world::{World, program};
 use crate::config::Settings;
 use crate::model::incident::{DriftKind, Outcome};
 use crate::model::key::Kind;
-use crate::model::owner::{Claim, Owner, Presence};
+use crate::model::owner::{Claim, Owner};
 
 fn node(settings: &Settings) -> (World, Watcher) {
     let mut world =

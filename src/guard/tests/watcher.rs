@@ -1,6 +1,7 @@
 //! The daemon's loop on a fake store. It only moves inputs and actions; the guard decides.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::kernel::Words;
@@ -12,7 +13,7 @@ use crate::guard::resync::{ProxyState, ResyncQueue};
 use crate::guard::witness::{Witness, examine};
 use crate::guard::{Action, Brake, Guard, Input, Policy, Saved, Verdict};
 use crate::model::object::changes;
-use crate::model::owner::Presence;
+use crate::model::owner::{Owner, Presence};
 use crate::model::service::Wants;
 use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
 
@@ -41,7 +42,13 @@ pub struct Watcher {
 }
 
 fn policy(settings: &Settings, has_api: bool) -> Policy {
-    let owners = builtin::owners(settings).into();
+    static BUILT_IN: LazyLock<Arc<[Owner]>> =
+        LazyLock::new(|| builtin::owners(&Settings::default()).into());
+    let owners = if settings.owners.is_empty() {
+        BUILT_IN.clone()
+    } else {
+        builtin::owners(settings).into()
+    };
     Policy { owners, stand_down_after: settings.stand_down_after, has_api }
 }
 
@@ -155,6 +162,7 @@ impl Watcher {
         let Some(update) = self.updates.pop_front() else { return false };
         self.knows_script |= world.script.is_some() && update.writer == program("firewall");
         self.observe(update, world);
+        self.knows_script &= self.guard.has_drift();
         true
     }
 
@@ -209,8 +217,14 @@ impl Watcher {
         let Some(wants) = self.wants.as_ref().filter(|_| world.proxy != Presence::Gone) else {
             return;
         };
-        let findings = examine(&[self.guard.exhibit()], wants, |_| true, world.now);
-        self.witness.hear(&findings, Settings::default().proxy_lag);
+        let findings = examine(
+            &[self.guard.exhibit()],
+            wants,
+            |_| true,
+            &self.witness.first_seen(),
+            world.now,
+        );
+        self.witness.hear(&findings, Duration::from_secs(15));
         if let Some(input) = findings.input_for(0) {
             self.reverts += usize::from(matches!(input, Input::Contradicted(_)));
             self.planned = None;
@@ -265,7 +279,7 @@ impl Watcher {
             _ => ProxyState::OffLimits,
         };
         let is_needed = self.guard.needs_resync(world.now) || !self.witness.established.is_empty();
-        let interval = Settings::default().resync_interval;
+        let interval = Duration::from_secs(120);
         if self.queue.take_due(state, is_needed.then_some("needed"), interval, world.now).is_some()
         {
             self.resyncs += 1;
