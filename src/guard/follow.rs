@@ -35,7 +35,9 @@ impl Guard {
                 self.book.expect(&change.key, change.new.clone());
             }
             self.suspects.remove(&change.key);
-            self.standings[owner].restored.remove(&change.key);
+            if change.owner.is_some() {
+                self.standings[owner].restored.remove(&change.key);
+            }
             if is_damaged {
                 released.extend(self.book.refs(&change.key, items_of(earlier.as_ref())));
             }
@@ -144,7 +146,7 @@ impl Guard {
     }
 
     /// An owner deletes only what it has unhooked, though damage may have done that for it.
-    fn unhook_what_is_deleted(&mut self, changes: &[&Change]) {
+    pub(super) fn unhook_what_is_deleted(&mut self, changes: &[&Change]) {
         let deleted = changes.iter().filter(|change| change.new.is_none());
         let deleted: HashSet<_> =
             deleted.filter(|change| change.owner.is_some()).map(|change| &change.key).collect();

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::Action;
 use super::Guard;
 use super::book::OwnerId;
-use super::cases::CaseId;
+use super::cases::{CaseId, Verdict};
 use super::change::Change;
 use crate::model::incident::Outcome;
 use crate::model::key::Key;
@@ -100,9 +100,12 @@ impl Guard {
             self.follow(owner, own, now);
             return Vec::new();
         }
-        let is_teardown = self.is_gone(owner) && matches!(update.writer, Writer::Known(_));
-        let rest =
-            if is_teardown { self.follow_teardown(owner, own, all, now) } else { own.to_vec() };
+        let rest = match &update.writer {
+            Writer::Known(writer) if self.is_gone(owner) => {
+                self.follow_teardown(owner, own, all, writer, now)
+            }
+            _ => own.to_vec(),
+        };
         if role == Role::Stranger {
             return Vec::new();
         }
@@ -208,8 +211,26 @@ impl Guard {
         self.cases.open(untidy, None, None, &self.policy.owners, now);
         let opened = self.cases.open(damaged, cause, incident, &self.policy.owners, now);
         for key in mended {
-            self.actions.extend(self.cases.close(&key, outcome).map(Action::Report));
+            if let Some(report) = self.cases.close(&key, outcome)
+                && !self.is_own_write_in_steps(&report)
+            {
+                self.actions.push(Action::Report(report));
+            }
         }
         opened
+    }
+
+    /// Whether unattributed drift that ended by itself was a one-shot owner at work. The first
+    /// commit of a CNI DEL looks like a lost jump, until a later one deletes its chain.
+    fn is_own_write_in_steps(&self, report: &Verdict) -> bool {
+        let is_one_shot = |name: &str| {
+            let habits = self.owner_named(name).map(|id| &self.policy.owners[id].habits);
+            habits.is_some_and(|habits| habits.direct && !habits.resident)
+        };
+        report.outcome == Outcome::Resolved
+            && matches!(report.writer, Writer::Unknown(_))
+            && !report.follow_up
+            && report.repair.is_none()
+            && report.drift.iter().all(|drift| is_one_shot(&drift.owner))
     }
 }

@@ -46,6 +46,8 @@ pub struct Standing {
     pub restored_sets: HashMap<Scope, Instant>,
     /// What nfmend restored while the owner was gone, each object as the repair found it.
     pub restored: Restored,
+    /// The process that has begun to remove its objects since it has gone.
+    pub remover: Option<u32>,
     /// Where it last synced.
     pub backend: Option<Backend>,
     /// Its new back end, until the others have been given up.
@@ -65,6 +67,7 @@ impl Standing {
             mid_sync: BTreeSet::new(),
             restored_sets: HashMap::default(),
             restored: Restored::default(),
+            remover: None,
             backend: None,
             moved_to: None,
         }
@@ -145,7 +148,7 @@ impl Guard {
                 standing.started = since;
                 standing.is_starting = standing.last_write.is_none_or(|written| written < since);
             }
-            (standing.seen, standing.gone_since) = (true, None);
+            (standing.seen, standing.gone_since, standing.remover) = (true, None, None);
             standing.running_since = Some(since);
         }
     }

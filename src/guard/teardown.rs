@@ -8,30 +8,30 @@ use super::change::{Change, missing_from};
 use super::{Guard, jumps};
 use crate::model::HashSet;
 use crate::model::incident::Outcome;
-use crate::model::key::{Backend, Key, Kind};
-use crate::model::object::items_of;
-use crate::model::update::Edit;
+use crate::model::key::{Backend, Key, Kind, Scope};
+use crate::model::object::{Ruleset, items_of};
+use crate::model::update::{Culprit, Edit};
 
 /// An owner that has run this long has written its rules, even if that showed no change.
 const FIRST_SYNC: Duration = Duration::from_secs(120);
 
 /// Whether a commit took things without regard to whose they were: it flushed a whole table, or
-/// deleted tables as `nft flush ruleset` does.
-fn is_wipe(all: &[Change], has_rules_left: impl Fn(&Key) -> bool) -> bool {
-    let is_deleted_table =
-        |change: &&Change| change.key.kind == Kind::Table && change.new.is_none();
+/// left no table at all, as `nft flush ruleset` does. `live` is what it left.
+fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
+    let is_deleted_table = |it: &&Change| it.key.kind == Kind::Table && it.new.is_none();
     let deleted: Vec<_> = all.iter().filter(is_deleted_table).collect();
-    if deleted.len() > 1 || deleted.iter().any(|table| table.owner.is_none()) {
+    if deleted.iter().any(|table| table.owner.is_none()) || deleted.len() > 1 && live.is_empty() {
         return true;
     }
-    let is_flushed = |change: &&Change| {
-        change.key.kind == Kind::Chain
-            && change.owner.is_some()
-            && change.is_loss()
-            && change.new.is_some()
+    let is_flushed = |it: &&Change| it.key.kind == Kind::Chain && it.is_loss() && it.new.is_some();
+    let (entries, inner): (Vec<_>, Vec<_>) =
+        all.iter().filter(is_flushed).partition(|it| it.new.as_ref().is_some_and(|new| new.entry));
+    let is_empty = |scope: &Scope| {
+        let mut chains =
+            live.iter().filter(|(key, _)| key.scope == *scope && key.kind == Kind::Chain);
+        chains.all(|(_, chain)| chain.items.is_empty())
     };
-    let flushed: Vec<_> = all.iter().filter(is_flushed).collect();
-    flushed.len() > 1 && !has_rules_left(&flushed[0].key)
+    !inner.is_empty() && entries.iter().any(|entry| is_empty(&entry.key.scope))
 }
 
 impl Guard {
@@ -42,16 +42,15 @@ impl Guard {
         owner: OwnerId,
         own: &[&'a Change],
         all: &[Change],
+        writer: &Culprit,
         now: Instant,
     ) -> Vec<&'a Change> {
-        let has_rules_left = |flushed: &Key| {
-            self.book.live.iter().any(|(key, chain)| {
-                key.scope == flushed.scope && key.kind == Kind::Chain && !chain.items.is_empty()
-            })
-        };
+        // Several steps of a removal look like a flush when one read of legacy iptables finds them.
+        let is_removing = self.standings[owner].remover == Some(writer.program.pid);
         // The `-X` after a wipe's `-F` deletes only chains that have drifted already.
-        let is_sequel = own.iter().any(|change| self.cases.holds(&change.key));
-        if is_wipe(all, has_rules_left) || is_sequel && !self.has_stood_down(owner, now) {
+        let follows_wipe = own.iter().any(|change| self.cases.holds(&change.key))
+            && !self.has_stood_down(owner, now);
+        if !is_removing && (follows_wipe || is_wipe(all, &self.book.live)) {
             return own.to_vec();
         }
         let is_removal = |change: &&Change| {
@@ -61,10 +60,17 @@ impl Guard {
                     && missing_from(change.new_items(), change.old_items()).is_empty()
         };
         let (removals, rest): (Vec<_>, Vec<_>) = own.iter().copied().partition(is_removal);
-        for change in removals {
+        for change in &removals {
+            let earlier = items_of(self.book.expected().get(&change.key)).len();
             self.book.adopt(&change.key, Some(owner));
-            self.standings[owner].restored.remove(&change.key);
+            if items_of(self.book.expected().get(&change.key)).len() < earlier {
+                self.standings[owner].remover = Some(writer.program.pid);
+            }
+            if change.owner.is_some() {
+                self.standings[owner].restored.remove(&change.key);
+            }
         }
+        self.unhook_what_is_deleted(&removals);
         rest
     }
 

@@ -99,7 +99,7 @@ struct Run<'a> {
     world: World,
     watcher: Watcher,
     is_down: bool,
-    /// kube-proxy was gone when someone changed its rules, so they may have been let go.
+    /// kube-proxy was gone, or nfmend read nothing for seconds, so odd jumps may have been followed.
     was_unattended: bool,
     story: &'a mut Vec<String>,
 }
@@ -161,6 +161,7 @@ impl Run<'_> {
                 if !setting.is_harmed {
                     world.sync_now();
                 }
+                self.was_unattended |= wait > 5000 && !world.commits.is_empty();
                 world.now += Duration::from_millis(wait);
                 format!("{wait} ms pass")
             }

@@ -217,7 +217,7 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
     };
     let (mut world, mut watcher) = node(&Settings { owners: vec![owner], ..Settings::default() });
     let add = |kernel: &mut super::kernel::Kernel| {
-        kernel.insert(&chain("nat", "POD-1"), 0, "masquerade");
+        kernel.insert(&chain("nat", "POD-1"), 0, "pod 1 masquerade");
         kernel.insert(&chain("nat", "PREROUTING"), 9, "pod 1 >POD-1");
         Ok(())
     };
