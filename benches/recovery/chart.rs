@@ -5,10 +5,11 @@ use crate::results::{Outage, Results, Run, median};
 use crate::support::Mode;
 use crate::table::figure;
 
-const COLOURS: [(Contender, &str); 5] = [
+const COLOURS: [(Contender, &str); 6] = [
     (Contender::Alone, "#d55e00"),
     (Contender::Script, "#e69f00"),
     (Contender::Floor, "#999999"),
+    (Contender::Replay, "#56b4e9"),
     (Contender::Nfmend, "#0072b2"),
     (Contender::Standby, "#009e73"),
 ];
@@ -18,7 +19,7 @@ const PANEL: f64 = 430.0;
 const LEFT: f64 = 76.0;
 const TOP: f64 = 92.0;
 const BAR: f64 = 12.0;
-const GROUP: f64 = 6.0 * BAR;
+const GROUP: f64 = 7.0 * BAR;
 
 fn text(x: f64, y: f64, style: &str, content: &str) -> String {
     format!("<text x='{x:.0}' y='{y:.0}' {style}>{content}</text>\n")
@@ -66,7 +67,7 @@ fn panel(left: f64, bottom: f64, mode: &str, runs: &[&Run]) -> String {
     }
     for (group, run) in runs.iter().enumerate() {
         let top = TOP + GROUP * group as f64;
-        svg += &text(left - 8.0, top + 2.8 * BAR, "text-anchor='end'", &run.size.to_string());
+        svg += &text(left - 8.0, top + 3.3 * BAR, "text-anchor='end'", &run.size.to_string());
         for (row, (contender, colour)) in COLOURS.into_iter().enumerate() {
             let Some(outage) = run.outage(contender, Damage::Flush) else { continue };
             let length = (median(&outage.outage_ms).log10() * DECADE).max(2.0);

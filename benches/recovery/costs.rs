@@ -10,7 +10,6 @@ use crate::results::{Cost, median};
 use crate::support::*;
 
 const SYNC_SECONDS: &str = "kubeproxy_sync_proxy_rules_duration_seconds_sum";
-const PAIRS: usize = 11;
 
 /// Memory and processor figures are the daemon's, or kube-proxy's where it runs alone.
 pub fn measure(
@@ -50,7 +49,7 @@ pub fn measure(
         proxy_sync_ms: median(&syncs),
         connect_us: connect_time(cluster),
         standby_connect_ratio: (contender == Contender::Standby)
-            .then(|| standby_connect_ratio(cluster, process)),
+            .then(|| standby_connect_ratio(cluster, process, if options.quick { 3 } else { 11 })),
     }
 }
 
@@ -61,7 +60,7 @@ fn cpu_percent(process: &Process, window: Duration) -> f64 {
 }
 
 /// Takes turns with and without the standby, because a machine's pace drifts by more than its cost.
-fn standby_connect_ratio(cluster: &Cluster, daemon: &Process) -> f64 {
+fn standby_connect_ratio(cluster: &Cluster, daemon: &Process, pairs: usize) -> f64 {
     let time_after = |command: &[&str]| {
         cluster.nfmend(command).expect("the brake");
         wait_until_quiet(daemon);
@@ -71,7 +70,7 @@ fn standby_connect_ratio(cluster: &Cluster, daemon: &Process) -> f64 {
         let without = time_after(&["pause", "--for", "1h"]);
         time_after(&["resume"]) / without
     };
-    median(&(0..PAIRS).map(pair).collect::<Vec<_>>())
+    median(&(0..pairs).map(pair).collect::<Vec<_>>())
 }
 
 /// The processor time of the thread that follows commits and repairs, if there is one.
@@ -87,7 +86,7 @@ pub fn megabytes(process: &Process) -> f64 {
 }
 
 /// Lets work that is under way end. A process that never calms down is measured as it is.
-fn wait_until_quiet(process: &Process) {
+pub fn wait_until_quiet(process: &Process) {
     for _ in 0..50 {
         let used = process.cpu_time();
         sleep(Duration::from_millis(300));

@@ -27,7 +27,7 @@ impl Rival {
     pub fn prepare(cluster: &Cluster, contender: Contender, damage: Damage) -> Option<Self> {
         let netns: &Netns = cluster;
         let remedy = match (contender, cluster.mode(), damage) {
-            (Contender::Nfmend | Contender::Standby, ..) => return None,
+            (Contender::Replay | Contender::Nfmend | Contender::Standby, ..) => return None,
             (Contender::Script, Mode::Nftables, _) => {
                 netns.sh("{ echo flush ruleset; nft list ruleset; } >saved");
                 Remedy::Command(netns.clone(), &["nft", "-f", "saved"])

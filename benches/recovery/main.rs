@@ -3,6 +3,7 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod busy;
 mod chart;
 mod costs;
 mod floor;
@@ -25,12 +26,15 @@ use support::*;
 
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let mut results = Results::load(&options.out)?;
     // `cargo test --all-targets` runs this too, without the flag.
     if !options.bench {
         return Ok(());
     }
-    for iptables in [Iptables::Nft, Iptables::Legacy] {
+    let mut results = Results::default();
+    if options.keep || options.render_only {
+        results = Results::load(&options.out)?;
+    }
+    for iptables in [Iptables::Legacy, Iptables::Nft] {
         let modes = options.modes.iter().filter(|mode| mode.iptables() == iptables);
         let modes: Vec<Mode> = modes.copied().collect();
         if modes.is_empty() || options.render_only {
@@ -39,20 +43,23 @@ fn main() -> anyhow::Result<()> {
         let mut cluster = Cluster::without_proxy(modes[0]);
         let mut present = Size { services: 0, endpoints: 0 };
         for &size in &options.sizes {
-            resize(&cluster, std::mem::replace(&mut present, size), size);
-            for &mode in &modes {
+            for &mode in modes.iter().filter(|&&mode| options.measures(mode, size)) {
+                resize(&cluster, std::mem::replace(&mut present, size), size);
                 results.replace(measure(&mut cluster, mode, size, &options));
                 results.save(&options.out)?;
             }
         }
     }
     results.save(&options.out)?;
-    println!("{}", table::render(&results));
+    println!("{}", table::summary(&results));
     Ok(())
 }
 
 fn resize(cluster: &Cluster, from: Size, to: Size) {
     const WRITERS: usize = 4;
+    if from == to {
+        return;
+    }
     eprintln!("creating {to} Services");
     let write = |index| match (index < from.services, index < to.services) {
         (true, true) if from.endpoints == to.endpoints => {}
@@ -83,21 +90,28 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         legacy_read_ms: (mode == Mode::IptablesLegacy).then(|| legacy::read_time(cluster)),
         outages: Vec::new(),
         costs: Vec::new(),
+        busy: None,
     };
 
-    let fits = |one: &Contender| *one != Contender::Standby || mode != Mode::IptablesLegacy;
-    let contenders = || options.contenders.iter().copied().filter(fits);
     // Costs come first, because kube-proxy's pace differs on rules that someone else has loaded.
-    for contender in contenders().filter(|one| !matches!(one, Contender::Script | Contender::Floor))
-    {
+    for &contender in &options.contenders {
+        let is_process =
+            matches!(contender, Contender::Alone | Contender::Nfmend | Contender::Standby);
+        if !is_process || !options.measures_costs(size) {
+            continue;
+        }
         progress(&format!("costs of {}", contender.label()));
         let daemon = start_daemon(cluster, contender);
         run.costs.push(costs::measure(cluster, contender, daemon.as_ref(), size, options));
     }
-    for contender in contenders() {
+    for &contender in &options.contenders {
+        let damages = options.damages_for(contender, mode, size);
+        if damages.is_empty() {
+            continue;
+        }
         progress(contender.label());
         let daemon = start_daemon(cluster, contender);
-        for &damage in options.damages.iter().filter(|damage| damage.applies(mode, contender)) {
+        for damage in damages {
             let rival = Rival::prepare(cluster, contender, damage);
             let outage =
                 outage::measure(cluster, contender, damage, rival, daemon.as_ref(), options);
@@ -108,6 +122,10 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
             cost.rss_after_mb = daemon.as_ref().map(|daemon| costs::megabytes(daemon));
         }
     }
+    if options.measures_busy(mode, size) {
+        let busy = run.busy.insert(busy::measure(cluster, options));
+        progress(&format!("beside a busy neighbour: {}", busy.outage.summary()));
+    }
 
     drop(cluster.proxy.take());
     cluster.sh(if mode == Mode::IptablesLegacy { damage::wipe(mode) } else { "nft flush ruleset" });
@@ -115,19 +133,22 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
 }
 
 fn start_daemon(cluster: &Cluster, contender: Contender) -> Option<Daemon> {
-    let flags: &[&str] = match contender {
-        Contender::Nfmend => &[],
-        Contender::Standby => &["--standby"],
+    let config = match contender {
+        Contender::Replay => "standby = false",
+        Contender::Nfmend => "",
+        Contender::Standby => "standby = true",
         _ => return None,
     };
     let _ = std::fs::remove_dir_all(cluster.state_dir());
-    let daemon = Daemon::on(cluster).api(cluster).args(flags).start();
+    let daemon = Daemon::on(cluster).api(cluster).config(config).start();
     wait::within(300.0, "the API cache and the standby", || {
         let standby = &daemon.status()["standby"];
         let ready = daemon.metric("nfmend_api_synced", &[]) == 1.0
-            && (flags.is_empty() || standby["state"] == "active" && standby["frontends"] != 0);
+            && (contender != Contender::Standby
+                || standby["state"] == "active" && standby["frontends"] != 0);
         ready.then_some(()).ok_or_else(|| standby.to_string())
     });
+    costs::wait_until_quiet(&daemon);
     Some(daemon)
 }
 

@@ -1,6 +1,7 @@
 //! Just enough nf_tables netlink to replay a dump. It shares no code with nfmend, so that the
 //! floor is an independent yardstick.
 
+use std::collections::{BTreeMap, HashSet};
 use std::os::fd::OwnedFd;
 
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
@@ -106,6 +107,38 @@ fn compat(rule: &[u8]) -> Vec<u8> {
     })
 }
 
+/// An object's family, table and name.
+type Id = (u8, Vec<u8>, Vec<u8>);
+type Objects = BTreeMap<Id, Vec<u8>>;
+
+/// The id of `name` in the table that `neighbour` is in.
+fn id(family: u8, neighbour: &[u8], name: &[u8]) -> Id {
+    (family, find(neighbour, 1).to_vec(), name.to_vec())
+}
+
+fn by_name(objects: Vec<(u8, Vec<u8>)>, name: u16) -> Objects {
+    objects.into_iter().map(|(family, it)| (id(family, &it, find(&it, name)), it)).collect()
+}
+
+fn is_anonymous(set: &[u8]) -> bool {
+    find(set, 3).last().is_some_and(|flags| i32::from(*flags) & libc::NFT_SET_ANONYMOUS != 0)
+}
+
+/// The attributes of each of a rule's expressions of one kind.
+fn expressions<'a>(rule: &'a [u8], kind: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    let all = attributes(find(rule, 4)).map(|(_, expression)| expression);
+    all.filter(move |expression| find(expression, 1) == kind).map(|expression| find(expression, 2))
+}
+
+fn set_names(rule: &[u8]) -> impl Iterator<Item = &[u8]> {
+    expressions(rule, b"lookup\0").map(|lookup| find(lookup, 1))
+}
+
+/// The chain that an `immediate` expression or a map's element leads to; empty if none.
+fn verdict_chain(attributes: &[u8]) -> &[u8] {
+    find(find(find(attributes, 2), 2), 2)
+}
+
 /// One transaction, ready to send.
 pub struct Batch {
     socket: OwnedFd,
@@ -120,28 +153,85 @@ impl Batch {
         Self::build(netns, |batch| batch.add_rules(IPV4, &filter))
     }
 
-    /// Creates the whole present ruleset.
+    /// Creates the whole present ruleset. For each anonymous set the kernel walks the transaction so
+    /// far, so the chains that hold one come first, each with no more than it needs.
     pub fn of_ruleset(netns: &Netns) -> Self {
         Self::build(netns, |batch| {
             // The numbers are the attributes that describe an object: not its handle or use.
-            for (new, kinds) in [(NEW_TABLE, &[1, 2, 6][..]), (NEW_CHAIN, &[1, 3, 4, 5, 7, 12])] {
-                for (family, object) in dump(&batch.socket, new, 0, &[]) {
-                    batch.add(new, family, &only(&object, kinds));
+            for (family, table) in dump(&batch.socket, NEW_TABLE, 0, &[]) {
+                batch.add(NEW_TABLE, family, &only(&table, &[1, 2, 6]));
+            }
+            let mut chains = by_name(dump(&batch.socket, NEW_CHAIN, 0, &[]), 3);
+            let sets = by_name(dump(&batch.socket, NEW_SET, 0, &[]), 2);
+            let (mut sets, named): (Objects, Objects) =
+                sets.into_iter().partition(|(_, set)| is_anonymous(set));
+            named.iter().for_each(|((family, ..), set)| batch.add_set(*family, set));
+
+            let mut rules = dump(&batch.socket, NEW_RULE, 0, &[]);
+            let mut first = HashSet::new();
+            for (family, rule) in &rules {
+                if set_names(rule).any(|set| sets.contains_key(&id(*family, rule, set))) {
+                    first.insert(id(*family, rule, find(rule, 2)));
                 }
             }
-            // Anonymous sets keep their names, which spares the kernel a search for free ones.
-            for (id, (family, set)) in (1u32..).zip(dump(&batch.socket, NEW_SET, 0, &[])) {
-                let described = only(&set, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13]);
-                batch.add(NEW_SET, family, &[described, attribute(10, &id.to_be_bytes())].concat());
-                for (_, elements) in dump(&batch.socket, NEW_ELEMENTS, family, &only(&set, &[1, 2]))
-                {
-                    if !find(&elements, 3).is_empty() {
-                        batch.add(NEW_ELEMENTS, family, &elements);
+            rules.sort_by_cached_key(|(family, rule)| {
+                !first.contains(&id(*family, rule, find(rule, 2)))
+            });
+            for (family, rule) in rules {
+                for name in set_names(&rule) {
+                    if let Some(set) = sets.remove(&id(family, &rule, name)) {
+                        batch.add_set(family, &set);
+                        batch.add_elements(family, &set, &mut chains);
                     }
                 }
+                let targets = expressions(&rule, b"immediate\0").map(verdict_chain);
+                for name in targets.chain([find(&rule, 2)]) {
+                    batch.add_chain(&id(family, &rule, name), &mut chains);
+                }
+                batch.add_rule(family, &rule);
             }
-            batch.add_rules(0, &[]);
+            while let Some(empty) = chains.keys().next().cloned() {
+                batch.add_chain(&empty, &mut chains);
+            }
+            named
+                .iter()
+                .for_each(|((family, ..), set)| batch.add_elements(*family, set, &mut chains));
         })
+    }
+
+    /// Appends an empty rule to a table of its own, which it makes if a flush has taken it.
+    pub fn of_new_rule(netns: &Netns, table: &str) -> Self {
+        let table = attribute(1, format!("{table}\0").as_bytes());
+        Self::build(netns, |batch| {
+            batch.add(NEW_TABLE, IPV4, &table);
+            batch.add(NEW_CHAIN, IPV4, &[table.clone(), attribute(3, b"list\0")].concat());
+            batch.add(NEW_RULE, IPV4, &[table.clone(), attribute(2, b"list\0")].concat());
+        })
+    }
+
+    /// Adds a chain if it is still among `missing`.
+    fn add_chain(&mut self, id: &Id, missing: &mut Objects) {
+        if let Some(chain) = missing.remove(id) {
+            self.add(NEW_CHAIN, id.0, &only(&chain, &[1, 3, 4, 5, 7, 12]));
+        }
+    }
+
+    /// An anonymous set keeps its name, which spares the kernel a search for a free one.
+    fn add_set(&mut self, family: u8, set: &[u8]) {
+        let described = only(set, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13]);
+        let unique = attribute(10, &(self.bytes.len() as u32).to_be_bytes());
+        self.add(NEW_SET, family, &[described, unique].concat());
+    }
+
+    fn add_elements(&mut self, family: u8, set: &[u8], missing_chains: &mut Objects) {
+        for (_, elements) in dump(&self.socket, NEW_ELEMENTS, family, &only(set, &[1, 2])) {
+            for (_, element) in attributes(find(&elements, 3)) {
+                self.add_chain(&id(family, set, verdict_chain(element)), missing_chains);
+            }
+            if !find(&elements, 3).is_empty() {
+                self.add(NEW_ELEMENTS, family, &elements);
+            }
+        }
     }
 
     fn build(netns: &Netns, fill: impl FnOnce(&mut Self)) -> Self {
@@ -154,8 +244,12 @@ impl Batch {
 
     fn add_rules(&mut self, family: u8, filter: &[u8]) {
         for (family, rule) in dump(&self.socket, NEW_RULE, family, filter) {
-            self.add(NEW_RULE, family, &[only(&rule, &[1, 2, 4, 7]), compat(&rule)].concat());
+            self.add_rule(family, &rule);
         }
+    }
+
+    fn add_rule(&mut self, family: u8, rule: &[u8]) {
+        self.add(NEW_RULE, family, &[only(rule, &[1, 2, 4, 7]), compat(rule)].concat());
     }
 
     fn add(&mut self, new: u16, family: u8, body: &[u8]) {

@@ -19,17 +19,18 @@ pub struct Options {
     /// Services x endpoints.
     #[arg(long, value_delimiter = ',', value_parser = size)]
     #[arg(default_value = "10x3,100x5,500x10,1000x10,5000x10")]
+    #[arg(default_value_if("quick", "true", "10x3,100x5,1000x10,5000x10"))]
     pub sizes: Vec<Size>,
-    #[arg(long, value_delimiter = ',', default_value = "alone,script,floor,nfmend,standby")]
+    #[arg(long, value_delimiter = ',', default_value = "alone,script,floor,replay,nfmend,standby")]
     pub contenders: Vec<Contender>,
     #[arg(long, value_delimiter = ',', default_value = "flush,rule,wipe,ruleset")]
     pub damages: Vec<Damage>,
     /// The most rounds for one contender and damage.
     #[arg(long, default_value = "100", value_parser = clap::value_parser!(u16).range(1..))]
     pub rounds: u16,
-    /// No further round starts after this long.
+    /// After three rounds, no further one starts this long after the first.
     #[arg(long, value_parser = humantime::parse_duration, default_value = "60s")]
-    #[arg(default_value_if("quick", "true", "3s"))]
+    #[arg(default_value_if("quick", "true", "1500ms"))]
     pub budget: Duration,
     /// How long to wait for kube-proxy alone.
     #[arg(long, value_parser = humantime::parse_duration, default_value = "40s")]
@@ -43,10 +44,13 @@ pub struct Options {
     #[arg(long, default_value = "21", default_value_if("quick", "true", "3"))]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     pub changes: u16,
-    /// Short defaults for the four options above.
+    /// Short defaults, and only the rows that the targets need: about 15 minutes.
     #[arg(long)]
     pub quick: bool,
-    /// The directory of performance.json, performance.md and recovery.svg.
+    /// Keeps earlier results for the modes and sizes that this run leaves out.
+    #[arg(long)]
+    pub keep: bool,
+    /// The directory of performance.json and of the pages and the chart made from it.
     #[arg(long, default_value = "docs")]
     pub out: PathBuf,
     /// Measures nothing; only redraws from performance.json.
@@ -54,6 +58,47 @@ pub struct Options {
     pub render_only: bool,
     #[arg(long, hide = true)]
     pub bench: bool,
+}
+
+/// From this many endpoints a round takes many seconds, so `--quick` measures little.
+const MIN_HUGE_ENDPOINTS: usize = 20_000;
+
+impl Options {
+    fn is_too_slow(&self, size: Size) -> bool {
+        self.quick && size.services * size.endpoints >= MIN_HUGE_ENDPOINTS
+    }
+
+    pub fn measures(&self, mode: Mode, size: Size) -> bool {
+        !(mode == Mode::IptablesLegacy && self.is_too_slow(size))
+    }
+
+    /// `--quick` leaves out the smallest size too, where costs are those of the next.
+    pub fn measures_costs(&self, size: Size) -> bool {
+        !(self.is_too_slow(size) || self.quick && size.services < 100)
+    }
+
+    /// Legacy iptables has no generation that a neighbour's commits could move.
+    pub fn measures_busy(&self, mode: Mode, size: Size) -> bool {
+        mode != Mode::IptablesLegacy
+            && self.contenders.contains(&Contender::Replay)
+            && !self.is_too_slow(size)
+    }
+
+    /// The kinds of damage to try on a contender.
+    pub fn damages_for(&self, contender: Contender, mode: Mode, size: Size) -> Vec<Damage> {
+        use Contender::{Alone, Floor, Nfmend, Replay, Standby};
+        let mut damages = self.damages.clone();
+        damages.retain(|damage| match damage {
+            Damage::Flush if self.is_too_slow(size) => matches!(contender, Floor | Replay | Nfmend),
+            _ if self.is_too_slow(size) => false,
+            Damage::Flush => true,
+            Damage::Rule => !(self.quick && matches!(contender, Alone | Replay | Standby)),
+            // These two only test the standby. In nftables mode they are the full flush again.
+            Damage::Wipe => contender == Standby && mode != Mode::Nftables && !self.quick,
+            Damage::Ruleset => contender == Standby && mode == Mode::IptablesNft && !self.quick,
+        });
+        damages
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -74,6 +119,7 @@ pub enum Contender {
     Alone,
     Script,
     Floor,
+    Replay,
     Nfmend,
     Standby,
 }
@@ -84,6 +130,7 @@ impl Contender {
             Self::Alone => "kube-proxy alone",
             Self::Script => "script",
             Self::Floor => "floor",
+            Self::Replay => "replay alone",
             Self::Nfmend => "nfmend",
             Self::Standby => "nfmend --standby",
         }
@@ -116,12 +163,6 @@ impl Damage {
             Self::Wipe => damage::wipe(mode),
             Self::Ruleset => "nft flush ruleset",
         }
-    }
-
-    /// The last two only test the standby. In nftables mode they are the full flush again.
-    pub fn applies(self, mode: Mode, contender: Contender) -> bool {
-        matches!(self, Self::Flush | Self::Rule)
-            || contender == Contender::Standby && mode == Mode::IptablesNft
     }
 }
 

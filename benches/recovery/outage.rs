@@ -11,11 +11,12 @@ use crate::support::*;
 
 const RATE: u32 = 1000;
 const LONG_LIVED: usize = 10;
-const LEAST_REST: Duration = Duration::from_millis(100);
+const MIN_ROUNDS: usize = 3;
+const MIN_REST: Duration = Duration::from_millis(100);
 /// After so many rounds in a row, a long rest keeps nfmend from taking them for a fight.
 const STREAK: usize = 25;
 const TRUCE: Duration = Duration::from_millis(5500);
-const LONGEST_REPAIR: Duration = Duration::from_secs(300);
+const MAX_REPAIR: Duration = Duration::from_secs(300);
 
 pub fn measure(
     cluster: &Cluster,
@@ -26,6 +27,8 @@ pub fn measure(
     options: &Options,
 ) -> Outage {
     let script = damage.script(cluster.mode());
+    // nfmend waits for a writer that keeps working. A shell at its prompt does not.
+    let mut prompt = cluster.resident("sh");
     let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), RATE, LONG_LIVED);
     let ipv6 = (contender == Contender::Standby)
         .then(|| Probe::start(&cluster.client, V6.node_port(NODE_PORT), RATE / 5, 2));
@@ -33,7 +36,7 @@ pub fn measure(
     let (began, mut starts, mut capped) = (Instant::now(), Vec::new(), false);
     let rounds = if contender == Contender::Alone { 1 } else { options.rounds.into() };
 
-    while starts.is_empty() || starts.len() < rounds && began.elapsed() < options.budget {
+    while starts.len() < rounds && (starts.len() < MIN_ROUNDS || began.elapsed() < options.budget) {
         let repairs = daemon.map(repairs);
         rival.iter().for_each(Rival::forget_events);
         let start = Instant::now();
@@ -44,25 +47,32 @@ pub fn measure(
                 // Lets that thread get as far as waiting.
                 sleep(Duration::from_millis(2));
             }
-            cluster.sh(script);
+            prompt.sh(script);
         });
         if contender == Contender::Alone {
             capped = !flows_again(&probe, options.cap);
         } else {
-            assert!(flows_again(&probe, LONGEST_REPAIR), "traffic did not come back");
+            assert!(flows_again(&probe, MAX_REPAIR), "traffic did not come back");
         }
         if let (Some(daemon), Some(before)) = (daemon, repairs) {
             // Behind the standby, traffic says nothing of the repair.
-            wait::within(LONGEST_REPAIR.as_secs_f64(), "the repair", || {
+            wait::within(MAX_REPAIR.as_secs_f64(), "the repair", || {
                 let in_sync = daemon.metrics().values("nfmend_in_sync", &[]);
                 let done = self::repairs(daemon) > before && !in_sync.contains(&0.0);
                 done.then_some(()).ok_or_else(String::new)
             });
+            if contender == Contender::Nfmend {
+                // A standby that is still up would hide the next round's outage.
+                wait::within(MAX_REPAIR.as_secs_f64(), "the standby to be lowered", || {
+                    let standby = &daemon.status()["standby"];
+                    (standby["state"] != "active").then_some(()).ok_or_else(|| standby.to_string())
+                });
+            }
         }
         if daemon.is_some() && starts.len() % STREAK == 0 {
             sleep(TRUCE);
         } else if !capped {
-            sleep(LEAST_REST.max(start.elapsed() / 4));
+            sleep(MIN_REST.max(start.elapsed() / 4));
         }
     }
 
@@ -84,6 +94,8 @@ pub fn measure(
         failed: both().map(Traffic::failed).sum(),
         broken: both().map(|traffic| traffic.broken).sum(),
         reported_ms: millis("recovery_seconds"),
+        reported_outage_ms: millis("outage_seconds"),
+        carried: incidents.iter().filter(|incident| incident["standby"] == true).count(),
         planning_ms: millis("planning_seconds"),
     }
 }

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use crate::options::{Contender, Damage, MODES, Size};
 use crate::{chart, table};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const BEGIN: &str = "<!-- scripts/bench writes everything from here... -->\n";
 const END: &str = "<!-- ...to here. -->\n";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Results {
     version: u32,
     pub runs: Vec<Run>,
@@ -29,6 +29,16 @@ pub struct Run {
     pub legacy_read_ms: Option<f64>,
     pub outages: Vec<Outage>,
     pub costs: Vec<Cost>,
+    pub busy: Option<Busy>,
+}
+
+/// Beside 50 foreign commits a second.
+#[derive(Serialize, Deserialize)]
+pub struct Busy {
+    /// Of a full flush, with replay alone.
+    pub outage: Outage,
+    pub ready_ms: f64,
+    pub quiet_ready_ms: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,8 +53,11 @@ pub struct Outage {
     pub failed: usize,
     /// Long-lived connections.
     pub broken: usize,
-    /// From nfmend's incidents.
+    /// From nfmend's incidents: until the rules were back, and until traffic was.
     pub reported_ms: Vec<f64>,
+    pub reported_outage_ms: Vec<f64>,
+    /// The incidents in which the standby carried the traffic.
+    pub carried: usize,
     pub planning_ms: Vec<f64>,
 }
 
@@ -112,7 +125,7 @@ impl Results {
         self.runs.sort_by_key(|run| (MODES.iter().position(|m| m.backend() == run.mode), run.size));
     }
 
-    /// Writes the JSON, the chart, and the generated part of the page.
+    /// Writes the JSON, the chart, and the generated part of each page.
     pub fn save(&self, directory: &Path) -> anyhow::Result<()> {
         let write = |name: &str, text: String| {
             let path = directory.join(name);
@@ -126,9 +139,15 @@ impl Results {
         write("performance.json", format!("{{\"version\":{VERSION},\"runs\":[\n{runs}\n]}}\n"))?;
         write("recovery.svg", chart::render(self))?;
 
-        let page = fs::read_to_string(directory.join("performance.md")).unwrap_or_default();
-        let (before, rest) = page.split_once(BEGIN).unwrap_or((&page, ""));
-        let after = rest.split_once(END).map_or("", |(_, after)| after);
-        write("performance.md", format!("{before}{BEGIN}\n{}\n{END}{after}", table::render(self)))
+        for (name, tables) in [
+            ("performance.md", table::summary(self)),
+            ("performance-tables.md", table::details(self)),
+        ] {
+            let page = fs::read_to_string(directory.join(name)).unwrap_or_default();
+            let (before, rest) = page.split_once(BEGIN).unwrap_or((&page, ""));
+            let after = rest.split_once(END).map_or("", |(_, after)| after);
+            write(name, format!("{before}{BEGIN}\n{tables}\n{END}{after}"))?;
+        }
+        Ok(())
     }
 }
