@@ -9,7 +9,7 @@ use crate::model::key::Backend;
 use crate::model::lens::Lens;
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
-use crate::model::update::{Plan, Refusal, Update};
+use crate::model::update::{Plan, Refusal, Update, Writer};
 
 /// Why the loop is asking for updates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +54,12 @@ pub trait Store: Send {
     /// few of them, so it answers long before `next` can, and `next` goes on from there.
     fn wipe_under_way(&mut self, _live: &Ruleset) -> bool {
         false
+    }
+
+    /// The last few programs that, in the last second and since the last call, wrote only to
+    /// tables that are not followed, and so caused no update. The standby is never among them.
+    fn take_untracked_writers(&mut self) -> Vec<Writer> {
+        Vec::new()
     }
 
     /// Whether a full read is still going on, on another thread. Its end wakes the loop.

@@ -22,6 +22,8 @@ pub struct Draft {
     scratch: Vec<u8>,
     /// The commit touched a table of interest.
     pub is_related: bool,
+    /// It touched a table that is neither of interest nor the standby's.
+    pub is_untracked: bool,
     /// Something happened that the messages do not tell in full.
     pub incomplete: bool,
     /// Chains that came under a name that `live` lacks, with their handles.
@@ -108,6 +110,9 @@ impl Draft {
         let (Some(operation), Some((scope, attrs))) =
             (wire::operation(message), filter.table(message))
         else {
+            let standby = super::STANDBY_TABLE_PREFIX.as_bytes();
+            self.is_untracked = self.is_untracked
+                || wire::subject(message).is_some_and(|(_, table, _)| !table.starts_with(standby));
             return;
         };
         self.is_related = true;

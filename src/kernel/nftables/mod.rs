@@ -15,6 +15,7 @@ pub mod session;
 mod store;
 #[cfg(test)]
 mod tests;
+mod untracked;
 mod verify;
 mod wipe;
 pub mod wire;
@@ -24,6 +25,9 @@ use std::io;
 pub use store::NftStore;
 
 use crate::model::object::Ruleset;
+
+/// How the names of the standby's tables start.
+pub const STANDBY_TABLE_PREFIX: &str = "nfmend-standby-";
 
 /// Every table of this network namespace, as of one generation.
 pub fn read() -> io::Result<Ruleset> {

@@ -16,6 +16,7 @@ use super::events::{Events, is_overflow};
 use super::interest::{self, Filter, Interest};
 use super::renames::Renames;
 use super::session::Session;
+use super::untracked::Untracked;
 use super::verify::Verifier;
 use super::wipe;
 use crate::config::Settings;
@@ -59,6 +60,7 @@ pub struct NftStore {
     draft: Draft,
     draft_began: Option<Instant>,
     renames: Renames,
+    untracked: Untracked,
     owners: Vec<Owner>,
 }
 
@@ -89,6 +91,7 @@ impl NftStore {
             draft: Draft::default(),
             draft_began: None,
             renames: Renames::default(),
+            untracked: Untracked::default(),
             owners: Vec::new(),
         })
     }
@@ -131,7 +134,11 @@ impl NftStore {
                 1 => {
                     // Whatever fails from here on, this commit's events are spent.
                     self.lost = true;
+                    let is_untracked = draft.is_untracked && !draft.is_related;
                     let update = self.conclude(draft, &commit, since, live)?;
+                    if is_untracked {
+                        self.untracked.note(commit);
+                    }
                     if !update.changes.is_empty() {
                         return Ok(Some(update));
                     }
@@ -442,6 +449,10 @@ impl Store for NftStore {
         let update = self.next_update(live, look)?;
         update.iter().for_each(|update| self.verifier.note_update(&update.changes));
         Ok(update)
+    }
+
+    fn take_untracked_writers(&mut self) -> Vec<Writer> {
+        self.untracked.take().iter().map(|commit| self.writer(commit)).collect()
     }
 
     fn is_verifying(&self) -> bool {

@@ -480,6 +480,20 @@ fn a_reload_keeps_queued_commits_and_reads_only_new_tables() {
 }
 
 #[test]
+fn writers_to_other_tables_are_named_on_request_but_not_the_standby() {
+    in_namespace(|| {
+        let mut bench = Bench::configured();
+        sh(&format!("nft add table ip {}1; iptables-nft -N OTHER", super::STANDBY_TABLE_PREFIX));
+        bench.look(Look::Events);
+        assert_eq!(bench.store.take_untracked_writers(), []);
+        sh("for n in $(seq 10); do nft add table ip t$n; done");
+        assert!(bench.look(Look::Events).is_empty());
+        assert_eq!(bench.store.take_untracked_writers().len(), 8);
+        assert_eq!(bench.store.take_untracked_writers(), []);
+    });
+}
+
+#[test]
 fn lost_events_lead_to_a_clean_read() {
     in_namespace(|| {
         let mut bench = Bench::new();
