@@ -33,6 +33,10 @@ fn upgrade_stand_down_and_cleanup(mode: Mode) {
     });
     heals(&cluster, &daemon, mode.flush());
 
+    // What nfmend put back would go when it stands down, so kube-proxy writes its rules again.
+    cluster.start_proxy();
+    daemon.wait_in_sync();
+    cluster.stop_proxy();
     cluster.write("config.toml", "stand_down_after = \"1s\"\n");
     daemon.signal(Signal::HUP);
     wait_for_state(&daemon, mode, "stood-down");
