@@ -110,10 +110,9 @@ impl RepairHoldoff {
     }
 
     /// Counts a write that damaged nothing, such as a script's own rules, as a sign of life.
-    pub fn note_write(&mut self, update: &Update, now: Instant) {
-        if let Some(index) = self.position(&update.writer) {
-            let operation = &mut self.operations[index];
-            operation.last_write = operation.last_write.max(time_of(update, now));
+    pub fn note_write(&mut self, writer: &Writer, now: Instant) {
+        if let Some(index) = self.position(writer) {
+            self.operations[index].last_write = now;
         }
     }
 

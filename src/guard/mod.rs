@@ -62,7 +62,7 @@ use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::{Owner, Presence};
 use crate::model::service::Wants;
-use crate::model::update::{Culprit, Plan, Refusal, Update};
+use crate::model::update::{Culprit, Plan, Refusal, Update, Writer};
 
 /// Everything that can happen to a guard.
 pub enum Input<'a> {
@@ -81,6 +81,8 @@ pub enum Input<'a> {
         /// How long the standby would take to load, if it copies this store.
         standby_load: Option<Duration>,
     },
+    /// Someone has just written to a table that the store does not follow.
+    UntrackedWrite(&'a Writer),
     /// The answer to `Action::WatchWriter`, for a writer that has exited or sits idle.
     WriterIdle(&'a Culprit),
     /// The kernel's answer to `Action::Apply`, which was handed over at `sent`.
@@ -187,6 +189,7 @@ impl Guard {
                 self.standby.load_time = standby_load;
                 self.reconcile(wants, now);
             }
+            Input::UntrackedWrite(writer) => self.holdoff.note_write(writer, now),
             Input::WriterIdle(culprit) => self.holdoff.note_idle(culprit),
             Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
             Input::Presence(presence) => self.set_presence(presence, now),

@@ -73,7 +73,7 @@ impl Guard {
         if by_owner.iter().any(|(&id, own)| self.is_damage_to_rules(roles.of(id), own, incident)) {
             self.holdoff.note_damage(&update, incident, now);
         } else if !changes.is_empty() && changes.iter().all(|change| change.owner.is_none()) {
-            self.holdoff.note_write(&update, now);
+            self.holdoff.note_write(&update.writer, now);
         }
         if !by_owner.is_empty() {
             self.measure_loss(now);

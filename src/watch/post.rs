@@ -220,6 +220,11 @@ impl Post {
 
     /// Asks the guard for a plan, and again if a writer that it waits for turns out to be idle.
     fn next_plan(&mut self, around: &mut Surroundings<'_>) -> Option<Plan> {
+        if self.guard.is_waiting(Instant::now()) {
+            for writer in self.store.take_untracked_writers() {
+                self.tell(Input::UntrackedWrite(&writer), Instant::now());
+            }
+        }
         loop {
             // A pod can go without any write while its repair waits.
             if let Some(pods) = &mut self.pods {
