@@ -23,8 +23,9 @@ pub struct Choice {
 }
 
 impl Choice {
-    fn and(&self, other: &Self) -> Self {
-        Self { selected: &self.selected | &other.selected, allowed: &self.allowed | &other.allowed }
+    /// For a frontend that, in some modes, also leads to the endpoints of `other`.
+    fn allowing(&self, other: &Self) -> Self {
+        Self { selected: self.selected.clone(), allowed: &self.allowed | &other.allowed }
     }
 
     /// For a frontend that two Services claim: either may come first in the rules.
@@ -61,11 +62,18 @@ pub fn frontends(
         let candidates = candidates(slices, port, family);
         let (anywhere, nearby) = (cluster_wide(&candidates, here), local(&candidates, here));
         let outside = match spec.external_traffic_policy {
-            Policy::Cluster => anywhere.clone(),
-            // Pods and the node itself still reach every endpoint through an external address.
-            Policy::Local => anywhere.and(&nearby),
+            // IPVS mode picks the local endpoints alone, if there are any. In the other modes, pods
+            // and the node itself still reach every endpoint through an external address.
+            Policy::Local if !nearby.allowed.is_empty() => nearby.allowing(&anywhere),
+            _ => anywhere.clone(),
         };
-        let inside = if spec.internal_traffic_policy == Policy::Local { nearby } else { anywhere };
+        let is_exposed = !external.is_empty() || usable(port.node_port).is_some();
+        let inside = match spec.internal_traffic_policy {
+            Policy::Cluster => anywhere,
+            // With no local endpoint, IPVS mode falls back on those that it has for outside traffic.
+            Policy::Local if is_exposed && nearby.selected.is_empty() => nearby.allowing(&anywhere),
+            Policy::Local => nearby,
+        };
 
         let frontend = |address, port| Frontend { family, protocol, address, port };
         for &address in external.iter().filter(|&&address| family_of(address) == family) {

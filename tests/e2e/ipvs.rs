@@ -1,5 +1,6 @@
 //! kube-proxy in IPVS mode: virtual servers, ipsets, addresses and its iptables rules.
 
+use crate::support::service::Endpoint;
 use crate::support::*;
 
 /// Everything of IPVS mode but its rules, less what the kernel picks at random.
@@ -102,4 +103,39 @@ fn ipvs_mode_is_guarded_from_start_to_cleanup() {
     daemon.wait_in_sync();
     assert_eq!(cluster.sh("ipvsadm -Sn; ip -o link | grep kube-ipvs0 || true"), "");
     assert_eq!(daemon.metric("nfmend_drift_total", &[]), drift, "{:?}", daemon.incidents());
+}
+
+#[test]
+#[ignore = "needs IPVS: scripts/guest e2e ipvs"]
+fn ipvs_modes_local_traffic_policies_are_no_drift() {
+    let mut cluster = Cluster::without_proxy(Mode::Ipvs);
+    let endpoints = vec![Endpoint::Pod(0), Endpoint::Remote(1)];
+    let mixed = |name, host, port| Service {
+        endpoints: endpoints.clone(),
+        ..Service::new(name, host).ipv4_only().node_port(port)
+    };
+    cluster.api.create(&mixed("local", 15, 30015).with("externalTrafficPolicy", "Local"));
+    cluster.api.create(&mixed("switched", 16, 30016));
+    let remote = mixed("remote", 17, 30017).remote([1]);
+    cluster.api.create(&remote.with("internalTrafficPolicy", "Local"));
+    cluster.start_proxy();
+    let daemon = Daemon::on(&cluster).api(&cluster).config("proxy_lag = \"10s\"\n").start();
+    let leads_away = |frontend: String| {
+        state(&cluster).contains(&format!("{frontend} -r {}:", V4.remote_pod(1)))
+    };
+    assert!(!leads_away(V4.node_port(30015).to_string()));
+    assert!(leads_away(format!("{}:80", V4.cluster_ip(17))));
+    assert!(leads_away(V4.node_port(30016).to_string()));
+    daemon.wait_in_sync();
+
+    let local = serde_json::json!({"spec": {"externalTrafficPolicy": "Local"}});
+    cluster.api.patch("/api/v1/namespaces/default/services/switched", &local);
+    wait_until("the switch", || !leads_away(V4.node_port(30016).to_string()));
+    let since = std::time::Instant::now();
+    while since.elapsed().as_secs() < 30 {
+        assert!(!leads_away(V4.node_port(30016).to_string()), "the switch was reverted");
+        std::thread::sleep(std::time::Duration::from_secs(2));
+    }
+    daemon.wait_in_sync();
+    assert_eq!(daemon.incidents(), [] as [serde_json::Value; 0]);
 }

@@ -67,10 +67,11 @@ fn readiness_and_hints_narrow_the_choice_but_hints_never_what_is_allowed() {
 fn each_traffic_policy_governs_its_own_frontends() {
     for (internal, external, pods, expected) in [
         ("Local", "Cluster", &["here", ""][..], ["1/1", "12/12"]),
-        ("Local", "Cluster", &[""], ["/", "1/1"]),
-        ("Cluster", "Local", &["here", ""], ["12/12", "12/12"]),
-        ("Cluster", "Local", &["here draining", ""], ["2/2", "12/12"]),
-        ("Local", "Local", &["here zone=b", "zone=a", "zone=c"], ["1/1", "12/123"]),
+        ("Local", "Cluster", &[""], ["/1", "1/1"]),
+        ("Cluster", "Local", &[""], ["1/1", "1/1"]),
+        ("Cluster", "Local", &["here", ""], ["12/12", "1/12"]),
+        ("Cluster", "Local", &["here draining", ""], ["2/2", "1/12"]),
+        ("Local", "Local", &["here zone=b", "zone=a", "zone=c"], ["1/1", "1/123"]),
     ] {
         assert_eq!(choices(internal, external, pods, HERE), expected, "{pods:?}");
     }
@@ -79,7 +80,7 @@ fn each_traffic_policy_governs_its_own_frontends() {
 #[test]
 fn an_unknown_node_rules_out_nothing_that_might_be_local() {
     let pods = ["", "draining", "unready"];
-    assert_eq!(choices("Local", "Local", &pods, None), ["/12", "1/12"]);
+    assert_eq!(choices("Local", "Local", &pods, None), ["/12", "/12"]);
 }
 
 #[test]
