@@ -1,5 +1,9 @@
 //! iptables-legacy, beside a real kube-proxy.
 
+use std::sync::mpsc::{self, RecvTimeoutError::Timeout};
+use std::thread;
+use std::time::Duration;
+
 use serde_json::json;
 
 use crate::cni::Pod;
@@ -127,6 +131,8 @@ fn writes_whose_writers_were_lost_revive_nothing() {
     cluster.scale_web(&[1]);
     // More processes than the rings of process records hold.
     cluster.sh("for _ in $(seq $((2500 + 300 * $(nproc)))); do /bin/true; done");
+    // This would be put down to its writer if the records of it had survived.
+    cluster.sh_as("dockerd", "iptables -P FORWARD DROP; true");
     let written = cluster.rules();
     daemon.signal(Signal::CONT);
     daemon.wait_in_sync();
@@ -134,7 +140,93 @@ fn writes_whose_writers_were_lost_revive_nothing() {
         written.assert_same(&cluster.rules(), "something was revived");
         true
     });
+    let incident = daemon.wait_for_incident(0, |one| one["drift"][0]["kind"] == "obstructed");
+    assert_eq!(incident["writer"], "unknown", "the rings did not overflow");
+    cluster.sh("iptables -P FORWARD ACCEPT");
     new.wait_reachable(&cluster);
+}
+
+/// Ten endpoint changes a second until `work` is done.
+fn under_churn(cluster: &Cluster, work: impl FnOnce()) {
+    let (stop, stopped) = mpsc::channel::<()>();
+    let api = &cluster.api;
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            for round in 0.. {
+                api.scale(&Service::web().pods(&[0, 1 + round % 2]));
+                if stopped.recv_timeout(Duration::from_millis(100)) != Err(Timeout) {
+                    break;
+                }
+            }
+        });
+        work();
+        drop(stop);
+    });
+    cluster.settle();
+}
+
+#[test]
+#[ignore = "a measurement"]
+fn measure_churn() {
+    let mut cluster = Cluster::start(Mode::IptablesLegacy);
+    let (mut unknown, mut unrepaired) = (0, 0);
+    let config = "";
+    let mut daemon = Daemon::on(&cluster).config(config).start();
+    for round in 0..60u64 {
+        let seen = daemon.incidents().len();
+        let mut ok = false;
+        under_churn(&cluster, || {
+            thread::sleep(Duration::from_micros(100_000 + round * 700));
+            cluster.sh_as("firewall", "iptables -w -t nat -F; true");
+            thread::sleep(Duration::from_millis(300));
+            ok = cluster.sh("iptables-save -t nat").contains("-A PREROUTING");
+        });
+        unknown += daemon.incidents()[seen..].iter().any(|one| one["writer"] != "firewall") as u32;
+        for one in daemon.incidents()[seen..].iter().filter(|one| one["writer"] != "firewall") {
+            println!("ODD {round} {} {} {}", one["writer"], one["outcome"], one["tool"]);
+        }
+        unrepaired += !ok as u32;
+        if !ok || round % 4 == 3 {
+            drop(daemon);
+            std::fs::remove_dir_all(cluster.state_dir()).unwrap();
+            if !ok {
+                cluster.restart_proxy();
+            }
+            daemon = Daemon::on(&cluster).config(config).start();
+        }
+    }
+    println!("RESULT of 60: unknown {unknown}, unrepaired {unrepaired}");
+}
+
+#[test]
+fn a_busy_neighbour_neither_starves_a_repair_nor_is_blamed() {
+    let cluster = Cluster::start(Mode::IptablesLegacy);
+    cluster.sh("iptables -t nat -N MINE");
+    let daemon = Daemon::start(&cluster);
+    let before = cluster.kube_rules();
+    // Each holds the lock for a while and is queued for it again at once, so it is never free.
+    let hold = "while flock xtables.lock sleep 0.02; do :; done";
+    let _holders = ["one", "two", "three"].map(|name| cluster.spawn(name, &["sh", "-c", hold]));
+    for _ in 0..3 {
+        let seen = daemon.incidents().len();
+        cluster.sh_as("neighbour", "iptables -w -t nat -A MINE -j RETURN");
+        cluster.sh_as("firewall", "iptables -w -t nat -F KUBE-SERVICES");
+        let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
+        assert_eq!(incident["writer"], "firewall", "{incident}");
+        cluster.wait_for_kube_rules(&before, "a repair between the neighbours' turns");
+    }
+}
+
+#[test]
+fn a_neighbours_own_chain_is_no_drift_while_endpoints_churn() {
+    let cluster = Cluster::start(Mode::IptablesLegacy);
+    cluster.sh("iptables -t nat -N MINE");
+    let daemon = Daemon::start(&cluster);
+    let edits = "for _ in $(seq 60); do
+        iptables -w -t nat -A MINE -j RETURN; sleep 0.02; iptables -w -t nat -D MINE 1; done";
+    under_churn(&cluster, || drop(cluster.sh_as("neighbour", edits)));
+    daemon.wait_in_sync();
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
 }
 
 #[test]

@@ -99,7 +99,7 @@ impl Pass<'_> {
         for tid in procfs::threads(member.pid).into_iter().take(MAX_THREADS) {
             let channel = self.check_asleep(tid)?;
             // Another thread's timer says nothing of this operation.
-            if tid == member.thread && channel.windows(9).any(|word| word == b"nanosleep") {
+            if tid == member.thread && is_timed_sleep(tid, &channel) {
                 return Err(Working);
             }
         }
@@ -167,6 +167,13 @@ fn living(pid: u32, entry: Option<&Entry>) -> Result<Option<String>, Working> {
         Some(_) if entry.is_some_and(is_long_dead) => Ok(None),
         Some(_) => Err(Working),
     }
+}
+
+/// Perl, and Python before 3.11, sleep for a fraction of a second in a `select` on no descriptors.
+fn is_timed_sleep(tid: u32, channel: &[u8]) -> bool {
+    let channel = String::from_utf8_lossy(channel);
+    let is_select = channel.contains("select") || channel.contains("poll_schedule");
+    channel.contains("nanosleep") || is_select && procfs::has_no_first_argument(tid)
 }
 
 fn is_long_dead(entry: &Entry) -> bool {

@@ -1,31 +1,50 @@
-//! kube-proxy's listening sockets: its sign of life where its process cannot be seen.
+//! kube-proxy's listening sockets: its sign of life where its process cannot be seen, or is
+//! part of k3s.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use rustix::net::netlink;
 
+use super::procfs;
 use crate::kernel::netlink::message::DUMP;
 use crate::kernel::netlink::socket::Socket;
+use crate::model::HashMap;
 use crate::model::owner::Presence;
 
 /// Health and metrics.
 const PORTS: [u16; 2] = [10256, 10249];
 const DIAG_BY_FAMILY: u16 = 20;
 const LISTENING: u32 = 1 << 10;
+const MAX_HOLDERS: usize = 256;
 const LONG_AGO: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Listeners {
     socket: Socket,
     inodes: Vec<u32>,
     since: Instant,
+    /// Whether each process that was asked about holds one of `inodes`.
+    holders: HashMap<u32, bool>,
 }
 
 impl Listeners {
     pub fn open() -> io::Result<Self> {
         let mut socket = Socket::open(Some(netlink::SOCK_DIAG), 0)?;
         let (inodes, now) = (inodes(&mut socket)?, Instant::now());
-        Ok(Self { socket, inodes, since: now.checked_sub(LONG_AGO).unwrap_or(now) })
+        Ok(Self {
+            socket,
+            inodes,
+            since: now.checked_sub(LONG_AGO).unwrap_or(now),
+            holders: HashMap::default(),
+        })
+    }
+
+    /// Whether a process listens on one of the ports. An eBPF proxy may serve the health port too.
+    pub fn are_held_by(&mut self, pid: u32) -> bool {
+        self.presence() != Presence::Gone
+            && *self.holders.entry(pid).or_insert_with(|| {
+                procfs::sockets(pid).is_none_or(|own| own.iter().any(|i| self.inodes.contains(i)))
+            })
     }
 
     pub fn presence(&mut self) -> Presence {
@@ -33,6 +52,9 @@ impl Listeners {
         if let Ok(inodes) = inodes(&mut self.socket) {
             if !inodes.iter().any(|inode| self.inodes.contains(inode)) {
                 self.since = Instant::now();
+            }
+            if inodes != self.inodes || self.holders.len() > MAX_HOLDERS {
+                self.holders.clear();
             }
             self.inodes = inodes;
         }

@@ -32,6 +32,7 @@ use self::image::Who;
 use self::listeners::Listeners;
 use self::presence::Roll;
 use self::status::Status;
+pub use self::table::Run;
 use self::table::{Entry, Lookup, Table};
 use crate::config::builtin::KUBE_PROXY;
 use crate::model::HashSet;
@@ -73,12 +74,18 @@ impl Lineage {
         Self::start_with(if initial { Attribution::Perf } else { Attribution::Evidence })
     }
 
+    /// As in a PID namespace of its own.
+    #[cfg(test)]
+    pub fn isolated() -> Self {
+        Self::start_with(Attribution::Evidence)
+    }
+
     fn start_with(best: Attribution) -> Self {
         let isolated = best == Attribution::Evidence;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).ok();
         let feed = epoll.as_ref().map_or(Feed::None, |epoll| Feed::open(best, epoll));
         let epoll = epoll.filter(|_| !matches!(feed, Feed::None));
-        let listeners = isolated.then(Listeners::open).and_then(Result::ok);
+        let listeners = Listeners::open().ok();
         let state = State { feed, table: Table::new(), roll: Roll::default(), listeners };
         let (to_read, requests) = sync_channel(QUEUED_READS);
         let (network, network_inode) = (procfs::network("thread-self"), procfs::network_inode());
@@ -123,16 +130,30 @@ impl Lineage {
 
     /// The processes that `is_tool` picks among those alive at any time since `since`, less those
     /// known to be in another network namespace. `None` if any may be missing or unexplained.
+    pub fn runs_since(
+        &self,
+        since: Instant,
+        is_tool: &dyn Fn(&Process) -> bool,
+    ) -> Option<Vec<Run>> {
+        let state = self.0.current();
+        match state.feed {
+            Feed::None => None,
+            _ => state.table.runs_since(since, &|entry| self.0.is_elsewhere(entry), is_tool),
+        }
+    }
+
+    /// Who is behind each of `runs_since`.
     pub fn culprits_since(
         &self,
         since: Instant,
         is_tool: &dyn Fn(&Process) -> bool,
     ) -> Option<Vec<Culprit>> {
-        let state = self.0.current();
-        match state.feed {
-            Feed::None => None,
-            _ => state.table.culprits_since(since, &|entry| self.0.is_elsewhere(entry), is_tool),
-        }
+        Some(self.runs_since(since, is_tool)?.into_iter().map(|run| run.culprit).collect())
+    }
+
+    /// False only for a process that is known to have lived until `at`.
+    pub fn had_exited(&self, pid: u32, at: Instant) -> bool {
+        self.0.current().table.get(pid).is_none_or(|entry| entry.ended.is_some_and(|end| end < at))
     }
 
     /// Whether the operation that made a write at `since` may be about to write again.
@@ -155,10 +176,15 @@ impl Lineage {
     pub fn presence(&self, owner: &Owner) -> Presence {
         let State { table, roll, listeners, .. } = &mut *self.0.current();
         let is_here = |pid| procfs::network(pid).is_some_and(|n| Some(n) == self.0.network);
-        let seen = roll.call(owner, table, Instant::now(), is_here);
+        // k3s runs on with its kube-proxy switched off, and hides its arguments.
+        let needs_proof = |writer: &str| owner.name == KUBE_PROXY && writer.starts_with("k3s");
+        let counts = |pid, writer: &str| {
+            !needs_proof(writer) || listeners.as_mut().is_none_or(|all| all.are_held_by(pid))
+        };
+        let seen = roll.call(owner, table, Instant::now(), is_here, counts);
         let is_proxy = owner.writers.iter().any(|writer| writer == KUBE_PROXY);
         // Asked even when the process is seen, so that a restart is dated when it happens.
-        match listeners.as_mut().filter(|_| is_proxy).map(Listeners::presence) {
+        match listeners.as_mut().filter(|_| is_proxy && self.0.isolated).map(Listeners::presence) {
             Some(heard) if seen == Presence::Gone => heard,
             _ => seen,
         }

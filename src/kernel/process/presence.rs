@@ -15,13 +15,15 @@ const MOST_OWNERS: usize = 256;
 pub struct Roll(HashMap<String, (u32, Instant)>);
 
 impl Roll {
-    /// `is_here` says whether a process lives in this network namespace.
+    /// `is_here` says whether a process lives in this network namespace, and `counts` whether one
+    /// that runs as one of the owner's writers does that owner's work.
     pub fn call(
         &mut self,
         owner: &Owner,
         table: &Table,
         now: Instant,
         is_here: impl Fn(u32) -> bool,
+        mut counts: impl FnMut(u32, &str) -> bool,
     ) -> Presence {
         let last = self.0.get(&owner.name).copied();
         let is_resident = |entry: &Entry| match entry.image.who.details.get() {
@@ -32,6 +34,10 @@ impl Roll {
             .living()
             .filter(|entry| owner.writers.iter().any(|writer| runs(entry, writer)))
             .filter(|entry| is_resident(entry) && is_here(entry.image.who.pid))
+            .filter(|entry| {
+                let pid = entry.image.who.pid;
+                owner.writers.iter().any(|writer| runs(entry, writer) && counts(pid, writer))
+            })
             .map(|entry| (entry.image.who.pid, entry.started))
             // A fork has its parent's start, and must not take its place.
             .max_by_key(|&(pid, started)| (started, last.is_some_and(|last| last.0 == pid)));

@@ -99,6 +99,12 @@ pub fn wait_channel(tid: u32) -> Option<Vec<u8>> {
     (channel != b"0" || read(KTHREADD, "wchan")? != b"0").then_some(channel)
 }
 
+/// Whether a sleeping thread's system call has 0 as its first argument, or it has just woken up.
+pub fn has_no_first_argument(tid: u32) -> bool {
+    let call = read(tid, "syscall").unwrap_or_default();
+    call.starts_with(b"running") || call.split(|&byte| byte == b' ').nth(1) == Some(b"0x0")
+}
+
 /// The living and unreaped children of all of a process's threads.
 pub fn children(pid: u32) -> Vec<u32> {
     let mut children = Vec::new();
@@ -108,4 +114,21 @@ pub fn children(pid: u32) -> Vec<u32> {
             .extend(text.unwrap_or_default().split(' ').filter_map(|id| id.parse::<u32>().ok()));
     }
     children
+}
+
+/// The inodes of a process's sockets, where they may be seen.
+pub fn sockets(pid: u32) -> Option<Vec<u32>> {
+    let mut inodes = Vec::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten() {
+        match fs::read_link(entry.path()) {
+            Ok(target) => inodes.extend(socket_inode(&target.to_string_lossy())),
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return None,
+            Err(_) => {}
+        }
+    }
+    Some(inodes)
+}
+
+fn socket_inode(target: &str) -> Option<u32> {
+    target.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
 }

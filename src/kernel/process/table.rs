@@ -28,6 +28,14 @@ pub struct Entry {
     pub network: Option<u64>,
 }
 
+/// One run of a tool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub culprit: Culprit,
+    pub started: Instant,
+    pub ended: Option<Instant>,
+}
+
 /// The fork that made a process.
 #[derive(Clone, Copy, Debug)]
 pub struct Birth {
@@ -211,24 +219,24 @@ impl Table {
         image.culprit().map_or(Lookup::Unseen, |culprit| Lookup::Found(Box::new(culprit)))
     }
 
-    pub fn culprits_since(
+    pub fn runs_since(
         &self,
         since: Instant,
         is_elsewhere: &dyn Fn(&Entry) -> bool,
         is_tool: &dyn Fn(&Process) -> bool,
-    ) -> Option<Vec<Culprit>> {
+    ) -> Option<Vec<Run>> {
         self.complete_since.filter(|complete| *complete <= since)?;
-        let mut culprits = Vec::new();
-        for entry @ Entry { image, ended, .. } in self.processes.values() {
+        let mut runs = Vec::new();
+        for entry @ &Entry { ref image, started, ended, .. } in self.processes.values() {
             if ended.is_some_and(|ended| ended < since) || is_elsewhere(entry) {
                 continue;
             }
             if image.is_nameless() || is_tool(&image.who.process()) {
-                culprits.push(image.culprit()?);
+                runs.push(Run { culprit: image.culprit()?, started, ended });
             }
         }
-        culprits.sort_by_key(|culprit| culprit.tool.pid);
-        Some(culprits)
+        runs.sort_by_key(|run| (run.started, run.culprit.tool.pid));
+        Some(runs)
     }
 }
 
@@ -314,7 +322,7 @@ mod tests {
         node.apply(Event::Lost);
         node.spawn(PROXY, 21, &["nft"]);
         assert_eq!(node.program(21, "nft"), None);
-        assert_eq!(node.0.culprits_since(node.1, &|_| false, &|_| false), None);
+        assert_eq!(node.0.runs_since(node.1, &|_| false, &|_| false), None);
     }
 
     #[test]
@@ -327,7 +335,7 @@ mod tests {
             node.apply(Event::Exit { tid: pid });
         }
         assert_eq!(node.0.processes.len(), MOST_DEAD + 2);
-        assert_eq!(node.0.culprits_since(start, &|_| false, &|_| false), None);
+        assert_eq!(node.0.runs_since(start, &|_| false, &|_| false), None);
         node.0.expire(node.1 + 2 * REMEMBERED_FOR);
         assert_eq!(node.0.processes.len(), 2);
     }

@@ -1,6 +1,6 @@
 //! Real processes under borrowed names.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
@@ -202,6 +202,33 @@ fn only_a_resident_of_this_namespace_is_present() {
         resident.0.kill().unwrap();
         eventually(|| (lineage.presence(&proxy()) == Presence::Gone).then_some(()));
         assert_eq!(Lineage::start().presence(&proxy()), Presence::Gone);
+    });
+}
+
+#[test]
+fn k3s_is_kube_proxy_only_while_it_listens_as_one() {
+    in_namespace(|| {
+        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let owners = crate::config::builtin::owners(&crate::config::Settings::default());
+        let runs = |name: &str| {
+            lineage.presence(owners.iter().find(|o| o.name == name).unwrap()) != Presence::Gone
+        };
+        // With `--log`, k3s starts itself anew through /proc/self/exe.
+        let k3s = stage.0.path().join("k3s").display().to_string();
+        crate::kernel::testbed::sh(&format!("cp /usr/bin/perl {k3s}"));
+        let script = "use IO::Socket::INET; $| = 1; print qq(0\\n); <STDIN>;
+            $metrics = IO::Socket::INET->new(Listen => 1, LocalPort => 10249); <STDIN>";
+        let (mut node, _) =
+            stage.run(&[&k3s, "-e", "exec '/proc/self/exe', '-e', $ARGV[0]", script]);
+        eventually(|| runs("kubelet").then_some(()));
+        assert!(!runs(KUBE_PROXY));
+        let _ebpf_proxy = TcpListener::bind("0.0.0.0:10256").unwrap();
+        assert!(!runs(KUBE_PROXY));
+
+        writeln!(node.0.stdin.as_mut().unwrap()).unwrap();
+        eventually(|| runs(KUBE_PROXY).then_some(()));
+        drop(node);
+        assert!(!runs(KUBE_PROXY) && !runs("kubelet"));
     });
 }
 

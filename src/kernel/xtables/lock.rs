@@ -6,95 +6,172 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 
-/// Long enough for a short `iptables` call. The end of a longer one is a wake-up anyway.
-const LONGEST_WAIT: Duration = Duration::from_millis(20);
-const RETRY: Duration = Duration::from_micros(250);
+use super::waiter::{Stage, Waiter};
+use crate::model::update::Refusal;
+
+/// The kernel merges equal events that follow each other, so a close can go uncounted. After this
+/// long without any event, nobody is taken to have the file open.
+const SILENCE: Duration = Duration::from_secs(1);
 
 pub struct Lock {
     path: PathBuf,
+    /// An epoll of `events` and `grants`.
+    wakeup: OwnedFd,
     events: Option<OwnedFd>,
+    grants: Arc<OwnedFd>,
     /// The watch is on the file itself: a bind-mounted one tells its directory nothing.
     watch: Option<i32>,
+    opens: u64,
+    closes: u64,
+    heard_at: Instant,
     /// Kept open, since closing it would wake nfmend up.
-    file: Option<File>,
-}
-
-pub struct Held<'a>(&'a Lock);
-
-impl Held<'_> {
-    /// Whether it is certain that nobody has let go of the lock since `was_released`.
-    pub fn follows_no_writer(&self) -> bool {
-        let events = self.0.events.as_ref().filter(|_| self.0.watch.is_some());
-        events.is_some_and(|events| rustix::io::ioctl_fionread(events) == Ok(0))
-    }
-}
-
-impl Drop for Held<'_> {
-    fn drop(&mut self) {
-        if let Some(file) = &self.0.file {
-            let _ = flock(file, FlockOperation::Unlock);
-        }
-    }
+    file: Option<Arc<File>>,
+    waiter: Option<Waiter>,
+    is_held: bool,
 }
 
 impl Lock {
-    pub fn new(path: PathBuf) -> Self {
+    pub fn new(path: PathBuf) -> io::Result<Self> {
+        let wakeup = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let grants = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+        for source in events.iter().chain([&grants]) {
+            epoll::add(&wakeup, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
         if let Some(events) = &events {
             let directory = path.parent().filter(|parent| *parent != Path::new(""));
             let arrivals = WatchFlags::CREATE | WatchFlags::MOVED_TO;
             // Without this watch, polling finds the file.
             let _ = inotify::add_watch(events, directory.unwrap_or(Path::new(".")), arrivals);
         }
-        Self { path, events, watch: None, file: None }
+        Ok(Self {
+            path,
+            wakeup,
+            events,
+            grants: Arc::new(grants),
+            watch: None,
+            opens: 0,
+            closes: 0,
+            heard_at: Instant::now(),
+            file: None,
+            waiter: None,
+            is_held: false,
+        })
     }
 
-    pub fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        self.events.as_ref().map(AsFd::as_fd)
+    pub fn wakeup(&self) -> BorrowedFd<'_> {
+        self.wakeup.as_fd()
     }
 
     /// Whether anyone may have let go of the lock since the last call.
-    pub fn was_released(&mut self) -> bool {
+    pub fn was_released(&mut self, now: Instant) -> bool {
         let Some(events) = &self.events else { return false };
+        if now > self.heard_at + SILENCE {
+            self.closes = self.closes.max(self.opens);
+        }
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(events, &mut buffer);
-        let (mut released, mut arrived) = (false, false);
+        let (before, mut is_unsure, mut arrived) = (self.closes, false, false);
         while let Ok(event) = reader.next() {
-            let lost = event.events().contains(ReadFlags::QUEUE_OVERFLOW);
-            released |= lost || Some(event.wd()) == self.watch;
+            let flags = event.events();
+            if Some(event.wd()) != self.watch || flags.contains(ReadFlags::IGNORED) {
+                is_unsure |= flags.contains(ReadFlags::QUEUE_OVERFLOW);
+            } else if flags.contains(ReadFlags::OPEN) {
+                (self.opens, self.heard_at) = (self.opens + 1, now);
+            } else {
+                self.closes += 1;
+                (self.opens, self.heard_at) = (self.opens.max(self.closes), now);
+            }
             arrived = true;
         }
         if arrived || self.watch.is_none() {
-            let watch = inotify::add_watch(events, &self.path, WatchFlags::CLOSE).ok();
-            released |= watch != std::mem::replace(&mut self.watch, watch);
+            let uses = WatchFlags::OPEN | WatchFlags::CLOSE;
+            let watch = inotify::add_watch(events, &self.path, uses).ok();
+            is_unsure |= watch != std::mem::replace(&mut self.watch, watch);
         }
-        released
+        if is_unsure {
+            (self.opens, self.closes) = (self.opens + 2, self.closes + 2);
+        }
+        self.closes != before
     }
 
-    /// Takes the lock, or says why not.
-    pub fn take(&mut self) -> Result<Held<'_>, String> {
-        let path = self.path.clone();
-        let failed = |error| format!("cannot take the xtables lock {}: {error}", path.display());
-        self.reopen().map_err(failed)?;
-        let Some(file) = &self.file else { return Ok(Held(self)) };
-        let deadline = Instant::now() + LONGEST_WAIT;
-        loop {
+    /// How many users of the lock had finished at the last `was_released`.
+    pub fn finished(&self) -> u64 {
+        self.closes
+    }
+
+    /// Whether at most one program has used the lock, beyond those that had `finished`.
+    pub fn had_one_user_since(&self, finished: u64) -> bool {
+        self.opens <= finished + 1 && self.is_undisturbed()
+    }
+
+    /// Whether it is certain that nobody has come for the lock or left it since `was_released`.
+    pub fn is_undisturbed(&self) -> bool {
+        let events = self.events.as_ref().filter(|_| self.watch.is_some());
+        events.is_some_and(|events| rustix::io::ioctl_fionread(events) == Ok(0))
+    }
+
+    /// Takes over the lock if a wait for it has just ended.
+    pub fn was_granted(&mut self) -> bool {
+        let _ = rustix::io::read(&self.grants, &mut [0; 8]);
+        let Some(stage) = self.waiter.as_ref().map(Waiter::claim) else { return false };
+        if stage != Stage::Waiting {
+            (self.waiter, self.is_held) = (None, stage == Stage::Granted);
+        }
+        stage != Stage::Waiting
+    }
+
+    /// Takes the lock until `release`, or else queues for it. It never sleeps. A lock that comes
+    /// free later is kept for `patience`, for `was_granted` to take over.
+    pub fn take(&mut self, patience: Duration) -> Result<(), Refusal> {
+        self.was_granted();
+        let outcome = self.try_or_queue(patience).map_err(|error| {
+            format!("cannot take the xtables lock {}: {error}", self.path.display())
+        });
+        outcome.map_err(Refusal::Whole)?;
+        self.obstacle().map_or(Ok(()), |reason| Err(Refusal::Locked(reason)))
+    }
+
+    fn try_or_queue(&mut self, patience: Duration) -> io::Result<()> {
+        self.reopen()?;
+        if let Some(waiter) = &mut self.waiter {
+            waiter.ask_for_holder(Instant::now());
+        } else if let Some(file) = &self.file {
             match flock(file, FlockOperation::NonBlockingLockExclusive) {
-                Ok(()) => return Ok(Held(self)),
-                Err(Errno::AGAIN) if Instant::now() < deadline => std::thread::sleep(RETRY),
+                Ok(()) => self.is_held = true,
                 Err(Errno::AGAIN) => {
-                    let by = holder(file).unwrap_or_else(|| "another program".into());
-                    return Err(format!("the xtables lock {} is held by {by}", path.display()));
+                    self.waiter = Some(Waiter::start(file, &self.grants, patience)?);
                 }
-                Err(error) => return Err(failed(error.into())),
+                Err(error) => return Err(error.into()),
             }
         }
+        Ok(())
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    pub fn release(&mut self) {
+        if std::mem::take(&mut self.is_held)
+            && let Some(file) = &self.file
+        {
+            let _ = flock(file, FlockOperation::Unlock);
+        }
+    }
+
+    /// Why a repair is waiting, if one is.
+    pub fn obstacle(&self) -> Option<String> {
+        let holder = self.waiter.as_ref()?.holder();
+        Some(format!("the xtables lock {} is held by {holder}", self.path.display()))
     }
 
     fn reopen(&mut self) -> io::Result<()> {
@@ -104,26 +181,18 @@ impl Lock {
         if current.is_some() && current == opened {
             return Ok(());
         }
+        self.release();
+        self.waiter = None;
         let create = if current.is_none() { OFlags::CREATE } else { OFlags::empty() };
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | create;
         self.file = match rustix::fs::open(&self.path, flags, Mode::RUSR | Mode::WUSR) {
-            Ok(fd) => Some(fd.into()),
+            Ok(fd) => Some(Arc::new(fd.into())),
             // Nobody holds a lock that does not exist.
             Err(_) if current.is_none() => None,
             Err(error) => return Err(error.into()),
         };
+        // nfmend's own open is no writer's.
+        self.closes += u64::from(current.is_some() && self.watch.is_some());
         Ok(())
     }
-}
-
-fn holder(file: &File) -> Option<String> {
-    let inode = format!(":{}", file.metadata().ok()?.ino());
-    let locks = std::fs::read_to_string("/proc/locks").ok()?;
-    let pid =
-        locks.lines().find_map(|line| match *line.split_whitespace().collect::<Vec<_>>() {
-            [_, "FLOCK", _, _, pid, file, ..] if file.ends_with(&inode) => Some(pid),
-            _ => None,
-        })?;
-    let name = std::fs::read(format!("/proc/{pid}/comm")).ok()?;
-    Some(format!("{} (pid {pid})", crate::model::key::printable(name.trim_ascii_end())))
 }

@@ -6,6 +6,7 @@
 
 mod blame;
 mod codec;
+mod command;
 mod entry;
 mod lens;
 mod lock;
@@ -16,6 +17,7 @@ mod store;
 mod table;
 #[cfg(test)]
 mod tests;
+mod waiter;
 
 use std::io;
 
@@ -31,7 +33,7 @@ use crate::model::object::{Ruleset, put};
 pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
     let lock = std::env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
     let lock = lock.unwrap_or_else(|| "/run/xtables.lock".into());
-    Ok(Box::new(store::Legacy::new(lock.into(), lineage)))
+    Ok(Box::new(store::Legacy::new(lock.into(), lineage)?))
 }
 
 /// Every legacy table that exists.

@@ -6,15 +6,17 @@ use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use super::blame::Circumstances;
+use super::command::Command;
 use super::lock::Lock;
 use super::repair::Repair;
 use super::split::{self, NftProbe};
-use super::table::Watched;
-use super::{LegacyLens, blame, scopes};
+use super::table::{self, Watched};
+use super::{LegacyLens, scopes};
 use crate::config::Settings;
 use crate::kernel::polled;
 use crate::kernel::polled::suspects::{self, Tool};
-use crate::kernel::process::Lineage;
+use crate::kernel::process::{Lineage, Run};
 use crate::kernel::store::{Look, Store};
 use crate::model::key::{Backend, Scope};
 use crate::model::lens::Lens;
@@ -24,6 +26,12 @@ use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
 
 /// How soon after a writer to look again, when it has had time to exit.
 const FOLLOW_UP: Duration = Duration::from_millis(10);
+/// How soon to look again while changes are held back, or the lock is held.
+const LOOK_AGAIN: Duration = Duration::from_millis(2);
+/// The kernel may record a tool's exit this long before it closes the lock file.
+const MAX_EXIT_TIME: Duration = Duration::from_millis(50);
+/// How long a lock that has come free is kept for a busy repair thread, beyond its reads.
+const MAX_UNCLAIMED: Duration = Duration::from_millis(20);
 /// A repair trusts a read this recent, if nobody has had the lock since.
 const RECENT: Duration = Duration::from_millis(100);
 const SPLIT_CHECK: Duration = Duration::from_secs(5);
@@ -40,18 +48,18 @@ pub struct Legacy {
     looked_at: Option<Instant>,
     listed_at: Instant,
     follow_up: bool,
-    /// Why the last repair could not take the lock.
-    blocked: Option<String>,
+    /// A repair was put off until the writers of some changes are known.
+    is_put_off: bool,
     unlisted: Option<String>,
     nft: NftProbe,
     split: Option<(Instant, bool)>,
 }
 
 impl Legacy {
-    pub fn new(lock: PathBuf, lineage: Lineage) -> Self {
+    pub fn new(lock: PathBuf, lineage: Lineage) -> io::Result<Self> {
         let defaults = Settings::default();
-        Self {
-            lock: Lock::new(lock),
+        Ok(Self {
+            lock: Lock::new(lock)?,
             lineage,
             owners: Vec::new(),
             tables: Vec::new(),
@@ -61,15 +69,11 @@ impl Legacy {
             looked_at: None,
             listed_at: Instant::now(),
             follow_up: false,
-            blocked: None,
+            is_put_off: false,
             unlisted: None,
             nft: NftProbe::default(),
             split: None,
-        }
-    }
-
-    fn span(&self) -> Span {
-        if self.looked_at.is_some() { Span::One } else { Span::Many }
+        })
     }
 
     /// Follows tables as they come and go with their modules.
@@ -88,7 +92,8 @@ impl Legacy {
             let gone = live.keys().filter(|key| !scopes.contains(&key.scope));
             let changes: Vec<_> = gone.map(|key| (key.clone(), None)).collect();
             if !changes.is_empty() {
-                let (writer, span, since) = (Writer::Unknown(None), self.span(), self.listed_at);
+                let span = if self.looked_at.is_some() { Span::One } else { Span::Many };
+                let (writer, since) = (Writer::Unknown(None), self.listed_at);
                 self.queue.push_back(Update { changes, writer, span, source: Source::Poll, since });
             }
         }
@@ -106,58 +111,107 @@ impl Legacy {
         Ok(())
     }
 
-    /// kube-proxy and kubelet take the lock every few seconds just to see that a chain exists.
-    fn only_readers_ran(&self) -> bool {
-        let Some(since) = self.looked_at else { return false };
-        let runs = self.lineage.culprits_since(since, &|process| Tool::Iptables.is(process));
-        let runs = runs.unwrap_or_default();
-        !runs.is_empty() && runs.iter().all(|run| !Tool::Iptables.may_write(&run.tool))
-    }
-
     fn look(&mut self, live: &Ruleset, look: Look) -> io::Result<()> {
         let now = Instant::now();
-        let released = self.lock.was_released();
-        let written = released && !self.only_readers_ran();
-        for table in &mut self.tables {
-            table.owed |= written;
-        }
-        if !released && look == Look::Events && self.tables.iter().all(|table| table.seen.is_some())
+        let granted = self.lock.was_granted();
+        let released = self.lock.was_released(now);
+        if released || look != Look::Events || self.tables.iter().any(|table| table.seen.is_none())
         {
-            return Ok(());
-        }
-        // Asking for the shape of a table whose module was unloaded would load it again.
-        self.list(live, now)?;
-        self.follow_up = false;
-        for index in 0..self.tables.len() {
-            let table = &mut self.tables[index];
-            table.latest = None;
-            let reshaped = table.has_new_shape()?;
-            let due = match look {
-                Look::Full => true,
-                _ if table.owed && !table.is_large() => true,
-                Look::Poll => table.pace.is_due(now) || table.owed && table.pace.may_hurry(now),
-                Look::Events => false,
-            };
-            if !reshaped && !table.owed && !table.heard.1 && !table.heard.0.is_empty() {
-                let running =
-                    suspects::writers(&self.lineage, Tool::Iptables, now).unwrap_or_default();
-                table.heard.1 = !running.iter().any(|run| table.heard.0.contains(&run.tool.pid));
+            let outcome = self.read_tables(live, look, released, now);
+            if outcome.is_err() {
+                self.tables.iter_mut().for_each(|table| table.owed |= released);
+                self.lock.release();
             }
-            if reshaped || due {
-                self.read(index, live, written.then_some(now), reshaped)?;
-            } else {
-                table.same_shape_at = now;
-            }
+            outcome?;
         }
-        self.follow_up = written;
-        if released && self.blocked.take().is_some() && self.queue.is_empty() {
+        let has_backlog = self.has_backlog();
+        if granted || !has_backlog && std::mem::take(&mut self.is_put_off) {
             self.queue.push_back(polled::retry());
         }
-        self.looked_at = Some(now);
+        // A repair follows its updates at once, so a poll that finds none comes too late for one.
+        // And the suspects of a backlog may be waiting for the lock.
+        if has_backlog || look != Look::Events && self.queue.is_empty() {
+            self.lock.release();
+        }
         if look != Look::Events && self.queue.is_empty() {
             self.check_split(now);
         }
         Ok(())
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.tables.iter().any(|table| !table.backlog.is_empty())
+    }
+
+    fn read_tables(
+        &mut self,
+        live: &Ruleset,
+        look: Look,
+        released: bool,
+        now: Instant,
+    ) -> io::Result<()> {
+        // Asking for the shape of a table whose module was unloaded would load it again.
+        self.list(live, now)?;
+        // The next writer may be a millisecond away, so what has surely changed is read first.
+        let mut same_shape = Vec::new();
+        for index in 0..self.tables.len() {
+            self.tables[index].latest = None;
+            if self.tables[index].has_new_shape()? {
+                self.read(index, live, released.then_some(now), true)?;
+            } else {
+                same_shape.push(index);
+            }
+        }
+        let writers = if released { self.recent_writers() } else { Some(Vec::new()) };
+        self.follow_up = released && writers.as_ref().is_none_or(|writers| !writers.is_empty());
+        for index in same_shape {
+            let table = &mut self.tables[index];
+            table.owed |= writers.as_ref().is_none_or(|writers| {
+                writers.iter().any(|writer| !table.is_large() || writer.may_write(&table.scope))
+            });
+            if self.is_due(index, look, now) {
+                self.read(index, live, released.then_some(now), false)?;
+                continue;
+            }
+            let table = &mut self.tables[index];
+            table.same_shape_at = now;
+            if !table.owed {
+                (table.quiet_at, table.finished) = (now, self.lock.finished());
+            }
+        }
+        self.looked_at = Some(now);
+        for table in self.tables.iter_mut().filter(|table| !table.backlog.is_empty()) {
+            let may_yet_write = |pid| table.owed || !self.lineage.had_exited(pid, now);
+            let cost = table.pace.cost();
+            self.queue.extend(table.backlog.take_settled(&self.owners, &may_yet_write, cost, now));
+        }
+        Ok(())
+    }
+
+    /// The commands that may have written under the lock, if they are known. kube-proxy and kubelet
+    /// take it every few seconds just to see that a chain exists.
+    fn recent_writers(&self) -> Option<Vec<Command>> {
+        let since = self.looked_at?.checked_sub(MAX_EXIT_TIME)?;
+        let runs = self.lineage.culprits_since(since, &|process| Tool::Iptables.is(process))?;
+        let writers = runs.iter().filter(|run| Tool::Iptables.may_write(&run.tool));
+        (!runs.is_empty()).then(|| writers.map(|run| Command::of(&run.tool)).collect())
+    }
+
+    /// Whether to read a table whose shape is as it was.
+    fn is_due(&mut self, index: usize, look: Look, now: Instant) -> bool {
+        let table = &self.tables[index];
+        if look == Look::Full || table.owed && (!table.is_large() || !table.backlog.is_empty()) {
+            return true;
+        }
+        if look == Look::Events || !table.owed {
+            return look == Look::Poll && table.pace.is_due(now);
+        }
+        // The next flush would hide an owner's write for good. Reading it costs less than making it.
+        let is_owners = |run: &Run| self.owners.iter().any(|owner| owner.wrote(&run.culprit));
+        let mut runs = table.runs_since(&self.lineage, table.pace.read_at());
+        runs.retain(|run| is_owners(run) && !table.backlog.is_spent(run));
+        self.follow_up |= !runs.is_empty();
+        table.pace.may_hurry(now) || runs.iter().any(|run| run.ended.is_some())
     }
 
     fn read(
@@ -167,33 +221,31 @@ impl Legacy {
         woken: Option<Instant>,
         reshaped: bool,
     ) -> io::Result<()> {
-        let span = self.span();
         let table = &mut self.tables[index];
         let (last_read, same_shape_at, owed) =
             (table.pace.read_at(), table.same_shape_at, table.owed);
-        let changes = table.read(live)?;
-        let (heard, ended) = std::mem::take(&mut table.heard);
-        if changes.is_empty() && !owed {
+        let (last_seen, snapshot, read_at) = (table.seen, table.read()?, Instant::now());
+        let finished = std::mem::replace(&mut table.finished, self.lock.finished());
+        let Some(snapshot) = snapshot else { return Ok(()) };
+        let is_lone = self.looked_at.is_some() && self.lock.had_one_user_since(finished);
+
+        let ahead = table.backlog.ahead_of(live, &table.scope);
+        let before = ahead.as_ref().unwrap_or(live);
+        let changes = table::changes(&table.scope, &snapshot, before)
+            .inspect_err(|_| table.seen = last_seen)?;
+        if changes.is_empty() {
             return Ok(());
         }
-        let mut runs =
-            suspects::writers(&self.lineage, Tool::Iptables, last_read).unwrap_or_default();
-        runs.retain(|run| !(ended && heard.contains(&run.tool.pid)));
-        if owed {
-            table.heard.0 = runs.iter().map(|run| run.tool.pid).collect();
-        }
-        if !changes.is_empty() {
-            runs.retain(|_| span == Span::One);
-            let source = if woken.is_some() || owed { Source::Event } else { Source::Poll };
-            let unseen_since = if reshaped || owed { same_shape_at } else { last_read };
-            let since = woken.unwrap_or(unseen_since);
-            for (writer, changes) in blame::share_out(changes, live, &runs, &self.owners) {
-                // An owner and a stranger both ran, so damage may hide what the owner wrote.
-                let span =
-                    if matches!(writer, Writer::Unknown(Some(_))) { Span::Many } else { span };
-                self.queue.push_back(Update { changes, writer, span, source, since });
-            }
-        }
+        table.latest = Some(snapshot);
+        let mut runs = table.runs_since(&self.lineage, last_read);
+        runs.retain(|run| self.looked_at.is_some() && run.started < read_at);
+        let circumstances = Circumstances {
+            source: if woken.is_some() || owed { Source::Event } else { Source::Poll },
+            since: woken.unwrap_or(if reshaped || owed { same_shape_at } else { last_read }),
+            span: if is_lone { Span::One } else { Span::Many },
+            read_at,
+        };
+        table.backlog.push(changes, before, runs, &self.owners, circumstances);
         Ok(())
     }
 
@@ -244,12 +296,15 @@ impl Store for Legacy {
     }
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
-        self.lock.wakeup()
+        Some(self.lock.wakeup())
     }
 
     fn poll_interval(&self) -> Option<Duration> {
         let usual =
             if self.is_used() { self.fast_poll.min(self.slow_poll) } else { self.slow_poll };
+        if self.lock.is_held() || self.has_backlog() {
+            return Some(LOOK_AGAIN);
+        }
         Some(if self.follow_up { usual.min(FOLLOW_UP) } else { usual })
     }
 
@@ -260,6 +315,10 @@ impl Store for Legacy {
         Ok(self.queue.pop_front())
     }
 
+    fn is_verifying(&self) -> bool {
+        self.has_backlog()
+    }
+
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
         if !self.queue.is_empty() {
             return Err(Refusal::Raced);
@@ -268,10 +327,13 @@ impl Store for Legacy {
         if let Some(edit) = plan.iter().find(|edit| !watched(&edit.key.scope)) {
             return Err(self.recreate(&edit.key.scope));
         }
-        let taken = self.lock.take();
-        self.blocked = taken.as_ref().err().cloned();
-        let held = taken.map_err(Refusal::Whole)?;
-        let is_undisturbed = held.follows_no_writer();
+        if self.has_backlog() {
+            self.is_put_off = true;
+            return Err(Refusal::Locked("other programs are writing to legacy iptables".into()));
+        }
+        let reads: Duration = self.tables.iter().map(|table| table.pace.cost()).sum();
+        self.lock.take(MAX_UNCLAIMED + 4 * reads)?;
+        let is_undisturbed = self.lock.is_undisturbed();
 
         // One table that cannot be restored does not hold back the others.
         let mut outcome = Ok(());
@@ -289,6 +351,7 @@ impl Store for Legacy {
             match done {
                 Ok((seen, changes)) => {
                     (table.seen, table.owed) = (Some(seen), false);
+                    table.finished = self.lock.finished();
                     table.pace.record(since, table.pace.cost());
                     let (writer, span, source) = (Writer::Nfmend, Span::One, Source::Event);
                     self.queue.push_back(Update { changes, writer, span, source, since });
@@ -301,11 +364,15 @@ impl Store for Legacy {
                 }
             }
         }
+        // A busy writer would win every race, unless the next plan is made under the lock.
+        if outcome != Err(Refusal::Raced) {
+            self.lock.release();
+        }
         outcome
     }
 
     fn warnings(&self) -> Vec<String> {
         let split = self.split.filter(|&(_, split)| split).map(|_| split::WARNING.to_owned());
-        [self.blocked.clone(), self.unlisted.clone(), split].into_iter().flatten().collect()
+        [self.lock.obstacle(), self.unlisted.clone(), split].into_iter().flatten().collect()
     }
 }

@@ -4,9 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::blame::Backlog;
 use super::codec::{self, Info, Table};
+use super::command::Command;
 use super::socket::{Snapshot, TableSocket};
 use crate::kernel::polled::pace::Pace;
+use crate::kernel::process::tool::Tool;
+use crate::kernel::process::{Lineage, Run};
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Ruleset, Version};
@@ -26,9 +30,11 @@ pub struct Watched {
     pub owed: bool,
     /// The last moment at which the table had the shape in `seen`.
     pub same_shape_at: Instant,
-    /// Tools that ran up to the last read, and whether they have all ended without another write.
-    /// One that is still exiting during a read would otherwise be a suspect for the next change.
-    pub heard: (Vec<u32>, bool),
+    /// The last look that found no sign of a write since the last read.
+    pub quiet_at: Instant,
+    /// `Lock::finished` as of the last read.
+    pub finished: u64,
+    pub backlog: Backlog,
 }
 
 impl Watched {
@@ -41,7 +47,9 @@ impl Watched {
             pace: Pace::new(IDLE_SHARE, absent_at),
             owed: false,
             same_shape_at: absent_at,
-            heard: Default::default(),
+            quiet_at: absent_at,
+            finished: 0,
+            backlog: Backlog::default(),
         })
     }
 
@@ -55,18 +63,27 @@ impl Watched {
         self.pace.cost() > Duration::from_millis(2)
     }
 
-    /// Reads the whole table, and returns how it differs from `live`.
-    pub fn read(&mut self, live: &Ruleset) -> io::Result<Vec<(Key, Version)>> {
+    /// Reads the whole table, and returns it if it has changed.
+    pub fn read(&mut self) -> io::Result<Option<Snapshot>> {
         let reading = Pace::start();
         let snapshot = self.socket.read()?;
         let seen = Some((snapshot.info, codec::digest(snapshot.blob())));
-        let cost = reading.cost();
-        let changes =
-            if seen == self.seen { Vec::new() } else { changes(&self.scope, &snapshot, live)? };
-        self.pace.record(reading.at, cost);
-        (self.seen, self.owed, self.same_shape_at) = (seen, false, reading.at);
-        self.latest = (!changes.is_empty()).then_some(snapshot);
-        Ok(changes)
+        self.pace.record(reading.at, reading.cost());
+        (self.owed, self.same_shape_at) = (false, reading.at);
+        Ok((seen != std::mem::replace(&mut self.seen, seen)).then_some(snapshot))
+    }
+
+    /// The runs of iptables that may have written to it since the read at `read_at`.
+    pub fn runs_since(&self, lineage: &Lineage, read_at: Instant) -> Vec<Run> {
+        let runs = lineage.runs_since(read_at, &|process| Tool::Iptables.may_write(process));
+        let mut runs = runs.unwrap_or_default();
+        runs.retain(|run| {
+            // One that was only exiting during that read is no suspect for ever after.
+            let left_quietly =
+                run.started < read_at && run.ended.is_some_and(|ended| ended < self.quiet_at);
+            !left_quietly && Command::of(&run.culprit.tool).may_write(&self.scope)
+        });
+        runs
     }
 
     /// The table, if it is still as last reported.

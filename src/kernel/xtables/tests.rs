@@ -1,5 +1,6 @@
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::*;
 use crate::kernel::polled::rig::{Rig, mutations};
@@ -7,7 +8,7 @@ use crate::kernel::store::Look;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::key::{Key, Kind};
 use crate::model::lens::Lens;
-use crate::model::update::{Refusal, Source};
+use crate::model::update::{Refusal, Source, Span};
 
 const NAT: &str = r#"*nat
 -N KUBE-SERVICES
@@ -52,7 +53,7 @@ fn on_node(test: impl FnOnce(&mut Node<'_>) + Send) {
     in_namespace(|| {
         let directory = tempfile::tempdir().unwrap();
         let lock = &directory.path().join("lock");
-        let store = store::Legacy::new(lock.clone(), Lineage::start());
+        let store = store::Legacy::new(lock.clone(), Lineage::start()).unwrap();
         test(&mut Node { rig: Rig::new(Box::new(store), Vec::new()), lock });
     });
 }
@@ -159,15 +160,60 @@ fn a_plan_is_refused_if_the_table_moved_or_the_lock_is_held() {
         assert_eq!(node.rig.apply(&want), Err(Refusal::Raced));
         assert_eq!(node.rig.look(Look::Events)[0].changes[0].0, chain("KUBE-SVC-A"));
 
+        // The lock is kept for the next plan, until a poll shows that none is coming.
         let holder = std::fs::File::open(node.lock).unwrap();
-        holder.lock().unwrap();
-        let Err(Refusal::Whole(reason)) = node.rig.apply(&want) else { panic!("not refused") };
-        assert!(reason.contains(&format!("(pid {})", std::process::id())), "{reason}");
-        assert_eq!(node.rig.store.warnings(), [reason]);
+        assert!(holder.try_lock().is_err());
+        node.rig.look(Look::Poll);
+        holder.try_lock().unwrap();
+        let pid = format!("(pid {})", std::process::id());
+        let reason = (0..3000).find_map(|_| {
+            std::thread::sleep(Duration::from_millis(10));
+            let Err(Refusal::Locked(reason)) = node.rig.apply(&want) else { panic!("not refused") };
+            reason.contains(&pid).then_some(reason)
+        });
+        assert_eq!(node.rig.store.warnings(), [reason.expect("the holder's name")]);
         drop(holder);
         assert!(node.rig.wait(Look::Events)[0].changes.is_empty());
         node.rig.restore(&want);
         assert!(node.rig.store.warnings().is_empty());
+    });
+}
+
+#[test]
+fn a_lock_that_comes_too_late_for_a_repair_is_let_go() {
+    on_node(|node| {
+        let want = node.load();
+        node.sh("iptables-legacy -t nat -F KUBE-SEP-1");
+        node.rig.wait(Look::Events);
+        for is_claimed in [false, true] {
+            let holder = std::fs::File::open(node.lock).unwrap();
+            holder.lock().unwrap();
+            node.rig.look(Look::Poll);
+            assert!(matches!(node.rig.apply(&want), Err(Refusal::Locked(_))));
+            drop(holder);
+            if is_claimed {
+                node.rig.wait(Look::Events);
+                node.rig.look(Look::Poll);
+            } else {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            node.sh("iptables-legacy -w 20 -S");
+        }
+    });
+}
+
+#[test]
+fn an_unnamed_write_spans_one_only_if_one_program_used_the_lock() {
+    in_namespace(|| {
+        let directory = tempfile::tempdir().unwrap();
+        let lock = &directory.path().join("lock");
+        let store = store::Legacy::new(lock.clone(), Lineage::isolated()).unwrap();
+        let mut node = Node { rig: Rig::new(Box::new(store), Vec::new()), lock };
+        node.load();
+        for (writes, span) in [(1, Span::One), (2, Span::Many), (1, Span::One)] {
+            node.sh(&"iptables-legacy -t nat -A EMPTY\n".repeat(writes));
+            assert_eq!(node.rig.wait(Look::Events)[0].span, span, "{writes}");
+        }
     });
 }
 

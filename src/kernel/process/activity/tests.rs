@@ -71,6 +71,7 @@ for _ in range(100): os.system('nft -c :; :')\nos.system(\"nft -c ': >done'\")\n
 #[test]
 fn a_script_works_without_a_gap_until_its_last_write() {
     let sleeper = "system 'nft', '-c', 'echo $$; read go'; sleep 1;
+        select undef, undef, undef, 0.1;
         system 'nft', '-c', ': >done'; <STDIN>";
     let nested = "sh -c \"nft -c 'echo \\$\\$; read go'; :\"; sleep 0.1; : >done; read rest";
     for best in [Attribution::Perf, Attribution::Proc] {
