@@ -77,7 +77,37 @@ fn legacy_damage_is_undone_and_kube_proxys_churn_is_not() {
     wait_until("a warning", || daemon.status()["warnings"].to_string().contains("are split"));
 }
 
-/// A stopped nfmend finds several programs' writes in one read, as a busy one would.
+/// Stops nfmend's repair thread alone. Its other threads go on taking in the whole machine's
+/// process records, which would otherwise overflow whenever another test is busy.
+struct Stalled(libc::pid_t);
+
+impl Stalled {
+    fn new(daemon: &Daemon) -> Self {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().flatten();
+        let repairing = threads
+            .filter(|thread| {
+                std::fs::read(thread.path().join("comm")).is_ok_and(|n| n == b"guard\n")
+            })
+            .filter_map(|thread| thread.file_name().to_str()?.parse().ok());
+        let tid: libc::pid_t = repairing.min().expect("the repair thread");
+        // SAFETY: none of these calls is given a pointer to read or write through.
+        unsafe {
+            assert_eq!(libc::ptrace(libc::PTRACE_SEIZE, tid, 0usize, 0usize), 0);
+            assert_eq!(libc::ptrace(libc::PTRACE_INTERRUPT, tid, 0usize, 0usize), 0);
+            assert_eq!(libc::waitpid(tid, std::ptr::null_mut(), libc::__WALL), tid);
+        }
+        Self(tid)
+    }
+}
+
+impl Drop for Stalled {
+    fn drop(&mut self) {
+        // SAFETY: the call is given no pointer.
+        unsafe { libc::ptrace(libc::PTRACE_DETACH, self.0, 0usize, 0usize) };
+    }
+}
+
+/// A stalled nfmend finds several programs' writes in one read, as a busy one would.
 #[test]
 fn writes_that_are_seen_together_are_told_apart() {
     let cluster = Cluster::start(Mode::IptablesLegacy);
@@ -85,9 +115,8 @@ fn writes_that_are_seen_together_are_told_apart() {
     let old = Pod::add(&cluster, "bridge", "old", 2, 8001);
     let unseen = |writes: &mut dyn FnMut()| {
         daemon.wait_in_sync();
-        daemon.signal(Signal::STOP);
+        let _stalled = Stalled::new(&daemon);
         writes();
-        daemon.signal(Signal::CONT);
     };
 
     let mut new = None;
@@ -105,7 +134,8 @@ fn writes_that_are_seen_together_are_told_apart() {
         cluster.sh_as("two", "iptables -t nat -A OUTPUT");
     });
     let incident = daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
-    assert_eq!(incident["writer"], "one or two");
+    // The second is cleared only if its arguments could be read before it exited.
+    assert!(incident["writer"] == "one" || incident["writer"] == "one or two", "{incident}");
     cluster.wait_for_kube_rules(&before, "the repair");
 
     // The hard case: kube-proxy drops an endpoint from a table that is then flushed.
@@ -163,39 +193,6 @@ fn under_churn(cluster: &Cluster, work: impl FnOnce()) {
         drop(stop);
     });
     cluster.settle();
-}
-
-#[test]
-#[ignore = "a measurement"]
-fn measure_churn() {
-    let mut cluster = Cluster::start(Mode::IptablesLegacy);
-    let (mut unknown, mut unrepaired) = (0, 0);
-    let config = "";
-    let mut daemon = Daemon::on(&cluster).config(config).start();
-    for round in 0..60u64 {
-        let seen = daemon.incidents().len();
-        let mut ok = false;
-        under_churn(&cluster, || {
-            thread::sleep(Duration::from_micros(100_000 + round * 700));
-            cluster.sh_as("firewall", "iptables -w -t nat -F; true");
-            thread::sleep(Duration::from_millis(300));
-            ok = cluster.sh("iptables-save -t nat").contains("-A PREROUTING");
-        });
-        unknown += daemon.incidents()[seen..].iter().any(|one| one["writer"] != "firewall") as u32;
-        for one in daemon.incidents()[seen..].iter().filter(|one| one["writer"] != "firewall") {
-            println!("ODD {round} {} {} {}", one["writer"], one["outcome"], one["tool"]);
-        }
-        unrepaired += !ok as u32;
-        if !ok || round % 4 == 3 {
-            drop(daemon);
-            std::fs::remove_dir_all(cluster.state_dir()).unwrap();
-            if !ok {
-                cluster.restart_proxy();
-            }
-            daemon = Daemon::on(&cluster).config(config).start();
-        }
-    }
-    println!("RESULT of 60: unknown {unknown}, unrepaired {unrepaired}");
 }
 
 #[test]
