@@ -44,7 +44,7 @@ impl Operation {
     }
 
     /// Asks without a pause until the first `false`, and says whether the last write came before.
-    fn is_done_when_idle(mut self) -> bool {
+    fn finishes_before_idle(mut self) -> bool {
         assert!(self.lineage.is_working(&self.culprit, self.since));
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         while self.lineage.is_working(&self.culprit, self.since) {
@@ -84,7 +84,7 @@ fn a_script_works_without_a_gap_until_its_last_write() {
             ("python3", PYTHON),
         ] {
             let done =
-                in_namespace(|| Operation::start(best, interpreter, script).is_done_when_idle());
+                in_namespace(|| Operation::start(best, interpreter, script).finishes_before_idle());
             assert!(done, "{best:?}: {interpreter}: {script}");
         }
     }
@@ -99,7 +99,7 @@ subprocess.Popen(['unshare', '-n', 'sh', '-c', 'sleep 600; :'])\ntime.sleep(600)
     for best in [Attribution::Perf, Attribution::Proc] {
         for (interpreter, script) in [("bash", prompt), ("python3", harness)] {
             assert!(!in_namespace(
-                || Operation::start(best, interpreter, script).is_done_when_idle()
+                || Operation::start(best, interpreter, script).finishes_before_idle()
             ));
         }
     }
@@ -114,6 +114,6 @@ fn one_of_several_programs_is_followed_by_its_recent_runs() {
         // The records must reach back to before the runs that are asked for.
         std::thread::sleep(crate::kernel::process::RECENT_RUNS);
         operation.since = Instant::now();
-        assert!(operation.is_done_when_idle());
+        assert!(operation.finishes_before_idle());
     });
 }
