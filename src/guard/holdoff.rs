@@ -16,6 +16,10 @@ pub const MAX_WAIT: Duration = Duration::from_secs(10);
 pub const QUIET_TIME: Duration = Duration::from_millis(200);
 /// How often the loop looks at a working writer.
 const WATCH_INTERVAL: Duration = Duration::from_millis(1);
+/// A program that outlasts this many waits in a row is undoing repairs, not loading a firewall.
+const MAX_TIMEOUTS: u32 = 3;
+/// A repair that stands this long ends such a row.
+const TIMEOUT_MEMORY: Duration = Duration::from_secs(5);
 const MAX_OPERATIONS: usize = 16;
 
 /// The writes of one run of a script or program, from its first damage on.
@@ -35,6 +39,14 @@ pub struct RepairHoldoff {
     operations: Vec<Operation>,
     /// `nfmend wrap` is running a command.
     is_wrapped: bool,
+    persistent: Option<PersistentWriter>,
+}
+
+/// A program that was still working when the last repairs went ahead.
+struct PersistentWriter {
+    pid: u32,
+    timeouts: u32,
+    repaired: Instant,
 }
 
 impl Operation {
@@ -45,6 +57,11 @@ impl Operation {
         }
         // An unnamed write that damages nothing may be a busy neighbour's, which never stops.
         (self.last_write + QUIET_TIME).min(self.last_damage + MAX_WAIT_AFTER_WRITE)
+    }
+
+    fn pid(&self) -> Option<u32> {
+        let Writer::Known(culprit) = &self.writer else { return None };
+        Some(culprit.program.pid)
     }
 
     fn includes(&self, writer: &Writer) -> bool {
@@ -104,6 +121,9 @@ impl RepairHoldoff {
                 operation.writer = earlier.writer;
             }
         }
+        self.persistent
+            .take_if(|it| Some(it.pid) == operation.pid() && now > it.repaired + TIMEOUT_MEMORY);
+        operation.is_over = self.is_persistent(&operation);
         if self.operations.len() < MAX_OPERATIONS {
             self.operations.push(operation);
         }
@@ -136,7 +156,24 @@ impl RepairHoldoff {
         self.is_wrapped
     }
 
-    /// Forgets the operations, once their damage is repaired or reported.
+    fn is_persistent(&self, operation: &Operation) -> bool {
+        let writer = self.persistent.as_ref().filter(|it| Some(it.pid) == operation.pid());
+        writer.is_some_and(|it| it.timeouts >= MAX_TIMEOUTS)
+    }
+
+    /// Ends the operations, and remembers a writer that the repair did not outwait.
+    pub fn note_repair(&mut self, now: Instant) {
+        for operation in std::mem::take(&mut self.operations) {
+            let Some(pid) = operation.pid() else { continue };
+            if !operation.is_over || self.is_persistent(&operation) {
+                let earlier = self.persistent.take().filter(|it| it.pid == pid);
+                let timeouts = earlier.map_or(1, |it| it.timeouts.saturating_add(1));
+                self.persistent = Some(PersistentWriter { pid, timeouts, repaired: now });
+            }
+        }
+    }
+
+    /// Forgets the operations, once their damage is reported or has ended by itself.
     pub fn clear(&mut self) {
         self.operations.clear();
     }

@@ -242,7 +242,7 @@ impl Guard {
 
     fn note_repair(&mut self, plan: &Plan, sent: Instant, now: Instant) {
         let mut new_fights: BTreeMap<_, Vec<Key>> = BTreeMap::new();
-        self.holdoff.clear();
+        self.holdoff.note_repair(now);
         for edit in plan {
             self.note_restore(edit);
             let sets = Some(&edit.key).filter(|key| key.kind == Kind::Set);

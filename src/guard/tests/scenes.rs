@@ -176,6 +176,19 @@ fn a_writer_that_goes_on_is_waited_for_a_second_at_a_time_up_to_the_cap() {
 }
 
 #[test]
+fn a_writer_that_outlasts_three_waits_is_not_waited_for_again() {
+    let (mut world, mut watcher) = node(&Settings::default());
+    for round in 1..=5 {
+        world.begin_script("nat");
+        watcher.knows_script = false;
+        while watcher.read_one(&mut world) {}
+        assert_eq!(watcher.guard.is_waiting(world.now), round <= 3, "round {round}");
+        world.now += Duration::from_secs(1);
+        watcher.work(&mut world);
+    }
+}
+
+#[test]
 fn a_foreign_rule_that_returns_after_the_repair_is_ahead_of_the_jump_again() {
     let (mut world, mut watcher) = node(&Settings::default());
     let prerouting = chain("nat", "PREROUTING");
