@@ -2,6 +2,7 @@
 //!
 //! The command line is the interface. This library exists for the binary alone.
 
+mod channel;
 mod cli;
 mod cluster;
 mod cni;
@@ -14,10 +15,12 @@ mod fuzz;
 mod guard;
 mod kernel;
 mod model;
+mod owners;
 mod report;
 mod rules;
 mod standby;
 mod watch;
+mod wire;
 
 pub use cli::main;
 #[cfg(fuzzing)]

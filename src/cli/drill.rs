@@ -13,9 +13,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::config::duration;
 use crate::daemon::control::client;
-use crate::drill::keeper::{self, Keeper};
 use crate::drill::prompt;
 use crate::drill::report::{LEGEND, Outcome, Report, Skipped};
+use crate::drill::rollback_helper;
+use crate::drill::rollback_helper::Keeper;
 use crate::drill::rounds::Rounds;
 use crate::drill::scenario::Scenario;
 use crate::model::status::Status;
@@ -63,7 +64,7 @@ fn names() -> PossibleValuesParser {
 
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     if args.keeper {
-        return keeper::serve().map(|()| ExitCode::SUCCESS);
+        return rollback_helper::serve().map(|()| ExitCode::SUCCESS);
     }
     if args.prompt {
         return prompt::serve().map(|()| ExitCode::SUCCESS);

@@ -12,12 +12,12 @@ use crate::cluster::Connector;
 use crate::cluster::objects::{Page, Service, family_of};
 use crate::config::Options;
 use crate::daemon::control::client;
-use crate::kernel::xtables::{self, LegacyLens};
+use crate::kernel::xtables::{self, LegacyDecoder};
 use crate::kernel::{ipset, ipvs, nftables};
 use crate::model::key::Kind;
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 use crate::rules::explain::{Ipsets, Node, Report, Target, explain};
 use crate::rules::view::View;
 use crate::standby::TABLE_PREFIX;
@@ -61,7 +61,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
         Some(service) => listed(service, args.kubeconfig.clone())?,
         None => Vec::new(),
     };
-    let views = vec![View::new(&NftLens, &nft), View::new(&LegacyLens, &legacy)];
+    let views = vec![View::new(&NftDecoder, &nft), View::new(&LegacyDecoder, &legacy)];
     let node = Node { views, ipvs: &servers, ipsets: &ipsets, is_local: &is_local };
     let mut report = Report { notes: report.notes, ..explain(&node, target, &listed) };
     add_daemons_view(&mut report, target, state_dir);

@@ -20,7 +20,7 @@ use crate::config::ApiAccess;
 use crate::report::metrics::ApiFailure;
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
-pub const LARGEST_ANSWER: usize = 64 << 20;
+pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{detail}")]
@@ -169,7 +169,7 @@ async fn build(access: &ApiAccess) -> anyhow::Result<kube::Client> {
 }
 
 async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Failure> {
-    let body = Limited::new(body, LARGEST_ANSWER).collect().await;
+    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
     let body = body.map_err(|error| Failure::new(ApiFailure::Unreachable, &*error))?;
     Ok(serde_json::from_slice(&body.to_bytes())?)
 }

@@ -20,12 +20,12 @@ use crate::report::summary::{is_obstruction, summary};
 pub const PATH: &str = "/api/v1/namespaces/default/events";
 /// A series ends after this long without a like incident.
 const SERIES_GAP: Duration = Duration::from_secs(600);
-const MOST_SERIES: usize = 16;
+const MAX_SERIES: usize = 16;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
 /// The wait after a request doubles from the first to the last while incidents keep coming.
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LAST_WAIT: Duration = Duration::from_secs(30);
-const LONGEST_MESSAGE: usize = 1000;
+const MAX_MESSAGE_BYTES: usize = 1000;
 
 /// An Event's type and reason.
 type Heading = (&'static str, &'static str);
@@ -63,12 +63,12 @@ impl Outbox {
         let recent = |series: &Series| series.last + SERIES_GAP > now;
         self.0.retain(|series| recent(series) || series.posted < series.count);
         // Once there are too many, the heading alone makes incidents alike.
-        let full = self.0.len() >= MOST_SERIES;
+        let full = self.0.len() >= MAX_SERIES;
         let kin = |series: &Series| series.heading == heading;
         let alike = |series: &Series| series.backend == *backend && series.writer == *writer;
         let found = (self.0.iter().position(|series| kin(series) && alike(series)))
             .or_else(|| self.0.iter().position(|series| full && kin(series)));
-        let message = summary(incident).chars().take(LONGEST_MESSAGE).collect();
+        let message = summary(incident).chars().take(MAX_MESSAGE_BYTES).collect();
         match found {
             Some(index) => {
                 let series = &mut self.0[index];
@@ -189,7 +189,7 @@ mod tests {
             outbox.posted(&series);
             counts.push(series.count);
         }
-        assert_eq!((counts.len(), counts.iter().sum()), (MOST_SERIES, 1000));
+        assert_eq!((counts.len(), counts.iter().sum()), (MAX_SERIES, 1000));
 
         outbox.add(&Incident { writer: "w1".into(), ..sample() }, UNIX_EPOCH + 2 * SERIES_GAP);
         assert_eq!(outbox.next().map(|series| series.count), Some(1));

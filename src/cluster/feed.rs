@@ -19,7 +19,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use super::Shared;
 use super::cache::Resource;
-use super::client::{Failure, LARGEST_ANSWER, escape};
+use super::client::{Failure, MAX_ANSWER_BYTES, escape};
 use super::objects::{Change, Page, change};
 use crate::report::metrics::ApiFailure;
 
@@ -31,7 +31,7 @@ const PROOF_GAP: Duration = Duration::from_secs(2);
 /// A short watch has run dry if the server ends it after sending nothing for this long.
 const DRY: Duration = Duration::from_millis(500);
 /// The server sends a bookmark every minute.
-const LONGEST_SILENCE: Duration = Duration::from_secs(75);
+const MAX_SILENCE: Duration = Duration::from_secs(75);
 const WATCH_TIME: Duration = Duration::from_secs(600);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
@@ -97,7 +97,7 @@ impl<T: Resource> Feed<T> {
                 sleep_until((as_of + PROOF_GAP).into()).await;
             };
             let changes = async {
-                while let Ok(more) = timeout(LONGEST_SILENCE, self.step(&mut watch)).await
+                while let Ok(more) = timeout(MAX_SILENCE, self.step(&mut watch)).await
                     && more?
                 {}
                 sleep_until((as_of + FIRST_RETRY).into()).await;
@@ -201,7 +201,7 @@ impl Lines {
         let mut lines = if whole > 0 { std::mem::take(&mut self.unfinished) } else { Vec::new() };
         lines.extend_from_slice(&chunk[..whole]);
         self.unfinished.extend_from_slice(&chunk[whole..]);
-        if self.unfinished.len() > LARGEST_ANSWER {
+        if self.unfinished.len() > MAX_ANSWER_BYTES {
             return Err(broken("a watch sent an endless object"));
         }
         Ok(Some(lines))

@@ -24,9 +24,9 @@ use self::client::{Failure, escape};
 use self::feed::Feed;
 use self::objects::{Node, Service, Slice};
 pub use self::rights::{Rights, try_rights};
-use crate::daemon::link::{Command, Commander};
+use crate::channel::{Command, Commander};
 use crate::model::incident::Incident;
-use crate::model::service::Wants;
+use crate::model::service::DesiredState;
 use crate::report::log;
 use crate::report::metrics::Metrics;
 
@@ -47,7 +47,7 @@ pub struct ApiStatus {
 
 /// The daemon's handle on the tasks that talk to the API. No method waits.
 #[derive(Clone)]
-pub struct Witness(Arc<Shared>);
+pub struct ApiWatcher(Arc<Shared>);
 
 struct Shared {
     api: Connector,
@@ -78,7 +78,7 @@ fn collections(node: &str) -> [String; FEEDS] {
     ]
 }
 
-impl Witness {
+impl ApiWatcher {
     pub fn start(
         api: Connector,
         commander: &Commander,
@@ -107,7 +107,7 @@ impl Witness {
         Self(shared)
     }
 
-    /// Leads to a `Wants` that is later than now, or to none if the API cannot prove one.
+    /// Leads to a `DesiredState` that is later than now, or to none if the API cannot prove one.
     pub fn confirm(&self) {
         self.0.asked.send_replace(Instant::now());
     }
@@ -183,25 +183,25 @@ impl Shared {
         moments.min().flatten().filter(|_| feeds.len() == FEEDS)
     }
 
-    fn wants(&self) -> Option<Wants> {
+    fn wants(&self) -> Option<DesiredState> {
         let as_of = self.as_of()?;
-        Some(Wants { as_of, frontends: locked(&self.cache).frontends(Instant::now()) })
+        Some(DesiredState { as_of, frontends: locked(&self.cache).frontends(Instant::now()) })
     }
 }
 
 /// Tells the guard loop of each new view.
 async fn publish(shared: Arc<Shared>, commander: Commander) {
-    let mut sent: Option<Wants> = None;
+    let mut sent: Option<DesiredState> = None;
     loop {
         shared.changed.notified().await;
         let started = Instant::now();
         let wants = shared.wants();
         let rest = COALESCE.max(started.elapsed().min(Duration::from_millis(50)) * REST);
-        let identity = |wants: &Wants| (wants.as_of, Arc::as_ptr(&wants.frontends).addr());
+        let identity = |wants: &DesiredState| (wants.as_of, Arc::as_ptr(&wants.frontends).addr());
         if wants.as_ref().map(identity) == sent.as_ref().map(identity) {
             continue;
         }
-        if commander.send(Command::Wants(wants.clone())) {
+        if commander.send(Command::DesiredState(wants.clone())) {
             let frontends = wants.as_ref().map_or(0, |wants| wants.frontends.len());
             shared.metrics.api_frontends.set(frontends as i64);
             shared.metrics.api_synced.set(wants.is_some().into());

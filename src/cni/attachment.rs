@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use crate::kernel::xtables::LegacyLens;
+use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::{Backend, Key, Kind, Name};
 use crate::model::object::{Item, Object};
 use crate::model::owner::Claim;
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 use crate::rules::ir::{Action, Side, Test};
 
@@ -41,7 +41,7 @@ pub fn may_hold_pods(key: &Key, object: &Object) -> bool {
             Backend::Nftables => TABLES.iter().any(|&table| key.scope.table == *table),
             _ => {
                 key.scope.table == *"nat"
-                    && (object.entry || key.name.as_bytes().starts_with(b"CNI-"))
+                    && (object.is_base_chain || key.name.as_bytes().starts_with(b"CNI-"))
             }
         }
 }
@@ -64,8 +64,8 @@ pub fn is_host_port(key: &Key, id: &Name) -> bool {
 /// `None` for a rule that all pods share.
 pub fn attachment(key: &Key, item: &Item) -> Option<Attachment> {
     let rule = match key.scope.backend {
-        Backend::IptablesLegacy => LegacyLens.rule(key, item),
-        _ => NftLens.rule(key, item),
+        Backend::IptablesLegacy => LegacyDecoder.rule(key, item),
+        _ => NftDecoder.rule(key, item),
     };
     let target = rule.actions().find_map(|action| match action {
         Action::Verdict(verdict) => verdict.chain(),

@@ -7,11 +7,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use rustix::io::Errno;
 
 use super::tracker::Links;
-use crate::kernel::netlink::attr::{Attrs, Put};
-use crate::kernel::netlink::message::{DUMP, Message};
 use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
 use crate::rules::ir;
+use crate::wire::netlink::attr::{Attrs, Put};
+use crate::wire::netlink::message::{DUMP, Message};
 
 const GET_LINK: u16 = 18;
 const LINK_HEADER: usize = 16;

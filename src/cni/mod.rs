@@ -5,7 +5,7 @@
 //! lives. Its link can: each pod is tied to the link that led to its address when its rules
 //! appeared. That link goes with the pod, and the kernel does not reuse its index.
 
-mod attachment;
+pub mod attachment;
 mod departed;
 mod links;
 mod saved;
@@ -19,35 +19,7 @@ pub use self::departed::{Departed, Reason};
 use self::links::NodeLinks;
 use self::saved::Saver;
 use self::tracker::PodTracker;
-use crate::model::key::Backend;
 use crate::model::object::Ruleset;
-use crate::model::owner::{Claim, Habits, Owner, Style};
-
-/// The owner's name.
-pub const NAME: &str = "cni";
-
-/// The plugins as an owner. Every claim is an exact form, since other plugins use `CNI-` too.
-pub fn owner() -> Owner {
-    let marks = ["CNI-HOSTPORT-SETMARK", "CNI-HOSTPORT-MASQ"].map(Claim::chains);
-    let shared = marks.clone().into_iter().chain([Claim::chains("CNI-HOSTPORT-DNAT")]);
-    let chains = shared.chain(attachment::pods_chains()).map(|claim| claim.in_table("nat"));
-    let tables = attachment::TABLES.map(|name| Claim::table(None, name));
-    let [host_ports, masquerade] = attachment::TABLES;
-    let hooks = [(host_ports, "prerouting"), (host_ports, "output"), (masquerade, "postrouting")]
-        .map(|(table, chain)| Claim::named(Backend::Nftables, chain).in_table(table));
-    Owner {
-        name: NAME.into(),
-        writers: ["bridge", "ptp", "portmap"].map(String::from).into(),
-        allies: Vec::new(),
-        claims: chains.chain(tables).collect(),
-        habits: Habits {
-            style: Style::Edits,
-            direct: true,
-            fixed: marks.into_iter().chain(hooks).collect(),
-            ..Habits::default()
-        },
-    }
-}
 
 /// The pods that have rules in one store.
 pub struct Pods {

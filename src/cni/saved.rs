@@ -36,30 +36,30 @@ pub fn load(file: &Path) -> PodLinks {
 pub struct Saver {
     file: PathBuf,
     latest: Arc<Mutex<Option<PodLinks>>>,
-    bell: Option<SyncSender<()>>,
+    wakeup_fd: Option<SyncSender<()>>,
 }
 
 impl Saver {
     pub fn new(file: PathBuf) -> Self {
-        Self { file, latest: Arc::default(), bell: None }
+        Self { file, latest: Arc::default(), wakeup_fd: None }
     }
 
     pub fn save(&mut self, pods: PodLinks) {
         if let Ok(mut latest) = self.latest.lock() {
             *latest = Some(pods);
         }
-        if self.bell.is_none() {
-            let ((bell, rings), file, latest) =
+        if self.wakeup_fd.is_none() {
+            let ((wakeup_fd, rings), file, latest) =
                 (sync_channel(1), self.file.clone(), self.latest.clone());
             let work = move || {
                 let take = |()| latest.lock().ok()?.take();
                 rings.iter().filter_map(take).for_each(|pods| _ = write(&file, pods));
             };
-            self.bell =
-                std::thread::Builder::new().name("pods".into()).spawn(work).ok().map(|_| bell);
+            self.wakeup_fd =
+                std::thread::Builder::new().name("pods".into()).spawn(work).ok().map(|_| wakeup_fd);
         }
         // A bell that has already rung will do.
-        let _ = self.bell.as_ref().map(|bell| bell.try_send(()));
+        let _ = self.wakeup_fd.as_ref().map(|wakeup_fd| wakeup_fd.try_send(()));
     }
 }
 

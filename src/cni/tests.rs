@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::*;
 use crate::kernel::nftables;
 use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::key::Backend;
 
 const ON_IPTABLES: &str = "iptables-nft-restore -n <<E
 *nat

@@ -6,13 +6,14 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::Settings;
 use super::file::Fault;
-use super::{Settings, builtin};
 use crate::model::key::{Backend, Family, Kind, Scope};
-use crate::model::owner::{Claim, Habits, Owner, Pattern};
+use crate::model::owner::{Claim, Owner, Pattern, WriteProfile};
+use crate::owners;
 
 const SHARED_CHAINS: [&str; 5] = ["INPUT", "FORWARD", "OUTPUT", "PREROUTING", "POSTROUTING"];
-const CANARIES: [&str; 2] = [builtin::CANARY, "KUBE-KUBELET-CANARY"];
+const CANARIES: [&str; 2] = [owners::CANARY, "KUBE-KUBELET-CANARY"];
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 
 type Text = Spanned<String>;
@@ -67,15 +68,15 @@ fn owner(spanned: &Spanned<Entry>) -> Result<Owner, Fault> {
         .chain(entry.ip_rules.iter().map(|rule| Ok(ip_rule(rule.priority))))
         .collect::<Result<_, _>>()?;
 
-    let built_in = builtin::owners(&Settings::default()).iter().any(|owner| owner.name == name);
+    let built_in = Settings::default().all_owners().iter().any(|owner| owner.name == name);
     if claims.is_empty() && !built_in {
         return refuse("this owner has nothing to guard; add chains, tables, routes or ip_rules");
     }
     if entry.resident && writers.is_empty() && !built_in {
         return refuse("a resident owner is one whose writer always runs; add `writers`");
     }
-    let habits = Habits { resident: entry.resident, ..Habits::default() };
-    Ok(Owner { name, writers, claims, habits, ..Owner::default() })
+    let profile = WriteProfile { resident: entry.resident, ..WriteProfile::default() };
+    Ok(Owner { name, writers, claims, profile, ..Owner::default() })
 }
 
 fn read<T>(text: &Text, parse: fn(&str) -> Result<T, String>) -> Result<T, Fault> {

@@ -56,7 +56,7 @@ fn owner(owner: &Owner) -> Vec<String> {
     assign([
         ("name", owner.name.clone().into()),
         ("writers", owner.writers.clone().into()),
-        ("resident", owner.habits.resident.into()),
+        ("resident", owner.profile.resident.into()),
         ("chains", claims(Some(Kind::Chain))),
         ("tables", claims(None)),
         ("routes", claims(Some(Kind::Route))),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Longer ones are mistakes, and could overflow a clock.
-pub const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+pub const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// Takes `90s`, `1.5 h`, `1 hour and 30 minutes`, `01:30:00` and `PT1H30M` alike.
 pub fn parse(text: &str) -> Result<Duration, String> {
@@ -16,7 +16,7 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     let plain = plain.strip_prefix("pt").unwrap_or(&plain);
     let plain = if plain.starts_with('.') { format!("0{plain}") } else { plain.to_owned() };
     match humantime::parse_duration(&plain) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
         Ok(_) => Err(format!("{text:?} is longer than a year; choose a shorter time")),
         Err(_) if plain.parse::<f64>().is_ok_and(|number| number.is_finite() && number > 0.0) => {
             Err(format!("{plain} has no unit; write \"{plain}ms\", \"{plain}s\" or \"{plain}m\""))

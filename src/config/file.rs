@@ -15,9 +15,9 @@ use crate::model::key::printable;
 use crate::model::status::StandbyMode;
 
 pub const DEFAULT_PATH: &str = "/etc/nfmend/config.toml";
-const LARGEST: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 /// A shorter interval would keep a core busy.
-const SHORTEST: Duration = Duration::from_millis(1);
+const MIN_DURATION: Duration = Duration::from_millis(1);
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -56,7 +56,7 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     // Without the flag, opening a pipe would wait for its writer.
     let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let mut bytes = Vec::new();
-    if file.take(LARGEST + 1).read_to_end(&mut bytes)? as u64 > LARGEST {
+    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other("it is larger than 1 MiB; is this the right file?"));
     }
     Ok(bytes)
@@ -181,7 +181,7 @@ fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fau
         return Ok(usual);
     }
     match duration::parse(&text) {
-        Ok(time) if time >= SHORTEST => Ok(time),
+        Ok(time) if time >= MIN_DURATION => Ok(time),
         Ok(_) => Err(Fault::at(value, format!("{text:?} is too short; the least is \"1ms\""))),
         Err(message) => Err(Fault::at(value, message)),
     }

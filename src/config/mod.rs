@@ -1,6 +1,5 @@
 //! The config file, the flags and the built-in owners.
 
-pub mod builtin;
 mod declared;
 mod describe;
 pub mod duration;

@@ -33,6 +33,13 @@ pub struct Settings {
     pub owners: Vec<Owner>,
 }
 
+impl Settings {
+    /// The built-in and the declared owners, in order of precedence.
+    pub fn all_owners(&self) -> Vec<Owner> {
+        crate::owners::all(&self.sysctls, &self.owners)
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {

@@ -1,7 +1,6 @@
 //! The process around the guard loop: start-up, signals, the control socket.
 
 pub mod control;
-pub mod link;
 pub mod lock;
 mod panic;
 mod pause;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 
-use super::link::{Command, Commander};
+use crate::channel::{Command, Commander};
 use crate::config::reload::FileWatch;
-use crate::config::{Config, Options, Settings, builtin};
+use crate::config::{Config, Options, Settings};
 use crate::report::log;
 use crate::report::metrics::Metrics;
 
@@ -56,7 +56,7 @@ impl Reloader {
                 path.display()
             );
             let settings = Arc::new(config.settings.clone());
-            self.metrics.expect(&builtin::owners(&settings));
+            self.metrics.expect(&settings.all_owners());
             while !self.commander.send(Command::Reconfigure(settings.clone())) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::link::{Report, ResyncMethod};
 use super::resync;
-use crate::cluster::Witness;
+use crate::channel::{Report, ResyncMethod};
+use crate::cluster::ApiWatcher;
 use crate::config::Settings;
 use crate::report::journal::Journal;
 use crate::report::log;
@@ -16,7 +16,7 @@ use crate::report::metrics::Metrics;
 pub struct Reports {
     pub metrics: Arc<Metrics>,
     pub journal: Journal,
-    pub witness: Option<Witness>,
+    pub api_watcher: Option<ApiWatcher>,
     pub settings: watch::Receiver<Arc<Settings>>,
     pub resync: Option<JoinHandle<()>>,
     /// A full disk fails every save in the same way; once is enough for the log.
@@ -30,15 +30,15 @@ impl Reports {
             Report::Incident(incident) => {
                 metrics.count(&incident);
                 log::incident(&incident);
-                if let Some(witness) = &self.witness {
-                    witness.announce(&incident);
+                if let Some(api_watcher) = &self.api_watcher {
+                    api_watcher.announce(&incident);
                 }
                 self.journal.add(*incident);
             }
             Report::Repair(backend, result) => {
                 metrics.repairs.with_label_values(&[backend.label(), result.label()]).inc();
             }
-            Report::Confirm => self.witness.iter().for_each(Witness::confirm),
+            Report::Confirm => self.api_watcher.iter().for_each(ApiWatcher::confirm),
             Report::Resync { method, reason } => self.resync(method, &reason),
             Report::Fight { backend, owner, writer, objects } => {
                 metrics.fights.with_label_values(&[backend.label(), &owner]).inc();

@@ -14,14 +14,15 @@ use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
 use super::control::server::{self, Server};
-use super::link::{self, Command, Commander, Inbox, Outside};
 use super::reload::Reloader;
 use super::reports::Reports;
 use super::{lock, panic, pause};
-use crate::cluster::{Connector, Witness};
+use crate::channel;
+use crate::channel::{Command, Commander, Inbox, LoopHandle};
+use crate::cluster::{ApiWatcher, Connector};
+use crate::config::Options;
 use crate::config::duration::brief;
 use crate::config::reload::FileWatch;
-use crate::config::{Options, builtin};
 use crate::report::http::{self, Pages};
 use crate::report::journal::Journal;
 use crate::report::metrics::Metrics;
@@ -91,15 +92,17 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     };
 
     let metrics = Arc::new(Metrics::new()?);
-    metrics.expect(&builtin::owners(&settings));
+    metrics.expect(&settings.all_owners());
     metrics.config_valid.set(1);
     metrics.api_configured.set(connector.is_some().into());
     let journal =
         Journal::start(&state_dir, metrics.save_failures.with_label_values(&["journal"]))?;
 
-    let (inside, Outside { commander, reports: inbox, status, pulse }) = link::link()?;
+    let (channels, LoopHandle { commander, reports: inbox, status, heartbeat }) =
+        channel::channels()?;
     carry_on_pause(&state_dir, &commander)?;
-    let guard_end = await_end(crate::watch::start(settings.clone(), connector.is_some(), inside)?)?;
+    let guard_end =
+        await_end(crate::watch::start(settings.clone(), connector.is_some(), channels)?)?;
     log::info(format!(
         "nfmend {} started{}; state in {}, metrics at http://{}/metrics",
         env!("CARGO_PKG_VERSION"),
@@ -109,7 +112,7 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     ));
 
     let mut tasks = JoinSet::new();
-    let witness = connector.map(|to| Witness::start(to, &commander, &metrics, &mut tasks));
+    let api_watcher = connector.map(|to| ApiWatcher::start(to, &commander, &metrics, &mut tasks));
     let (publish_settings, settings) = watch::channel(settings);
     let (problem, config_problem) = watch::channel(None);
     let reloader = Reloader {
@@ -122,17 +125,19 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     };
     tasks.spawn(reloader.run(file, hangup));
     if let Some(control) = control {
-        let (commander, metrics, witness) = (commander.clone(), metrics.clone(), witness.clone());
+        let (commander, metrics, api_watcher) =
+            (commander.clone(), metrics.clone(), api_watcher.clone());
         let (settings, status) = (settings.clone(), status.clone());
         let server =
-            Server { state_dir, commander, metrics, witness, settings, status, config_problem };
+            Server { state_dir, commander, metrics, api_watcher, settings, status, config_problem };
         tasks.spawn(server.serve(control));
     }
-    tasks.spawn(systemd::attend(pulse.clone(), status.clone()));
-    tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, pulse }));
+    tasks.spawn(systemd::attend(heartbeat.clone(), status.clone()));
+    tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
 
     let last_save_error = String::new();
-    let reports = Reports { metrics, journal, witness, settings, resync: None, last_save_error };
+    let reports =
+        Reports { metrics, journal, api_watcher, settings, resync: None, last_save_error };
     Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _locks: locks })
 }
 

@@ -8,7 +8,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Finding, Topic};
 use crate::kernel::netlink::socket::Socket;
-use crate::kernel::process::Lineage;
+use crate::kernel::process::ProcessTracker;
 use crate::kernel::{ipvs, nftables, xtables};
 use crate::model::object::Ruleset;
 use crate::model::status::Attribution;
@@ -89,7 +89,7 @@ pub fn has_owner_tables() -> bool {
 
 pub fn attribution() -> Finding {
     let topic = Topic("attribution");
-    match Lineage::start().attribution() {
+    match ProcessTracker::start().attribution() {
         way @ (Attribution::Perf | Attribution::Connector) => {
             topic.ok(format!("writers can be identified ({way})"))
         }

@@ -6,10 +6,10 @@ use std::os::unix::fs::MetadataExt;
 
 use super::{Finding, Topic};
 use crate::config::Settings;
-use crate::config::builtin::{self, KUBE_PROXY};
 use crate::model::key::{Backend, Kind};
 use crate::model::object::Ruleset;
 use crate::model::update::Process;
+use crate::owners::KUBE_PROXY;
 
 /// Which back ends hold what.
 #[derive(Default)]
@@ -81,7 +81,7 @@ pub fn back_ends(usage: &Usage) -> Finding {
 
 pub fn kube_proxy(usage: &Usage, settings: &Settings) -> Finding {
     let topic = Topic(KUBE_PROXY);
-    let owners = builtin::owners(settings);
+    let owners = settings.all_owners();
     let running =
         owners.iter().find(|owner| owner.name == KUBE_PROXY).and_then(|o| find(&o.writers));
     match (usage.mode(), running) {

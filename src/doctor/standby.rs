@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::{Finding, Topic};
-use crate::config::builtin::KUBE_PROXY;
 use crate::model::key::{Backend, Kind};
 use crate::model::object::Ruleset;
 use crate::model::status::StandbyMode;
+use crate::owners::KUBE_PROXY;
 
 /// Above this outage, the standby is worth keeping up.
 const MAX_OUTAGE_MILLIS: f64 = 100.0;

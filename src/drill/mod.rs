@@ -3,15 +3,15 @@
 //! A drill is three processes. The one that the user started probes and reports. Its keeper, which
 //! outlives it, has the third do the damage, and afterwards puts back whatever nobody else has.
 
-mod blow;
 pub mod demo;
-mod hazard;
-pub mod keeper;
+mod fault;
 mod node;
 mod peer;
+mod preflight;
 mod probe;
 pub mod prompt;
 pub mod report;
+pub mod rollback_helper;
 pub mod rounds;
 pub mod scenario;
 mod timeline;

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use anyhow::Context;
 
 use crate::kernel::nftables::NftStore;
-use crate::kernel::process::Lineage;
-use crate::kernel::store::{Look, Store};
+use crate::kernel::process::ProcessTracker;
+use crate::kernel::store::{ReadMode, Store};
 use crate::kernel::{ipvs, xtables};
 use crate::model::key::Backend;
 use crate::model::object::{Ruleset, put};
-use crate::model::service::Routes;
+use crate::model::service::ServicePaths;
 use crate::model::update::Update;
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 
 pub struct View {
     pub store: Box<dyn Store>,
@@ -22,7 +22,11 @@ pub struct View {
 
 impl View {
     /// Catches up with the kernel, and says whether anything changed.
-    pub fn look(&mut self, mut look: Look, mut each: impl FnMut(&Update)) -> anyhow::Result<bool> {
+    pub fn look(
+        &mut self,
+        mut look: ReadMode,
+        mut each: impl FnMut(&Update),
+    ) -> anyhow::Result<bool> {
         let (name, mut changed) = (self.store.name(), false);
         let failed = || format!("cannot read {name}; a drill needs root");
         while let Some(update) = self.store.next(&self.live, look).with_context(failed)? {
@@ -31,7 +35,7 @@ impl View {
             for (key, version) in update.changes {
                 put(&mut self.live, &key, version);
             }
-            look = Look::Events;
+            look = ReadMode::Events;
         }
         Ok(changed)
     }
@@ -42,9 +46,9 @@ pub struct Node(Vec<View>);
 impl Node {
     pub fn open() -> anyhow::Result<Self> {
         let (lineage, failed) =
-            (Lineage::start(), "cannot open the kernel's rules; a drill needs root");
+            (ProcessTracker::start(), "cannot open the kernel's rules; a drill needs root");
         let namer = lineage.clone();
-        let nft = NftStore::open(&NftLens, Box::new(move |tid, name| namer.writer(tid, name)));
+        let nft = NftStore::open(&NftDecoder, Box::new(move |tid, name| namer.writer(tid, name)));
         let stores = [
             Box::new(nft.context(failed)?) as Box<dyn Store>,
             xtables::open(lineage.clone()).context(failed)?,
@@ -54,12 +58,12 @@ impl Node {
     }
 
     /// Everything as it is now, and where it leads.
-    pub fn survey(&mut self) -> anyhow::Result<(Ruleset, Routes)> {
-        let (mut rules, mut routes) = (Ruleset::default(), Routes::new());
+    pub fn survey(&mut self) -> anyhow::Result<(Ruleset, ServicePaths)> {
+        let (mut rules, mut routes) = (Ruleset::default(), ServicePaths::new());
         for view in &mut self.0 {
-            view.look(Look::Full, |_| ())?;
+            view.look(ReadMode::Full, |_| ())?;
             rules.extend(view.live.clone());
-            let found = view.store.lens().routes(&view.live);
+            let found = view.store.decoder().paths(&view.live);
             routes.extend(found.into_iter().filter(|(_, route)| !route.endpoints.is_empty()));
         }
         Ok((rules, routes))

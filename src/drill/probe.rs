@@ -18,7 +18,7 @@ use super::timeline::{Attempt, Traffic};
 const ANSWER_TIME: Duration = Duration::from_millis(900);
 /// So many successes in a row that one dead endpoint among a few would have shown.
 const HEALTHY_RUN: usize = 30;
-const MOST_KEPT: usize = 1 << 20;
+const MAX_KEPT: usize = 1 << 20;
 
 /// Finished attempts, in the order in which they began, with none missing in between.
 type Log = Mutex<VecDeque<Attempt>>;
@@ -101,7 +101,7 @@ fn run(to: SocketAddr, interval: Duration, log: &Weak<Log>) {
         let ended = open.iter().take_while(|one| one.1.is_none()).count();
         let mut log = lock(&log);
         log.extend(open.drain(..ended).map(|one| one.0));
-        let excess = log.len().saturating_sub(MOST_KEPT);
+        let excess = log.len().saturating_sub(MAX_KEPT);
         log.drain(..excess);
     }
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 
-use super::keeper::Keeper;
 use super::probe::Probe;
 use super::report::Round;
+use super::rollback_helper::Keeper;
 use super::scenario::Scenario;
 use crate::model::incident::{Incident, Outcome};
 use crate::report::journal::Tail;

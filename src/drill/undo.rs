@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::blow::{Effect, MARK};
+use super::fault::{Effect, MARK};
+use crate::model::decoder::RuleDecoder;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Object, Ruleset, items_of};
 use crate::model::owner::{Owner, Style, covered};
 use crate::model::update::{Edit, Plan};
@@ -16,7 +16,7 @@ pub struct Undo<'a> {
     pub before: &'a Ruleset,
     pub live: &'a Ruleset,
     pub owners: &'a [Owner],
-    pub lens: &'a dyn Lens,
+    pub decoder: &'a dyn RuleDecoder,
 }
 
 impl Undo<'_> {
@@ -30,12 +30,13 @@ impl Undo<'_> {
             if now.is_none() && !self.effect.deletes_objects() {
                 continue;
             }
-            match self.owner(key).filter(|owner| owner.habits.style == Style::Rewrites) {
+            match self.owner(key).filter(|owner| owner.profile.style == Style::Rewrites) {
                 Some(owner) => {
                     let has_synced = || self.has_synced(owner, key);
-                    let swept =
-                        covered(&owner.habits.swept, key) || key.kind == Kind::VirtualServer;
-                    let rewritten = swept && *synced.entry(&key.scope).or_insert_with(has_synced);
+                    let rewritten_on_sync = covered(&owner.profile.rewritten_on_sync, key)
+                        || key.kind == Kind::VirtualServer;
+                    let rewritten =
+                        rewritten_on_sync && *synced.entry(&key.scope).or_insert_with(has_synced);
                     if !rewritten && self.is_as_struck(was, now) {
                         if_reached.insert(key.clone(), was.clone());
                     }
@@ -47,7 +48,7 @@ impl Undo<'_> {
 
         let exists = |key: &Key| wanted.contains_key(key) || self.live.contains_key(key);
         let edit = |(key, want): (&Key, &Arc<Object>)| {
-            let stands = |item: &&Item| self.lens.refs(key, item).iter().all(exists);
+            let stands = |item: &&Item| self.decoder.refs(key, item).iter().all(exists);
             let want = want.with_items(want.items.iter().filter(stands).cloned().collect());
             let live = self.live.get(key).cloned();
             let differs = live.as_ref().is_none_or(|live| !live.same_content(&want));
@@ -66,11 +67,11 @@ impl Undo<'_> {
             Step::Add(item)
                 if !items_of(edit.live.as_ref()).iter().any(|live| live.hash == item.hash) =>
             {
-                self.lens.refs(&edit.key, item).iter().any(|to| self.owner(to).is_some())
+                self.decoder.refs(&edit.key, item).iter().any(|to| self.owner(to).is_some())
             }
             _ => false,
         };
-        let entry = edit.want.as_ref().filter(|want| want.entry);
+        let entry = edit.want.as_ref().filter(|want| want.is_base_chain);
         self.owner(&edit.key).is_some()
             || entry.is_some_and(|want| {
                 steps(items_of(edit.live.as_ref()), &want.items).iter().any(is_lost_jump)
@@ -82,14 +83,16 @@ impl Undo<'_> {
     }
 
     /// Whether the owner, or nfmend, has refilled this table. What is empty then is meant to be.
-    fn has_synced(&self, owner: &Owner, swept: &Key) -> bool {
+    fn has_synced(&self, owner: &Owner, rewritten_on_sync: &Key) -> bool {
         let is_sign = |(key, now): (&Key, &Arc<Object>)| {
             let refilled =
-                covered(&owner.habits.every_sync, key) || covered(&owner.habits.full_sync, key);
+                covered(&owner.profile.every_sync, key) || covered(&owner.profile.full_sync, key);
             let is_sign = key.kind == Kind::VirtualServer || refilled && !now.items.is_empty();
             is_sign && self.effect.hits(key)
         };
-        let is_near = |key: &Key| key.scope == swept.scope || swept.kind == Kind::VirtualServer;
+        let is_near = |key: &Key| {
+            key.scope == rewritten_on_sync.scope || rewritten_on_sync.kind == Kind::VirtualServer
+        };
         self.live.iter().filter(|(key, _)| is_near(key)).any(is_sign)
     }
 
@@ -151,7 +154,7 @@ impl Undo<'_> {
             return;
         }
         let refs = |(key, object): (&Key, &Arc<Object>)| -> Vec<Key> {
-            object.items.iter().flat_map(|item| self.lens.refs(key, item)).collect()
+            object.items.iter().flat_map(|item| self.decoder.refs(key, item)).collect()
         };
         let was_referred_to: HashSet<_> = self.before.iter().flat_map(refs).collect();
         let roots = candidates.keys().filter(|key| !was_referred_to.contains(key)).cloned();

@@ -6,14 +6,14 @@ use std::net::UdpSocket;
 use rustix::net::Protocol;
 use rustix::net::netlink::NETFILTER;
 
-use crate::kernel::netlink::attr::Put;
-use crate::kernel::netlink::message::DUMP;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::kernel::{ipset, nftables, xtables};
 use crate::model::object::{Object, Ruleset};
 use crate::report::summary::sample;
 use crate::rules::fixtures::*;
+use crate::wire::netlink::attr::Put;
+use crate::wire::netlink::message::DUMP;
 
 const NFTABLES_EVENTS: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
 const GET_FLOWS: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;

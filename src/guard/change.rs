@@ -1,6 +1,6 @@
 //! One object's change, and what its shape tells.
 
-use super::book::OwnerId;
+use super::ruleset_state::OwnerId;
 use crate::model::HashMap;
 use crate::model::incident::DriftKind;
 use crate::model::key::Key;

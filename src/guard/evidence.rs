@@ -6,8 +6,8 @@
 
 use std::time::Instant;
 
-use super::book::OwnerId;
 use super::change::{Change, missing_from};
+use super::ruleset_state::OwnerId;
 use super::{Action, Guard};
 use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind, Scope};
@@ -17,7 +17,7 @@ use crate::model::update::{Span, Update};
 use crate::model::{HashMap, HashSet};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Reading {
+enum ChangeClass {
     /// The owner may have done it.
     Plausible,
     /// The owner did not, and what it wrote last is what is expected.
@@ -38,7 +38,7 @@ struct Context<'a> {
 
 impl Guard {
     /// Moves the expected state as far as the evidence allows. Returns the keys in doubt.
-    pub(super) fn weigh(
+    pub(super) fn classify_unattributed(
         &mut self,
         owner: OwnerId,
         own: &[&Change],
@@ -52,7 +52,7 @@ impl Guard {
             own,
             changed,
             is_indiscriminate: self.is_indiscriminate(owner, own, all),
-            is_same_run: self.standings[owner].is_same_run(update.since),
+            is_same_run: self.owner_states[owner].is_same_run(update.since),
         };
         let policy = self.policy.clone();
         let spec = &policy.owners[owner];
@@ -61,7 +61,7 @@ impl Guard {
             return Vec::new();
         }
         // An owner that is stopped or starting may be cleaning up after itself.
-        let may_clean_up = spec.habits.resident && self.standings[owner].may_clean_up(now);
+        let may_clean_up = spec.profile.resident && self.owner_states[owner].may_clean_up(now);
         let unsynced = self.unsynced_scopes(&context);
         let vouched = self.vouched_scopes(owner, &unsynced);
 
@@ -71,15 +71,15 @@ impl Guard {
         for &change in own {
             match self.read(&context, change, &unsynced, may_clean_up) {
                 _ if strays.contains(&change.key) => tampered.push(change),
-                Reading::Plausible => plausible.push(change),
-                Reading::Tampering => tampered.push(change),
-                Reading::Loss => lost.push(change),
+                ChangeClass::Plausible => plausible.push(change),
+                ChangeClass::Tampering => tampered.push(change),
+                ChangeClass::Loss => lost.push(change),
             }
         }
         for change in tampered.iter().filter(|change| change.owner.is_none()) {
             self.follow_jumps(owner, change, false, now);
         }
-        self.follow_suspects(owner, &plausible, now);
+        self.follow_unverified(owner, &plausible, now);
         // A shared chain that lost only others' rules says nothing about this owner's losses.
         let hits_own = |change: &&Change| {
             change.owner.is_some()
@@ -88,30 +88,32 @@ impl Guard {
         };
         let is_tampered = tampered.iter().any(hits_own);
         let (damaged, dropped) = self.sort_losses(&context, lost, is_tampered, update.span);
-        self.follow_suspects(owner, &dropped, now);
+        self.follow_unverified(owner, &dropped, now);
 
-        if update.span == Span::One || spec.habits.style == Style::Edits {
+        if update.span == Span::One || spec.profile.style == Style::Edits {
             return Vec::new();
         }
         // The API has no word on fixed objects, nor on much else that a stranger may have done
         // behind one of the owner's syncs.
         let is_odd = |change: &&Change| {
-            covered(&spec.habits.fixed, &change.key)
+            covered(&spec.profile.static_objects, &change.key)
                 && (change.is_loss() || context.is_same_run && change.changes_items())
         };
         let had_a_visitor = is_tampered && plausible.iter().any(|change| change.owner.is_some());
-        if spec.habits.routes_services
+        if spec.profile.routes_services
             && !may_clean_up
             && (had_a_visitor || plausible.iter().any(is_odd))
         {
             self.actions.push(Action::Resync("someone else may have edited what it wrote".into()));
         }
         let earlier =
-            self.cases.keys().into_iter().filter(|key| self.book.owner_of(key) == Some(owner));
+            self.drift.keys().into_iter().filter(|key| self.rules.owner_of(key) == Some(owner));
         let is_doubtful = |key: &Key| {
             let can_be_refilled =
-                covered(&spec.habits.written_once, key) && self.book.live.contains_key(key);
-            !vouched.contains(&key.scope) && !covered(&spec.habits.fixed, key) && !can_be_refilled
+                covered(&spec.profile.written_once, key) && self.rules.live.contains_key(key);
+            !vouched.contains(&key.scope)
+                && !covered(&spec.profile.static_objects, key)
+                && !can_be_refilled
         };
         damaged.iter().map(|change| change.key.clone()).chain(earlier).filter(is_doubtful).collect()
     }
@@ -119,20 +121,20 @@ impl Guard {
     /// On legacy iptables, a sync that leaves a dispatch chain empty shows nothing, so not even a
     /// resync would end the doubt about one. Once nothing else is in doubt, it is followed.
     pub(super) fn follow_invisible_syncs(&mut self, now: Instant) {
-        let Some(proxy) = self.proxy().filter(|&id| self.cases.has_doubt(id)) else { return };
-        let habits = &self.policy.owners[proxy].habits;
+        let Some(proxy) = self.proxy().filter(|&id| self.drift.has_doubt(id)) else { return };
+        let profile = &self.policy.owners[proxy].profile;
         let may_be_synced = |key: &Key| {
-            covered(&habits.swept, key)
-                && !habits.is_sync_marker(key)
-                && self.book.live.get(key).is_some_and(|it| it.handle == 0 && key.is_in_table())
+            covered(&profile.rewritten_on_sync, key)
+                && !profile.is_sync_marker(key)
+                && self.rules.live.get(key).is_some_and(|it| it.handle == 0 && key.is_in_table())
         };
-        if !self.needs_resync(now) || !self.cases.doubted().all(may_be_synced) {
+        if !self.needs_resync(now) || !self.drift.doubted().all(may_be_synced) {
             return;
         }
         let mut released = Vec::new();
-        for key in self.cases.doubted().cloned().collect::<Vec<_>>() {
-            let earlier = self.book.expect(&key, self.book.live.get(&key).cloned());
-            released.extend(self.book.refs(&key, items_of(earlier.as_ref())));
+        for key in self.drift.doubted().cloned().collect::<Vec<_>>() {
+            let earlier = self.rules.expect(&key, self.rules.live.get(&key).cloned());
+            released.extend(self.rules.refs(&key, items_of(earlier.as_ref())));
         }
         self.drop_orphans(proxy, released);
         self.settle(None, Outcome::Resolved, now);
@@ -142,7 +144,7 @@ impl Guard {
     /// Pins what a new claim finds.
     fn survey(&mut self, owner: OwnerId, own: &[&Change], now: Instant) {
         for change in own.iter().filter(|change| change.old.is_none()) {
-            if !self.book.expected().contains_key(&change.key) || change.owner.is_none() {
+            if !self.rules.expected().contains_key(&change.key) || change.owner.is_none() {
                 self.follow(owner, &[change], now);
             }
         }
@@ -151,7 +153,7 @@ impl Guard {
     /// The owner, if any, of each rule that a shared chain lost.
     fn losers(&self, change: &Change) -> impl Iterator<Item = Option<OwnerId>> {
         let lost = missing_from(change.old_items(), change.new_items());
-        lost.into_iter().map(|item| self.book.jump_owner(&change.key, item))
+        lost.into_iter().map(|item| self.rules.jump_owner(&change.key, item))
     }
 
     fn is_indiscriminate(&self, owner: OwnerId, own: &[&Change], all: &[Change]) -> bool {
@@ -164,7 +166,7 @@ impl Guard {
         let flushes_all = own.len() > 1
             && own.iter().all(|change| change.is_loss() && change.new.is_some())
             && own.iter().any(|change| change.owner.is_none());
-        let fixed = &self.policy.owners[owner].habits.fixed;
+        let fixed = &self.policy.owners[owner].profile.static_objects;
         flushes_all
             || own.iter().any(|change| change.is_loss() && covered(fixed, &change.key))
             || all.iter().filter(|change| change.key.kind != Kind::Set).any(hits_others)
@@ -173,30 +175,33 @@ impl Guard {
     /// New objects, in a table that it had before, of sorts that the owner makes only at its start
     /// or never: base chains, unused sets, and chains under a new name.
     fn strays<'a>(&self, context: &Context<'a>) -> HashSet<&'a Key> {
-        let (habits, expected) = (&self.policy.owners[context.owner].habits, self.book.expected());
+        let (profile, expected) =
+            (&self.policy.owners[context.owner].profile, self.rules.expected());
         let is_new = |change: &&&Change| {
             let key = &change.key;
-            let markers = habits.every_sync.iter().chain(&habits.full_sync);
+            let markers = profile.every_sync.iter().chain(&profile.full_sync);
             let mut markers = markers.filter_map(|marker| marker.key_in(&key.scope));
             change.old.is_none()
                 && change.owner.is_some()
                 && !expected.contains_key(key)
-                && !covered(&habits.fixed, key)
-                && !covered(&habits.swept, key)
+                && !covered(&profile.static_objects, key)
+                && !covered(&profile.rewritten_on_sync, key)
                 && markers.any(|marker| expected.contains_key(&marker))
         };
         let new: Vec<_> =
             context.own.iter().filter(|_| context.is_same_run).filter(is_new).collect();
         let all = || context.own.iter().take_while(|_| !new.is_empty());
         let used: HashSet<_> =
-            all().flat_map(|change| self.book.refs(&change.key, change.new_items())).collect();
+            all().flat_map(|change| self.rules.refs(&change.key, change.new_items())).collect();
         let old_handles: HashSet<_> = all()
             .filter(|change| change.key.kind == Kind::Chain && !change.reborn)
             .filter_map(|change| Some((&change.key.scope, change.old.as_ref()?.handle)))
             .filter(|(_, handle)| *handle != 0)
             .collect();
         let is_stray = |key: &Key, object: &Object| match key.kind {
-            Kind::Chain => object.entry || old_handles.contains(&(&key.scope, object.handle)),
+            Kind::Chain => {
+                object.is_base_chain || old_handles.contains(&(&key.scope, object.handle))
+            }
             _ => !used.contains(key),
         };
         let is_one =
@@ -207,8 +212,8 @@ impl Guard {
     /// The tables that the owner cannot have synced, because a chain that it refills on every
     /// sync still has rules from before.
     fn unsynced_scopes(&self, context: &Context<'_>) -> Vec<(Scope, usize)> {
-        let markers = &self.policy.owners[context.owner].habits.every_sync;
-        let tables = self.book.live.keys().filter(|key| key.kind == Kind::Table);
+        let markers = &self.policy.owners[context.owner].profile.every_sync;
+        let tables = self.rules.live.keys().filter(|key| key.kind == Kind::Table);
         let mut unsynced = Vec::new();
         for scope in tables.map(|key| &key.scope).take_while(|_| !markers.is_empty()) {
             for (step, key) in markers
@@ -218,7 +223,7 @@ impl Guard {
             {
                 let survives = match context.own.iter().find(|change| change.key == key) {
                     Some(change) => change.is_in_place(),
-                    None => items_of(self.book.live.get(&key))
+                    None => items_of(self.rules.live.get(&key))
                         .first()
                         .is_some_and(|item| item.handle != 0),
                 };
@@ -231,11 +236,11 @@ impl Guard {
     /// The tables whose expected state is current. A sync that never reached its first table
     /// did not reach the others, unless it was already under way.
     fn vouched_scopes(&self, owner: OwnerId, unsynced: &[(Scope, usize)]) -> Vec<Scope> {
-        let markers = &self.policy.owners[owner].habits.every_sync;
+        let markers = &self.policy.owners[owner].profile.every_sync;
         let mut vouched = Vec::new();
         for (scope, step) in unsynced {
             vouched.push(scope.clone());
-            if !self.standings[owner].is_mid_sync(scope) {
+            if !self.owner_states[owner].is_mid_sync(scope) {
                 let later = markers[step + 1..].iter().filter_map(|marker| marker.table.as_deref());
                 vouched.extend(later.map(|table| Scope::new(scope.backend, scope.family, table)));
             }
@@ -249,20 +254,21 @@ impl Guard {
         change: &Change,
         unsynced: &[(Scope, usize)],
         may_clean_up: bool,
-    ) -> Reading {
+    ) -> ChangeClass {
         let (owner, key) = (&self.policy.owners[context.owner], &change.key);
-        let tampering_if = |certain| if certain { Reading::Tampering } else { Reading::Plausible };
+        let tampering_if =
+            |certain| if certain { ChangeClass::Tampering } else { ChangeClass::Plausible };
         if key.kind == Kind::Setting {
-            return tampering_if(change.is_loss() && self.standings[context.owner].seen);
+            return tampering_if(change.is_loss() && self.owner_states[context.owner].seen);
         }
         if may_clean_up || change.old.is_none() {
-            return Reading::Plausible;
+            return ChangeClass::Plausible;
         }
         if change.owner.is_none() {
-            return tampering_if(owner.habits.direct || context.is_indiscriminate);
+            return tampering_if(owner.profile.direct || context.is_indiscriminate);
         }
         let rewrites = owner.style_of(key) == Style::Rewrites;
-        let is_fixed = covered(&owner.habits.fixed, key);
+        let is_fixed = covered(&owner.profile.static_objects, key);
         let same_object = !change.reborn
             && change
                 .old
@@ -270,14 +276,14 @@ impl Guard {
                 .zip(change.new.as_ref())
                 .is_some_and(|(old, new)| old.handle == new.handle);
         let is_marker = |other: &&Change| {
-            let markers = [&owner.habits.every_sync, &owner.habits.full_sync];
+            let markers = [&owner.profile.every_sync, &owner.profile.full_sync];
             other.key.scope == key.scope
                 && other.is_refill()
                 && markers.iter().any(|claims| covered(claims, &other.key))
         };
         let is_swept = || {
             change.new.is_some()
-                && covered(&owner.habits.swept, key)
+                && covered(&owner.profile.rewritten_on_sync, key)
                 && context.own.iter().any(is_marker)
         };
         if rewrites
@@ -286,9 +292,9 @@ impl Guard {
             || is_fixed && change.is_in_place() && !change.removed().is_empty()
             || is_fixed && change.is_loss() && !is_swept()
         {
-            return Reading::Tampering;
+            return ChangeClass::Tampering;
         }
-        if change.is_loss() && !is_swept() { Reading::Loss } else { Reading::Plausible }
+        if change.is_loss() && !is_swept() { ChangeClass::Loss } else { ChangeClass::Plausible }
     }
 
     /// Splits losses into damage, and what the owner may have dropped.
@@ -299,14 +305,14 @@ impl Guard {
         with_tampering: bool,
         span: Span,
     ) -> (Vec<&'a Change>, Vec<&'a Change>) {
-        let habits = &self.policy.owners[context.owner].habits;
+        let profile = &self.policy.owners[context.owner].profile;
         if lost.is_empty()
             || with_tampering && span == Span::One
-            || !habits.routes_services && context.is_indiscriminate
+            || !profile.routes_services && context.is_indiscriminate
         {
             return (lost, Vec::new());
         }
-        if !habits.routes_services {
+        if !profile.routes_services {
             return (Vec::new(), lost);
         }
         let mut wiped = self.wiped_kinds(context.owner, &lost);
@@ -317,8 +323,8 @@ impl Guard {
         // When it empties a map, it empties the chains that the map led to.
         let strands_chains = |change: &Change| {
             context.own.len() == lost.len()
-                && self.book.refs(&change.key, change.old_items()).any(|target| {
-                    !context.changed.contains(&target) && !covered(&habits.fixed, &target)
+                && self.rules.refs(&change.key, change.old_items()).any(|target| {
+                    !context.changed.contains(&target) && !covered(&profile.static_objects, &target)
                 })
                 && lost.iter().all(|other| other.key.kind == Kind::Set)
         };
@@ -329,8 +335,8 @@ impl Guard {
                 && change.key.kind == Kind::Chain
                 && change.new.is_some()
                 && !change.has_handles()
-                && covered(&habits.swept, &change.key)
-                && !habits.is_sync_marker(&change.key)
+                && covered(&profile.rewritten_on_sync, &change.key)
+                && !profile.is_sync_marker(&change.key)
         };
         let may_be_emptied = |change: &&&Change| {
             may_be_swept(change)
@@ -341,7 +347,7 @@ impl Guard {
         };
         let emptied: Vec<_> =
             lost.iter().filter(may_be_emptied).map(|change| &change.key).collect();
-        let needed = self.book.reachable(&emptied);
+        let needed = self.rules.reachable(&emptied);
         let is_damage = |change: &&Change| match change.key.kind {
             kind if wiped.contains(&kind) => true,
             _ if may_be_swept(change) => false,
@@ -367,10 +373,10 @@ impl Guard {
         };
         let class = |key: &Key| (key.kind, key.scope.backend);
         let mut wiped: HashSet<_> = lost.iter().map(|change| class(&change.key)).collect();
-        for (key, object) in self.book.expected() {
+        for (key, object) in self.rules.expected() {
             if wiped.contains(&class(key))
                 && remains(key, object)
-                && self.book.owner_of(key) == Some(owner)
+                && self.rules.owner_of(key) == Some(owner)
             {
                 wiped.remove(&class(key));
             }

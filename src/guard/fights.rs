@@ -16,8 +16,8 @@ const ROUNDS_TO_A_FIGHT: u32 = 120;
 /// A repair that stands this long ends a streak.
 const TRUCE: Duration = Duration::from_secs(5);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
-const MOST_DOUBLINGS: u32 = 4;
-const MOST_STREAKS: usize = 200_000;
+const MAX_DOUBLINGS: u32 = 4;
+const MAX_STREAKS: usize = 200_000;
 
 struct Streak {
     rounds: u32,
@@ -42,13 +42,13 @@ pub struct Fights {
 impl Fights {
     /// Counts a repair of damage done at `damaged`. Returns whether a fight has just begun.
     pub fn count(&mut self, edit: &Edit, damaged: Instant, writer: &str, now: Instant) -> bool {
-        if edit.want.as_ref().is_some_and(|want| want.entry) {
+        if edit.want.as_ref().is_some_and(|want| want.is_base_chain) {
             self.entries.insert(edit.key.clone(), now);
         }
         let lost = missing_from(items_of(edit.want.as_ref()), items_of(edit.live.as_ref()));
         let lost = lost.iter().fold(0u64, |sum, item| sum.wrapping_add(item.hash));
         let signature = self.streaks.hasher().hash_one((&edit.key, lost));
-        if self.streaks.len() >= MOST_STREAKS && !self.streaks.contains_key(&signature) {
+        if self.streaks.len() >= MAX_STREAKS && !self.streaks.contains_key(&signature) {
             return false;
         }
         let streak = self.streaks.entry(signature).or_insert(Streak { rounds: 0, repaired: now });
@@ -56,7 +56,7 @@ impl Fights {
             if damaged <= streak.repaired + TRUCE { streak.rounds.saturating_add(1) } else { 1 };
         streak.repaired = now;
         let Some(excess) = streak.rounds.checked_sub(ROUNDS_TO_A_FIGHT) else { return false };
-        let until = now + FIRST_BACK_OFF * (1 << excess.min(MOST_DOUBLINGS));
+        let until = now + FIRST_BACK_OFF * (1 << excess.min(MAX_DOUBLINGS));
         self.fights.insert(edit.key.clone(), Fight { writer: writer.to_owned(), until }).is_none()
     }
 
@@ -69,7 +69,7 @@ impl Fights {
     }
 
     pub fn expire(&mut self, is_drifted: impl Fn(&Key) -> bool, now: Instant) {
-        let longest = FIRST_BACK_OFF * (1 << MOST_DOUBLINGS);
+        let longest = FIRST_BACK_OFF * (1 << MAX_DOUBLINGS);
         self.streaks.retain(|_, streak| {
             now < streak.repaired
                 + TRUCE

@@ -7,9 +7,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::book::OwnerId;
 use super::change::{Change, missing_from};
 use super::jumps;
+use super::ruleset_state::OwnerId;
 use super::{Action, Guard};
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind, Scope};
@@ -18,28 +18,28 @@ use crate::model::owner::{Style, covered};
 
 impl Guard {
     pub(super) fn follow(&mut self, owner: OwnerId, changes: &[&Change], now: Instant) {
-        let is_damaged = self.cases.owners().contains(&owner);
+        let is_damaged = self.drift.owners().contains(&owner);
         let mut released = Vec::new();
         for change in changes {
-            let earlier = self.book.expected().get(&change.key).cloned();
+            let earlier = self.rules.expected().get(&change.key).cloned();
             if change.owner.is_none() {
                 self.follow_jumps(owner, change, true, now);
-            } else if self.cases.holds(&change.key) {
+            } else if self.drift.holds(&change.key) {
                 let merged = merge(
                     earlier.as_deref(),
                     change,
                     self.policy.owners[owner].style_of(&change.key),
                 );
-                self.book.expect(&change.key, merged);
+                self.rules.expect(&change.key, merged);
             } else {
-                self.book.expect(&change.key, change.new.clone());
+                self.rules.expect(&change.key, change.new.clone());
             }
-            self.suspects.remove(&change.key);
+            self.unverified.remove(&change.key);
             if change.owner.is_some() {
-                self.standings[owner].restored.remove(&change.key);
+                self.owner_states[owner].restored.remove(&change.key);
             }
             if is_damaged {
-                released.extend(self.book.refs(&change.key, items_of(earlier.as_ref())));
+                released.extend(self.rules.refs(&change.key, items_of(earlier.as_ref())));
             }
         }
         let synced = self.note_syncs(owner, changes, now);
@@ -48,7 +48,7 @@ impl Guard {
             released.extend(self.sweep(owner, &synced));
             // Doubt about what a sync has no use for would otherwise never end.
             released
-                .extend(self.cases.doubted().filter(|key| synced.contains(&key.scope)).cloned());
+                .extend(self.drift.doubted().filter(|key| synced.contains(&key.scope)).cloned());
             self.keep_what_is_used(owner, changes);
             self.unhook_what_is_deleted(changes);
             self.drop_orphans(owner, released);
@@ -57,21 +57,22 @@ impl Guard {
 
     /// Tells the other guards when kube-proxy begins to write Services to another back end.
     fn note_use_of_backend(&mut self, owner: OwnerId, changes: &[&Change]) {
-        let habits = &self.policy.owners[owner].habits;
+        let profile = &self.policy.owners[owner].profile;
         // Old kubelets write the fixed chains, perhaps with another iptables than kube-proxy's.
         let is_sync = |change: &&&Change| {
             change.owner.is_some()
                 && change.is_refill()
-                && habits.syncs_to(change.key.scope.backend)
-                && (habits.is_sync_marker(&change.key) || !covered(&habits.fixed, &change.key))
+                && profile.syncs_to(change.key.scope.backend)
+                && (profile.is_sync_marker(&change.key)
+                    || !covered(&profile.static_objects, &change.key))
         };
         let Some(backend) = changes.iter().find(is_sync).map(|it| it.key.scope.backend) else {
             return;
         };
-        if self.surveying {
+        if self.is_initial_read {
             return;
         }
-        if self.standings[owner].backend != Some(backend) {
+        if self.owner_states[owner].backend != Some(backend) {
             self.actions.push(Action::Synced(backend));
         }
         self.note_backend(owner, backend);
@@ -79,34 +80,34 @@ impl Guard {
 
     /// Records the write, and returns the tables in which it was a whole sync.
     fn note_syncs(&mut self, id: OwnerId, changes: &[&Change], now: Instant) -> Vec<Scope> {
-        let (habits, standing) = (&self.policy.owners[id].habits, &mut self.standings[id]);
+        let (profile, state) = (&self.policy.owners[id].profile, &mut self.owner_states[id]);
         let own = || changes.iter().filter(|change| change.owner.is_some());
         if own().next().is_some() {
-            standing.wrote(own().any(|change| change.is_refill()), now);
+            state.wrote(own().any(|change| change.is_refill()), now);
         }
         let mut synced = Vec::new();
-        for (step, marker) in habits.every_sync.iter().enumerate() {
+        for (step, marker) in profile.every_sync.iter().enumerate() {
             // Without handles an unchanged marker shows nothing, but any write to its table is a sync.
             let is_sync = |change: &&&Change| match change.has_handles() {
                 true => marker.covers(&change.key) && change.is_refill(),
                 false => change.is_refill() && marker.covers_scope(&change.key.scope),
             };
             for scope in own().filter(is_sync).map(|change| &change.key.scope) {
-                standing.note_sync(scope, step + 1 == habits.every_sync.len());
+                state.note_sync(scope, step + 1 == profile.every_sync.len());
                 synced.push(scope.clone());
             }
         }
         let full =
-            own().filter(|change| covered(&habits.full_sync, &change.key) && change.is_refill());
+            own().filter(|change| covered(&profile.full_sync, &change.key) && change.is_refill());
         for scope in full.map(|change| &change.key.scope) {
             // A full sync deletes only the elements that it listed at its start.
-            if standing.may_have_read_the_gap(scope, now) {
+            if state.may_have_read_the_gap(scope, now) {
                 self.actions
                     .push(Action::Resync("its sync may have missed restored elements".into()));
             }
             synced.push(scope.clone());
         }
-        standing.restored_sets.retain(|scope, _| own().all(|change| change.key.scope != *scope));
+        state.restored_sets.retain(|scope, _| own().all(|change| change.key.scope != *scope));
         synced.dedup();
         synced
     }
@@ -115,14 +116,14 @@ impl Guard {
     /// lacks is not wanted. Returns what the dropped items referred to.
     fn sweep(&mut self, owner: OwnerId, synced: &[Scope]) -> Vec<Key> {
         let mut released = Vec::new();
-        for key in self.cases.keys() {
+        for key in self.drift.keys() {
             // A sync creates them all, so one that is missing was deleted after it.
             if synced.contains(&key.scope)
-                && covered(&self.policy.owners[owner].habits.swept, &key)
-                && self.book.live.contains_key(&key)
+                && covered(&self.policy.owners[owner].profile.rewritten_on_sync, &key)
+                && self.rules.live.contains_key(&key)
             {
-                let earlier = self.book.expect(&key, self.book.live.get(&key).cloned());
-                released.extend(self.book.refs(&key, items_of(earlier.as_ref())));
+                let earlier = self.rules.expect(&key, self.rules.live.get(&key).cloned());
+                released.extend(self.rules.refs(&key, items_of(earlier.as_ref())));
             }
         }
         released
@@ -132,14 +133,14 @@ impl Guard {
     fn keep_what_is_used(&mut self, owner: OwnerId, changes: &[&Change]) {
         for change in changes {
             let used: Vec<_> = self
-                .book
-                .refs(&change.key, items_of(self.book.expected().get(&change.key)))
+                .rules
+                .refs(&change.key, items_of(self.rules.expected().get(&change.key)))
                 .collect();
             for key in used {
-                if !self.book.expected().contains_key(&key)
-                    && self.book.owner_of(&key) == Some(owner)
+                if !self.rules.expected().contains_key(&key)
+                    && self.rules.owner_of(&key) == Some(owner)
                 {
-                    self.book.adopt(&key, None);
+                    self.rules.adopt(&key, None);
                 }
             }
         }
@@ -153,14 +154,14 @@ impl Guard {
         if deleted.is_empty() {
             return;
         }
-        for key in self.cases.keys() {
-            let Some(object) = self.book.expected().get(&key) else { continue };
+        for key in self.drift.keys() {
+            let Some(object) = self.rules.expected().get(&key) else { continue };
             let stands = |item: &&Item| {
-                !self.book.lens.refs(&key, item).iter().any(|target| deleted.contains(target))
+                !self.rules.decoder.refs(&key, item).iter().any(|target| deleted.contains(target))
             };
             let kept: Vec<_> = object.items.iter().filter(stands).cloned().collect();
             if kept.len() < object.items.len() {
-                self.book.expect(&key, Some(Arc::new(object.with_items(kept))));
+                self.rules.expect(&key, Some(Arc::new(object.with_items(kept))));
             }
         }
     }
@@ -169,20 +170,21 @@ impl Guard {
     /// keeps only what it still has.
     pub(super) fn drop_orphans(&mut self, owner: OwnerId, released: Vec<Key>) {
         for key in self.orphans_of(owner, released) {
-            let (live, expected) = (self.book.live.get(&key), self.book.expected().get(&key));
+            let (live, expected) = (self.rules.live.get(&key), self.rules.expected().get(&key));
             let left = live.zip(expected).map(|(live, expected)| {
                 Arc::new(expected.with_items(jumps::among(&live.items, &expected.items)))
             });
-            if expected.is_some() && self.cases.holds(&key) {
-                self.book.expect(&key, left);
+            if expected.is_some() && self.drift.holds(&key) {
+                self.rules.expect(&key, left);
             }
         }
     }
 
     pub(super) fn orphans_of(&self, owner: OwnerId, released: Vec<Key>) -> Vec<Key> {
-        let fixed = &self.policy.owners[owner].habits.fixed;
-        self.book
-            .orphans(released, |key| self.book.owner_of(key) == Some(owner) && !covered(fixed, key))
+        let fixed = &self.policy.owners[owner].profile.static_objects;
+        self.rules.orphans(released, |key| {
+            self.rules.owner_of(key) == Some(owner) && !covered(fixed, key)
+        })
     }
 
     /// Follows the jumps that an owner added to a shared chain and, if `removals`, those it removed.
@@ -194,15 +196,16 @@ impl Guard {
         now: Instant,
     ) {
         let Change { key, .. } = change;
-        let expected = self.book.expected().get(key);
-        let Some(pattern) = change.new.as_ref().filter(|chain| chain.entry).or(expected) else {
+        let expected = self.rules.expected().get(key);
+        let Some(pattern) = change.new.as_ref().filter(|chain| chain.is_base_chain).or(expected)
+        else {
             return;
         };
-        let is_own = |item: &&Item| self.book.jump_owner(key, item) == Some(owner);
+        let is_own = |item: &&Item| self.rules.jump_owner(key, item) == Some(owner);
         let mut guarded = items_of(expected).to_vec();
 
         // An owner that found its jump gone adds it again, perhaps just after nfmend did.
-        let is_contested = self.cases.holds(key) || self.fights.repaired_lately(key, now);
+        let is_contested = self.drift.holds(key) || self.fights.repaired_lately(key, now);
         let copies = |items: &[Item], item: &Item| {
             items.iter().filter(|other| other.hash == item.hash).count()
         };
@@ -227,14 +230,14 @@ impl Guard {
             // The owner's order counts, around any jumps whose loss is not its doing.
             let present = jumps::among(change.new_items(), &[guarded.as_slice(), &added].concat());
             let is_lost = |item: &Item| !jumps::contains(&present, item);
-            guarded = jumps::weave(&present, &guarded, &guarded, is_lost, |_| true);
+            guarded = jumps::merge_jumps(&present, &guarded, &guarded, is_lost, |_| true);
         } else {
-            let first = self.policy.owners[owner].habits.jumps_first;
+            let first = self.policy.owners[owner].profile.jumps_first;
             let new: Vec<_> =
                 added.into_iter().filter(|item| !jumps::contains(&guarded, item)).collect();
-            guarded = jumps::weave(&guarded, &new, change.new_items(), |_| true, |_| first);
+            guarded = jumps::merge_jumps(&guarded, &new, change.new_items(), |_| true, |_| first);
         }
-        self.book.expect(key, Some(Arc::new(pattern.with_items(guarded))));
+        self.rules.expect(key, Some(Arc::new(pattern.with_items(guarded))));
     }
 }
 
@@ -278,7 +281,7 @@ fn edit(expected: &[Item], change: &Change, added: &[&Item], removed: &[&Item]) 
             .filter(|item| !jumps::contains(&items, item))
             .map(|&item| item.clone())
             .collect();
-        return jumps::weave(&items, &new, change.new_items(), |_| true, |_| false);
+        return jumps::merge_jumps(&items, &new, change.new_items(), |_| true, |_| false);
     }
     let replaced: HashSet<_> = added.iter().chain(removed).map(|item| item.id).collect();
     items.retain(|item| !replaced.contains(&item.id));

@@ -19,21 +19,21 @@ impl Guard {
             return;
         };
         let (mut thinned, mut unused, mut removed) = (Vec::new(), Vec::new(), HashSet::default());
-        for (key, object) in self.book.expected() {
+        for (key, object) in self.rules.expected() {
             if key.kind != Kind::Chain {
                 continue;
             }
-            let holder = self.book.owner_of(key);
+            let holder = self.rules.owner_of(key);
             if holder.is_some_and(|holder| holder != owner) {
                 continue;
             }
             let (gone, kept): (Vec<_>, Vec<_>) = object.items.iter().cloned().partition(|item| {
                 is_obsolete(key, item)
-                    && holder.or_else(|| self.book.jump_owner(key, item)) == Some(owner)
+                    && holder.or_else(|| self.rules.jump_owner(key, item)) == Some(owner)
             });
-            let present = jumps::among(items_of(self.book.live.get(key)), &gone);
-            removed.extend(self.book.refs(key, &present));
-            if kept.is_empty() && holder.is_some() && !object.entry {
+            let present = jumps::among(items_of(self.rules.live.get(key)), &gone);
+            removed.extend(self.rules.refs(key, &present));
+            if kept.is_empty() && holder.is_some() && !object.is_base_chain {
                 unused.push(key.clone());
                 if !present.is_empty() {
                     removed.insert(key.clone());
@@ -44,16 +44,16 @@ impl Guard {
             }
         }
         for (key, object, is_shared, gone) in thinned {
-            self.book.expect(&key, Some(Arc::new(object)));
+            self.rules.expect(&key, Some(Arc::new(object)));
             if is_shared {
-                self.book.retire(&key, gone);
+                self.rules.retire(&key, gone);
             }
         }
         unused.extend(removed.iter().cloned());
         for key in self.orphans_of(owner, unused) {
-            let live = self.book.live.get(&key);
+            let live = self.rules.live.get(&key);
             if live.is_none_or(|chain| removed.contains(&key) && !chain.items.is_empty()) {
-                self.book.expect(&key, None);
+                self.rules.expect(&key, None);
             }
         }
         self.settle_quietly(now);
@@ -64,9 +64,9 @@ impl Guard {
         let Some(owner) = self.owner_named(owner) else {
             return HashSet::default();
         };
-        let mut keys = self.cases.keys_of(owner);
+        let mut keys = self.drift.keys_of(owner);
         keys.retain(|key| {
-            self.cases.verdict_on(key).is_some_and(|case| matches!(case.writer, Writer::Unknown(_)))
+            self.drift.report_on(key).is_some_and(|case| matches!(case.writer, Writer::Unknown(_)))
         });
         keys.into_iter().collect()
     }

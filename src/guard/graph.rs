@@ -1,18 +1,18 @@
 //! Who refers to whom in the expected state.
 
-use super::book::Book;
+use super::ruleset_state::RulesetState;
 use crate::model::key::Key;
 use crate::model::object::{Item, items_of};
 use crate::model::{HashMap, HashSet};
 
-impl Book {
+impl RulesetState {
     pub fn refs<'a>(&'a self, key: &'a Key, items: &'a [Item]) -> impl Iterator<Item = Key> + 'a {
-        items.iter().flat_map(move |item| self.lens.refs(key, item))
+        items.iter().flat_map(move |item| self.decoder.refs(key, item))
     }
 
     /// Everything that packets can reach, from the entry chains, but not by way of `emptied`.
     pub fn reachable(&self, emptied: &[&Key]) -> HashSet<Key> {
-        let roots = self.expected().iter().filter(|(_, object)| object.entry);
+        let roots = self.expected().iter().filter(|(_, object)| object.is_base_chain);
         let mut waiting: Vec<_> = roots.map(|(key, _)| key.clone()).collect();
         let mut reached: HashSet<_> = waiting.iter().cloned().collect();
         while let Some(key) = waiting.pop() {

@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::cases::CaseId;
-use crate::model::update::{Culprit, Source, Update, Writer};
+use super::drift::IncidentId;
+use crate::model::update::{Source, Update, Writer, WriterProcess};
 
 /// The longest wait after a write by a program that is still working.
 pub const MAX_WAIT_AFTER_WRITE: Duration = Duration::from_secs(1);
@@ -26,7 +26,7 @@ const MAX_OPERATIONS: usize = 16;
 struct Operation {
     /// The writer of its latest damage.
     writer: Writer,
-    incident: Option<CaseId>,
+    incident: Option<IncidentId>,
     began: Instant,
     last_damage: Instant,
     last_write: Instant,
@@ -75,9 +75,9 @@ impl Operation {
 
 /// Whether two writes came from one program, from a script and its sub-script, or from two
 /// children of one program, as with Python's `os.system`.
-fn are_related(one: &Culprit, other: &Culprit) -> bool {
+fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
     const INIT: u32 = 1;
-    let parent = |culprit: &Culprit| culprit.parent.as_ref().map(|parent| parent.pid);
+    let parent = |culprit: &WriterProcess| culprit.parent.as_ref().map(|parent| parent.pid);
     one.program.pid == other.program.pid
         || parent(one) == Some(other.program.pid)
         || parent(other) == Some(one.program.pid)
@@ -96,12 +96,12 @@ impl RepairHoldoff {
     }
 
     /// The open incident that further damage by this writer belongs to.
-    pub fn incident_of(&self, writer: &Writer) -> Option<CaseId> {
+    pub fn incident_of(&self, writer: &Writer) -> Option<IncidentId> {
         self.operations[self.position(writer)?].incident
     }
 
     /// Begins or prolongs the wait for a writer. `incident` is what its damage has opened.
-    pub fn note_damage(&mut self, update: &Update, incident: Option<CaseId>, now: Instant) {
+    pub fn note_damage(&mut self, update: &Update, incident: Option<IncidentId>, now: Instant) {
         self.operations
             .retain(|operation| self.is_wrapped || now < operation.last_write + MAX_WAIT);
         let written = time_of(update, now);
@@ -137,7 +137,7 @@ impl RepairHoldoff {
     }
 
     /// Ends the wait for a writer that has exited or sits idle.
-    pub fn note_idle(&mut self, culprit: &Culprit) {
+    pub fn note_idle(&mut self, culprit: &WriterProcess) {
         for operation in &mut self.operations {
             if matches!(&operation.writer, Writer::Known(known) if **known == *culprit) {
                 operation.is_over = true;
@@ -194,7 +194,7 @@ impl RepairHoldoff {
     }
 
     /// The named writers that are being waited for, each with the time of its first damage.
-    pub fn writers(&self, now: Instant) -> Vec<(Box<Culprit>, Instant)> {
+    pub fn writers(&self, now: Instant) -> Vec<(Box<WriterProcess>, Instant)> {
         let mut writers = Vec::new();
         for operation in self.awaited(now) {
             if let (Writer::Known(culprit), false) = (&operation.writer, self.is_wrapped) {

@@ -35,7 +35,7 @@ fn survivors(live: &[Item], guarded: &[Item], layout: &[Item]) -> Vec<(usize, us
 /// A lost item goes beside the nearest of its neighbours in `layout` that survives. With none
 /// left it goes first if `goes_first`, else last. Items that are not `mendable` are left as
 /// they are, present or not.
-pub fn weave(
+pub fn merge_jumps(
     live: &[Item],
     guarded: &[Item],
     layout: &[Item],
@@ -94,7 +94,7 @@ mod tests {
         let items =
             |text: &str| text.bytes().map(|byte| Item::rule(0, &[byte])).collect::<Vec<_>>();
         let guarded = items(&layout.replace(char::is_lowercase, ""));
-        let woven = weave(&items(live), &guarded, &items(layout), |_| true, |_| first);
+        let woven = merge_jumps(&items(live), &guarded, &items(layout), |_| true, |_| first);
         woven.iter().map(|item| item.body[0] as char).collect()
     }
 

@@ -7,62 +7,63 @@
 //!   and a plan holds only for the state that it was made from (`follow`, `plan`).
 //! - Never bring back what an owner removed. Its writes are merged into damaged objects too
 //!   (`follow`), and where some may have been missed, nothing is replayed unless a witness vouches
-//!   for it (`evidence`, `witness`).
+//!   for it (`evidence`, `mismatches`).
 //! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`).
 //! - Let other programs finish (`holdoff`), while the standby carries the traffic (`standby`).
 //! - Leave them their objects (`ownership`), and let an owner's rules go with it (`teardown`).
-//! - Know when to stop: brakes and absent owners (`standing`), opponents (`fights`).
+//! - Know when to stop: brakes and absent owners (`state`), opponents (`fights`).
 
-mod book;
-mod cases;
+pub mod attribution;
 mod change;
+mod drift;
+mod empty_chains;
 mod evidence;
 mod fights;
 mod follow;
 mod forget;
 mod graph;
 pub mod holdoff;
-mod hollows;
 mod inspect;
 mod jumps;
+pub mod mismatch;
 mod observe;
+mod owner_state;
 mod ownership;
 mod plan;
 pub mod resync;
+mod ruleset_state;
 mod saved;
 mod shared_chains;
 mod standby;
-mod standing;
-mod suspects;
 mod teardown;
 #[cfg(test)]
 mod tests;
-pub mod witness;
+mod unverified;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use book::{Book, OwnerId};
-use cases::Cases;
-pub use cases::Verdict;
+pub use self::drift::DriftReport;
+use self::drift::DriftTracker;
+use self::mismatch::Reversal;
+use self::owner_state::OwnerState;
+pub use self::owner_state::Suspension;
+use self::ruleset_state::{OwnerId, RulesetState};
 use fights::Fights;
 use holdoff::RepairHoldoff;
 pub use inspect::DriftSnapshot;
 pub use saved::{Saved, SavedRules};
 use standby::StandbyDemand;
-pub use standing::Brake;
-use standing::Standing;
-use witness::Reversal;
 
 use crate::model::HashMap;
+use crate::model::decoder::RuleDecoder;
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Key};
-use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::{Owner, Presence};
-use crate::model::service::Wants;
-use crate::model::update::{Culprit, Plan, Refusal, Update, Writer};
+use crate::model::service::DesiredState;
+use crate::model::update::{ApplyError, Plan, Update, Writer, WriterProcess};
 
 /// Everything that can happen to a guard.
 pub enum Input<'a> {
@@ -73,29 +74,29 @@ pub enum Input<'a> {
     /// The store has read a change.
     Update(Update),
     /// The store has been read in full under the present claims.
-    Surveyed,
+    InitialReadDone,
     /// No update waits, so this is the time to repair.
     CaughtUp {
         /// The Kubernetes API's view, if there is one.
-        wants: Option<&'a Wants>,
+        desired: Option<&'a DesiredState>,
         /// How long the standby would take to load, if it copies this store.
         standby_load: Option<Duration>,
     },
     /// Someone has just written to a table that the store does not follow.
     UntrackedWrite(&'a Writer),
     /// The answer to `Action::WatchWriter`, for a writer that has exited or sits idle.
-    WriterIdle(&'a Culprit),
+    WriterIdle(&'a WriterProcess),
     /// The kernel's answer to `Action::Apply`, which was handed over at `sent`.
     Applied {
         plan: &'a Plan,
-        answer: &'a Result<(), Refusal>,
+        answer: &'a Result<(), ApplyError>,
         sent: Instant,
     },
     /// Whether each owner runs, in the order of the policy's owners.
     Presence(&'a [Presence]),
     /// kube-proxy has synced to this back end; see `Action::Synced`.
     Synced(Backend),
-    Brake(Option<Brake>),
+    Suspension(Option<Suspension>),
     /// Whether `nfmend wrap` is running a command.
     Wrap(bool),
     /// The rules agreed with the API at this time.
@@ -117,8 +118,8 @@ pub enum Action {
     /// Send this to the kernel as one transaction, and answer with `Input::Applied`.
     Apply(Plan),
     /// See whether this writer, whose operation began then, is still working.
-    WatchWriter(Box<Culprit>, Instant),
-    Report(Verdict),
+    WatchWriter(Box<WriterProcess>, Instant),
+    Report(DriftReport),
     Fight {
         backend: Backend,
         owner: String,
@@ -142,37 +143,37 @@ pub struct Policy {
 }
 
 pub struct Guard {
-    book: Book,
+    rules: RulesetState,
     policy: Policy,
-    standings: Vec<Standing>,
-    brake: Option<Brake>,
-    cases: Cases,
+    owner_states: Vec<OwnerState>,
+    suspension: Option<Suspension>,
+    drift: DriftTracker,
     fights: Fights,
     holdoff: RepairHoldoff,
     standby: StandbyDemand,
     /// What was expected before a write that was followed without knowing its writer.
-    suspects: HashMap<Key, (Version, Instant)>,
+    unverified: HashMap<Key, (Version, Instant)>,
     /// The claims are new, so objects that turn up were there all along.
-    surveying: bool,
+    is_initial_read: bool,
     /// The owners whose objects have changed since someone last asked.
-    stirred: BTreeSet<OwnerId>,
+    changed_owners: BTreeSet<OwnerId>,
     actions: Vec<Action>,
 }
 
 impl Guard {
-    pub fn new(lens: &'static dyn Lens, policy: Policy, now: Instant) -> Self {
+    pub fn new(decoder: &'static dyn RuleDecoder, policy: Policy, now: Instant) -> Self {
         Self {
-            book: Book::new(lens, policy.owners.clone()),
-            standings: policy.owners.iter().map(|_| Standing::new(now)).collect(),
+            rules: RulesetState::new(decoder, policy.owners.clone()),
+            owner_states: policy.owners.iter().map(|_| OwnerState::new(now)).collect(),
             policy,
-            brake: None,
-            cases: Cases::default(),
+            suspension: None,
+            drift: DriftTracker::default(),
             fights: Fights::default(),
             holdoff: RepairHoldoff::default(),
             standby: StandbyDemand::default(),
-            suspects: HashMap::default(),
-            surveying: true,
-            stirred: BTreeSet::new(),
+            unverified: HashMap::default(),
+            is_initial_read: true,
+            changed_owners: BTreeSet::new(),
             actions: Vec::new(),
         }
     }
@@ -184,10 +185,10 @@ impl Guard {
             Input::Restore(saved, since) => self.restore(saved, since, now),
             Input::WipeUnderWay => self.standby.is_raised |= self.can_serve(now),
             Input::Update(update) => self.observe(update, now),
-            Input::Surveyed => self.surveying = false,
-            Input::CaughtUp { wants, standby_load } => {
+            Input::InitialReadDone => self.is_initial_read = false,
+            Input::CaughtUp { desired, standby_load } => {
                 self.standby.load_time = standby_load;
-                self.reconcile(wants, now);
+                self.reconcile(desired, now);
             }
             Input::UntrackedWrite(writer) => self.holdoff.note_write(writer, now),
             Input::WriterIdle(culprit) => self.holdoff.note_idle(culprit),
@@ -198,11 +199,11 @@ impl Guard {
                     self.note_backend(proxy, backend);
                 }
             }
-            Input::Brake(brake) => self.brake = brake,
+            Input::Suspension(suspension) => self.suspension = suspension,
             Input::Wrap(is_wrapped) => self.holdoff.set_wrapped(is_wrapped),
-            Input::Verified(taken) => self.acquit(taken),
+            Input::Verified(taken) => self.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
-            Input::PrepareResync => self.drop_hollows(now),
+            Input::PrepareResync => self.prune_empty_endpoint_chains(now),
             Input::Accept => self.accept(now),
             Input::Reconfigure(policy) => self.reconfigure(policy, now),
             Input::Tick => self.tick(now),
@@ -211,14 +212,14 @@ impl Guard {
     }
 
     /// Waits for the writers, repairs what can be repaired, and reports the rest.
-    fn reconcile(&mut self, wants: Option<&Wants>, now: Instant) {
+    fn reconcile(&mut self, desired: Option<&DesiredState>, now: Instant) {
         self.clean_up(now);
         let is_waiting = self.is_waiting(now);
         // While it waits, only the standby needs the API's word.
-        if let Some(wants) = wants
+        if let Some(desired) = desired
             && (!is_waiting || !self.can_serve(now))
         {
-            self.vet(wants, now);
+            self.prune_stale_endpoints(desired, now);
         }
         self.follow_invisible_syncs(now);
         self.decide_on_standby(now);
@@ -237,17 +238,17 @@ impl Guard {
     }
 
     pub fn live(&self) -> &Ruleset {
-        &self.book.live
+        &self.rules.live
     }
 
     /// The owners' objects, and the shared chains with only the guarded jumps.
     pub fn expected(&self) -> &Ruleset {
-        self.book.expected()
+        self.rules.expected()
     }
 
     /// Rises whenever there is something new to save.
     pub fn revision(&self) -> u64 {
-        self.book.revision
+        self.rules.revision
     }
 
     /// Whether a repair is waiting for a writer to finish.
@@ -257,12 +258,12 @@ impl Guard {
 
     /// The keys whose live or expected version moved since the last call.
     pub fn take_moved(&mut self) -> Vec<Key> {
-        self.book.take_moved()
+        self.rules.take_moved()
     }
 
     /// Whether any of an owner's objects has changed since the last call for that owner.
-    pub fn take_stirred(&mut self, owner: &str) -> bool {
-        self.owner_named(owner).is_some_and(|owner| self.stirred.remove(&owner))
+    pub fn take_changed(&mut self, owner: &str) -> bool {
+        self.owner_named(owner).is_some_and(|owner| self.changed_owners.remove(&owner))
     }
 
     fn owner_named(&self, name: &str) -> Option<OwnerId> {
@@ -271,17 +272,17 @@ impl Guard {
 
     /// The owner whose rules route Services.
     fn proxy(&self) -> Option<OwnerId> {
-        self.policy.owners.iter().position(|owner| owner.habits.routes_services)
+        self.policy.owners.iter().position(|owner| owner.profile.routes_services)
     }
 
     fn accept(&mut self, now: Instant) {
-        for key in self.cases.keys() {
-            self.book.lost_predecessors.remove(&key);
-            self.book.adopt(&key, None);
+        for key in self.drift.keys() {
+            self.rules.lost_predecessors.remove(&key);
+            self.rules.adopt(&key, None);
         }
         self.adopt_foreign(|guard, owner, _| guard.policy.owners[owner].is_pinned());
         self.settle(None, Outcome::Accepted, now);
-        self.suspects.clear();
+        self.unverified.clear();
         self.fights = Fights::default();
     }
 }

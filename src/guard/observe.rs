@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use super::Action;
 use super::Guard;
-use super::book::OwnerId;
-use super::cases::{CaseId, Verdict};
 use super::change::Change;
+use super::drift::{DriftReport, IncidentId};
+use super::ruleset_state::OwnerId;
 use crate::model::incident::Outcome;
 use crate::model::key::Key;
 use crate::model::update::{Update, Writer};
@@ -17,7 +17,7 @@ use crate::model::update::{Update, Writer};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Owner,
-    Stranger,
+    Foreign,
     Unknown,
 }
 
@@ -38,11 +38,11 @@ impl Roles {
 impl Guard {
     pub(super) fn observe(&mut self, mut update: Update, now: Instant) {
         if update.changes.is_empty() {
-            self.cases.retry_refused(now);
+            self.drift.retry_refused(now);
         }
-        let mut changes = self.book.record(std::mem::take(&mut update.changes));
+        let mut changes = self.rules.record(std::mem::take(&mut update.changes));
         if update.writer == Writer::Nfmend {
-            self.stirred.extend(self.group(&changes).keys());
+            self.changed_owners.extend(self.group(&changes).keys());
             self.settle(None, Outcome::Repaired, now);
             self.measure_loss(now);
             return;
@@ -51,16 +51,16 @@ impl Guard {
         let roles = Roles(owners.map(|owner| self.role(owner, &update.writer, now)).collect());
         self.assign_owners(&mut changes, &roles);
         for change in &changes {
-            self.book.adopt_reencoded(&change.key);
+            self.rules.adopt_reencoded(&change.key);
         }
         let mut by_owner = self.group(&changes);
         // Unseen writes matter to what was already damaged, though nothing shows.
         if matches!(update.writer, Writer::Unknown(_)) {
-            for owner in self.cases.owners() {
+            for owner in self.drift.owners() {
                 by_owner.entry(owner).or_default();
             }
         }
-        self.stirred.extend(by_owner.keys());
+        self.changed_owners.extend(by_owner.keys());
 
         let mut doubted = Vec::new();
         for (&owner, own) in &by_owner {
@@ -68,7 +68,7 @@ impl Guard {
         }
         let earlier = self.holdoff.incident_of(&update.writer);
         let incident = self.settle_into(earlier, Some(&update), Outcome::Resolved, now);
-        self.cases.doubt(&doubted, now);
+        self.drift.doubt(&doubted, now);
 
         if by_owner.iter().any(|(&id, own)| self.is_damage_to_rules(roles.of(id), own, incident)) {
             self.holdoff.note_damage(&update, incident, now);
@@ -79,7 +79,7 @@ impl Guard {
             self.measure_loss(now);
         }
         let is_by_an_owner = by_owner.keys().any(|&owner| roles.of(owner) == Role::Owner);
-        if !is_by_an_owner && !self.surveying {
+        if !is_by_an_owner && !self.is_initial_read {
             self.note_obstructions(&changes, &update, now);
         }
     }
@@ -96,7 +96,7 @@ impl Guard {
         now: Instant,
     ) -> Vec<Key> {
         if role == Role::Owner {
-            self.standings[owner].note_setup(now);
+            self.owner_states[owner].note_setup(now);
             self.follow(owner, own, now);
             return Vec::new();
         }
@@ -106,19 +106,19 @@ impl Guard {
             }
             _ => own.to_vec(),
         };
-        if role == Role::Stranger {
+        if role == Role::Foreign {
             return Vec::new();
         }
-        self.weigh(owner, &rest, all, update, now)
+        self.classify_unattributed(owner, &rest, all, update, now)
     }
 
     /// Whether the writer has left a chain, set or table drifted. A repair of anything else, such
     /// as a route, cannot make its next command fail.
-    fn is_damage_to_rules(&self, role: Role, own: &[&Change], opened: Option<CaseId>) -> bool {
-        let is_drifted = |it: &&Change| it.key.is_in_table() && self.cases.holds(&it.key);
+    fn is_damage_to_rules(&self, role: Role, own: &[&Change], opened: Option<IncidentId>) -> bool {
+        let is_drifted = |it: &&Change| it.key.is_in_table() && self.drift.holds(&it.key);
         let is_suspect = match role {
             Role::Owner => false,
-            Role::Stranger => true,
+            Role::Foreign => true,
             // kube-proxy's syncs touch drifted objects too, and must not prolong the wait.
             Role::Unknown => opened.is_some() || own.iter().all(|change| change.is_loss()),
         };
@@ -134,7 +134,7 @@ impl Guard {
                     by_owner.entry(owner).or_default().push(change);
                     continue;
                 }
-                None => self.book.owners_jumping(change),
+                None => self.rules.owners_jumping(change),
             };
             for owner in owners {
                 by_owner.entry(owner).or_default().push(change);
@@ -144,18 +144,18 @@ impl Guard {
     }
 
     fn role(&self, id: OwnerId, writer: &Writer, now: Instant) -> Role {
-        let (owner, standing) = (&self.policy.owners[id], &self.standings[id]);
+        let (owner, state) = (&self.policy.owners[id], &self.owner_states[id]);
         match writer {
-            Writer::Nfmend => Role::Stranger,
-            Writer::Unknown(_) if self.surveying => Role::Unknown,
+            Writer::Nfmend => Role::Foreign,
+            Writer::Unknown(_) if self.is_initial_read => Role::Unknown,
             _ if owner.is_pinned() => {
-                let is_set_up = self.book.has_objects(id) && !standing.is_setting_up(now);
-                if is_set_up { Role::Stranger } else { Role::Owner }
+                let is_set_up = self.rules.has_objects(id) && !state.is_setting_up(now);
+                if is_set_up { Role::Foreign } else { Role::Owner }
             }
             Writer::Known(culprit) if owner.wrote(culprit) => Role::Owner,
             // It may be the owner under a name that nfmend does not know.
-            Writer::Known(_) if owner.habits.resident && !standing.seen => Role::Unknown,
-            Writer::Known(_) => Role::Stranger,
+            Writer::Known(_) if owner.profile.resident && !state.seen => Role::Unknown,
+            Writer::Known(_) => Role::Foreign,
             Writer::Unknown(_) => Role::Unknown,
         }
     }
@@ -172,7 +172,7 @@ impl Guard {
         self.settle(None, Outcome::Resolved, now);
         let mut new = self.actions.split_off(known);
         new.retain(|action| match action {
-            Action::Report(verdict) => verdict.follow_up || verdict.repair.is_some(),
+            Action::Report(report) => report.follow_up || report.repair.is_some(),
             _ => true,
         });
         self.actions.extend(new);
@@ -182,21 +182,21 @@ impl Guard {
     /// that holds the new drift.
     fn settle_into(
         &mut self,
-        incident: Option<CaseId>,
+        incident: Option<IncidentId>,
         cause: Option<&Update>,
         outcome: Outcome,
         now: Instant,
-    ) -> Option<CaseId> {
+    ) -> Option<IncidentId> {
         let (mut damaged, mut untidy, mut mended) = (Vec::new(), Vec::new(), Vec::new());
-        for key in self.book.take_touched() {
-            if self.book.reconcile(&key, now) {
-                if self.cases.holds(&key) {
+        for key in self.rules.take_touched() {
+            if self.rules.reconcile(&key, now) {
+                if self.drift.holds(&key) {
                     mended.push(key);
                 }
-            } else if !self.cases.holds(&key) {
+            } else if !self.drift.holds(&key) {
                 let list =
-                    if self.book.is_only_overtaken(&key) { &mut untidy } else { &mut damaged };
-                list.push((key.clone(), self.book.findings(&key)));
+                    if self.rules.is_only_overtaken(&key) { &mut untidy } else { &mut damaged };
+                list.push((key.clone(), self.rules.findings(&key)));
             }
         }
         let owners: BTreeSet<_> =
@@ -208,10 +208,10 @@ impl Guard {
             _ => false,
         };
         let cause = cause.filter(|update| !is_owners_doing(update));
-        self.cases.open(untidy, None, None, &self.policy.owners, now);
-        let opened = self.cases.open(damaged, cause, incident, &self.policy.owners, now);
+        self.drift.open(untidy, None, None, &self.policy.owners, now);
+        let opened = self.drift.open(damaged, cause, incident, &self.policy.owners, now);
         for key in mended {
-            if let Some(report) = self.cases.close(&key, outcome)
+            if let Some(report) = self.drift.close(&key, outcome)
                 && !self.is_own_write_in_steps(&report)
             {
                 self.actions.push(Action::Report(report));
@@ -222,10 +222,10 @@ impl Guard {
 
     /// Whether unattributed drift that ended by itself was a one-shot owner at work. The first
     /// commit of a CNI DEL looks like a lost jump, until a later one deletes its chain.
-    fn is_own_write_in_steps(&self, report: &Verdict) -> bool {
+    fn is_own_write_in_steps(&self, report: &DriftReport) -> bool {
         let is_one_shot = |name: &str| {
-            let habits = self.owner_named(name).map(|id| &self.policy.owners[id].habits);
-            habits.is_some_and(|habits| habits.direct && !habits.resident)
+            let profile = self.owner_named(name).map(|id| &self.policy.owners[id].profile);
+            profile.is_some_and(|profile| profile.direct && !profile.resident)
         };
         report.outcome == Outcome::Resolved
             && matches!(report.writer, Writer::Unknown(_))

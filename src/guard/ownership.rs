@@ -2,9 +2,9 @@
 //! like kube-proxy's, and undoing their writes would break them.
 
 use super::Guard;
-use super::book::OwnerId;
 use super::change::Change;
 use super::observe::{Role, Roles};
+use super::ruleset_state::OwnerId;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
 use crate::model::object::items_of;
@@ -19,75 +19,75 @@ impl Guard {
         let mut taken = Vec::new();
         let mut is_moved = false;
         for change in changes.iter() {
-            let Some(claimant) = change.owner.or_else(|| self.book.claimant(&change.key)) else {
+            let Some(claimant) = change.owner.or_else(|| self.rules.claimant(&change.key)) else {
                 continue;
             };
             let role = roles.of(claimant);
-            if self.book.is_foreign(&change.key) {
+            if self.rules.is_foreign(&change.key) {
                 if self.takes_over(claimant, role, change) {
                     taken.push(change.key.clone());
                 }
             } else if self.is_new(change) && !self.is_owners_creation(claimant, role, &change.key) {
-                self.book.disown(&change.key);
+                self.rules.disown(&change.key);
                 is_moved = true;
             }
         }
-        if !is_moved && !self.book.has_foreign() {
+        if !is_moved && !self.rules.has_foreign() {
             return;
         }
         taken.extend(self.foreign_targets(changes, &taken, roles));
         let mut taken = self.take_over(taken);
         for change in changes.iter_mut() {
-            change.owner = self.book.owner_of(&change.key);
+            change.owner = self.rules.owner_of(&change.key);
             taken.remove(&change.key);
             if change.new.is_none() {
-                self.book.forget_foreign(&change.key);
+                self.rules.forget_foreign(&change.key);
             }
         }
         for key in taken {
-            let (owner, new) = (self.book.owner_of(&key), self.book.live.get(&key).cloned());
+            let (owner, new) = (self.rules.owner_of(&key), self.rules.live.get(&key).cloned());
             changes.push(Change { key, owner, old: None, new, reborn: false });
         }
     }
 
     fn is_new(&self, change: &Change) -> bool {
         change.old.is_none()
-            && !self.book.expected().contains_key(&change.key)
-            && !self.cases.holds(&change.key)
+            && !self.rules.expected().contains_key(&change.key)
+            && !self.drift.holds(&change.key)
     }
 
     fn is_owners_creation(&self, owner: OwnerId, role: Role, key: &Key) -> bool {
         let table = key.scope.table_key();
-        if key.kind != Kind::Table && self.book.claimant(&table) == Some(owner) {
-            return !self.book.is_foreign(&table);
+        if key.kind != Kind::Table && self.rules.claimant(&table) == Some(owner) {
+            return !self.rules.is_foreign(&table);
         }
         match role {
             Role::Owner => true,
             Role::Unknown => self.has_exact_name(owner, key),
-            Role::Stranger => self.policy.owners[owner].claims_all_of(key.scope.backend),
+            Role::Foreign => self.policy.owners[owner].claims_all_of(key.scope.backend),
         }
     }
 
     /// Whether a write makes someone else's object the claimant's.
     fn takes_over(&self, owner: OwnerId, role: Role, change: &Change) -> bool {
-        let habits = &self.policy.owners[owner].habits;
+        let profile = &self.policy.owners[owner].profile;
         match role {
             Role::Owner => change.new.is_some(),
-            Role::Unknown => change.is_refill() && habits.is_sync_marker(&change.key),
-            Role::Stranger => false,
+            Role::Unknown => change.is_refill() && profile.is_sync_marker(&change.key),
+            Role::Foreign => false,
         }
     }
 
     /// Whether the owner is known to give this very name.
     pub(super) fn has_exact_name(&self, owner: OwnerId, key: &Key) -> bool {
-        let habits = &self.policy.owners[owner].habits;
-        if habits.exact_names.is_empty() || covered(&habits.exact_names, key) {
+        let profile = &self.policy.owners[owner].profile;
+        if profile.exact_names.is_empty() || covered(&profile.exact_names, key) {
             return true;
         }
         // EdgeMesh uses the names of kube-proxy's userspace mode, beside a kube-proxy in another.
-        covered(&habits.edited, key)
-            && self.standings[owner].seen
-            && !self.book.live.keys().any(|other| habits.is_sync_marker(other))
+        covered(&profile.edited, key)
+            && self.owner_states[owner].seen
+            && !self.rules.live.keys().any(|other| profile.is_sync_marker(other))
     }
 
     /// The foreign objects that an owner's changed rules lead to. After a stranger's write, only
@@ -95,15 +95,15 @@ impl Guard {
     fn foreign_targets(&self, changes: &[Change], taken: &[Key], roles: &Roles) -> Vec<Key> {
         let created: HashSet<_> =
             changes.iter().filter(|change| change.old.is_none()).map(|it| &it.key).collect();
-        let owned = changes.iter().filter(|change| self.book.owner_of(&change.key).is_some());
+        let owned = changes.iter().filter(|change| self.rules.owner_of(&change.key).is_some());
         let mut waiting: Vec<_> = owned.map(|it| &it.key).chain(taken).cloned().collect();
         let mut found = HashSet::default();
         while let Some(key) = waiting.pop() {
-            let Some(owner) = self.book.claimant(&key) else { continue };
-            for target in self.book.refs(&key, items_of(self.book.live.get(&key))) {
-                if self.book.is_foreign(&target)
-                    && self.book.claimant(&target) == Some(owner)
-                    && (roles.of(owner) != Role::Stranger || created.contains(&target))
+            let Some(owner) = self.rules.claimant(&key) else { continue };
+            for target in self.rules.refs(&key, items_of(self.rules.live.get(&key))) {
+                if self.rules.is_foreign(&target)
+                    && self.rules.claimant(&target) == Some(owner)
+                    && (roles.of(owner) != Role::Foreign || created.contains(&target))
                     && found.insert(target.clone())
                 {
                     waiting.push(target);
@@ -119,24 +119,24 @@ impl Guard {
         let tables: HashSet<_> = keys
             .iter()
             .map(|key| key.scope.table_key())
-            .filter(|table| self.book.is_foreign(table))
+            .filter(|table| self.rules.is_foreign(table))
             .collect();
         let mut taken: HashSet<_> = keys.into_iter().collect();
         if !tables.is_empty() {
-            let inside = self.book.foreign().filter(|key| tables.contains(&key.scope.table_key()));
+            let inside = self.rules.foreign().filter(|key| tables.contains(&key.scope.table_key()));
             taken.extend(inside.cloned());
         }
-        self.book.reclaim(&taken);
+        self.rules.reclaim(&taken);
         taken
     }
 
     /// Takes over the foreign objects that `wanted` picks, and expects them as they are.
     pub(super) fn adopt_foreign(&mut self, wanted: impl Fn(&Self, OwnerId, &Key) -> bool) {
         let is_wanted =
-            |key: &&Key| self.book.claimant(key).is_some_and(|owner| wanted(self, owner, key));
-        let keys = self.book.foreign().filter(is_wanted).cloned().collect();
+            |key: &&Key| self.rules.claimant(key).is_some_and(|owner| wanted(self, owner, key));
+        let keys = self.rules.foreign().filter(is_wanted).cloned().collect();
         for key in self.take_over(keys) {
-            self.book.adopt(&key, None);
+            self.rules.adopt(&key, None);
         }
     }
 }

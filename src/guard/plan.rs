@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::cases::{Drifted, Hold};
-use super::standing::Brake;
+use super::drift::{Drifted, Hold};
+use super::owner_state::Suspension;
 use super::{Action, Guard, jumps};
 use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Version, items_of};
-use crate::model::update::{Edit, Plan, Refusal};
+use crate::model::update::{ApplyError, Edit, Plan};
 use crate::model::{HashMap, HashSet};
 
 /// How long doubt waits for the API before it is reported.
@@ -19,9 +19,9 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LOCK_RETRY: Duration = Duration::from_millis(20);
 /// A lock that is held for longer than this is reported.
 const MAX_LOCK_WAIT: Duration = Duration::from_secs(1);
-const MOST_DOUBLINGS: u32 = 8;
+const MAX_DOUBLINGS: u32 = 8;
 /// A store may need a few transactions for one object. More mean that it is not converging.
-const MOST_ACCEPTED_ATTEMPTS: u32 = 4;
+const MAX_ACCEPTED_ATTEMPTS: u32 = 4;
 
 impl Guard {
     fn hold(&self, key: &Key, drifted: &Drifted, now: Instant) -> Option<Hold> {
@@ -45,15 +45,15 @@ impl Guard {
 
     /// Everything that can be repaired now.
     pub(super) fn plan(&self, now: Instant) -> Plan {
-        if self.brake.is_some() || self.cases.drifted.is_empty() {
+        if self.suspension.is_some() || self.drift.drifted.is_empty() {
             return Plan::new();
         }
-        let (live, expected) = (&self.book.live, self.book.expected());
+        let (live, expected) = (&self.rules.live, self.rules.expected());
         let (mut plan, mut shared, mut held) = (Plan::new(), Vec::new(), HashMap::default());
-        for (key, drifted) in &self.cases.drifted {
+        for (key, drifted) in &self.drift.drifted {
             if let Some(hold) = self.hold(key, drifted, now) {
                 held.insert(key, hold);
-            } else if self.book.owner_of(key).is_some() {
+            } else if self.rules.owner_of(key).is_some() {
                 plan.push(Edit {
                     key: key.clone(),
                     live: live.get(key).cloned(),
@@ -79,7 +79,9 @@ impl Guard {
         let tables = homeless.collect::<HashSet<_>>().into_iter().map(|scope| scope.table_key());
         let tables: Vec<_> = tables
             .filter(|key| !exists(key))
-            .filter_map(|key| Some(Edit { want: Some(self.harmless(&key)?), live: None, key }))
+            .filter_map(|key| {
+                Some(Edit { want: Some(self.empty_accepting(&key)?), live: None, key })
+            })
             .collect();
         plan.extend(shared.into_iter().chain(tables));
         plan.sort_by_cached_key(|edit| {
@@ -88,13 +90,13 @@ impl Guard {
         plan
     }
 
-    fn harmless(&self, key: &Key) -> Version {
-        Some(Arc::new(self.book.lens.harmless(key, self.book.expected().get(key)?)))
+    fn empty_accepting(&self, key: &Key) -> Version {
+        Some(Arc::new(self.rules.decoder.empty_accepting(key, self.rules.expected().get(key)?)))
     }
 
     /// Leaves a plan that the kernel can accept although some objects are held back.
     fn make_whole(&self, plan: &mut Plan, held: &HashMap<&Key, Hold>) {
-        let (live, expected) = (&self.book.live, self.book.expected());
+        let (live, expected) = (&self.rules.live, self.rules.expected());
         // An empty frame could let the owner's partial syncs succeed, and so delay its full one.
         let doubted: HashSet<_> = held
             .iter()
@@ -106,7 +108,7 @@ impl Guard {
         // A chain whose rules are refused comes back empty, so that jumps to it can.
         let used: HashSet<_> = plan
             .iter()
-            .flat_map(|edit| self.book.refs(&edit.key, items_of(edit.want.as_ref())))
+            .flat_map(|edit| self.rules.refs(&edit.key, items_of(edit.want.as_ref())))
             .collect();
         for (&key, _) in held.iter().filter(|(key, hold)| {
             matches!(hold, Hold::Refused(_)) && used.contains(**key) && !live.contains_key(key)
@@ -124,11 +126,11 @@ impl Guard {
         loop {
             let planned: HashSet<_> = plan.iter().map(|edit| edit.key.clone()).collect();
             let is_absent = |key: &Key| {
-                !live.contains_key(key) && !planned.contains(key) && self.cases.holds(key)
+                !live.contains_key(key) && !planned.contains(key) && self.drift.holds(key)
             };
             let before = plan.len();
             plan.retain(|edit| {
-                let mut needs = self.book.refs(&edit.key, items_of(edit.want.as_ref()));
+                let mut needs = self.rules.refs(&edit.key, items_of(edit.want.as_ref()));
                 !is_absent(&edit.key.scope.table_key()) && !needs.any(|key| is_absent(&key))
             });
             if plan.len() == before {
@@ -138,24 +140,24 @@ impl Guard {
     }
 
     fn mend_jumps(&self, key: &Key, exists: &dyn Fn(&Key) -> bool, now: Instant) -> Option<Edit> {
-        let (live, expected) = (self.book.live.get(key), self.book.expected().get(key)?);
-        let owner = |item: &Item| self.book.jump_owner(key, item);
+        let (live, expected) = (self.rules.live.get(key), self.rules.expected().get(key)?);
+        let owner = |item: &Item| self.rules.jump_owner(key, item);
         let mendable = |item: &Item| {
             owner(item).is_some_and(|owner| self.hold_on(owner, now).is_none())
-                && self.book.lens.refs(key, item).iter().all(exists)
+                && self.rules.decoder.refs(key, item).iter().all(exists)
         };
-        let layout = &self.book.layout(key);
+        let layout = &self.rules.layout(key);
         let goes_first = |item: &Item| {
             let led_others = layout.len() > expected.items.len() && layout[0].hash == item.hash;
             led_others
-                || owner(item).is_some_and(|owner| self.policy.owners[owner].habits.jumps_first)
+                || owner(item).is_some_and(|owner| self.policy.owners[owner].profile.jumps_first)
         };
-        let overtaking = self.book.overtaking_jumps(key);
+        let overtaking = self.rules.overtaking_jumps(key);
         let mut staying = items_of(live).to_vec();
         staying.retain(|item| !(jumps::contains(&overtaking, item) && mendable(item)));
-        let mut items = jumps::weave(&staying, &expected.items, layout, mendable, goes_first);
-        items.retain(|item| !jumps::contains(self.book.retired(key), item));
-        let want = live.cloned().or_else(|| self.harmless(key))?.with_items(items);
+        let mut items = jumps::merge_jumps(&staying, &expected.items, layout, mendable, goes_first);
+        items.retain(|item| !jumps::contains(self.rules.retired(key), item));
+        let want = live.cloned().or_else(|| self.empty_accepting(key))?.with_items(items);
         let is_idle = live.map_or(want.items.is_empty(), |live| live.same_items(&want));
         (!is_idle).then(|| Edit {
             key: key.clone(),
@@ -168,26 +170,26 @@ impl Guard {
     pub(super) fn applied(
         &mut self,
         plan: &Plan,
-        answer: &Result<(), Refusal>,
+        answer: &Result<(), ApplyError>,
         sent: Instant,
         now: Instant,
     ) {
         match answer {
             Ok(()) => self.note_repair(plan, sent, now),
-            Err(Refusal::Raced) => {}
-            Err(Refusal::Locked(reason)) => {
+            Err(ApplyError::Conflict) => {}
+            Err(ApplyError::Locked(reason)) => {
                 plan.iter().for_each(|edit| self.await_lock(&edit.key, reason, now))
             }
-            Err(Refusal::Whole(reason)) => {
+            Err(ApplyError::Whole(reason)) => {
                 plan.iter().for_each(|edit| self.postpone(&edit.key, reason, now))
             }
-            Err(Refusal::Objects { keys, reason }) => {
+            Err(ApplyError::Objects { keys, reason }) => {
                 // An error that follows from another object's is not this one's fault.
                 let blamed: HashSet<_> = keys.iter().collect();
                 let is_missing =
-                    |key: &Key| blamed.contains(key) && !self.book.live.contains_key(key);
+                    |key: &Key| blamed.contains(key) && !self.rules.live.contains_key(key);
                 let follows = |edit: &&Edit| {
-                    self.book
+                    self.rules
                         .refs(&edit.key, items_of(edit.want.as_ref()))
                         .any(|key| is_missing(&key) && self.is_first_refusal(&key))
                 };
@@ -197,7 +199,7 @@ impl Guard {
                     .filter(|edit| !follows(edit))
                     .map(|edit| &edit.key)
                     .collect();
-                if !culprits.iter().any(|key| self.cases.holds(key) && self.is_due(key, now)) {
+                if !culprits.iter().any(|key| self.drift.holds(key) && self.is_due(key, now)) {
                     // Only a table or an empty stand-in is blamed, so all that needs it must wait.
                     let scopes: HashSet<_> = keys.iter().map(|key| &key.scope).collect();
                     culprits = plan
@@ -212,11 +214,11 @@ impl Guard {
     }
 
     fn is_first_refusal(&self, key: &Key) -> bool {
-        self.cases.drifted.get(key).is_some_and(|drifted| drifted.refusal.is_none())
+        self.drift.drifted.get(key).is_some_and(|drifted| drifted.refusal.is_none())
     }
 
     fn is_due(&self, key: &Key, now: Instant) -> bool {
-        self.cases
+        self.drift
             .drifted
             .get(key)
             .and_then(|drifted| drifted.refusal.as_ref())
@@ -224,17 +226,17 @@ impl Guard {
     }
 
     fn await_lock(&mut self, key: &Key, reason: &str, now: Instant) {
-        if let Some(drifted) = self.cases.drifted.get_mut(key) {
+        if let Some(drifted) = self.drift.drifted.get_mut(key) {
             let since = *drifted.locked_since.get_or_insert(now);
             drifted.refusal = Some((reason.to_owned(), now + LOCK_RETRY.max((now - since) / 8)));
         }
     }
 
     fn postpone(&mut self, key: &Key, reason: &str, now: Instant) {
-        if let Some(drifted) = self.cases.drifted.get_mut(key) {
+        if let Some(drifted) = self.drift.drifted.get_mut(key) {
             drifted.refusal = Some((
                 reason.to_owned(),
-                now + FIRST_RETRY * (1 << drifted.attempts.min(MOST_DOUBLINGS)),
+                now + FIRST_RETRY * (1 << drifted.attempts.min(MAX_DOUBLINGS)),
             ));
             drifted.attempts += 1;
         }
@@ -246,21 +248,21 @@ impl Guard {
         for edit in plan {
             self.note_restore(edit);
             let sets = Some(&edit.key).filter(|key| key.kind == Kind::Set);
-            if let Some(owner) = sets.and_then(|key| self.book.owner_of(key)) {
-                self.standings[owner].restored_sets.insert(edit.key.scope.clone(), now);
+            if let Some(owner) = sets.and_then(|key| self.rules.owner_of(key)) {
+                self.owner_states[owner].restored_sets.insert(edit.key.scope.clone(), now);
             }
-            let Some(verdict) = self.cases.verdict_on(&edit.key) else { continue };
-            verdict.repair = Some((verdict.repair.map_or(sent, |(first, _)| first), now));
-            let begins_fight = self.fights.count(edit, verdict.since, verdict.writer.name(), now);
-            let writer = begins_fight.then(|| verdict.writer.name().to_owned());
-            let Some(drifted) = self.cases.drifted.get_mut(&edit.key) else { continue };
+            let Some(report) = self.drift.report_on(&edit.key) else { continue };
+            report.repair = Some((report.repair.map_or(sent, |(first, _)| first), now));
+            let begins_fight = self.fights.count(edit, report.since, report.writer.name(), now);
+            let writer = begins_fight.then(|| report.writer.name().to_owned());
+            let Some(drifted) = self.drift.drifted.get_mut(&edit.key) else { continue };
             if let Some((writer, &owner)) = writer.zip(drifted.owners.first()) {
                 new_fights
                     .entry((edit.key.scope.backend, owner, writer))
                     .or_default()
                     .push(edit.key.clone());
             }
-            if drifted.attempts >= MOST_ACCEPTED_ATTEMPTS {
+            if drifted.attempts >= MAX_ACCEPTED_ATTEMPTS {
                 self.postpone(
                     &edit.key,
                     "the kernel accepts the repair, but the object still differs",
@@ -282,17 +284,17 @@ impl Guard {
 
     /// Reports what is stuck. To be called when nothing more can be planned.
     pub(super) fn review(&mut self, now: Instant) {
-        if self.cases.drifted.is_empty() {
+        if self.drift.drifted.is_empty() {
             return;
         }
         // Drift that nothing holds back and no plan covers must not go unreported.
-        if self.cases.drifted.iter().all(|(key, drifted)| self.hold(key, drifted, now).is_none()) {
-            self.cases.doubt(&self.cases.keys(), now);
+        if self.drift.drifted.iter().all(|(key, drifted)| self.hold(key, drifted, now).is_none()) {
+            self.drift.doubt(&self.drift.keys(), now);
         }
         let reported = |reason: &str| Some((Outcome::Reported, reason.to_owned()));
         let explain = |key: &Key, drifted: &Drifted| match self.hold(key, drifted, now)? {
-            Hold::Brake(Brake::Audit) => reported("nfmend only audits"),
-            Hold::Brake(Brake::Paused) => reported("nfmend is paused"),
+            Hold::Suspension(Suspension::Audit) => reported("nfmend only audits"),
+            Hold::Suspension(Suspension::Paused) => reported("nfmend is paused"),
             Hold::StoodDown => {
                 reported("its owner has been gone too long for its rules to be replayed")
             }
@@ -308,11 +310,11 @@ impl Guard {
             Hold::Doubt(_) | Hold::Refused(_) | Hold::Fight => None,
         };
         let reasons = self
-            .cases
+            .drift
             .unreported()
             .filter_map(|(key, drifted)| Some((drifted.case, explain(key, drifted)?)))
             .collect();
-        self.actions.extend(self.cases.report(reasons).into_iter().map(Action::Report));
+        self.actions.extend(self.drift.report(reasons).into_iter().map(Action::Report));
 
         if self.policy.has_api && self.doubts_on_services(now).next().is_some() {
             self.actions.push(Action::Confirm);
@@ -326,10 +328,10 @@ impl Guard {
     /// Since when each object that routes Services has been held in doubt alone.
     fn doubts_on_services(&self, now: Instant) -> impl Iterator<Item = Instant> {
         let is_helped = move |&id: &usize| {
-            self.policy.owners[id].habits.routes_services && self.hold_on(id, now).is_none()
+            self.policy.owners[id].profile.routes_services && self.hold_on(id, now).is_none()
         };
         let drifted =
-            self.cases.drifted.values().filter(move |drifted| drifted.owners.iter().any(is_helped));
+            self.drift.drifted.values().filter(move |drifted| drifted.owners.iter().any(is_helped));
         drifted.filter_map(|drifted| drifted.doubt)
     }
 
@@ -340,9 +342,9 @@ impl Guard {
 
     /// Forgets what has aged. To be called about once a second.
     pub(super) fn tick(&mut self, now: Instant) {
-        self.fights.expire(|key| self.cases.holds(key), now);
-        self.expire_suspects(now);
-        self.book.expire_lost_predecessors(now);
+        self.fights.expire(|key| self.drift.holds(key), now);
+        self.expire_unverified(now);
+        self.rules.expire_lost_predecessors(now);
     }
 
     /// When a held repair comes due.
@@ -350,7 +352,7 @@ impl Guard {
         if self.is_waiting(now) {
             return self.holdoff.next_due(now);
         }
-        let waits = self.cases.drifted.iter().flat_map(|(key, drifted)| {
+        let waits = self.drift.drifted.iter().flat_map(|(key, drifted)| {
             [drifted.refusal.as_ref().map(|(_, retry)| *retry), self.fights.backs_off_until(key)]
         });
         waits.flatten().filter(|&due| due > now).min()

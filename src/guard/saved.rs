@@ -6,9 +6,9 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::book::Book;
 use super::observe::Roles;
-use super::standing::Standing;
+use super::owner_state::OwnerState;
+use super::ruleset_state::RulesetState;
 use super::{Guard, Policy, jumps};
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Family, Key};
@@ -62,22 +62,23 @@ impl Guard {
     /// Cheap: it shares the objects.
     pub fn save(&self) -> Saved {
         let mut restored = Vec::new();
-        for (owner, standing) in self.policy.owners.iter().zip(&self.standings) {
-            for (key, found) in &standing.restored {
+        for (owner, state) in self.policy.owners.iter().zip(&self.owner_states) {
+            for (key, found) in &state.restored {
                 restored.push((owner.name.clone(), key.clone(), found.clone()));
             }
         }
-        let foreign = Some(self.book.foreign().cloned().collect());
+        let foreign = Some(self.rules.foreign().cloned().collect());
         Saved { rules: self.save_rules(), foreign, restored }
     }
 
     fn save_rules(&self) -> SavedRules {
-        let Book { live, layouts, .. } = &self.book;
-        let expected = self.book.expected();
+        let RulesetState { live, layouts, .. } = &self.rules;
+        let expected = self.rules.expected();
         let pair = |(key, object): (&Key, &Arc<Object>)| (key.clone(), object.clone());
         let mut strangers = BTreeSet::new();
-        for (key, chain) in
-            live.iter().filter(|(key, chain)| chain.entry && self.book.owner_of(key).is_none())
+        for (key, chain) in live
+            .iter()
+            .filter(|(key, chain)| chain.is_base_chain && self.rules.owner_of(key).is_none())
         {
             let unguarded = chain
                 .items
@@ -85,15 +86,15 @@ impl Guard {
                 .filter(|item| !jumps::contains(items_of(expected.get(key)), item));
             strangers.extend(
                 unguarded
-                    .filter(|item| self.book.jump_owner(key, item).is_some())
+                    .filter(|item| self.rules.jump_owner(key, item).is_some())
                     .map(|item| (key.clone(), item.hash)),
             );
         }
         let tables = expected.iter().filter(|(key, _)| key.kind == crate::model::key::Kind::Table);
-        let owners = self.policy.owners.iter().zip(&self.standings);
+        let owners = self.policy.owners.iter().zip(&self.owner_states);
         SavedRules {
             live: live.iter().map(pair).collect(),
-            drifted: (self.cases.drifted.iter())
+            drifted: (self.drift.drifted.iter())
                 .map(|(key, drifted)| SavedDrift {
                     key: key.clone(),
                     expected: expected.get(key).cloned(),
@@ -102,15 +103,15 @@ impl Guard {
                 .collect(),
             patterns: layouts
                 .iter()
-                .chain(tables.filter(|(key, _)| self.book.owner_of(key).is_none()))
+                .chain(tables.filter(|(key, _)| self.rules.owner_of(key).is_none()))
                 .map(pair)
                 .collect(),
             strangers,
             owners: owners
-                .map(|(owner, standing)| SavedOwner {
+                .map(|(owner, state)| SavedOwner {
                     name: owner.name.clone(),
-                    seen: standing.seen,
-                    mid_sync: standing.mid_sync.clone(),
+                    seen: state.seen,
+                    mid_sync: state.mid_sync.clone(),
                 })
                 .collect(),
         }
@@ -118,14 +119,14 @@ impl Guard {
 
     /// Takes up where a guard left off at `since`.
     pub(super) fn restore(&mut self, saved: Saved, since: Instant, now: Instant) {
-        for (owner, standing) in self.policy.owners.iter().zip(&mut self.standings) {
+        for (owner, state) in self.policy.owners.iter().zip(&mut self.owner_states) {
             if let Some(known) = saved.rules.owners.iter().find(|known| known.name == owner.name) {
-                (standing.seen, standing.mid_sync) = (known.seen, known.mid_sync.clone());
+                (state.seen, state.mid_sync) = (known.seen, known.mid_sync.clone());
             }
         }
         for (name, key, found) in &saved.restored {
             if let Some(owner) = self.owner_named(name) {
-                self.standings[owner].restored.insert(key.clone(), found.clone());
+                self.owner_states[owner].restored.insert(key.clone(), found.clone());
             }
         }
         self.load(saved, since, now);
@@ -142,65 +143,66 @@ impl Guard {
         let owners = self.policy.owners.clone();
         let standing_of = |name: &str| {
             Some(
-                self.standings[earlier.owners.iter().position(|owner| owner.name == name)?].clone(),
+                self.owner_states[earlier.owners.iter().position(|owner| owner.name == name)?]
+                    .clone(),
             )
         };
-        self.standings = owners
+        self.owner_states = owners
             .iter()
-            .map(|owner| standing_of(&owner.name).unwrap_or_else(|| Standing::new(now)))
+            .map(|owner| standing_of(&owner.name).unwrap_or_else(|| OwnerState::new(now)))
             .collect();
-        self.cases
+        self.drift
             .renumber(|id| owners.iter().position(|owner| owner.name == earlier.owners[id].name));
-        self.suspects.clear();
+        self.unverified.clear();
         self.load(saved, now, now);
     }
 
     fn load(&mut self, saved: Saved, since: Instant, now: Instant) {
         let Saved { rules: saved, foreign, .. } = saved;
-        let revision = self.book.revision + 1;
-        self.book = Book::new(self.book.lens, self.policy.owners.clone());
-        self.book.revision = revision;
-        self.surveying = true;
+        let revision = self.rules.revision + 1;
+        self.rules = RulesetState::new(self.rules.decoder, self.policy.owners.clone());
+        self.rules.revision = revision;
+        self.is_initial_read = true;
         let live = saved.live.into_iter().map(|(key, object)| (key, Some(object)));
-        let mut objects = self.book.record(live.collect());
+        let mut objects = self.rules.record(live.collect());
         match foreign {
-            Some(keys) => keys.iter().for_each(|key| self.book.disown(key)),
-            None => self.assign_owners(&mut objects, &Roles::unknown(self.standings.len())),
+            Some(keys) => keys.iter().for_each(|key| self.rules.disown(key)),
+            None => self.assign_owners(&mut objects, &Roles::unknown(self.owner_states.len())),
         }
-        let book = &mut self.book;
-        let guarded_jumps = |book: &Book, key: &Key, chain: &Object| {
+        let rules = &mut self.rules;
+        let guarded_jumps = |rules: &RulesetState, key: &Key, chain: &Object| {
             let is_guarded = |item: &&crate::model::object::Item| {
-                book.jump_owner(key, item).is_some()
+                rules.jump_owner(key, item).is_some()
                     && !saved.strangers.contains(&(key.clone(), item.hash))
             };
             Arc::new(chain.with_items(chain.items.iter().filter(is_guarded).cloned().collect()))
         };
         for (key, pattern) in saved.patterns {
-            if pattern.entry {
-                book.layouts.insert(key, pattern);
-            } else if book.owner_of(&key).is_none() {
-                book.expect(&key, Some(pattern));
+            if pattern.is_base_chain {
+                rules.layouts.insert(key, pattern);
+            } else if rules.owner_of(&key).is_none() {
+                rules.expect(&key, Some(pattern));
             }
         }
         for change in objects {
-            match (book.owner_of(&change.key), change.new) {
-                _ if book.is_foreign(&change.key) => {}
-                (Some(_), version) => drop(book.expect(&change.key, version)),
-                (None, Some(chain)) if chain.entry => {
-                    drop(book.expect(&change.key, Some(guarded_jumps(book, &change.key, &chain))))
+            match (rules.owner_of(&change.key), change.new) {
+                _ if rules.is_foreign(&change.key) => {}
+                (Some(_), version) => drop(rules.expect(&change.key, version)),
+                (None, Some(chain)) if chain.is_base_chain => {
+                    drop(rules.expect(&change.key, Some(guarded_jumps(rules, &change.key, &chain))))
                 }
                 (None, _) => {}
             }
         }
         for SavedDrift { key, expected, .. } in &saved.drifted {
-            let version = match (book.owner_of(key), expected) {
+            let version = match (rules.owner_of(key), expected) {
                 (Some(_), version) => version.clone(),
                 (None, chain) => chain
                     .as_ref()
-                    .filter(|chain| chain.entry)
-                    .map(|chain| guarded_jumps(book, key, chain)),
+                    .filter(|chain| chain.is_base_chain)
+                    .map(|chain| guarded_jumps(rules, key, chain)),
             };
-            book.expect(key, version);
+            rules.expect(key, version);
         }
         self.settle(
             Some(&Update::unexplained(Writer::Unknown(None), since)),
@@ -213,7 +215,7 @@ impl Guard {
             .filter(|drift| drift.in_doubt)
             .map(|drift| drift.key)
             .collect();
-        self.cases.doubt(&doubted, now);
+        self.drift.doubt(&doubted, now);
         self.measure_loss(now);
     }
 }

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::book::Book;
 use super::jumps;
+use super::ruleset_state::RulesetState;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, items_of};
@@ -23,7 +23,7 @@ pub struct LostPredecessor {
     until: Instant,
 }
 
-impl Book {
+impl RulesetState {
     /// Notes which foreign rules ahead of the jumps are missing, when the jumps are back.
     pub(super) fn note_lost_predecessors(&mut self, key: &Key, now: Instant) {
         let mut lost = self.lost_predecessors.remove(key).unwrap_or_default();
@@ -102,7 +102,7 @@ impl Book {
             return;
         }
         let is_same = |one: &Item, other: &Item| {
-            one.hash == other.hash || self.lens.same_meaning(key, one, other)
+            one.hash == other.hash || self.decoder.same_meaning(key, one, other)
         };
         let items = if self.owner_of(key).is_some() {
             let mut pairs = live.items.iter().zip(&expected.items);
@@ -132,7 +132,7 @@ impl Book {
         for key in self.shared_entry_chains() {
             let Some(chain) = self.expected().get(&key).cloned() else { continue };
             let mut kept = chain.items.clone();
-            kept.retain(|jump| !self.lens.refs(&key, jump).iter().any(|it| keys.contains(it)));
+            kept.retain(|jump| !self.decoder.refs(&key, jump).iter().any(|it| keys.contains(it)));
             self.expect(&key, Some(Arc::new(chain.with_items(kept))));
         }
         for key in keys {
@@ -153,17 +153,18 @@ impl Book {
         for key in self.shared_entry_chains() {
             let Some(chain) = self.live.get(&key).cloned() else { continue };
             let mut found = chain.items.clone();
-            found.retain(|jump| self.lens.refs(&key, jump).iter().any(|it| keys.contains(it)));
+            found.retain(|jump| self.decoder.refs(&key, jump).iter().any(|it| keys.contains(it)));
             if !found.is_empty() {
                 let guarded = items_of(self.expected().get(&key));
-                let all = jumps::weave(guarded, &found, &chain.items, |_| true, |_| true);
+                let all = jumps::merge_jumps(guarded, &found, &chain.items, |_| true, |_| true);
                 self.expect(&key, Some(Arc::new(chain.with_items(all))));
             }
         }
     }
 
     fn shared_entry_chains(&self) -> HashSet<Key> {
-        let entries = self.live.iter().chain(self.expected()).filter(|(_, chain)| chain.entry);
+        let entries =
+            self.live.iter().chain(self.expected()).filter(|(_, chain)| chain.is_base_chain);
         entries.map(|(key, _)| key).filter(|key| self.claimant(key).is_none()).cloned().collect()
     }
 }

@@ -24,12 +24,12 @@ struct Loss {
 impl Guard {
     /// How many objects that route Services this store holds.
     pub fn service_objects(&self) -> usize {
-        self.proxy().map_or(0, |proxy| self.book.chains_of(proxy))
+        self.proxy().map_or(0, |proxy| self.rules.chains_of(proxy))
     }
 
     /// Whether the standby may serve the expected state: only if the guard would replay it.
     pub fn can_serve(&self, now: Instant) -> bool {
-        self.guards_services(now) && !self.proxy().is_some_and(|id| self.cases.has_doubt(id))
+        self.guards_services(now) && !self.proxy().is_some_and(|id| self.drift.has_doubt(id))
     }
 
     /// Whether an on-demand standby should be up.
@@ -41,12 +41,12 @@ impl Guard {
     pub(super) fn measure_loss(&mut self, now: Instant) {
         let (mut lost, mut backend) = (0, None);
         let proxy = self.proxy();
-        for (key, drifted) in &self.cases.drifted {
+        for (key, drifted) in &self.drift.drifted {
             if !drifted.owners.iter().any(|&owner| Some(owner) == proxy) {
                 continue;
             }
-            let expected = items_of(self.book.expected().get(key)).len();
-            let present = items_of(self.book.guarded_live(key).as_ref()).len();
+            let expected = items_of(self.rules.expected().get(key)).len();
+            let present = items_of(self.rules.guarded_live(key).as_ref()).len();
             if present < expected {
                 lost += expected - present;
                 backend = Some(key.scope.backend);
@@ -62,7 +62,7 @@ impl Guard {
     /// Raises the standby once the outage is sure to outlast its load, and lowers it when the
     /// rules are back. A raise that came sooner would only delay a quick repair.
     pub(super) fn decide_on_standby(&mut self, now: Instant) {
-        if self.cases.drifted.is_empty() {
+        if self.drift.drifted.is_empty() {
             self.standby.loss = None;
         }
         let Some(loss) = self.standby.loss else {

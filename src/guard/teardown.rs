@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::book::OwnerId;
 use super::change::{Change, missing_from};
+use super::ruleset_state::OwnerId;
 use super::{Guard, jumps};
 use crate::model::HashSet;
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::{Ruleset, items_of};
-use crate::model::update::{Culprit, Edit};
+use crate::model::update::{Edit, WriterProcess};
 
 /// An owner that has run this long has written its rules, even if that showed no change.
 const FIRST_SYNC: Duration = Duration::from_secs(120);
@@ -24,8 +24,10 @@ fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
         return true;
     }
     let is_flushed = |it: &&Change| it.key.kind == Kind::Chain && it.is_loss() && it.new.is_some();
-    let (entries, inner): (Vec<_>, Vec<_>) =
-        all.iter().filter(is_flushed).partition(|it| it.new.as_ref().is_some_and(|new| new.entry));
+    let (entries, inner): (Vec<_>, Vec<_>) = all
+        .iter()
+        .filter(is_flushed)
+        .partition(|it| it.new.as_ref().is_some_and(|new| new.is_base_chain));
     let is_empty = |scope: &Scope| {
         let mut chains =
             live.iter().filter(|(key, _)| key.scope == *scope && key.kind == Kind::Chain);
@@ -42,15 +44,15 @@ impl Guard {
         owner: OwnerId,
         own: &[&'a Change],
         all: &[Change],
-        writer: &Culprit,
+        writer: &WriterProcess,
         now: Instant,
     ) -> Vec<&'a Change> {
         // Several steps of a removal look like a flush when one read of legacy iptables finds them.
-        let is_removing = self.standings[owner].remover == Some(writer.program.pid);
+        let is_removing = self.owner_states[owner].remover == Some(writer.program.pid);
         // The `-X` after a wipe's `-F` deletes only chains that have drifted already.
-        let follows_wipe = own.iter().any(|change| self.cases.holds(&change.key))
+        let follows_wipe = own.iter().any(|change| self.drift.holds(&change.key))
             && !self.has_stood_down(owner, now);
-        if !is_removing && (follows_wipe || is_wipe(all, &self.book.live)) {
+        if !is_removing && (follows_wipe || is_wipe(all, &self.rules.live)) {
             return own.to_vec();
         }
         let is_removal = |change: &&Change| {
@@ -61,13 +63,13 @@ impl Guard {
         };
         let (removals, rest): (Vec<_>, Vec<_>) = own.iter().copied().partition(is_removal);
         for change in &removals {
-            let earlier = items_of(self.book.expected().get(&change.key)).len();
-            self.book.adopt(&change.key, Some(owner));
-            if items_of(self.book.expected().get(&change.key)).len() < earlier {
-                self.standings[owner].remover = Some(writer.program.pid);
+            let earlier = items_of(self.rules.expected().get(&change.key)).len();
+            self.rules.adopt(&change.key, Some(owner));
+            if items_of(self.rules.expected().get(&change.key)).len() < earlier {
+                self.owner_states[owner].remover = Some(writer.program.pid);
             }
             if change.owner.is_some() {
-                self.standings[owner].restored.remove(&change.key);
+                self.owner_states[owner].restored.remove(&change.key);
             }
         }
         self.unhook_what_is_deleted(&removals);
@@ -77,11 +79,11 @@ impl Guard {
     /// Remembers what a repair found, where it restores the rules of an owner that is gone.
     pub(super) fn note_restore(&mut self, edit: &Edit) {
         // Whatever replaces kube-proxy needs forwarding too.
-        let drifted = self.cases.drifted.get(&edit.key).filter(|_| edit.key.kind != Kind::Setting);
+        let drifted = self.drift.drifted.get(&edit.key).filter(|_| edit.key.kind != Kind::Setting);
         let Some(drifted) = drifted else { return };
         for &owner in &drifted.owners {
             if self.is_gone(owner) && !drifted.is_cleanup {
-                self.standings[owner].restored.insert(edit.key.clone(), edit.live.clone());
+                self.owner_states[owner].restored.insert(edit.key.clone(), edit.live.clone());
             }
         }
     }
@@ -89,16 +91,16 @@ impl Guard {
     /// Takes out what was restored for each owner that is not coming back to it, and gives up the
     /// back ends that an owner has left.
     pub(super) fn clean_up(&mut self, now: Instant) {
-        for owner in 0..self.standings.len() {
-            let standing = &mut self.standings[owner];
-            if standing.has_run_for(FIRST_SYNC, now) && standing.moved_to.is_none() {
-                standing.restored.clear();
+        for owner in 0..self.owner_states.len() {
+            let state = &mut self.owner_states[owner];
+            if state.has_run_for(FIRST_SYNC, now) && state.moved_to.is_none() {
+                state.restored.clear();
             }
-            let (moved_to, has_restored) = (standing.moved_to, !standing.restored.is_empty());
+            let (moved_to, has_restored) = (state.moved_to, !state.restored.is_empty());
             if has_restored && (moved_to.is_some() || self.has_stood_down(owner, now)) {
                 self.withdraw_restores(owner, now);
             }
-            if let Some(backend) = moved_to.filter(|_| !self.cases.is_cleaning_up(owner)) {
+            if let Some(backend) = moved_to.filter(|_| !self.drift.is_cleaning_up(owner)) {
                 self.abandon_others(owner, backend, now);
             }
         }
@@ -106,45 +108,45 @@ impl Guard {
 
     /// Expects each restored object as the repair found it.
     fn withdraw_restores(&mut self, owner: OwnerId, now: Instant) {
-        let restored = std::mem::take(&mut self.standings[owner].restored);
+        let restored = std::mem::take(&mut self.owner_states[owner].restored);
         for (key, found) in &restored {
-            let Some(expected) = self.book.expected().get(key).cloned() else { continue };
-            let is_shared = self.book.owner_of(key).is_none();
+            let Some(expected) = self.rules.expected().get(key).cloned() else { continue };
+            let is_shared = self.rules.owner_of(key).is_none();
             let present: HashSet<_> = items_of(found.as_ref()).iter().map(|it| it.hash).collect();
             let (kept, gone): (Vec<_>, Vec<_>) = expected.items.iter().cloned().partition(|item| {
                 present.contains(&item.hash)
-                    || is_shared && self.book.jump_owner(key, item) != Some(owner)
+                    || is_shared && self.rules.jump_owner(key, item) != Some(owner)
             });
             let stays = is_shared || found.is_some();
-            self.book.expect(key, stays.then(|| Arc::new(expected.with_items(kept))));
+            self.rules.expect(key, stays.then(|| Arc::new(expected.with_items(kept))));
             if is_shared {
-                self.book.retire(key, jumps::among(items_of(self.book.live.get(key)), &gone));
+                self.rules.retire(key, jumps::among(items_of(self.rules.live.get(key)), &gone));
             }
         }
         self.settle(None, Outcome::Accepted, now);
-        self.cases.mark_cleanup(restored.keys());
+        self.drift.mark_cleanup(restored.keys());
     }
 
     /// Notes where an owner has just synced. It uses one back end at a time, so its rules on the
     /// others are going stale.
     pub(super) fn note_backend(&mut self, owner: OwnerId, backend: Backend) {
-        let (habits, standing) = (&self.policy.owners[owner].habits, &mut self.standings[owner]);
-        standing
+        let (profile, state) = (&self.policy.owners[owner].profile, &mut self.owner_states[owner]);
+        state
             .restored
-            .retain(|key, _| key.scope.backend != backend && habits.syncs_to(key.scope.backend));
-        if standing.backend.replace(backend) != Some(backend) {
-            standing.moved_to = Some(backend);
+            .retain(|key, _| key.scope.backend != backend && profile.syncs_to(key.scope.backend));
+        if state.backend.replace(backend) != Some(backend) {
+            state.moved_to = Some(backend);
         }
     }
 
     fn abandon_others(&mut self, owner: OwnerId, used: Backend, now: Instant) {
-        self.standings[owner].moved_to = None;
-        let habits = &self.policy.owners[owner].habits;
-        let is_left = |key: &Key| key.scope.backend != used && habits.syncs_to(key.scope.backend);
-        let keys = self.book.expected().keys().chain(self.cases.drifted.keys());
-        let left = keys.filter(|key| is_left(key) && self.book.owner_of(key) == Some(owner));
+        self.owner_states[owner].moved_to = None;
+        let profile = &self.policy.owners[owner].profile;
+        let is_left = |key: &Key| key.scope.backend != used && profile.syncs_to(key.scope.backend);
+        let keys = self.rules.expected().keys().chain(self.drift.drifted.keys());
+        let left = keys.filter(|key| is_left(key) && self.rules.owner_of(key) == Some(owner));
         let left: HashSet<_> = left.cloned().collect();
-        self.book.abandon(&left);
+        self.rules.abandon(&left);
         // A rewrite with the same rules shows no change on legacy iptables.
         self.adopt_foreign(|guard, claimant, key| {
             claimant == owner && key.scope.backend == used && guard.has_exact_name(owner, key)

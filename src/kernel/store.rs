@@ -5,15 +5,15 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::Backend;
-use crate::model::lens::Lens;
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
-use crate::model::update::{Plan, Refusal, Update, Writer};
+use crate::model::update::{ApplyError, Plan, Update, Writer};
 
 /// Why the loop is asking for updates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Look {
+pub enum ReadMode {
     /// The wake-up descriptor is readable, or a plan was just applied or refused.
     Events,
     /// The poll interval has passed: make the cheapest sound check.
@@ -30,7 +30,7 @@ pub trait Store: Send {
 
     fn backends(&self) -> &'static [Backend];
 
-    fn lens(&self) -> &'static dyn Lens;
+    fn decoder(&self) -> &'static dyn RuleDecoder;
 
     /// Called before the first look, and before the full look that follows a reload.
     fn configure(&mut self, _settings: &Settings, _owners: &[Owner]) {}
@@ -46,9 +46,9 @@ pub trait Store: Send {
     }
 
     /// The next change to `live`, which is every earlier update applied in order. After an update
-    /// the loop asks again with `Look::Events` until there is none. A failed read is an error,
+    /// the loop asks again with `ReadMode::Events` until there is none. A failed read is an error,
     /// never an empty store. An update without changes has refused objects tried again.
-    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>>;
+    fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>>;
 
     /// Whether the first events of the next commit show a wipe of guarded rules. It reads only a
     /// few of them, so it answers long before `next` can, and `next` goes on from there.
@@ -70,7 +70,7 @@ pub trait Store: Send {
     /// Applies a plan made from `live`, unless a guarded or planned object has changed since. What
     /// it changed comes back through `next`, written by `Writer::Nfmend`, after any unrelated
     /// writes that came first.
-    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal>;
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError>;
 
     /// When the last plan left for the kernel, where encoding it takes time.
     fn handed_over(&self) -> Option<Instant> {

@@ -3,10 +3,11 @@
 use serde::{Deserialize, Serialize};
 
 use super::key::{Backend, labelled};
+use super::reason::Reason;
 use super::update::{Process, Source};
 
 /// The most objects and Services that one incident names.
-pub const MOST_NAMED: usize = 20;
+pub const MAX_NAMED: usize = 20;
 
 labelled! {
     DriftKind {
@@ -45,6 +46,9 @@ pub struct Incident {
     pub outcome: Outcome,
     /// Why it was not repaired, or not in full.
     pub reason: Option<String>,
+    /// The rules by which the guard judged and handled it, in the order in which they applied.
+    #[serde(default)]
+    pub decisions: Vec<Reason>,
     /// The back end with the most damage.
     pub backend: Backend,
     pub source: Source,

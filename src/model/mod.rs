@@ -1,11 +1,12 @@
 //! The vocabulary that every other module shares. No I/O.
 
+pub mod decoder;
 pub mod diff;
 pub mod incident;
 pub mod key;
-pub mod lens;
 pub mod object;
 pub mod owner;
+pub mod reason;
 pub mod service;
 pub mod status;
 pub mod update;

@@ -55,7 +55,7 @@ pub struct Object {
     /// The kernel's number, which rises in order of creation, or 0 where it has none.
     pub handle: u64,
     /// Packets enter here: a built-in or base chain.
-    pub entry: bool,
+    pub is_base_chain: bool,
     /// The object's own attributes, as the back end replays them.
     pub attrs: Arc<[u8]>,
     /// A chain's rules in order; any other kind's members sorted by `id`.
@@ -64,7 +64,12 @@ pub struct Object {
 
 impl Object {
     pub fn with_items(&self, items: Vec<Item>) -> Self {
-        Self { handle: self.handle, entry: self.entry, attrs: self.attrs.clone(), items }
+        Self {
+            handle: self.handle,
+            is_base_chain: self.is_base_chain,
+            attrs: self.attrs.clone(),
+            items,
+        }
     }
 
     pub fn same_items(&self, other: &Self) -> bool {

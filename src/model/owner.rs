@@ -5,7 +5,7 @@ use std::time::Instant;
 use ipnet::IpNet;
 
 use super::key::{Backend, Family, Key, Kind, Scope};
-use super::update::{Culprit, Process};
+use super::update::{Process, WriterProcess};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Owner {
@@ -13,15 +13,15 @@ pub struct Owner {
     /// Program names or absolute paths. With none, the objects are pinned.
     pub writers: Vec<String>,
     /// Other programs whose writes count as the owner's, but not as a sign of its life.
-    pub allies: Vec<String>,
+    pub co_writers: Vec<String>,
     /// Where two owners claim an object, the first one has it.
     pub claims: Vec<Claim>,
-    pub habits: Habits,
+    pub profile: WriteProfile,
 }
 
 /// What is known of how an owner writes. The default assumes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Habits {
+pub struct WriteProfile {
     pub style: Style,
     /// Chains that it edits rule by rule, whatever its style.
     pub edited: Vec<Claim>,
@@ -38,11 +38,13 @@ pub struct Habits {
     /// Chains that only a full sync refills.
     pub full_sync: Vec<Claim>,
     /// Objects that such a sync sets whole, even where that shows no event.
-    pub swept: Vec<Claim>,
+    pub rewritten_on_sync: Vec<Claim>,
     /// Objects that say nothing of any Service, and that it never removes while it runs.
-    pub fixed: Vec<Claim>,
+    pub static_objects: Vec<Claim>,
     /// Chains whose name decides their rules, and that it never writes again while they exist.
     pub written_once: Vec<Claim>,
+    /// Chains whose absence makes it write everything again.
+    pub canaries: Vec<Claim>,
     /// The names that it is known to give. An object that it was not seen to write is its own only
     /// under one of these, or if its own rules lead there. With none, the claims are exact.
     pub exact_names: Vec<Claim>,
@@ -88,7 +90,7 @@ pub enum Pattern {
     Within(IpNet),
 }
 
-impl Habits {
+impl WriteProfile {
     /// Whether a refill of this chain shows that the owner has synced.
     pub fn is_sync_marker(&self, key: &Key) -> bool {
         covered(&self.every_sync, key) || covered(&self.full_sync, key)
@@ -111,14 +113,14 @@ impl Owner {
     }
 
     pub fn style_of(&self, key: &Key) -> Style {
-        if covered(&self.habits.edited, key) { Style::Edits } else { self.habits.style }
+        if covered(&self.profile.edited, key) { Style::Edits } else { self.profile.style }
     }
 
-    pub fn wrote(&self, culprit: &Culprit) -> bool {
+    pub fn wrote(&self, culprit: &WriterProcess) -> bool {
         let is_ours = |process: &Process| {
-            self.writers.iter().chain(&self.allies).any(|writer| process.is(writer))
+            self.writers.iter().chain(&self.co_writers).any(|writer| process.is(writer))
         };
-        let through_shell = !self.habits.direct && is_shell(&culprit.program.name);
+        let through_shell = !self.profile.direct && is_shell(&culprit.program.name);
         is_ours(&culprit.program)
             || is_ours(&culprit.tool)
             || through_shell && culprit.parent.as_ref().is_some_and(is_ours)
@@ -226,12 +228,12 @@ fn glob_matches(glob: &[u8], name: &[u8]) -> bool {
 impl Process {
     /// Whether this is `program`, a name or an absolute path.
     pub fn is(&self, program: &str) -> bool {
-        const LONGEST_NAME: usize = 15;
+        const MAX_NAME_BYTES: usize = 15;
         fn base(path: &str) -> &str {
             path.rsplit('/').next().unwrap_or(path)
         }
         let wanted = base(program).as_bytes();
-        let named = self.name.as_bytes() == &wanted[..wanted.len().min(LONGEST_NAME)];
+        let named = self.name.as_bytes() == &wanted[..wanted.len().min(MAX_NAME_BYTES)];
         match &self.exe {
             // A script's executable is its interpreter, and a link's is its target.
             Some(exe) if program.starts_with('/') => {

@@ -50,7 +50,7 @@ impl fmt::Display for Frontend {
 
 /// Where the rules lead one frontend, over all kinds of client.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Route {
+pub struct ServicePath {
     /// `namespace/name`, where the rules say.
     pub service: Option<String>,
     /// Empty where the frontend is rejected, dropped or leads nowhere.
@@ -59,7 +59,7 @@ pub struct Route {
     pub via: Vec<Key>,
 }
 
-pub type Routes = BTreeMap<Frontend, Route>;
+pub type ServicePaths = BTreeMap<Frontend, ServicePath>;
 
 /// What the API wants of one frontend on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ pub struct Wanted {
 
 /// A synced view of the API.
 #[derive(Clone, Debug)]
-pub struct Wants {
+pub struct DesiredState {
     /// Every change that the API accepted before this moment is included.
     pub as_of: Instant,
     pub frontends: std::sync::Arc<BTreeMap<Frontend, Wanted>>,

@@ -45,7 +45,7 @@ labelled! {
 pub enum Writer {
     /// nfmend's own repair.
     Nfmend,
-    Known(Box<Culprit>),
+    Known(Box<WriterProcess>),
     /// With the name of the tool, where the kernel gave one.
     Unknown(Option<String>),
 }
@@ -62,7 +62,7 @@ impl Writer {
 
 /// The processes behind one write.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Culprit {
+pub struct WriterProcess {
     /// The process that talked to the kernel, such as `iptables-restore`.
     pub tool: Process,
     /// The nearest ancestor that is no tool or wrapper. It may be `tool` itself.
@@ -96,9 +96,9 @@ pub struct Edit {
 
 /// Why a plan was not applied.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum ApplyError {
     #[error("someone else wrote first")]
-    Raced,
+    Conflict,
     /// The rest of the plan may work without these objects.
     #[error("{reason}")]
     Objects { keys: Vec<Key>, reason: String },

@@ -8,7 +8,7 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{health, http, log};
-use crate::daemon::link::Pulse;
+use crate::channel::Heartbeat;
 use crate::model::key::Backend;
 use crate::model::status::{Attribution, OwnerStatus, StandbyState, State, Status};
 
@@ -40,26 +40,26 @@ impl Scrape {
     }
 }
 
-pub fn gather(status: Option<&Status>, pulse: &Pulse) -> Result<Vec<MetricFamily>> {
+pub fn gather(status: Option<&Status>, heartbeat: &Heartbeat) -> Result<Vec<MetricFamily>> {
     let scrape = Scrape(Registry::new());
-    process(&scrape, pulse)?;
+    process(&scrape, heartbeat)?;
     if let Some(status) = status {
         guard(&scrape, status)?;
-        owners(&scrape, status, http::is_alive(pulse))?;
+        owners(&scrape, status, http::is_alive(heartbeat))?;
     }
     Ok(scrape.0.gather())
 }
 
-fn process(scrape: &Scrape, pulse: &Pulse) -> Result<()> {
+fn process(scrape: &Scrape, heartbeat: &Heartbeat) -> Result<()> {
     let version = [([env!("CARGO_PKG_VERSION")], 1.0)];
     scrape.table("nfmend_build_info", "The running version.", ["version"], version)?;
-    scrape.single("nfmend_ready", "Whether /readyz succeeds.", http::is_ready(pulse))?;
+    scrape.single("nfmend_ready", "Whether /readyz succeeds.", http::is_ready(heartbeat))?;
     scrape.single(
         "nfmend_loop_silence_seconds",
         "Time since the guard loop last showed life.",
-        pulse.silence().as_secs_f64(),
+        heartbeat.silence().as_secs_f64(),
     )?;
-    let dropped = [("reports", pulse.dropped.load(Ordering::Relaxed)), ("log", log::dropped())];
+    let dropped = [("reports", heartbeat.dropped.load(Ordering::Relaxed)), ("log", log::dropped())];
     scrape.table(
         "nfmend_dropped_total",
         "Reports and log lines dropped because their queue was full.",

@@ -18,27 +18,27 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::metrics::Metrics;
-use crate::daemon::link::Pulse;
+use crate::channel::Heartbeat;
 use crate::model::status::Status;
 
-const MOST_CLIENTS: usize = 64;
+const MAX_CLIENTS: usize = 64;
 const CLIENT_TIME: Duration = Duration::from_secs(10);
-const LARGEST_REQUEST: usize = 16 << 10;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Longer than the biggest repair takes.
-const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+const MAX_SILENCE: Duration = Duration::from_secs(20);
 
 pub struct Pages {
     pub metrics: Arc<Metrics>,
     pub status: watch::Receiver<Option<Status>>,
-    pub pulse: Arc<Pulse>,
+    pub heartbeat: Arc<Heartbeat>,
 }
 
-pub fn is_alive(pulse: &Pulse) -> bool {
-    pulse.silence() < LONGEST_SILENCE
+pub fn is_alive(heartbeat: &Heartbeat) -> bool {
+    heartbeat.silence() < MAX_SILENCE
 }
 
-pub fn is_ready(pulse: &Pulse) -> bool {
-    is_alive(pulse) && pulse.is_ready()
+pub fn is_ready(heartbeat: &Heartbeat) -> bool {
+    is_alive(heartbeat) && heartbeat.is_ready()
 }
 
 pub async fn serve(listener: TcpListener, pages: Pages) {
@@ -52,7 +52,7 @@ pub async fn serve(listener: TcpListener, pages: Pages) {
         };
         clients.retain(|client| !client.is_finished());
         // The oldest makes room, so idle connections cannot lock a probe out.
-        if clients.len() >= MOST_CLIENTS
+        if clients.len() >= MAX_CLIENTS
             && let Some(oldest) = clients.pop_front()
         {
             oldest.abort();
@@ -70,7 +70,7 @@ async fn converse(stream: TcpStream, pages: Arc<Pages>) {
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
-        .max_buf_size(LARGEST_REQUEST)
+        .max_buf_size(MAX_REQUEST_BYTES)
         .serve_connection(TokioIo::new(stream), service);
     // A client's failure is its own business.
     let _ = timeout(CLIENT_TIME, connection).await;
@@ -86,10 +86,10 @@ impl Pages {
         let unavailable = StatusCode::SERVICE_UNAVAILABLE;
         match path {
             "/metrics" => self.metrics_page(),
-            "/healthz" | "/readyz" if !is_alive(&self.pulse) => {
+            "/healthz" | "/readyz" if !is_alive(&self.heartbeat) => {
                 text(unavailable, "the guard loop is stuck\n")
             }
-            "/readyz" if !self.pulse.is_ready() => {
+            "/readyz" if !self.heartbeat.is_ready() => {
                 text(unavailable, "starting, or a watcher is failing; see `nfmend status`\n")
             }
             "/healthz" | "/readyz" => text(StatusCode::OK, "ok\n"),
@@ -100,7 +100,7 @@ impl Pages {
     fn metrics_page(&self) -> Response<Full<Bytes>> {
         // A copy, because the guard loop cannot publish while this is borrowed.
         let status = self.status.borrow().clone();
-        match self.metrics.render(status.as_ref(), &self.pulse) {
+        match self.metrics.render(status.as_ref(), &self.heartbeat) {
             Ok(page) => {
                 let mut response = text(StatusCode::OK, page);
                 let format = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
@@ -125,14 +125,14 @@ mod tests {
 
     #[test]
     fn readiness_follows_the_guard_loop() {
-        let (_inside, outside) = crate::daemon::link::link().unwrap();
+        let (_inside, outside) = crate::channel::channels().unwrap();
         let metrics = Arc::new(Metrics::new().unwrap());
-        let pages = Pages { metrics, status: outside.status, pulse: outside.pulse };
+        let pages = Pages { metrics, status: outside.status, heartbeat: outside.heartbeat };
         let codes =
             || ["/healthz", "/readyz"].map(|path| pages.answer(&Method::GET, path).status());
-        pages.pulse.beat(false);
+        pages.heartbeat.beat(false);
         assert_eq!(codes(), [200, 503]);
-        pages.pulse.beat(true);
+        pages.heartbeat.beat(true);
         assert_eq!(codes(), [200, 200]);
     }
 }

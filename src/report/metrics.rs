@@ -9,7 +9,7 @@ use prometheus::{
 
 use super::gauges;
 use super::summary::is_obstruction;
-use crate::daemon::link::{Pulse, RepairResult, ResyncMethod};
+use crate::channel::{Heartbeat, RepairResult, ResyncMethod};
 use crate::model::incident::{DriftKind, Incident, Outcome};
 use crate::model::key::{Backend, labelled};
 use crate::model::owner::Owner;
@@ -244,12 +244,16 @@ impl Metrics {
     }
 
     /// Prometheus's text format.
-    pub fn render(&self, status: Option<&Status>, pulse: &Pulse) -> prometheus::Result<String> {
+    pub fn render(
+        &self,
+        status: Option<&Status>,
+        heartbeat: &Heartbeat,
+    ) -> prometheus::Result<String> {
         for owner in status.iter().flat_map(|status| &status.owners) {
             self.expect_owner(owner.backend, &owner.owner);
         }
         let mut families = self.registry.gather();
-        families.extend(gauges::gather(status, pulse)?);
+        families.extend(gauges::gather(status, heartbeat)?);
         TextEncoder::new().encode_to_string(&families)
     }
 }
@@ -257,17 +261,17 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{Settings, builtin};
+    use crate::config::Settings;
     use crate::report::summary::sample;
 
     #[test]
     fn drift_starts_at_zero_and_a_follow_up_is_not_counted_again() {
         let (metrics, (_, outside)) =
-            (Metrics::new().unwrap(), crate::daemon::link::link().unwrap());
-        let shows = |line: &str| metrics.render(None, &outside.pulse).unwrap().contains(line);
+            (Metrics::new().unwrap(), crate::channel::channels().unwrap());
+        let shows = |line: &str| metrics.render(None, &outside.heartbeat).unwrap().contains(line);
         let drift =
             r#"nfmend_drift_total{backend="iptables-nft",kind="flushed",owner="kube-proxy"}"#;
-        metrics.expect(&builtin::owners(&Settings::default()));
+        metrics.expect(&Settings::default().all_owners());
         assert!(shows(&format!("{drift} 0\n")));
         metrics.count(&Incident { recovery_seconds: None, ..sample() });
         metrics.count(&Incident { follow_up: true, outage_seconds: Some(0.25), ..sample() });
@@ -283,15 +287,15 @@ mod tests {
     #[test]
     fn nothing_is_in_sync_until_it_has_been_read_or_while_it_cannot_be() {
         let (metrics, (_, outside)) =
-            (Metrics::new().unwrap(), crate::daemon::link::link().unwrap());
+            (Metrics::new().unwrap(), crate::channel::channels().unwrap());
         let in_sync = r#"nfmend_in_sync{backend="iptables-nft",owner="kube-proxy"}"#;
-        assert!(!metrics.render(None, &outside.pulse).unwrap().contains("nfmend_in_sync"));
+        assert!(!metrics.render(None, &outside.heartbeat).unwrap().contains("nfmend_in_sync"));
         let mut status = crate::report::health::sample();
-        let page = metrics.render(Some(&status), &outside.pulse).unwrap();
+        let page = metrics.render(Some(&status), &outside.heartbeat).unwrap();
         assert!(page.contains(&format!("{in_sync} 1\n")), "{page}");
         status.watchers[0].error = Some("interrupted".into());
         status.owners[0].running = Some(false);
-        let page = metrics.render(Some(&status), &outside.pulse).unwrap();
+        let page = metrics.render(Some(&status), &outside.heartbeat).unwrap();
         assert!(page.contains(&format!("{in_sync} 0\n")), "{page}");
         assert!(page.contains("nfmend_owner_running{owner=\"kube-proxy\"} 0\n"), "{page}");
     }

@@ -7,7 +7,7 @@ use sd_notify::NotifyState;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::daemon::link::Pulse;
+use crate::channel::Heartbeat;
 use crate::model::status::Status;
 
 /// The guard loop beats at least once a second.
@@ -25,7 +25,7 @@ pub fn stopping() {
     tell(&[NotifyState::Stopping]);
 }
 
-pub async fn attend(pulse: Arc<Pulse>, status: watch::Receiver<Option<Status>>) {
+pub async fn attend(heartbeat: Arc<Heartbeat>, status: watch::Receiver<Option<Status>>) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return std::future::pending().await;
     }
@@ -34,7 +34,7 @@ pub async fn attend(pulse: Arc<Pulse>, status: watch::Receiver<Option<Status>>) 
         let working = |status: &Status| status.watchers.iter().any(|one| one.error.is_none());
         started.elapsed() > PATIENCE && status.borrow().as_ref().is_some_and(working)
     };
-    while !pulse.is_ready() && !partly_ready() {
+    while !heartbeat.is_ready() && !partly_ready() {
         sleep(Duration::from_millis(20)).await;
     }
     tell(&[NotifyState::Ready]);
@@ -43,7 +43,7 @@ pub async fn attend(pulse: Arc<Pulse>, status: watch::Receiver<Option<Status>>) 
     let interval = watchdog.map_or(MISSED_BEATS, |limit| (limit / 4).min(MISSED_BEATS));
     let mut told = "";
     loop {
-        if watchdog.is_some() && pulse.silence() < MISSED_BEATS {
+        if watchdog.is_some() && heartbeat.silence() < MISSED_BEATS {
             tell(&[NotifyState::Watchdog]);
         }
         let now = status.borrow().as_ref().map_or("starting", headline);

@@ -1,13 +1,13 @@
 //! The traffic that other people's rules let past kube-proxy's jump in a shared chain.
 
 use super::ir::{Action, Condition, Verdict};
-use super::view::{DEEPEST, View};
-use crate::config::builtin::is_kube_proxys;
+use super::view::{MAX_DEPTH, View};
 use crate::model::key::{Key, Kind};
+use crate::owners::is_kube_proxys;
 
 /// Beyond these, everything is taken to be exempt.
-const MOST_EXEMPTIONS: usize = 64;
-const MOST_RULES: usize = 4096;
+const MAX_EXEMPTIONS: usize = 64;
+const MAX_RULES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exemption {
@@ -39,7 +39,7 @@ pub fn exemptions(view: &View<'_>, entry: &Key, count: usize) -> Exemptions {
 
 impl Exemptions {
     fn is_too_much(&self) -> bool {
-        self.found.len() > MOST_EXEMPTIONS || self.rules_seen > MOST_RULES
+        self.found.len() > MAX_EXEMPTIONS || self.rules_seen > MAX_RULES
     }
 
     /// With `is_entry`, to return is to leave the hook.
@@ -54,7 +54,7 @@ impl Exemptions {
         let key = so_far.chain.clone();
         self.read.push(key.clone());
         for item in view.rules.get(&key).iter().flat_map(|chain| &chain.items).take(count) {
-            self.rules_seen += if depth > DEEPEST { MOST_RULES } else { 1 };
+            self.rules_seen += if depth > MAX_DEPTH { MAX_RULES } else { 1 };
             if self.is_too_much() {
                 return;
             }

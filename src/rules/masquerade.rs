@@ -3,8 +3,8 @@
 use super::dialect::Hook;
 use super::ir::{Action, Field, Rule, STATE_DNAT, Side, Step, Test, Verdict};
 use super::view::View;
-use crate::config::builtin::is_kube_proxys;
 use crate::model::key::{Key, Kind};
+use crate::owners::is_kube_proxys;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Masquerade {

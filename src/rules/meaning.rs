@@ -13,9 +13,9 @@
 use std::collections::BTreeSet;
 
 use super::nft::wire;
-use crate::kernel::netlink::attr::Attrs;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::Item;
+use crate::wire::netlink::attr::Attrs;
 
 const NFTA_META_DREG: u16 = 1;
 const NFTA_META_KEY: u16 = 2;
@@ -272,11 +272,11 @@ impl<'a> Meaning<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::netlink::attr::Put;
     use crate::kernel::nftables;
     use crate::kernel::testbed::{in_namespace, sh};
     use crate::model::key::Scope;
     use crate::rules::fixtures::feed;
+    use crate::wire::netlink::attr::Put;
 
     /// No two of these mean the same. Most differ from their neighbour in one detail.
     const RULES: &str = "-p tcp

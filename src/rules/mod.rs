@@ -2,17 +2,20 @@
 
 mod client;
 pub mod dialect;
-pub mod doors;
+pub mod dispatch;
 pub mod exempt;
 pub mod explain;
 #[cfg(test)]
 pub mod fixtures;
 pub mod iptables;
+pub mod ipvs;
 pub mod ir;
+pub mod legacy;
 pub mod masquerade;
 mod meaning;
 pub mod nft;
-mod routes;
+mod paths;
+pub mod route;
 pub mod sets;
 #[cfg(test)]
 mod tests;
@@ -21,15 +24,15 @@ pub mod view;
 mod without;
 pub mod xt;
 
-pub use nft::NftLens;
-pub use routes::{is_host_port, routes};
+pub use self::paths::{is_host_port, routes};
+pub use nft::NftDecoder;
 pub use without::without;
 
 /// Reads `data` as every kind of rule, element and declaration, and follows the result.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
+    use crate::model::decoder::RuleDecoder;
     use crate::model::key::{Backend, Family, Kind, Scope};
-    use crate::model::lens::Lens;
     use crate::model::object::{Item, Object, Ruleset};
 
     for (backend, family) in
@@ -41,33 +44,33 @@ pub fn fuzz(data: &[u8]) {
         for kind in [Kind::Table, Kind::Chain, Kind::Set] {
             let key = Scope::new(backend, family, "nat").key(kind, "KUBE-SERVICES");
             let shown =
-                [NftLens.show_item(&key, &object, &item), NftLens.show_object(&key, &object)];
+                [NftDecoder.show_item(&key, &object, &item), NftDecoder.show_object(&key, &object)];
             assert!(!shown.concat().contains(char::is_control));
-            NftLens.refs(&key, &item);
-            assert!(!NftLens.shuts_out(&key, &NftLens.harmless(&key, &object)));
-            dialect::Dialect::with_choices(&NftLens, &item, &[0]);
-            dialect::Dialect::with_chance(&NftLens, &key, &item, Some(1));
+            NftDecoder.refs(&key, &item);
+            assert!(!NftDecoder.blocks_traffic(&key, &NftDecoder.empty_accepting(&key, &object)));
+            dialect::Dialect::with_choices(&NftDecoder, &item, &[0]);
+            dialect::Dialect::with_chance(&NftDecoder, &key, &item, Some(1));
             rules.insert(key, object.clone().into());
         }
-        let view = view::View::new(&NftLens, &rules);
-        for (frontend, doors) in doors::doors(&view).of {
+        let view = view::View::new(&NftDecoder, &rules);
+        for (frontend, doors) in dispatch::doors(&view).of {
             trace::trace(&view, &frontend, &Vec::from_iter(&doors));
         }
-        routes(&NftLens, &rules);
+        routes(&NftDecoder, &rules);
     }
 }
 
 /// Follows a whole ruleset in every way that the daemon and `explain` do.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz_paths(rules: &crate::model::object::Ruleset) {
-    use crate::model::lens::Lens;
+    use crate::model::decoder::RuleDecoder;
 
     let (ipvs, ipsets) = Default::default();
-    let views = vec![view::View::new(&NftLens, rules)];
+    let views = vec![view::View::new(&NftDecoder, rules)];
     let node = explain::Node { views, ipvs: &ipvs, ipsets: &ipsets, is_local: &|_| true };
     for target in ["test/s0", "10.96.0.2:80", ":30000"].into_iter().flat_map(str::parse) {
         let text = explain::explain(&node, &target, &[]).to_string();
         assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
     }
-    NftLens.routes(rules);
+    NftDecoder.paths(rules);
 }

@@ -4,17 +4,17 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::fixtures::*;
-use super::{NftLens, is_host_port};
+use super::{NftDecoder, is_host_port};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, put};
 use crate::model::service::Frontend;
 
 fn shown(rules: &Ruleset) -> BTreeSet<String> {
     let items = rules.iter().flat_map(|(key, it)| it.items.iter().map(move |item| (key, it, item)));
-    items.map(|(key, object, item)| NftLens.show_item(key, object, item)).collect()
+    items.map(|(key, object, item)| NftDecoder.show_item(key, object, item)).collect()
 }
 
 fn mixed() -> Vec<Service> {
@@ -49,7 +49,7 @@ fn native_rules_and_elements_print_as_nft_prints_them() {
             assert!(whole.iter().any(|it| listed.contains(it)), "{line}\nis not in\n{listed}");
         }
         let declared: BTreeSet<_> =
-            rules.iter().map(|(key, it)| NftLens.show_object(key, it)).collect();
+            rules.iter().map(|(key, it)| NftDecoder.show_object(key, it)).collect();
         for line in [
             "table ip kube-proxy",
             "chain ip kube-proxy nat-output { type nat hook output priority -100; policy accept; }",
@@ -74,11 +74,11 @@ fn what_is_unknown_prints_by_name() {
 /// Everything that the entry chains refer to, however indirectly.
 fn reachable(rules: &Ruleset) -> Ruleset {
     let mut waiting: Vec<Key> =
-        rules.iter().filter(|(_, it)| it.entry).map(|(key, _)| key.clone()).collect();
+        rules.iter().filter(|(_, it)| it.is_base_chain).map(|(key, _)| key.clone()).collect();
     let mut found = Ruleset::default();
     while let Some(key) = waiting.pop() {
         if found.insert(key.clone(), rules[&key].clone()).is_none() {
-            waiting.extend(rules[&key].items.iter().flat_map(|item| NftLens.refs(&key, item)));
+            waiting.extend(rules[&key].items.iter().flat_map(|item| NftDecoder.refs(&key, item)));
         }
     }
     found
@@ -91,13 +91,13 @@ fn routes_and_references_lead_to_everything_in_every_layout() {
             let rules = load(layout, &mixed());
             let objects = rules.keys().filter(|key| key.kind != Kind::Table).count();
             assert_eq!(reachable(&rules).len(), objects);
-            let routes = NftLens.routes(&rules);
+            let routes = NftDecoder.paths(&rules);
             assert_eq!(routes.len(), 6);
             for (n, service) in mixed().iter().enumerate() {
                 for route in [&routes[&cluster_ip(n)], &routes[&node_port(n)]] {
                     assert_eq!(route.endpoints, endpoints(&service.endpoints), "{layout:?}");
                     assert_eq!(route.service, Some(format!("test/s{n}")));
-                    assert_eq!(route.via.iter().filter(|key| rules[key].entry).count(), 2);
+                    assert_eq!(route.via.iter().filter(|key| rules[key].is_base_chain).count(), 2);
                 }
             }
         }
@@ -118,7 +118,7 @@ fn a_broken_path_has_no_endpoints() {
         for (layout, damage) in cases {
             load(layout, &mixed());
             sh(damage);
-            let routes = NftLens.routes(&read().unwrap());
+            let routes = NftDecoder.paths(&read().unwrap());
             for route in [cluster_ip(0), node_port(0)].iter().filter_map(|it| routes.get(it)) {
                 assert_eq!(route.endpoints, endpoints(&[]), "{damage}");
             }
@@ -132,12 +132,12 @@ fn host_ports_are_marked_and_other_translations_are_ignored() {
         feed("iptables-nft-restore", &OTHER_IPTABLES.replace("POD", "10.0.0.1"));
         sh("iptables-nft -t nat -A PREROUTING -p tcp --dport 81 -j DNAT --to 10.0.0.2");
         let rules = read().unwrap();
-        let routes = Vec::from_iter(NftLens.routes(&rules));
+        let routes = Vec::from_iter(NftDecoder.paths(&rules));
         let [(frontend, route)] = &routes[..] else { panic!("{routes:?}") };
         assert_eq!(*frontend, Frontend { port: 8080, ..node_port(0) });
         assert!(is_host_port(route));
         assert_eq!(route.endpoints, ["10.0.0.1:80".parse().unwrap()].into());
-        assert!(NftLens.without(&rules, &|_, _| true).is_empty());
+        assert!(NftDecoder.without(&rules, &|_, _| true).is_empty());
     });
 }
 
@@ -151,7 +151,7 @@ fn a_loop_ends_the_walk() {
         let looped = rules[&chain].with_items([&back[..], &rules[&chain].items].concat());
         rules.insert(chain, looped.into());
     }
-    assert_eq!(NftLens.routes(&rules)[&cluster_ip(2)].endpoints, endpoints(&[6]));
+    assert_eq!(NftDecoder.paths(&rules)[&cluster_ip(2)].endpoints, endpoints(&[6]));
 }
 
 #[test]
@@ -163,7 +163,8 @@ fn taking_endpoints_out_gives_the_bytes_of_rules_written_without_them() {
                 let mut services = mixed();
                 services.insert(0, many());
                 let mut rules = load(layout, &services);
-                for (key, version) in NftLens.without(&rules, &|_, it| endpoints(gone).contains(it))
+                for (key, version) in
+                    NftDecoder.without(&rules, &|_, it| endpoints(gone).contains(it))
                 {
                     put(&mut rules, &key, version);
                 }
@@ -187,11 +188,12 @@ fn a_stale_frontend_leaves_the_chains_that_another_still_uses() {
     in_namespace(|| {
         for layout in LAYOUTS {
             let mut rules = load(layout, &mixed());
-            for (key, version) in NftLens.without(&rules, &|frontend, _| *frontend == node_port(0))
+            for (key, version) in
+                NftDecoder.without(&rules, &|frontend, _| *frontend == node_port(0))
             {
                 put(&mut rules, &key, version);
             }
-            let routes = NftLens.routes(&rules);
+            let routes = NftDecoder.paths(&rules);
             assert!(!routes.contains_key(&node_port(0)));
             assert_eq!(routes[&cluster_ip(0)].endpoints, endpoints(&[1, 2, 3]));
         }
@@ -206,7 +208,7 @@ fn a_harmless_copy_neither_drops_nor_sleeps() {
     });
     assert_eq!(rules.len(), 2);
     for (key, object) in &rules {
-        assert!(NftLens.shuts_out(key, object));
-        assert!(!NftLens.shuts_out(key, &NftLens.harmless(key, object)));
+        assert!(NftDecoder.blocks_traffic(key, object));
+        assert!(!NftDecoder.blocks_traffic(key, &NftDecoder.empty_accepting(key, object)));
     }
 }

@@ -5,17 +5,17 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use super::client::{self, Answer};
-use super::doors::Door;
+use super::dispatch::DispatchRule;
 use super::ir::{Action, CERTAIN, Condition, Field, Lookup, Set, Side, Step, Test, Verdict};
 use super::sets;
-use super::view::{DEEPEST, View};
+use super::view::{MAX_DEPTH, View};
 use crate::model::HashMap;
 use crate::model::key::{Key, Kind, Name};
 use crate::model::service::Frontend;
 
 /// Bounds on rules that multiply their cases. 5,000 endpoints take about 20,000 steps a client.
-const MOST_STEPS: usize = 500_000;
-const MOST_TESTS: usize = 256;
+const MAX_STEPS: usize = 500_000;
+const MAX_TESTS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum End {
@@ -89,7 +89,7 @@ struct Branch {
 struct Tracer<'a> {
     view: &'a View<'a>,
     frontend: &'a Frontend,
-    doors: &'a [&'a Door],
+    doors: &'a [&'a DispatchRule],
     chains: HashMap<Key, Rc<Chain>>,
     /// Before the first rule, with nothing known of the client.
     start: Branch,
@@ -97,8 +97,8 @@ struct Tracer<'a> {
     trace: Trace,
 }
 
-pub fn trace(view: &View<'_>, frontend: &Frontend, doors: &[&Door]) -> Trace {
-    let rule = |door: &&Door| {
+pub fn trace(view: &View<'_>, frontend: &Frontend, doors: &[&DispatchRule]) -> Trace {
+    let rule = |door: &&DispatchRule| {
         door.way.guards.iter().cloned().map(Step::If).chain(door.steps.iter().cloned()).collect()
     };
     let chain = Rc::new(Chain { key: None, rules: doors.iter().map(rule).collect() });
@@ -112,7 +112,7 @@ pub fn trace(view: &View<'_>, frontend: &Frontend, doors: &[&Door]) -> Trace {
     while let Some(mut branch) = tracer.waiting.pop() {
         branch.path.end = loop {
             steps += 1;
-            if steps > MOST_STEPS || branch.path.client.len() > MOST_TESTS {
+            if steps > MAX_STEPS || branch.path.client.len() > MAX_TESTS {
                 break End::Unclear("too many cases".into());
             }
             if let Some(end) = tracer.step(&mut branch) {
@@ -294,7 +294,7 @@ impl Tracer<'_> {
     }
 
     fn enter(&mut self, branch: &mut Branch, from: &Key, name: &Name, picked: bool) -> Option<End> {
-        if branch.stack.len() > 2 * DEEPEST {
+        if branch.stack.len() > 2 * MAX_DEPTH {
             return Some(End::Unclear("a loop".into()));
         }
         let chain = self.chain(from, name);

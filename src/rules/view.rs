@@ -10,7 +10,7 @@ use crate::model::key::{Family, Key, Kind, Scope};
 use crate::model::object::Ruleset;
 
 /// Chains nest no deeper in the kernel.
-pub const DEEPEST: usize = 16;
+pub const MAX_DEPTH: usize = 16;
 
 pub struct View<'a> {
     pub dialect: &'a dyn Dialect,
@@ -37,7 +37,7 @@ impl<'a> View<'a> {
 
     /// The base chains that IP packets pass, in the order in which they do.
     pub fn entries(&self) -> Vec<(Entry, &'a Key)> {
-        let chains = self.rules.iter().filter(|(_, chain)| chain.entry);
+        let chains = self.rules.iter().filter(|(_, chain)| chain.is_base_chain);
         let mut entries: Vec<_> =
             chains.filter_map(|(key, _)| Some((self.entry(key)?, key))).collect();
         entries.sort_unstable();
@@ -46,12 +46,14 @@ impl<'a> View<'a> {
 
     /// The tables that have base chains, asleep or not.
     pub fn entry_tables(&self) -> Vec<Key> {
-        let chains = self.rules.iter().filter(|(key, chain)| chain.entry && self.covers(key));
+        let chains =
+            self.rules.iter().filter(|(key, chain)| chain.is_base_chain && self.covers(key));
         chains.map(|(key, _)| key.scope.table_key()).collect()
     }
 
     pub fn entry(&self, key: &Key) -> Option<Entry> {
-        let chain = self.rules.get(key).filter(|chain| chain.entry && key.kind == Kind::Chain)?;
+        let chain =
+            self.rules.get(key).filter(|chain| chain.is_base_chain && key.kind == Kind::Chain)?;
         let table = key.scope.table_key();
         let sleeps = self.rules.get(&table).is_some_and(|it| self.dialect.is_dormant(&table, it));
         self.dialect.entry(key, chain).filter(|_| self.covers(key) && !sleeps)

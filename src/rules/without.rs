@@ -5,16 +5,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::dialect::Dialect;
-use super::doors::{Door, doors};
+use super::dispatch::{DispatchRule, doors};
 use super::ir::{Action, Element, Field, Rule, Set, Test};
-use super::routes::{Leads, Reach};
+use super::paths::{Reach, Targets};
 use super::view::View;
 use super::{sets, xt};
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Ruleset, Version};
 use crate::model::service::Frontend;
 
-/// See `Lens::without`. Frontends share chains, so an endpoint leaves a chain only if it is stale
+/// See `RuleDecoder::without`. Frontends share chains, so an endpoint leaves a chain only if it is stale
 /// for all that use it. A frontend whose endpoints are all stale loses its own rule or element.
 pub fn without(
     dialect: &dyn Dialect,
@@ -31,7 +31,7 @@ pub fn without(
         let behind = reach.behind(&doors, frontend.port);
         let gone = behind.endpoints.iter().filter(|endpoint| stale(&frontend, endpoint)).count();
         if gone > 0 && gone == behind.endpoints.len() {
-            let translates = |door: &&Door| door.way.entry.is_some_and(|entry| entry.nat);
+            let translates = |door: &&DispatchRule| door.way.entry.is_some_and(|entry| entry.nat);
             for door in doors.iter().filter(translates) {
                 let own_rule = || (door.way.chain.clone(), door.rule);
                 let (key, index) = door.element.clone().unwrap_or_else(own_rule);
@@ -73,7 +73,7 @@ fn thin(
     view: &View<'_>,
     key: &Key,
     items: &[Item],
-    is_stale: &mut dyn FnMut(Leads) -> bool,
+    is_stale: &mut dyn FnMut(Targets) -> bool,
 ) -> Option<Vec<Item>> {
     let mut kept = Vec::new();
     // Places in `kept` of the rules that share the traffic by chance, the last one included.
@@ -81,13 +81,13 @@ fn thin(
     let mut changed = false;
     for item in items {
         let rule = view.dialect.rule(key, item);
-        let mut leads = Leads::default();
+        let mut leads = Targets::default();
         leads.add(view, &key.scope, &rule.steps);
         let translates_itself = !leads.endpoints.is_empty();
         if let Some(mut choices) = choices(&rule) {
             let count = choices.len();
             choices.retain(|element| {
-                let mut leads = Leads::default();
+                let mut leads = Targets::default();
                 leads.verdict(&key.scope, element.verdict.as_ref());
                 leads.endpoints.extend(sets::endpoint(element, 0));
                 !is_stale(leads)

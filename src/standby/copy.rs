@@ -7,7 +7,8 @@ use super::expr;
 use crate::model::key::Key;
 use crate::model::service::Frontend;
 use crate::rules::dialect::Hook;
-use crate::rules::doors::{self, Doors};
+use crate::rules::dispatch;
+use crate::rules::dispatch::DispatchRules;
 use crate::rules::ir::Condition;
 use crate::rules::trace::{End, Path, Trace, trace};
 use crate::rules::view::View;
@@ -30,7 +31,11 @@ pub struct HookPoint {
 
 impl HookPoint {
     /// The doors that this hook point stands in for.
-    pub fn doors<'a>(self, all: &'a Doors, frontend: &Frontend) -> Vec<&'a doors::Door> {
+    pub fn doors<'a>(
+        self,
+        all: &'a DispatchRules,
+        frontend: &Frontend,
+    ) -> Vec<&'a dispatch::DispatchRule> {
         let mut doors = all.at(frontend, self.hook, self.nat);
         doors.retain(|door| !door.is_host_port());
         // Rules for all frontends matter only on the way to one of its own.
@@ -87,7 +92,7 @@ impl FrontendRules {
 /// Copies a frontend, or says why it cannot. Either way `read` gains what the answer depends on.
 pub fn copy(
     view: &View<'_>,
-    doors: &Doors,
+    doors: &DispatchRules,
     frontend: &Frontend,
     read: &mut Vec<Key>,
 ) -> Result<FrontendRules, String> {
@@ -96,7 +101,7 @@ pub fn copy(
     for (index, point) in HOOK_POINTS.into_iter().enumerate() {
         let met = point.doors(doors, frontend);
         if met.is_empty() {
-        } else if index == 1 && doors::same(&met, &previous) {
+        } else if index == 1 && dispatch::same(&met, &previous) {
             copy.shapes[1] = copy.shapes[0].clone();
         } else {
             let mut trace = trace(view, frontend, &met);

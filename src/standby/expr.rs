@@ -2,12 +2,12 @@
 
 use ipnet::IpNet;
 
-use crate::kernel::netlink::attr::Put;
 use crate::model::key::Family;
 use crate::model::object::Item;
 use crate::rules::ir::{self, Condition, Side, Test};
 use crate::rules::nft::wire::{self, datatype, meta};
 use crate::rules::sets::octets;
+use crate::wire::netlink::attr::Put;
 
 const FIRST_REGISTER: u32 = 8;
 const VERDICT_REGISTER: u32 = 0;

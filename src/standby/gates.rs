@@ -2,8 +2,8 @@
 
 use super::copy::HookPoint;
 use super::expr;
-use crate::config::builtin::is_kube_proxys;
 use crate::model::key::Key;
+use crate::owners::is_kube_proxys;
 use crate::rules::exempt::{Exemptions, exemptions};
 use crate::rules::ir::Condition;
 use crate::rules::view::View;
@@ -12,7 +12,7 @@ const MAX_RULES: usize = 256;
 
 /// What stands ahead of the last of kube-proxy's jumps that one hook point stands in for.
 #[derive(Default)]
-pub struct Gate {
+pub struct ExemptionRules {
     /// The entry chain and the fingerprints of those jumps.
     jumps: Option<(Key, Vec<u64>)>,
     seen: Option<Exemptions>,
@@ -22,7 +22,7 @@ pub struct Gate {
     pub widened: Option<Key>,
 }
 
-impl Gate {
+impl ExemptionRules {
     /// `jumps` are entry chains of `expected` with places in them.
     pub fn aim(&mut self, expected: &View<'_>, jumps: &[&(Key, usize)]) {
         // An accept in a table of its own skips nothing in kube-proxy's.

@@ -12,7 +12,6 @@ use foldhash::quality::{FixedState, RandomState};
 
 use super::copy::{Action, Affinity, FrontendRules, HOOK_POINTS, HookPoint, Shape};
 use super::expr::{Builder, Part, put_value, put_verdict};
-use crate::kernel::netlink::attr::Put;
 use crate::model::key::{Family, Name};
 use crate::model::object::{Item, Object};
 use crate::model::service::{Frontend, Protocol};
@@ -21,6 +20,7 @@ use crate::rules::ir::{Condition, LOCAL, STATE_NEW, Side, Test};
 use crate::rules::masquerade::Masquerade;
 use crate::rules::nft::wire::{chain, code, datatype, element, set, table};
 use crate::rules::sets::octets;
+use crate::wire::netlink::attr::Put;
 
 pub const POSTROUTING: HookPoint = HookPoint { hook: Hook::Postrouting, nat: true };
 /// The set by which a pod that reaches itself is recognised.
@@ -154,7 +154,7 @@ fn hooked(point: HookPoint, priority: i32, items: Vec<Item>) -> Object {
         out.put_be32(chain::HOOK_PRIORITY, priority.cast_unsigned());
     });
     attrs.put_text(chain::TYPE, if point.nat { b"nat" } else { b"filter" });
-    Object { entry: true, items, ..object(attrs) }
+    Object { is_base_chain: true, items, ..object(attrs) }
 }
 
 /// One step after kube-proxy's chain, so that it sees only what that one let through. The kernel

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use super::TABLE_PREFIX;
 use super::mirror::Mirror;
 use super::table::{self, Stage};
-use crate::kernel::nftables::batch::Batch;
 use crate::kernel::nftables::session::Session;
 use crate::model::key::{Backend, Family, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
 use crate::model::update::{Edit, Plan};
+use crate::wire::nftables::batch::Batch;
 
 const RETRY: Duration = Duration::from_secs(30);
 /// The kernel's time for a table with few elements, and for each further one.

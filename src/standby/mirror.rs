@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use foldhash::quality::RandomState;
 
 use super::copy::{self, FrontendRules, HOOK_POINTS};
-use super::gates::Gate;
+use super::gates::ExemptionRules;
 use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
 use crate::model::HashMap;
@@ -14,7 +14,8 @@ use crate::model::key::{Family, Key};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, Protocol};
 use crate::rules::dialect::Dialect;
-use crate::rules::doors::{self, Doors};
+use crate::rules::dispatch;
+use crate::rules::dispatch::DispatchRules;
 use crate::rules::masquerade::{Masquerade, masquerade};
 use crate::rules::view::View;
 
@@ -27,12 +28,12 @@ pub struct Mirror {
     pub table: Table,
     /// Whether the table notes which pod kube-proxy gives each client with session affinity.
     learns_affinity: bool,
-    doors: Doors,
+    doors: DispatchRules,
     /// The fingerprints of what `doors` came from; `None` before the first look.
     door_sources: Option<HashMap<Key, u64>>,
     masquerade: Option<Masquerade>,
-    gates: [Gate; HOOK_POINTS.len()],
-    masquerade_gate: Gate,
+    gates: [ExemptionRules; HOOK_POINTS.len()],
+    masquerade_gate: ExemptionRules,
     /// For the hash of each key that a frontend's copy came from, the object's fingerprint then.
     /// Hashes, because there is a key for every endpoint in the cluster.
     readers: BTreeMap<(u64, Frontend), u64>,
@@ -51,11 +52,11 @@ impl Mirror {
             family,
             table: Table::new(family),
             learns_affinity: false,
-            doors: Doors::default(),
+            doors: DispatchRules::default(),
             door_sources: None,
             masquerade: None,
             gates: Default::default(),
-            masquerade_gate: Gate::default(),
+            masquerade_gate: ExemptionRules::default(),
             readers: BTreeMap::new(),
             sources: HashMap::default(),
             hasher: RandomState::default(),
@@ -81,7 +82,7 @@ impl Mirror {
         let moves_doors = |sources: &HashMap<Key, u64>| {
             changed().any(|key| match sources.get(key) {
                 Some(before) => *before != fingerprint(expected, key),
-                None => expected.get(key).is_some_and(|object| object.entry),
+                None => expected.get(key).is_some_and(|object| object.is_base_chain),
             })
         };
         let doors_moved = self.door_sources.as_ref().is_none_or(moves_doors);
@@ -112,7 +113,7 @@ impl Mirror {
     }
 
     fn find_doors(&mut self, view: &View<'_>, stale: &mut BTreeSet<Frontend>) {
-        let old = std::mem::replace(&mut self.doors, doors::doors(view));
+        let old = std::mem::replace(&mut self.doors, dispatch::doors(view));
         self.masquerade = masquerade(view);
         self.masquerade_gate.aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
 
@@ -121,7 +122,7 @@ impl Mirror {
             let mut jumps = Vec::new();
             for frontend in self.doors.of.keys() {
                 let met = point.doors(&self.doors, frontend);
-                if !doors::same(&met, &point.doors(&old, frontend)) {
+                if !dispatch::same(&met, &point.doors(&old, frontend)) {
                     stale.insert(*frontend);
                 }
                 for jump in met.iter().filter_map(|door| door.way.hops.first()) {
@@ -202,7 +203,7 @@ impl Mirror {
     /// Whether the frontends that it holds are served for every client, as kube-proxy serves them.
     pub fn is_exact(&self) -> bool {
         let gates = [&self.gates[0], &self.gates[1], &self.masquerade_gate];
-        self.masquerades_alike() && gates.into_iter().all(Gate::is_exact)
+        self.masquerades_alike() && gates.into_iter().all(ExemptionRules::is_exact)
     }
 
     pub fn left_out(&self) -> impl Iterator<Item = &Frontend> {

@@ -25,11 +25,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use self::shared::{Coverage, Request, Shared, Snapshot, State, lock};
-use crate::kernel::xtables::LegacyLens;
+use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::Key;
 use crate::model::object::Ruleset;
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 
 /// The rest of the name is new for each table, so that a saved ruleset that holds an earlier one
@@ -65,7 +65,7 @@ pub struct Source<'a> {
 pub struct History(Arc<Shared>);
 
 fn dialect(is_legacy: bool) -> &'static dyn Dialect {
-    if is_legacy { &LegacyLens } else { &NftLens }
+    if is_legacy { &LegacyDecoder } else { &NftDecoder }
 }
 
 impl Standby {
@@ -220,9 +220,9 @@ impl History {
 pub fn fuzz(rules: &Ruleset) {
     let family = crate::model::key::Family::Ipv4;
     let (mut mirror, scope) = (mirror::Mirror::new(family), loader::new_scope(family));
-    mirror.follow(&NftLens, rules, rules, &[], true);
+    mirror.follow(&NftDecoder, rules, rules, &[], true);
     loader::encode(&mirror.table.creation(&scope, table::Stage::Both));
     mirror.table.settle();
-    mirror.follow(&NftLens, rules, rules, &Vec::from_iter(rules.keys().cloned()), true);
+    mirror.follow(&NftDecoder, rules, rules, &Vec::from_iter(rules.keys().cloned()), true);
     assert!(!mirror.table.settle(), "a rewrite is no change");
 }

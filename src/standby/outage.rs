@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use super::shared::Coverage;
 use super::{History, dialect};
-use crate::config::builtin::{KUBE_PROXY, is_kube_proxys};
 use crate::model::HashSet;
+use crate::model::decoder::RuleDecoder;
 use crate::model::incident::{Drift, DriftKind};
 use crate::model::key::{Backend, Family, Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::Ruleset;
-use crate::model::service::{Frontend, Route, Routes};
+use crate::model::service::{Frontend, ServicePath, ServicePaths};
+use crate::owners::{KUBE_PROXY, is_kube_proxys};
 use crate::rules::dialect::Hook;
-use crate::rules::doors::doors;
+use crate::rules::dispatch::doors;
 use crate::rules::ir::{Action, Step, Verdict};
 use crate::rules::is_host_port;
 use crate::rules::masquerade::masquerade;
@@ -20,14 +20,14 @@ use crate::rules::view::View;
 
 /// One incident's damage.
 pub struct Damage<'a> {
-    pub lens: &'a dyn Lens,
+    pub decoder: &'a dyn RuleDecoder,
     pub expected: &'a Ruleset,
     /// The live base chains of the store.
     pub base_chains: &'a Ruleset,
     pub drift: &'a [Drift],
     pub keys: &'a [Key],
     /// The expected routes that pass through `keys`.
-    pub routes: &'a Routes,
+    pub routes: &'a ServicePaths,
     pub since: Instant,
     /// When the rules were back, if they are.
     pub until: Option<Instant>,
@@ -96,7 +96,7 @@ impl Damage<'_> {
     fn drops_by_default(&self, view: &View<'_>, key: &Key) -> bool {
         let Some(chain) = view.rules.get(key) else { return false };
         let mut rules = chain.items.iter().map(|item| view.dialect.rule(key, item));
-        self.lens.shuts_out(key, chain)
+        self.decoder.blocks_traffic(key, chain)
             || rules.any(|rule| {
                 rule.conditions().next().is_none()
                     && rule
@@ -113,7 +113,7 @@ impl Damage<'_> {
         let mut carried_any = false;
         for family in [Family::Ipv4, Family::Ipv6] {
             let view = View::new(dialect(coverage.is_legacy), self.expected).only(family);
-            let mut cut: Vec<(&Frontend, &Route)> = self.routes.iter().collect();
+            let mut cut: Vec<(&Frontend, &ServicePath)> = self.routes.iter().collect();
             cut.retain(|(frontend, route)| {
                 frontend.family == family && !route.endpoints.is_empty()
             });
@@ -127,7 +127,7 @@ impl Damage<'_> {
             if dispatch.of.is_empty() {
                 continue;
             }
-            let is_carried = |(frontend, route): &(&Frontend, &Route)| {
+            let is_carried = |(frontend, route): &(&Frontend, &ServicePath)| {
                 let mut lost = route.via.iter().filter(|key| {
                     damaged.contains(key) || damaged.contains(&key.scope.table_key())
                 });

@@ -188,7 +188,7 @@ impl Table {
     }
 
     pub fn set_base_chains(&mut self, chains: Vec<(String, Object)>) {
-        let old = self.objects.iter().filter(|(_, object)| object.entry);
+        let old = self.objects.iter().filter(|(_, object)| object.is_base_chain);
         let mut all: BTreeMap<_, _> = old.map(|(id, _)| (id.clone(), None)).collect();
         for (name, chain) in chains {
             all.insert(id(Kind::Chain, &name), Some(Arc::new(chain)));

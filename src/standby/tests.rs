@@ -11,13 +11,13 @@ use super::table::Stage;
 use super::{Source, Standby, StandbyMode, TABLE_PREFIX};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::decoder::RuleDecoder;
 use crate::model::incident::{Drift, DriftKind};
 use crate::model::key::{Backend, Family, Key};
-use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, changes, items_of};
 use crate::model::status::StandbyState;
 use crate::model::update::Plan;
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 use crate::rules::fixtures::*;
 
 fn moved(old: &Ruleset, new: &Ruleset) -> Vec<Key> {
@@ -102,7 +102,7 @@ fn an_edit_is_as_large_as_the_change_and_a_rewrite_or_damage_is_none() {
             let mut services: Vec<_> = (0..20).map(|n| service(&[n, 100])).collect();
             let first = load(layout, &services);
             let (mut mirror, scope) = (Mirror::new(Family::Ipv4), new_scope(Family::Ipv4));
-            mirror.follow(&NftLens, &first, &first, &[], true);
+            mirror.follow(&NftDecoder, &first, &first, &[], true);
             let elements = |plan: Plan| -> usize {
                 let maps =
                     plan.iter().filter(|edit| edit.key.name.to_string().starts_with("address"));
@@ -116,13 +116,13 @@ fn an_edit_is_as_large_as_the_change_and_a_rewrite_or_damage_is_none() {
             services[3].endpoints.reverse();
             let second = load(layout, &services);
             let all = Vec::from_iter(second.keys().cloned());
-            mirror.follow(&NftLens, &second, &second, &all, true);
-            mirror.follow(&NftLens, &second, &Ruleset::default(), &all, true);
+            mirror.follow(&NftDecoder, &second, &second, &all, true);
+            mirror.follow(&NftDecoder, &second, &Ruleset::default(), &all, true);
             assert!(!mirror.table.settle());
 
             services[7].endpoints[1] = 101;
             let third = load(layout, &services);
-            mirror.follow(&NftLens, &third, &third, &moved(&second, &third), true);
+            mirror.follow(&NftDecoder, &third, &third, &moved(&second, &third), true);
             assert_eq!(elements(mirror.table.edits(&scope)), 2, "the endpoint and the dummy");
         }
     });
@@ -219,7 +219,7 @@ fn an_operators_chain_is_nobodys_service() {
             "iptables-nft -t nat -N KUBE-API; iptables-nft -t nat -A PREROUTING -j KUBE-API
             iptables-nft -t nat -A KUBE-API -d 192.0.2.9 -p tcp --dport 6443 -j DNAT --to 10.0.0.1",
         );
-        let frontends: BTreeSet<_> = NftLens.routes(&read().unwrap()).into_keys().collect();
+        let frontends: BTreeSet<_> = NftDecoder.paths(&read().unwrap()).into_keys().collect();
         assert_eq!(frontends, [cluster_ip(0), node_port(0)].into());
     });
 }
@@ -294,13 +294,13 @@ fn outage_after(setup: &str, script: &str, kind: DriftKind) -> Outage {
     let live = read().unwrap();
     let mut keys = moved(&expected, &live);
     keys.retain(|key| expected.contains_key(key));
-    let mut routes = NftLens.routes(&expected);
+    let mut routes = NftDecoder.paths(&expected);
     routes.retain(|_, route| route.via.iter().any(|key| keys.contains(key)));
     let drift =
         &[Drift { backend: Backend::IptablesNft, owner: "kube-proxy".into(), kind, objects: 1 }];
-    let (lens, expected, base_chains, keys, routes) =
-        (&NftLens, &expected, &live, &keys[..], &routes);
-    let damage = Damage { lens, expected, base_chains, drift, keys, routes, since, until: None };
+    let (decoder, expected, base_chains, keys, routes) =
+        (&NftDecoder, &expected, &live, &keys[..], &routes);
+    let damage = Damage { decoder, expected, base_chains, drift, keys, routes, since, until: None };
     outage(&damage, &standby.history())
 }
 

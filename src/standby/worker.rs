@@ -7,11 +7,11 @@ use std::time::Instant;
 use super::dialect;
 use super::loader::Loader;
 use super::shared::{Coverage, Request, Shared, Snapshot, State, lock};
-use crate::config::builtin::is_kube_proxys;
 use crate::kernel::conntrack;
 use crate::model::key::Key;
 use crate::model::object::{Object, put};
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
+use crate::owners::is_kube_proxys;
 
 /// More stays than this cannot pass while an incident waits to be written up.
 const MAX_HISTORY: usize = 32;
@@ -82,7 +82,7 @@ pub fn run(shared: &Shared, wake: impl Fn()) {
 
 /// Whether the live version of an object can exempt traffic from kube-proxy's rules.
 fn may_exempt(key: &Key, object: &Object) -> bool {
-    object.entry || !is_kube_proxys(key)
+    object.is_base_chain || !is_kube_proxys(key)
 }
 
 impl Worker {

@@ -5,9 +5,9 @@ use std::io;
 
 use tokio::sync::oneshot;
 
-use super::aftercare;
-use super::worker::Worker;
-use crate::daemon::link::Inside;
+use super::post_repair;
+use crate::channel::LoopEnd;
+use crate::channel::worker::Worker;
 use crate::guard::DriftSnapshot;
 use crate::model::status::Check;
 
@@ -30,9 +30,9 @@ pub struct Checks {
 }
 
 impl Checks {
-    pub fn start(inside: &Inside) -> io::Result<Self> {
+    pub fn start(channels: &LoopEnd) -> io::Result<Self> {
         let work = |job: Job| answer(job.answers, &Ok(compare(&job.stores, job.disagreements)));
-        let worker = Worker::start("check", MAX_QUEUED, work, inside.ringer())?;
+        let worker = Worker::start("check", MAX_QUEUED, work, channels.waker())?;
         Ok(Self { worker, waiting: Vec::new() })
     }
 
@@ -64,7 +64,7 @@ fn compare(stores: &[DriftSnapshot], disagreements: Vec<String>) -> Check {
         let (drifted, room) = (store.keys(), MAX_DIFFERENCES - check.differences.len());
         check.differences.extend(store.differences(room));
         check.omitted += drifted.len().saturating_sub(room);
-        let affected = aftercare::affected(store.lens, &store.expected, &drifted);
+        let affected = post_repair::affected(store.decoder, &store.expected, &drifted);
         services.extend(affected.into_values().filter_map(|route| route.service));
     }
     Check { services: services.into_iter().take(MAX_DIFFERENCES).collect(), ..check }

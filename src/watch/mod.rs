@@ -2,17 +2,16 @@
 //!
 //! Whatever can wait or can block (the disk, following routes, conntrack) goes to a worker.
 
-mod aftercare;
+mod api_check;
 mod check;
 mod commands;
-mod inquiry;
+mod event_loop;
 mod pods;
-mod post;
+mod post_repair;
+mod reconciler;
 mod resync;
 mod saver;
 pub mod state_file;
-mod turn;
-mod worker;
 
 use std::io;
 use std::sync::Arc;
@@ -21,23 +20,23 @@ use std::time::Instant;
 
 use anyhow::{Context, anyhow};
 
-use aftercare::Aftercare;
+use self::api_check::ApiConsistencyCheck;
+use self::post_repair::PostRepairWorker;
+use self::reconciler::StoreReconciler;
 use check::Checks;
-use inquiry::Inquiry;
-use post::Post;
 use saver::Saver;
 
-use crate::config::{Settings, builtin};
-use crate::daemon::link::{Inside, Report};
+use crate::channel::{LoopEnd, Report};
+use crate::config::Settings;
 use crate::guard::resync::ResyncQueue;
 use crate::guard::{Guard, Policy};
 use crate::kernel::nftables::NftStore;
-use crate::kernel::process::Lineage;
+use crate::kernel::process::ProcessTracker;
 use crate::kernel::store::Store;
 use crate::kernel::{ipset, ipvs, route, sysctl, xtables};
 use crate::model::owner::Presence;
 use crate::model::status::Attribution;
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 use crate::standby::Standby;
 
 /// The position of nf_tables among the stores. Sets and addresses come before it, because its
@@ -47,13 +46,13 @@ const NF_TABLES: usize = 2;
 struct Watch {
     settings: Arc<Settings>,
     policy: Policy,
-    inside: Inside,
-    posts: Vec<Post>,
-    census: Census,
+    channels: LoopEnd,
+    reconcilers: Vec<StoreReconciler>,
+    liveness: OwnerLiveness,
     paused_until: Option<Instant>,
     standby: Standby,
-    aftercare: Aftercare,
-    inquiry: Inquiry,
+    post_repair: PostRepairWorker,
+    api_check: ApiConsistencyCheck,
     resync: ResyncQueue,
     checks: Checks,
     /// How many `nfmend wrap` commands are running.
@@ -61,21 +60,21 @@ struct Watch {
     /// The post whose rules the standby copies.
     standby_source: usize,
     saver: Saver,
-    next_chores: Instant,
+    next_housekeeping: Instant,
     /// Something has happened since the status was last published.
     has_untold_news: bool,
 }
 
 /// Which owners run.
-struct Census {
-    lineage: Lineage,
+struct OwnerLiveness {
+    processes: ProcessTracker,
     presence: Vec<Presence>,
 }
 
-impl Census {
+impl OwnerLiveness {
     fn take(&mut self, policy: &Policy) -> &[Presence] {
         let ask = |owner: &crate::model::owner::Owner| {
-            if owner.habits.resident { self.lineage.presence(owner) } else { Presence::Gone }
+            if owner.profile.resident { self.processes.presence(owner) } else { Presence::Gone }
         };
         self.presence = policy.owners.iter().map(ask).collect();
         &self.presence
@@ -84,13 +83,13 @@ impl Census {
     /// Whether the owner that routes Services was running when last asked.
     fn has_proxy(&self, policy: &Policy) -> bool {
         let mut owners = policy.owners.iter().zip(&self.presence);
-        owners.any(|(owner, presence)| owner.habits.routes_services && *presence != Presence::Gone)
+        owners.any(|(owner, presence)| owner.profile.routes_services && *presence != Presence::Gone)
     }
 }
 
 fn policy(settings: &Settings, has_api: bool) -> Policy {
     Policy {
-        owners: builtin::owners(settings).into(),
+        owners: settings.all_owners().into(),
         stand_down_after: settings.stand_down_after,
         has_api,
     }
@@ -112,16 +111,16 @@ fn unusable(error: io::Error) -> anyhow::Error {
     }
 }
 
-fn open_stores(lineage: &Lineage) -> anyhow::Result<Vec<Box<dyn Store>>> {
-    let writers = lineage.clone();
+fn open_stores(processes: &ProcessTracker) -> anyhow::Result<Vec<Box<dyn Store>>> {
+    let writers = processes.clone();
     let identify = Box::new(move |thread, name: Option<&[u8]>| writers.writer(thread, name));
-    let nf_tables = NftStore::open(&NftLens, identify).map_err(unusable)?;
+    let nf_tables = NftStore::open(&NftDecoder, identify).map_err(unusable)?;
     let mut stores = vec![
-        ipset::open(lineage.clone()).context("cannot watch ipsets")?,
-        route::open_addresses(lineage.clone()).context("cannot watch addresses")?,
-        xtables::open(lineage.clone()).context("cannot watch legacy iptables")?,
-        ipvs::open(lineage.clone()).context("cannot watch IPVS")?,
-        route::open(lineage.clone()).context("cannot watch routes")?,
+        ipset::open(processes.clone()).context("cannot watch ipsets")?,
+        route::open_addresses(processes.clone()).context("cannot watch addresses")?,
+        xtables::open(processes.clone()).context("cannot watch legacy iptables")?,
+        ipvs::open(processes.clone()).context("cannot watch IPVS")?,
+        route::open(processes.clone()).context("cannot watch routes")?,
         sysctl::open().context("cannot watch sysctls")?,
     ];
     stores.insert(NF_TABLES, Box::new(nf_tables));
@@ -147,45 +146,46 @@ fn attribution_warning(attribution: Attribution) -> Option<&'static str> {
 pub fn start(
     settings: Arc<Settings>,
     has_api: bool,
-    inside: Inside,
+    channels: LoopEnd,
 ) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
     saver::return_large_buffers();
-    let lineage = Lineage::start();
-    let stores = open_stores(&lineage)?;
-    if let Some(warning) = attribution_warning(lineage.attribution()) {
-        inside.reporter.send(Report::Warning(warning.into()));
+    let processes = ProcessTracker::start();
+    let stores = open_stores(&processes)?;
+    if let Some(warning) = attribution_warning(processes.attribution()) {
+        channels.reporter.send(Report::Warning(warning.into()));
     }
     let (now, policy) = (Instant::now(), policy(&settings, has_api));
-    let (saver, mut recalled) = Saver::start(&settings.state_dir, &inside)?;
-    let post = |mut store: Box<dyn Store>| {
+    let (saver, mut loaded) = Saver::start(&settings.state_dir, &channels)?;
+    let reconciler = |mut store: Box<dyn Store>| {
         store.configure(&settings, &policy.owners);
-        let guard = Guard::new(store.lens(), policy.clone(), now);
-        let mut post = Post::new(store, guard, &settings.state_dir, now);
-        if let Some((saved, since)) = recalled.take(post.store.name()) {
-            post.resume(saved, since, now);
+        let guard = Guard::new(store.decoder(), policy.clone(), now);
+        let mut reconciler = StoreReconciler::new(store, guard, &settings.state_dir, now);
+        if let Some((saved, since)) = loaded.take(reconciler.store.name()) {
+            reconciler.resume(saved, since, now);
         }
-        post
+        reconciler
     };
-    let posts = stores.into_iter().map(post).collect();
-    let (aftercare, inquiry) = (Aftercare::start(&inside)?, Inquiry::start(&inside, now)?);
+    let reconcilers = stores.into_iter().map(reconciler).collect();
+    let (post_repair, api_check) =
+        (PostRepairWorker::start(&channels)?, ApiConsistencyCheck::start(&channels, now)?);
     let watch = move || -> io::Result<Watch> {
         Ok(Watch {
-            posts,
-            census: Census { lineage, presence: Vec::new() },
+            reconcilers,
+            liveness: OwnerLiveness { processes, presence: Vec::new() },
             paused_until: None,
-            standby: Standby::start(settings.standby, inside.ringer())?,
-            aftercare,
-            inquiry,
+            standby: Standby::start(settings.standby, channels.waker())?,
+            post_repair,
+            api_check,
             resync: ResyncQueue::default(),
-            checks: Checks::start(&inside)?,
+            checks: Checks::start(&channels)?,
             wraps: 0,
             standby_source: NF_TABLES,
             saver,
-            next_chores: now,
+            next_housekeeping: now,
             has_untold_news: false,
             settings,
             policy,
-            inside,
+            channels,
         })
     };
     Ok(thread::Builder::new().name("guard".into()).spawn(move || watch()?.run())?)

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use crate::cni::{self, Pods, Reason};
-use crate::daemon::link::{Report, Reporter};
+use crate::channel::{Report, Reporter};
+use crate::cni::{Pods, Reason};
 use crate::guard::Guard;
 
 /// Runs after each read of a store, before its incidents, and again before each plan: a pod may
@@ -15,7 +15,7 @@ pub fn forget_departed(
     is_poll: bool,
     reporter: &Reporter,
 ) {
-    let is_due = guard.take_stirred(cni::NAME)
+    let is_due = guard.take_changed(crate::owners::cni::NAME)
         || is_first_read
         || is_poll && pods.is_watching()
         || guard.has_drift() && pods.has_lost_link();
@@ -25,13 +25,13 @@ pub fn forget_departed(
     let now = Instant::now();
     let departed = pods.departed(guard.expected(), guard.live(), now);
     if !departed.is_empty() {
-        let unattributed = guard.unattributed_drift(cni::NAME);
+        let unattributed = guard.unattributed_drift(crate::owners::cni::NAME);
         let is_obsolete = |key: &_, item: &_| match departed.reason(key, item) {
             Some(Reason::PodGone | Reason::NoLink) => true,
             Some(Reason::LooksDeleted) => unattributed.contains(key),
             None => false,
         };
-        guard.forget(cni::NAME, &is_obsolete, now);
+        guard.forget(crate::owners::cni::NAME, &is_obsolete, now);
         departed.warning().into_iter().for_each(|text| reporter.send(Report::Warning(text)));
     }
 }

@@ -10,19 +10,19 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Context;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::post::Post;
+use super::reconciler::StoreReconciler;
 use super::state_file::{self, Identity, SavedStore, Unusable};
-use super::worker::Worker;
-use crate::daemon::link::{Inside, Report, Reporter};
+use crate::channel::worker::Worker;
+use crate::channel::{LoopEnd, Report, Reporter};
 
-const LEAST_REST: Duration = Duration::from_millis(25);
+const MIN_REST: Duration = Duration::from_millis(25);
 /// Saving takes at most one part in this many of a core.
 const REST_PER_WORK: u32 = 50;
-const MOST_REST: Duration = Duration::from_secs(30);
+const MAX_REST: Duration = Duration::from_secs(30);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// The file's time says until when it was right, which dates damage done while nfmend is down.
 const TOUCH_INTERVAL: Duration = Duration::from_secs(10);
-const LARGEST_FILE: u64 = 2 << 30;
+const MAX_FILE_BYTES: u64 = 2 << 30;
 
 /// A guard's revision and its store's generation, for each post.
 type Mark = Vec<(u64, Option<u32>)>;
@@ -44,9 +44,9 @@ pub struct Saver {
 
 /// What the last run left.
 #[derive(Default)]
-pub struct Recalled(Vec<SavedStore>, Duration);
+pub struct LoadedState(Vec<SavedStore>, Duration);
 
-impl Recalled {
+impl LoadedState {
     /// A store's state, and the time up to which it was right.
     pub fn take(&mut self, name: &str) -> Option<(SavedStore, Instant)> {
         let store = self.0.swap_remove(self.0.iter().position(|store| store.name == name)?);
@@ -55,16 +55,19 @@ impl Recalled {
     }
 }
 
-fn mark(posts: &[Post]) -> Mark {
-    posts.iter().map(|post| (post.guard.revision(), post.store.generation())).collect()
+fn mark(reconcilers: &[StoreReconciler]) -> Mark {
+    reconcilers
+        .iter()
+        .map(|reconciler| (reconciler.guard.revision(), reconciler.store.generation()))
+        .collect()
 }
 
 impl Saver {
-    pub fn start(state_dir: &Path, inside: &Inside) -> anyhow::Result<(Self, Recalled)> {
-        let (path, reporter) = (state_dir.join("state"), inside.reporter.clone());
+    pub fn start(state_dir: &Path, channels: &LoopEnd) -> anyhow::Result<(Self, LoadedState)> {
+        let (path, reporter) = (state_dir.join("state"), channels.reporter.clone());
         let identity =
             identity().context("cannot identify this boot and namespace; is /proc mounted?")?;
-        let recalled = recall(&path, &identity, &reporter);
+        let loaded = load_state(&path, &identity, &reporter);
         let work = move |job| {
             let began = Instant::now();
             let result = match job {
@@ -82,7 +85,7 @@ impl Saver {
                 .ok()
                 .map(|()| took)
         };
-        let (worker, now) = (Worker::start("saver", 2, work, inside.ringer())?, Instant::now());
+        let (worker, now) = (Worker::start("saver", 2, work, channels.waker())?, Instant::now());
         Ok((
             Self {
                 worker,
@@ -92,7 +95,7 @@ impl Saver {
                 rest_until: now,
                 touched: now,
             },
-            recalled,
+            loaded,
         ))
     }
 
@@ -100,38 +103,37 @@ impl Saver {
         (self.is_stale && !self.is_busy).then_some(self.rest_until)
     }
 
-    pub fn tend(&mut self, posts: &[Post], now: Instant) {
+    pub fn tend(&mut self, reconcilers: &[StoreReconciler], now: Instant) {
         if let Some(took) = self.worker.collect().last() {
             self.is_busy = false;
             self.rest_until = now
-                + took.map_or(AFTER_FAILURE, |took| {
-                    (took * REST_PER_WORK).clamp(LEAST_REST, MOST_REST)
-                });
+                + took
+                    .map_or(AFTER_FAILURE, |took| (took * REST_PER_WORK).clamp(MIN_REST, MAX_REST));
             if took.is_none() {
                 self.saved.clear();
             }
         }
-        let mark = mark(posts);
+        let mark = mark(reconcilers);
         self.is_stale = mark != self.saved;
         let is_wanted = self.is_stale || now >= self.touched + TOUCH_INTERVAL;
         if is_wanted && !self.is_busy && now >= self.rest_until {
-            self.begin(posts);
+            self.begin(reconcilers);
             (self.saved, self.is_stale, self.touched) = (mark, false, now);
         }
     }
 
-    fn begin(&mut self, posts: &[Post]) {
+    fn begin(&mut self, reconcilers: &[StoreReconciler]) {
         let job = if self.is_stale {
-            Job::Save(posts.iter().map(Post::save).collect())
+            Job::Save(reconcilers.iter().map(StoreReconciler::save).collect())
         } else {
             Job::Touch
         };
         self.is_busy = self.worker.offer(job).is_ok();
     }
 
-    pub fn finish(&mut self, posts: &[Post]) {
+    pub fn finish(&mut self, reconcilers: &[StoreReconciler]) {
         self.is_stale = true;
-        self.begin(posts);
+        self.begin(reconcilers);
         self.worker.finish();
     }
 }
@@ -158,18 +160,18 @@ fn identity() -> io::Result<Identity> {
 }
 
 /// Reads the state file, and sets it aside if it cannot be used.
-fn recall(path: &Path, identity: &Identity, reporter: &Reporter) -> Recalled {
-    let load = || -> io::Result<Result<Recalled, Unusable>> {
+fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedState {
+    let load = || -> io::Result<Result<LoadedState, Unusable>> {
         let metadata = fs::metadata(path)?;
-        if !metadata.is_file() || metadata.len() > LARGEST_FILE {
+        if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES {
             return Ok(Err(Unusable::NotOurs));
         }
         let age = metadata.modified()?.elapsed().unwrap_or_default();
-        Ok(state_file::read(&fs::read(path)?, identity).map(|stores| Recalled(stores, age)))
+        Ok(state_file::read(&fs::read(path)?, identity).map(|stores| LoadedState(stores, age)))
     };
     let (why, is_routine) = match load() {
-        Ok(Ok(recalled)) => return recalled,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Recalled::default(),
+        Ok(Ok(loaded)) => return loaded,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return LoadedState::default(),
         Ok(Err(why)) => (why.to_string(), why == Unusable::OtherBoot),
         Err(error) => (error.to_string(), false),
     };
@@ -183,7 +185,7 @@ fn recall(path: &Path, identity: &Identity, reporter: &Reporter) -> Recalled {
         path.display()
     );
     reporter.send(if is_routine { Report::Info(text) } else { Report::Warning(text) });
-    Recalled::default()
+    LoadedState::default()
 }
 
 /// The file is of no use after a reboot, so it need not reach the disk: there is no `fsync`.

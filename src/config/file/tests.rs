@@ -32,7 +32,7 @@ fn a_declared_owner_claims_what_it_lists_and_no_more() {
     assert_eq!(settings.sysctls, ["net.ipv4.conf.eth0/7.forwarding"]);
     assert_eq!(api.kubeconfig, Some("/etc/nfmend/kubeconfig".into()));
     let owner = &settings.owners[0];
-    assert!(!owner.habits.resident);
+    assert!(!owner.profile.resident);
     for (backend, table, kind, name, claimed) in [
         (Backend::IptablesLegacy, "nat", Kind::Chain, "FLANNEL-POSTRTG", true),
         (Backend::IptablesNft, "nat", Kind::Chain, "DOCKER", false),
@@ -96,7 +96,7 @@ fn a_mistake_is_told_with_its_line_and_its_mend() {
 #[test]
 fn a_built_in_owner_can_be_given_another_writer() {
     let config = parsed("[[owner]]\nname = \"kube-proxy\"\nwriters = [\"proxy\"]").unwrap();
-    let owners = crate::config::builtin::owners(&config.settings);
+    let owners = config.settings.all_owners();
     assert!(owners[0].writers.contains(&"proxy".to_owned()));
 }
 

@@ -13,7 +13,7 @@ use super::{ANSWER_TIME, Overview, Request, with_address};
 use crate::model::status::Check;
 
 const HUNG_UP: &str = "the daemon hung up without an answer; see its log";
-const LARGEST_ANSWER: u64 = 256 << 20;
+const MAX_ANSWER_BYTES: u64 = 256 << 20;
 /// A stuck daemon must not keep a firewall from loading for longer than this.
 const MAX_WAIT_FOR_HOLD: Duration = Duration::from_secs(20);
 
@@ -62,7 +62,7 @@ impl Hold {
     fn await_answer(&mut self, patience: Duration) -> anyhow::Result<()> {
         self.0.get_ref().set_read_timeout(Some(patience))?;
         let mut answer = Vec::new();
-        let read = (&mut self.0).take(LARGEST_ANSWER).read_until(b'\n', &mut answer);
+        let read = (&mut self.0).take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer);
         decode(read, &answer)
     }
 }
@@ -72,7 +72,7 @@ fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Resu
     let mut answer = Vec::new();
     stream.set_read_timeout(Some(ANSWER_TIME + Duration::from_secs(5)))?;
     let exchange = writeln!(stream, "{}", serde_json::to_string(request)?)
-        .and_then(|()| stream.take(LARGEST_ANSWER).read_to_end(&mut answer));
+        .and_then(|()| stream.take(MAX_ANSWER_BYTES).read_to_end(&mut answer));
     decode(exchange, &answer)
 }
 

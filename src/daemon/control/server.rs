@@ -18,17 +18,17 @@ use super::wrap::Wraps;
 use super::{
     ANSWER_TIME, Overview, Request, SOCKET, TOO_BUSY, TRANSFER_TIME, await_answer, with_address,
 };
-use crate::cluster::Witness;
+use crate::channel::{Command, Commander};
+use crate::cluster::ApiWatcher;
 use crate::config::Settings;
-use crate::config::duration::{LONGEST, brief};
-use crate::daemon::link::{Command, Commander};
+use crate::config::duration::{MAX_DURATION, brief};
 use crate::daemon::pause;
 use crate::model::status::Status;
 use crate::report::log;
 use crate::report::metrics::Metrics;
 
-const MOST_CLIENTS: usize = 16;
-const LARGEST_REQUEST: u64 = 1024;
+const MAX_CLIENTS: usize = 16;
+const MAX_REQUEST_BYTES: u64 = 1024;
 
 /// The caller holds the state directory's lock, so a socket found there is a dead daemon's.
 pub fn bind(state_dir: &Path) -> io::Result<UnixListener> {
@@ -46,7 +46,7 @@ pub struct Server {
     pub state_dir: PathBuf,
     pub commander: Commander,
     pub metrics: Arc<Metrics>,
-    pub witness: Option<Witness>,
+    pub api_watcher: Option<ApiWatcher>,
     pub settings: watch::Receiver<Arc<Settings>>,
     /// `None` until the guard loop has first read the kernel.
     pub status: watch::Receiver<Option<Status>>,
@@ -60,7 +60,7 @@ impl Server {
         loop {
             tokio::select! {
                 Some(_) = clients.join_next() => {}
-                client = listener.accept(), if clients.len() < MOST_CLIENTS => match client {
+                client = listener.accept(), if clients.len() < MAX_CLIENTS => match client {
                     Ok((stream, _)) => drop(clients.spawn(server.clone().converse(stream, wraps.clone()))),
                     Err(_) => sleep(Duration::from_millis(50)).await,
                 },
@@ -74,19 +74,19 @@ impl Server {
             return Ok(());
         }
         let mut line = Vec::new();
-        let mut reader = BufReader::new((&mut stream).take(LARGEST_REQUEST));
+        let mut reader = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES));
         timeout(TRANSFER_TIME, reader.read_until(b'\n', &mut line)).await??;
         let answer = match serde_json::from_slice(&line) {
             Ok(Request::Status) => encode(self.overview().await),
             Ok(Request::Check) => encode(self.ask(Command::Check).await.flatten()),
             Ok(Request::Pause { millis }) => {
-                encode(self.pause(Some(Duration::from_millis(millis).min(LONGEST))).await)
+                encode(self.pause(Some(Duration::from_millis(millis).min(MAX_DURATION))).await)
             }
             Ok(Request::Resume) => encode(self.pause(None).await),
             Ok(Request::Accept) => encode(self.ask(Command::Accept).await.flatten()),
             Ok(Request::Wrap { millis }) => {
                 // A task of its own, so that a long hold takes no other client's place.
-                tokio::spawn(wraps.hold(stream, Duration::from_millis(millis).min(LONGEST)));
+                tokio::spawn(wraps.hold(stream, Duration::from_millis(millis).min(MAX_DURATION)));
                 return Ok(());
             }
             Err(_) => encode::<()>(Err("the daemon does not know this request; restart it".into())),
@@ -113,8 +113,8 @@ impl Server {
         }
         let mut guard = self.ask(Command::Status).await?;
         guard.warnings.extend(self.config_problem.borrow().clone());
-        guard.warnings.extend(self.witness.iter().filter_map(Witness::warning));
-        let api = self.witness.as_ref().map(Witness::status);
+        guard.warnings.extend(self.api_watcher.iter().filter_map(ApiWatcher::warning));
+        let api = self.api_watcher.as_ref().map(ApiWatcher::status);
         let standby_mode = Some(self.settings.borrow().standby);
         Ok(Overview { version: env!("CARGO_PKG_VERSION").into(), guard, api, standby_mode })
     }

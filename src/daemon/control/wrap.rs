@@ -10,8 +10,8 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::{TOO_BUSY, TRANSFER_TIME, await_answer};
+use crate::channel::{Command, Commander};
 use crate::config::duration::brief;
-use crate::daemon::link::{Command, Commander};
 use crate::report::log;
 
 const MAX_HOLDS: usize = 32;

@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::model::decoder::RuleDecoder;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Family, Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Object, Ruleset, Version, changes, items_of};
-use crate::model::service::{Frontend, Protocol, Routes};
+use crate::model::service::{Frontend, Protocol, ServicePaths};
 use crate::model::update::Plan;
 
 pub fn text(item: &Item) -> &str {
@@ -29,23 +29,23 @@ pub fn endpoint(pod: u8) -> SocketAddr {
 /// `…>NAME` jumps to a chain and `…@NAME` looks up a set. Names end in their Service and pod.
 pub struct Words;
 
-impl Lens for Words {
+impl RuleDecoder for Words {
     fn refs(&self, key: &Key, item: &Item) -> Vec<Key> {
         let target = |sign, kind| Some(key.scope.key(kind, text(item).split_once(sign)?.1));
         target('>', Kind::Chain).or_else(|| target('@', Kind::Set)).into_iter().collect()
     }
 
-    fn harmless(&self, _key: &Key, lost: &Object) -> Object {
-        Object { entry: lost.entry, ..Object::default() }
+    fn empty_accepting(&self, _key: &Key, lost: &Object) -> Object {
+        Object { is_base_chain: lost.is_base_chain, ..Object::default() }
     }
 
-    fn shuts_out(&self, _key: &Key, object: &Object) -> bool {
+    fn blocks_traffic(&self, _key: &Key, object: &Object) -> bool {
         *object.attrs == *b"drop"
     }
 
-    fn routes(&self, rules: &Ruleset) -> Routes {
-        let mut routes = Routes::new();
-        for (key, _) in rules.iter().filter(|(_, chain)| chain.entry) {
+    fn paths(&self, rules: &Ruleset) -> ServicePaths {
+        let mut routes = ServicePaths::new();
+        for (key, _) in rules.iter().filter(|(_, chain)| chain.is_base_chain) {
             trace(rules, vec![key.clone()], None, &mut routes);
         }
         routes
@@ -81,7 +81,7 @@ impl Lens for Words {
 }
 
 /// Follows the rules of the last object in `via`, for one Service once a rule has named it.
-fn trace(rules: &Ruleset, via: Vec<Key>, service: Option<u8>, routes: &mut Routes) {
+fn trace(rules: &Ruleset, via: Vec<Key>, service: Option<u8>, routes: &mut ServicePaths) {
     let Some(key) = via.last() else { return };
     for item in items_of(rules.get(key)) {
         let service = match text(item).as_bytes() {
@@ -126,7 +126,8 @@ impl Kernel {
 
     /// `nft flush ruleset`. Legacy iptables keeps its tables and their built-in chains.
     pub fn clear(&mut self) {
-        self.rules.retain(|key, it| !self.has_handles && (it.entry || key.kind == Kind::Table));
+        self.rules
+            .retain(|key, it| !self.has_handles && (it.is_base_chain || key.kind == Kind::Table));
         self.rules.values_mut().for_each(|chain| Arc::make_mut(chain).items.clear());
     }
 
@@ -172,7 +173,8 @@ impl Kernel {
                 let entry = ["FORWARD", "PREROUTING", "nat-prerouting"]
                     .iter()
                     .any(|name| key.name == **name);
-                let object = Object { handle: self.handle(), entry, ..Object::default() };
+                let object =
+                    Object { handle: self.handle(), is_base_chain: entry, ..Object::default() };
                 self.rules.insert(key.clone(), Arc::new(object));
             }
         }

@@ -48,8 +48,8 @@ fn damage(kernel: &mut Kernel, rng: &mut Rng) -> String {
             kernel.edit(&key, |object| drop(object.items.remove(place)));
             kernel.insert(&key, length, &moved);
         }
-        7 if !kernel.rules[&key].entry => drop(kernel.rules.remove(&key)),
-        _ if kernel.rules[&key].entry => {
+        7 if !kernel.rules[&key].is_base_chain => drop(kernel.rules.remove(&key)),
+        _ if kernel.rules[&key].is_base_chain => {
             kernel.edit(&key, |object| object.attrs = b"drop"[..].into())
         }
         _ => kernel.insert(&chain("filter", "FORWARD"), place, "x blocked"),
@@ -72,7 +72,7 @@ fn guarded(kernel: &Kernel) -> BTreeMap<String, Vec<&str>> {
     let mut found = BTreeMap::new();
     for (key, object) in &kernel.rules {
         let mut rules = texts(Some(object));
-        let is_shared = object.entry && key.scope.table != *"kube-proxy";
+        let is_shared = object.is_base_chain && key.scope.table != *"kube-proxy";
         rules.retain(|rule| !is_shared || !rule.starts_with('x'));
         // kube-proxy deletes an unused, empty chain at its next sync.
         let is_idle =
@@ -253,12 +253,12 @@ impl Run<'_> {
     fn check_outcome(&mut self) {
         let fresh = World::new(self.world.mode, self.world.services.clone()).kernel;
         if !self.setting.is_harmed {
-            let verdicts = &self.watcher.verdicts;
-            assert!(verdicts.is_empty(), "false drift: {verdicts:?}");
+            let reports = &self.watcher.reports;
+            assert!(reports.is_empty(), "false drift: {reports:?}");
             assert_eq!(self.watcher.requests, 0, "a needless resync");
         }
         if self.watcher.guard.has_drift() {
-            let is_reported = self.watcher.verdicts.iter().any(|it| {
+            let is_reported = self.watcher.reports.iter().any(|it| {
                 it.outcome != Outcome::Repaired && it.drift[0].kind != DriftKind::Obstructed
             });
             assert!(is_reported && self.watcher.resyncs > 0, "silent drift");
@@ -324,7 +324,7 @@ fn run(seed: u64, start: &World, story: &mut Vec<String>) -> usize {
     run.calm_down(false);
     run.check_outcome();
     run.story.push(format!("{} commits", run.world.kernel.generation));
-    run.story.extend(run.watcher.verdicts.iter().map(|it| format!("{} {:?}", it.outcome, it.keys)));
+    run.story.extend(run.watcher.reports.iter().map(|it| format!("{} {:?}", it.outcome, it.keys)));
     run.watcher.reverts
 }
 

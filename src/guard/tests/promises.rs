@@ -7,13 +7,13 @@ use super::kernel::{Words, endpoint, texts};
 use super::watcher::Watcher;
 use super::world::World;
 use crate::guard::holdoff::MAX_WAIT_AFTER_WRITE;
-use crate::model::lens::Lens;
+use crate::model::decoder::RuleDecoder;
 use crate::model::object::Ruleset;
 use crate::model::update::{Edit, Plan};
 
 /// Each Service's number with each pod that it reaches.
 pub fn served(rules: &Ruleset) -> BTreeSet<(u16, SocketAddr)> {
-    let routes = Words.routes(rules).into_iter();
+    let routes = Words.paths(rules).into_iter();
     routes
         .flat_map(|(to, route)| route.endpoints.into_iter().map(move |pod| (to.port, pod)))
         .collect()
@@ -35,7 +35,7 @@ pub fn check_repair(plan: &Plan, watcher: &Watcher, world: &World) {
     for edit in plan {
         check_additions(edit, watcher, world);
         check_removals(edit, watcher, world);
-        if watcher.guard.book.claimant(&edit.key).is_none() {
+        if watcher.guard.rules.claimant(&edit.key).is_none() {
             check_shared_chain(edit);
         }
         assert!(edit.key.name != *"KUBE-SVC-X", "touched another program's chain");
@@ -72,7 +72,7 @@ fn check_removals(edit: &Edit, watcher: &Watcher, world: &World) {
             _ => rule != "mark",
         },
     };
-    let is_cleanup = watcher.guard.cases.drifted.get(key).is_some_and(|it| it.is_cleanup);
+    let is_cleanup = watcher.guard.drift.drifted.get(key).is_some_and(|it| it.is_cleanup);
     for removed in before.iter().filter(|rule| !after.contains(rule) && meant.contains(rule)) {
         let is_excused = is_cleanup || watcher.has_api() && !is_wanted(removed);
         assert!(is_excused, "lost the owner's `{removed}` in {key}");

@@ -27,7 +27,7 @@ fn rules<'a>(world: &'a World, table: &str, name: &str) -> Vec<&'a str> {
 }
 
 fn outcomes(watcher: &Watcher) -> Vec<Outcome> {
-    watcher.verdicts.iter().map(|verdict| verdict.outcome).collect()
+    watcher.reports.iter().map(|report| report.outcome).collect()
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn a_drill_is_no_fight_but_an_endless_flush_is_and_other_objects_stay_guarded() 
         assert_eq!(watcher.fights.is_empty(), round < 120, "round {round}");
     }
     assert_eq!(
-        (watcher.fights.as_slice(), watcher.verdicts.len()),
+        (watcher.fights.as_slice(), watcher.reports.len()),
         (&["admin".to_owned()][..], 120)
     );
     flush(&mut world, "filter");
@@ -128,13 +128,13 @@ fn a_removal_of_just_its_objects_is_followed_only_when_the_owner_is_gone() {
         }
         world.tamper(|kernel| {
             kernel.flush("nat");
-            kernel
-                .rules
-                .retain(|key, it| key.scope.table != *"nat" || key.kind == Kind::Table || it.entry);
+            kernel.rules.retain(|key, it| {
+                key.scope.table != *"nat" || key.kind == Kind::Table || it.is_base_chain
+            });
         });
         watcher.settle(&mut world);
         assert_eq!(
-            (rules(&world, "nat", "PREROUTING").len(), watcher.verdicts.len()),
+            (rules(&world, "nat", "PREROUTING").len(), watcher.reports.len()),
             (jumps, jumps)
         );
     }
@@ -162,7 +162,7 @@ fn a_writer_that_goes_on_is_waited_for_a_second_at_a_time_up_to_the_cap() {
         let (mut world, mut watcher) = node(&Settings::default());
         world.begin_script("nat");
         let began = world.now;
-        while watcher.verdicts.is_empty() {
+        while watcher.reports.is_empty() {
             if writes {
                 world
                     .write_as("firewall", |kernel| kernel.insert(&chain("filter", "MINE"), 0, "x"));
@@ -195,7 +195,7 @@ fn a_foreign_rule_that_returns_after_the_repair_is_ahead_of_the_jump_again() {
     world.tamper(|kernel| kernel.insert(&prerouting, 0, "x exempt"));
     world.tamper(|kernel| kernel.insert(&prerouting, 9, "x behind"));
     watcher.settle(&mut world);
-    watcher.verdicts.clear();
+    watcher.reports.clear();
     flush(&mut world, "nat");
     watcher.settle(&mut world);
     for rule in ["x exempt", "x behind"] {
@@ -215,7 +215,7 @@ fn a_drop_policy_is_reported_and_left() {
     let generation = world.kernel.generation;
     watcher.settle(&mut world);
     assert_eq!(
-        (watcher.verdicts[0].drift[0].kind, world.kernel.generation),
+        (watcher.reports[0].drift[0].kind, world.kernel.generation),
         (DriftKind::Obstructed, generation)
     );
 }
@@ -239,9 +239,7 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
     watcher.guard.forget("pods", &|_, item| item.body.starts_with(b"pod 1"), world.now);
     watcher.settle(&mut world);
     assert_eq!(rules(&world, "nat", "PREROUTING"), [">KUBE-SERVICES"]);
-    assert!(
-        !world.kernel.rules.contains_key(&chain("nat", "POD-1")) && watcher.verdicts.is_empty()
-    );
+    assert!(!world.kernel.rules.contains_key(&chain("nat", "POD-1")) && watcher.reports.is_empty());
 }
 
 #[test]

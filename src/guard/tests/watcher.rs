@@ -8,14 +8,14 @@ use super::kernel::Words;
 use super::promises;
 use super::proxy::Mode;
 use super::world::{Commit, World, program};
-use crate::config::{Settings, builtin};
+use crate::config::Settings;
+use crate::guard::mismatch::{MismatchTracker, examine};
 use crate::guard::resync::{ProxyState, ResyncQueue};
-use crate::guard::witness::{Witness, examine};
-use crate::guard::{Action, Brake, Guard, Input, Policy, Saved, Verdict};
+use crate::guard::{Action, DriftReport, Guard, Input, Policy, Saved, Suspension};
 use crate::model::object::changes;
 use crate::model::owner::{Owner, Presence};
-use crate::model::service::Wants;
-use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
+use crate::model::service::DesiredState;
+use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
 
 pub struct Watcher {
     pub guard: Guard,
@@ -24,10 +24,10 @@ pub struct Watcher {
     updates: VecDeque<Update>,
     planned: Option<(Plan, u32)>,
     saved: (Saved, u32),
-    wants: Option<Wants>,
-    witness: Witness,
+    desired: Option<DesiredState>,
+    mismatches: MismatchTracker,
     queue: ResyncQueue,
-    pub verdicts: Vec<Verdict>,
+    pub reports: Vec<DriftReport>,
     pub fights: Vec<String>,
     /// Requests for a resync by the guard, and those that have come through the queue.
     pub requests: usize,
@@ -43,12 +43,9 @@ pub struct Watcher {
 
 fn policy(settings: &Settings, has_api: bool) -> Policy {
     static BUILT_IN: LazyLock<Arc<[Owner]>> =
-        LazyLock::new(|| builtin::owners(&Settings::default()).into());
-    let owners = if settings.owners.is_empty() {
-        BUILT_IN.clone()
-    } else {
-        builtin::owners(settings).into()
-    };
+        LazyLock::new(|| Settings::default().all_owners().into());
+    let owners =
+        if settings.owners.is_empty() { BUILT_IN.clone() } else { settings.all_owners().into() };
     Policy { owners, stand_down_after: settings.stand_down_after, has_api }
 }
 
@@ -62,10 +59,10 @@ impl Watcher {
             updates: VecDeque::new(),
             planned: None,
             saved: Default::default(),
-            wants: None,
-            witness: Witness::default(),
+            desired: None,
+            mismatches: MismatchTracker::default(),
             queue: ResyncQueue::default(),
-            verdicts: Vec::new(),
+            reports: Vec::new(),
             fights: Vec::new(),
             requests: 0,
             resyncs: 0,
@@ -96,7 +93,7 @@ impl Watcher {
                         is_released = true;
                     }
                 }
-                Action::Report(verdict) => self.verdicts.push(verdict),
+                Action::Report(report) => self.reports.push(report),
                 Action::Fight { writer, .. } => self.fights.push(writer),
                 Action::Resync(reason) => {
                     self.requests += 1;
@@ -126,7 +123,7 @@ impl Watcher {
         (self.generation, self.planned) = (world.kernel.generation, None);
         let update = Update::unexplained(Writer::Unknown(None), world.now);
         self.observe(Update { changes, span, ..update }, world);
-        self.tell(Input::Surveyed, world);
+        self.tell(Input::InitialReadDone, world);
     }
 
     pub fn save(&mut self) {
@@ -136,7 +133,7 @@ impl Watcher {
     /// Comes back from `kill -9` with whatever it last saved.
     pub fn restart(&mut self, world: &mut World) {
         self.guard = Guard::new(&Words, self.policy.clone(), world.now);
-        (self.wants, self.witness, self.queue, self.updates) = Default::default();
+        (self.desired, self.mismatches, self.queue, self.updates) = Default::default();
         (self.generation, self.knows_script) = (self.saved.1, false);
         self.tell(Input::Restore(self.saved.0.clone(), world.now), world);
         self.reread(world);
@@ -146,12 +143,12 @@ impl Watcher {
         self.policy = policy(settings, self.policy.has_api);
         self.planned = None;
         self.tell(Input::Reconfigure(self.policy.clone()), world);
-        self.tell(Input::Surveyed, world);
+        self.tell(Input::InitialReadDone, world);
     }
 
     pub fn pause(&mut self, is_paused: bool, world: &World) {
         self.planned = None;
-        self.tell(Input::Brake(is_paused.then_some(Brake::Paused)), world);
+        self.tell(Input::Suspension(is_paused.then_some(Suspension::Paused)), world);
     }
 
     /// Takes in one update, if any waits.
@@ -204,27 +201,27 @@ impl Watcher {
 
     pub fn ask_api(&mut self, world: &World) {
         if self.policy.has_api {
-            let wants = world.wants();
-            for (frontend, wanted) in wants.frontends.iter() {
+            let desired = world.desired();
+            for (frontend, wanted) in desired.frontends.iter() {
                 self.vouched.extend(wanted.allowed.iter().map(|&pod| (frontend.port, pod)));
             }
-            self.wants = Some(wants);
+            self.desired = Some(desired);
         }
     }
 
     /// Compares the rules with the API, as the loop's worker does.
     pub fn examine(&mut self, world: &World) {
-        let Some(wants) = self.wants.as_ref().filter(|_| world.proxy != Presence::Gone) else {
+        let Some(desired) = self.desired.as_ref().filter(|_| world.proxy != Presence::Gone) else {
             return;
         };
         let findings = examine(
-            &[self.guard.exhibit()],
-            wants,
+            &[self.guard.snapshot()],
+            desired,
             |_| true,
-            &self.witness.first_seen(),
+            &self.mismatches.first_seen(),
             world.now,
         );
-        self.witness.hear(&findings, Duration::from_secs(15));
+        self.mismatches.hear(&findings, Duration::from_secs(15));
         if let Some(input) = findings.input_for(0) {
             self.reverts += usize::from(matches!(input, Input::Contradicted(_)));
             self.planned = None;
@@ -238,8 +235,8 @@ impl Watcher {
         if !self.updates.is_empty() {
             return false;
         }
-        let (wants, standby_load) = (self.wants.clone(), Some(Duration::from_micros(100)));
-        while self.tell(Input::CaughtUp { wants: wants.as_ref(), standby_load }, world) {}
+        let (desired, standby_load) = (self.desired.clone(), Some(Duration::from_micros(100)));
+        while self.tell(Input::CaughtUp { desired: desired.as_ref(), standby_load }, world) {}
         if world.commits.is_empty() {
             promises::check_standby(self, world);
         }
@@ -251,10 +248,10 @@ impl Watcher {
         let answer = if generation == world.kernel.generation && self.updates.is_empty() {
             world.commits.clear();
             let applied = world.commit(Writer::Nfmend, |kernel| kernel.apply(&plan));
-            let blame = |key| Refusal::Objects { keys: vec![key], reason: "in use".into() };
+            let blame = |key| ApplyError::Objects { keys: vec![key], reason: "in use".into() };
             applied.map(drop).map_err(blame)
         } else {
-            Err(Refusal::Raced)
+            Err(ApplyError::Conflict)
         };
         if answer.is_ok() {
             promises::check_repair(&plan, self, world);
@@ -278,7 +275,8 @@ impl Watcher {
             _ if self.guard.guards_services(world.now) => ProxyState::Running,
             _ => ProxyState::OffLimits,
         };
-        let is_needed = self.guard.needs_resync(world.now) || !self.witness.established.is_empty();
+        let is_needed =
+            self.guard.needs_resync(world.now) || !self.mismatches.established.is_empty();
         let interval = Duration::from_secs(120);
         if self.queue.take_due(state, is_needed.then_some("needed"), interval, world.now).is_some()
         {

@@ -9,8 +9,8 @@ use super::proxy::{Mode, Services, Sync, Write};
 use crate::model::key::{Key, Kind};
 use crate::model::object::Version;
 use crate::model::owner::Presence;
-use crate::model::service::{Wanted, Wants};
-use crate::model::update::{Culprit, Process, Writer};
+use crate::model::service::{DesiredState, Wanted};
+use crate::model::update::{Process, Writer, WriterProcess};
 
 /// One transaction that nfmend has yet to read.
 #[derive(Clone)]
@@ -51,7 +51,7 @@ pub struct World {
 pub fn program(name: &str) -> Writer {
     let pid = name.bytes().map(u32::from).sum();
     let program = Process { pid, name: name.into(), ..Process::default() };
-    Writer::Known(Box::new(Culprit { program, ..Culprit::default() }))
+    Writer::Known(Box::new(WriterProcess { program, ..WriterProcess::default() }))
 }
 
 impl World {
@@ -116,9 +116,11 @@ impl World {
         let Some(Script { table, .. }) = self.script.take() else { return true };
         let is_deleted = |key: &Key| key.scope.table == *table && key.kind == Kind::Chain;
         self.write_as("firewall", |kernel| {
-            kernel.rules.retain(|key, it| !is_deleted(key) || it.entry || !it.items.is_empty())
+            kernel
+                .rules
+                .retain(|key, it| !is_deleted(key) || it.is_base_chain || !it.items.is_empty())
         });
-        self.kernel.rules.iter().all(|(key, chain)| !is_deleted(key) || chain.entry)
+        self.kernel.rules.iter().all(|(key, chain)| !is_deleted(key) || chain.is_base_chain)
     }
 
     pub fn stop_proxy(&mut self) {
@@ -177,7 +179,7 @@ impl World {
         }
     }
 
-    pub fn wants(&self) -> Wants {
+    pub fn desired(&self) -> DesiredState {
         let mut frontends = std::collections::BTreeMap::new();
         for (&service, pods) in &self.services {
             let selected: BTreeSet<_> = pods.iter().map(|&pod| endpoint(pod)).collect();
@@ -185,6 +187,6 @@ impl World {
             let wanted = Wanted { service: service.to_string(), allowed, selected, changed_at };
             frontends.insert(frontend(service), wanted);
         }
-        Wants { as_of: self.now, frontends: Arc::new(frontends) }
+        DesiredState { as_of: self.now, frontends: Arc::new(frontends) }
     }
 }

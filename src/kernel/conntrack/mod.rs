@@ -3,7 +3,6 @@
 //! NAT is decided on a flow's first packet. One that met no rule stays untranslated for as long as
 //! its entry lives, and every retransmission keeps the entry alive.
 
-mod flow;
 #[cfg(test)]
 mod tests;
 
@@ -13,12 +12,12 @@ use std::net::IpAddr;
 
 use rustix::net::netlink;
 
-use self::flow::Flow;
-use super::netlink::message::{DUMP, Message};
 use super::netlink::socket::Socket;
 use crate::model::HashSet;
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
+use crate::wire::conntrack::Flow;
+use crate::wire::netlink::message::{DUMP, Message};
 
 const GET: u16 = 0x101;
 const DELETE: u16 = 0x102;
@@ -43,11 +42,13 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
     let mut deleter = Socket::open(Some(netlink::NETFILTER), 0)?;
     let (mut released, mut failure) = (0, None);
     let each = |entry: Message<'_>| {
-        let attrs = entry.attrs(flow::HEADER);
+        let attrs = entry.attrs(crate::wire::conntrack::HEADER);
         let stuck =
             Flow::parse(&attrs).is_some_and(|f| f.is_stuck() && f.is_for(frontends, is_local));
         let family = entry.payload.first().filter(|_| stuck);
-        let Some(request) = family.and_then(|&family| flow::deletion(family, &attrs)) else {
+        let Some(request) =
+            family.and_then(|&family| crate::wire::conntrack::deletion(family, &attrs))
+        else {
             return;
         };
         match deleter.request(DELETE, 0, |out| out.extend(request), |_| ()) {
@@ -57,7 +58,7 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
             Err(error) => failure = Some(error),
         }
     };
-    reader.request(GET, DUMP, |out| flow::put_dump(out, family as u8), each)?;
+    reader.request(GET, DUMP, |out| crate::wire::conntrack::put_dump(out, family as u8), each)?;
     failure.map_or(Ok(released), Err)
 }
 
@@ -84,7 +85,10 @@ fn own_address(message: Message<'_>) -> Option<IpAddr> {
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
     let message = Message { kind: 0, flags: 0, sequence: 0, port: 0, payload: data };
-    let attrs = message.attrs(flow::HEADER);
-    let _ = (Flow::parse(&attrs).map(|flow| flow.is_stuck()), flow::deletion(2, &attrs));
+    let attrs = message.attrs(crate::wire::conntrack::HEADER);
+    let _ = (
+        Flow::parse(&attrs).map(|flow| flow.is_stuck()),
+        crate::wire::conntrack::deletion(2, &attrs),
+    );
     let _ = own_address(message);
 }

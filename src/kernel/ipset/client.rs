@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use rustix::net::netlink;
 
-use super::codec::{DATA, Listing, SET_NAME};
-use crate::kernel::netlink::attr::{Attrs, Put};
-use crate::kernel::netlink::message::{DUMP, EXCL};
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::polled::sockopt::OptionSocket;
 use crate::kernel::polled::with_members;
 use crate::model::key::{Family, Name};
 use crate::model::object::{Item, Object};
+use crate::wire::ipset::{DATA, Listing, SET_NAME};
+use crate::wire::netlink::attr::{Attrs, Put};
+use crate::wire::netlink::message::{DUMP, EXCL};
 
 const SUBSYSTEM: u16 = 6 << 8;
 const CREATE: u16 = 2;

@@ -1,7 +1,6 @@
 //! The ipsets that some owner claims. The kernel sends no events for them.
 
 mod client;
-mod codec;
 #[cfg(test)]
 mod tests;
 
@@ -9,18 +8,19 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use client::Client;
 #[cfg(any(test, fuzzing))]
-pub use codec::fuzz;
-pub use codec::listener;
+pub use crate::wire::ipset::fuzz;
+pub use crate::wire::ipset::listener;
+pub use client::Client;
 
-use super::polled::suspects::{self, Tool};
+use super::polled::attribution;
+use super::polled::attribution::Tool;
 use super::polled::{Changes, Polled, Subsystem, counterpart, only_in};
-use super::process::Lineage;
+use super::process::ProcessTracker;
 use super::store::Store;
 use crate::config::Settings;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
-use crate::model::lens::Lens;
 use crate::model::object::{Object, Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::update::{Edit, Writer};
@@ -28,25 +28,25 @@ use crate::model::update::{Edit, Writer};
 /// The prefix of sets that exist only during a repair.
 const SCRATCH: &str = "nfmend-scratch-";
 /// The most free numbers that are stepped over to give a set its old one.
-const MOST_FILLERS: u64 = 256;
+const MAX_FILLERS: u64 = 256;
 /// The most members of a set that is read at every poll.
-const LARGEST_SENTINEL: usize = 256;
+const MAX_SENTINEL: usize = 256;
 
-pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
+pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
     Ok(Polled::boxed(Ipsets {
-        lineage,
+        processes,
         client: Client::open()?,
         owners: Vec::new(),
         sentinel: None,
     }))
 }
 
-fn key(name: &[u8]) -> Key {
+pub fn key(name: &[u8]) -> Key {
     Scope::new(Backend::Ipset, Family::Inet, "").key(Kind::Set, name)
 }
 
 struct Ipsets {
-    lineage: Lineage,
+    processes: ProcessTracker,
     client: Client,
     owners: Vec<Owner>,
     /// The smallest set with members, as last read. A flush of all sets shows in it.
@@ -61,7 +61,7 @@ impl Ipsets {
         let mut create = || loop {
             self.client.create(name, set)?;
             let handle = self.client.set(name)?.map_or(0, |made| made.handle);
-            if handle == 0 || handle >= set.handle || fillers.len() as u64 >= MOST_FILLERS {
+            if handle == 0 || handle >= set.handle || fillers.len() as u64 >= MAX_FILLERS {
                 return Ok(());
             }
             let filler = Name::from(format!("{SCRATCH}{handle}").as_str());
@@ -103,15 +103,15 @@ impl Subsystem for Ipsets {
     const BACKEND: &'static [Backend; 1] = &[Backend::Ipset];
     const IDLE_SHARE: u32 = 50;
 
-    fn lens(&self) -> &'static dyn Lens {
-        &codec::IpsetLens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        &crate::wire::ipset::IpsetDecoder
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        self.owners = suspects::claimants(owners, Backend::Ipset);
+        self.owners = attribution::claimants(owners, Backend::Ipset);
     }
 
-    fn stirred(&mut self) -> io::Result<bool> {
+    fn has_changes(&mut self) -> io::Result<bool> {
         let Some((name, was)) = &self.sentinel else { return Ok(false) };
         Ok(self.client.set(name)?.is_none_or(|set| set.items.len() < was.items.len()))
     }
@@ -120,12 +120,11 @@ impl Subsystem for Ipsets {
         let mut sets = Ruleset::default();
         for name in self.client.names()? {
             let key = key(name.as_bytes());
-            if suspects::holder(&self.owners, &key).is_some() {
+            if attribution::holder(&self.owners, &key).is_some() {
                 sets.extend(self.client.set(&name)?.map(|set| (key, set)));
             }
         }
-        let small =
-            sets.iter().filter(|(_, set)| (1..=LARGEST_SENTINEL).contains(&set.items.len()));
+        let small = sets.iter().filter(|(_, set)| (1..=MAX_SENTINEL).contains(&set.items.len()));
         let smallest = small.min_by_key(|(_, set)| set.items.len());
         self.sentinel = smallest.map(|(key, set)| (key.name.clone(), set.clone()));
         Ok(sets)
@@ -135,10 +134,10 @@ impl Subsystem for Ipsets {
         if changes.is_empty() {
             return Vec::new();
         }
-        let runs = suspects::writers(&self.lineage, Tool::Ipset, since).unwrap_or_default();
+        let runs = attribution::writers(&self.processes, Tool::Ipset, since).unwrap_or_default();
         let writer = |(key, _): &(Key, Version)| {
-            let holder = suspects::holder(&self.owners, key);
-            suspects::verdict_for(&runs, holder.as_slice(), &self.owners)
+            let holder = attribution::holder(&self.owners, key);
+            attribution::verdict_for(&runs, holder.as_slice(), &self.owners)
         };
         changes.iter().map(writer).collect()
     }

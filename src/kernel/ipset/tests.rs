@@ -1,6 +1,6 @@
 use super::*;
 use crate::kernel::polled::rig::Rig;
-use crate::kernel::store::Look;
+use crate::kernel::store::ReadMode;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::owner::Claim;
 
@@ -11,7 +11,7 @@ const SETS: &str = "ipset create foreign hash:ip; ipset add foreign 192.0.2.1
     ipset create KUBE-D hash:ip,port,ip; ipset add KUBE-D 10.244.0.0/21,80,10.244.0.2";
 
 fn rig() -> Rig {
-    Rig::new(open(Lineage::start()).unwrap(), vec![Claim::named(Backend::Ipset, "KUBE-*")])
+    Rig::new(open(ProcessTracker::start()).unwrap(), vec![Claim::named(Backend::Ipset, "KUBE-*")])
 }
 
 fn members() -> String {
@@ -59,7 +59,7 @@ fn a_set_in_use_is_redefined_by_a_swap() {
         sh(
             "ipset create small hash:ip,port maxelem 1; ipset swap small KUBE-A; ipset destroy small",
         );
-        assert_eq!(rig.wait(Look::Poll)[0].changes.len(), 1);
+        assert_eq!(rig.wait(ReadMode::Poll)[0].changes.len(), 1);
         rig.restore(&want);
     });
 }

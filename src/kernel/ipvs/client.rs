@@ -4,13 +4,13 @@ use std::io;
 
 use rustix::net::netlink;
 
-use super::codec;
-use crate::kernel::netlink::attr::{Attrs, Put};
-use crate::kernel::netlink::message::DUMP;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::polled::sockopt::OptionSocket;
 use crate::model::key::Family;
 use crate::model::object::Item;
+use crate::wire::ipvs;
+use crate::wire::netlink::attr::{Attrs, Put};
+use crate::wire::netlink::message::DUMP;
 
 #[derive(Clone, Copy)]
 pub enum Command {
@@ -75,7 +75,7 @@ impl Client {
             out.extend([command as u8, 1, 0, 0]);
             if let Some(service) = service {
                 out.nest(SERVICE, |out| {
-                    codec::for_kernel(service).for_each(|attr| out.put_attr(attr))
+                    ipvs::for_kernel(service).for_each(|attr| out.put_attr(attr))
                 });
             }
             if let Some(real) = real {
@@ -100,7 +100,7 @@ impl Client {
 
     pub fn real_servers(&mut self, service: &[u8]) -> io::Result<Vec<Item>> {
         let mut reals = Vec::new();
-        let each = |reply: Attrs<'_>| reals.extend(codec::real_server(reply.inside(REAL).0));
+        let each = |reply: Attrs<'_>| reals.extend(ipvs::real_server(reply.inside(REAL).0));
         self.request(Command::GetReal, DUMP, (Some(service), None), each)?;
         Ok(reals)
     }

@@ -4,8 +4,6 @@
 //! writer. `ipvsadm` is named only for what its command line aims at.
 
 mod client;
-mod codec;
-mod lens;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -14,31 +12,39 @@ use std::io;
 use std::time::{Duration, Instant};
 
 #[cfg(any(test, fuzzing))]
-pub use lens::fuzz;
-pub use lens::{IpvsLens, frontend, serving};
+pub use crate::rules::ipvs::fuzz;
+pub use crate::rules::ipvs::{IpvsDecoder, frontend, serving};
 
 use self::client::Command;
-use self::codec::Listener;
 use self::reader::Reader;
 use super::netlink::socket::Socket;
-use super::polled::suspects::{self, Tool};
+use super::polled::attribution;
+use super::polled::attribution::Tool;
 use super::polled::{Changes, Polled, Subsystem, counterpart, only_in};
-use super::process::Lineage;
+use super::process::ProcessTracker;
 use super::route::{IPVS_LINK, link_index};
 use super::store::Store;
 use crate::config::Settings;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key};
-use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::Owner;
-use crate::model::update::{Culprit, Edit, Writer};
+use crate::model::update::{Edit, Writer, WriterProcess};
+use crate::wire::ipvs::Listener;
 
 /// kube-proxy's cleanup clears the table and then deletes its link. This is the time between.
 const CLEANUP_GAP: Duration = Duration::from_millis(50);
 
-pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
+pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
     let (reader, links) = (Reader::open()?, Socket::open(None, 0)?);
-    Ok(Polled::boxed(Ipvs { lineage, reader, links, owners: Vec::new(), count: 0, writable: None }))
+    Ok(Polled::boxed(Ipvs {
+        processes,
+        reader,
+        links,
+        owners: Vec::new(),
+        count: 0,
+        writable: None,
+    }))
 }
 
 /// kube-proxy's virtual servers.
@@ -47,7 +53,7 @@ pub fn read() -> io::Result<Ruleset> {
 }
 
 struct Ipvs {
-    lineage: Lineage,
+    processes: ProcessTracker,
     reader: Reader,
     links: Socket,
     owners: Vec<Owner>,
@@ -57,9 +63,9 @@ struct Ipvs {
 }
 
 /// Whether a run of `ipvsadm` names this server.
-fn names(run: &Culprit, listener: Option<Listener>) -> bool {
+fn names(run: &WriterProcess, listener: Option<Listener>) -> bool {
     let address = listener.map(|listener| listener.address);
-    suspects::arguments(&run.tool).is_some_and(|mut words| {
+    attribution::arguments(&run.tool).is_some_and(|mut words| {
         words.any(|word| word.parse().ok().is_some_and(|named| Some(named) == address))
     })
 }
@@ -70,14 +76,14 @@ impl Ipvs {
     }
 
     /// Who removed every server at once.
-    fn cleared_by(&mut self, runs: Vec<Culprit>, since: Instant) -> Writer {
+    fn cleared_by(&mut self, runs: Vec<WriterProcess>, since: Instant) -> Writer {
         if runs.is_empty() && self.has_link() {
             std::thread::sleep(CLEANUP_GAP);
         }
         if self.has_link() {
-            suspects::verdict(runs)
+            attribution::verdict(runs)
         } else {
-            suspects::cleanup(&self.lineage, &self.owners, since)
+            attribution::cleanup(&self.processes, &self.owners, since)
         }
     }
 
@@ -113,15 +119,15 @@ impl Subsystem for Ipvs {
     const BACKEND: &'static [Backend; 1] = &[Backend::Ipvs];
     const IDLE_SHARE: u32 = 50;
 
-    fn lens(&self) -> &'static dyn Lens {
-        &IpvsLens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        &IpvsDecoder
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        self.owners = suspects::claimants(owners, Backend::Ipvs);
+        self.owners = attribution::claimants(owners, Backend::Ipvs);
     }
 
-    fn stirred(&mut self) -> io::Result<bool> {
+    fn has_changes(&mut self) -> io::Result<bool> {
         Ok(self.reader.ipvs.count()? < self.count)
     }
 
@@ -134,7 +140,7 @@ impl Subsystem for Ipvs {
         if changes.is_empty() {
             return Vec::new();
         }
-        let runs = suspects::writers(&self.lineage, Tool::Ipvsadm, since).unwrap_or_default();
+        let runs = attribution::writers(&self.processes, Tool::Ipvsadm, since).unwrap_or_default();
         let removed = changes.iter().filter(|(_, version)| version.is_none()).count();
         let cleared =
             (removed > 0 && removed == live.len()).then(|| self.cleared_by(runs.clone(), since));
@@ -142,7 +148,9 @@ impl Subsystem for Ipvs {
             (Some(writer), None) => writer.clone(),
             _ => {
                 let listener = live.get(key).and_then(|server| Listener::of(&server.attrs));
-                suspects::verdict(runs.iter().filter(|run| names(run, listener)).cloned().collect())
+                attribution::verdict(
+                    runs.iter().filter(|run| names(run, listener)).cloned().collect(),
+                )
             }
         };
         changes.iter().map(writer).collect()

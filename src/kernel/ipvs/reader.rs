@@ -7,13 +7,14 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::client::Client;
-use super::codec::{self, Listener};
 use crate::kernel::ipset;
 use crate::kernel::polled::with_members;
 use crate::model::HashSet;
 use crate::model::key::Family;
 use crate::model::object::{Ruleset, items_of};
 use crate::model::service::Protocol;
+use crate::wire::ipvs;
+use crate::wire::ipvs::Listener;
 
 pub struct Reader {
     pub ipvs: Client,
@@ -78,12 +79,12 @@ impl Reader {
             let Some(listener) = Listener::of(&dumped) else { continue };
             let key = listener.key();
             let role = match (known.get(&key), &mut listed) {
-                (Some(server), _) => Some(codec::is_node_port(&server.attrs)),
+                (Some(server), _) => Some(ipvs::is_node_port(&server.attrs)),
                 (None, Some(listed)) => Listed::role(listed, &listener),
                 (None, none) => none.insert(Listed::read(&mut self.ipset)?).role(&listener),
             };
             if let Some(node_port) = role {
-                let attrs = codec::service(&listener, &dumped, node_port);
+                let attrs = ipvs::service(&listener, &dumped, node_port);
                 servers.insert(key, with_members(0, &attrs, self.ipvs.real_servers(&attrs)?));
             }
         }

@@ -1,8 +1,8 @@
 use super::*;
 use crate::kernel::polled::rig::Rig;
-use crate::kernel::store::Look;
+use crate::kernel::store::ReadMode;
 use crate::kernel::testbed::{in_namespace, sh};
-use crate::model::update::Refusal;
+use crate::model::update::ApplyError;
 
 const CLUSTER: &str = "ip link set lo up; ip link add kube-ipvs0 type dummy
     ipset create KUBE-CLUSTER-IP hash:ip,port; ipset add KUBE-CLUSTER-IP 10.96.0.1,80
@@ -22,7 +22,7 @@ const SERVERS: [&str; 7] = [
 fn rig() -> Rig {
     sh(CLUSTER);
     sh(&SERVERS.map(|line| format!("ipvsadm {line}")).join("\n"));
-    Rig::new(open(Lineage::start()).unwrap(), Vec::new())
+    Rig::new(open(ProcessTracker::start()).unwrap(), Vec::new())
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn only_kube_proxys_servers_are_held_and_they_come_back_whole() {
         );
         rig.mutate_into(fuzz);
 
-        let routes = IpvsLens.routes(&want);
+        let routes = IpvsDecoder.paths(&want);
         let shown = routes.iter().map(|(from, route)| format!("{from} {:?}", route.endpoints));
         assert_eq!(
             shown.collect::<Vec<_>>(),
@@ -48,7 +48,7 @@ fn only_kube_proxys_servers_are_held_and_they_come_back_whole() {
                 "[fd00::1]:53/udp {}"
             ]
         );
-        assert_eq!(IpvsLens.without(&want, &|from, _| from.port == 80).len(), 1);
+        assert_eq!(IpvsDecoder.without(&want, &|from, _| from.port == 80).len(), 1);
 
         for damage in [
             "ipvsadm -E -t 10.96.0.1:80 -s rr; ipvsadm -e -t 10.96.0.1:80 -r 10.244.0.2:8080 -m -w 9",
@@ -69,8 +69,8 @@ fn nothing_is_put_back_after_a_cleanup() {
         let mut rig = rig();
         let want = rig.live.clone();
         sh("ipvsadm -C; ip link del kube-ipvs0");
-        assert_eq!(rig.wait(Look::Poll)[0].writer, Writer::Unknown(None));
-        assert!(matches!(rig.apply(&want), Err(Refusal::Objects { .. })));
+        assert_eq!(rig.wait(ReadMode::Poll)[0].writer, Writer::Unknown(None));
+        assert!(matches!(rig.apply(&want), Err(ApplyError::Objects { .. })));
         assert_eq!(sh("ipvsadm -Sn"), "");
     });
 }
@@ -88,7 +88,7 @@ fn looking_loads_no_module() {
 
 #[test]
 fn mangled_servers_read_as_nothing() {
-    use crate::kernel::netlink::attr::Put;
+    use crate::wire::netlink::attr::Put;
     let mut seed = Vec::new();
     for (kind, data) in
         [(1, &[2, 0][..]), (2, &[6, 0]), (3, &[1; 16]), (4, &[0, 80]), (11, &[2, 0])]

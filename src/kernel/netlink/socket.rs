@@ -9,10 +9,11 @@ use rustix::net::{
     self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt,
 };
 
-use super::message::{self, Message, Messages, put_message};
+use crate::wire::netlink::message;
+use crate::wire::netlink::message::{Message, Messages, put_message};
 
 /// Dumps come in datagrams of up to 32 KiB; an error may quote a 64 KiB request.
-const LARGEST_DATAGRAM: usize = 128 << 10;
+const MAX_DATAGRAM_BYTES: usize = 128 << 10;
 
 pub struct Socket {
     fd: OwnedFd,
@@ -32,7 +33,7 @@ impl Socket {
         )?;
         net::bind(&fd, &SocketAddrNetlink::new(0, groups))?;
         let port = SocketAddrNetlink::try_from(net::getsockname(&fd)?)?.pid();
-        Ok(Self { fd, port, sequence: 0, buffer: vec![0; LARGEST_DATAGRAM] })
+        Ok(Self { fd, port, sequence: 0, buffer: vec![0; MAX_DATAGRAM_BYTES] })
     }
 
     pub fn port(&self) -> u32 {

@@ -1,19 +1,20 @@
 //! Whether the commits that got ahead of a repair have any bearing on it.
 
-use super::batch::Batch;
-use super::codec;
-use super::commit::{Commit, distance};
 use super::events::Events;
 use super::interest::Filter;
 use super::renames::Renames;
-use super::wire::{self, chain, msg};
-use crate::kernel::netlink::message::Message;
 use crate::model::HashSet;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Ruleset};
 use crate::model::owner::{Owner, covered};
 use crate::model::update::Plan;
+use crate::wire::netlink::message::Message;
+use crate::wire::nftables::batch::Batch;
+use crate::wire::nftables::codec;
+use crate::wire::nftables::commit::{Commit, distance};
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::{chain, msg};
 
 /// Beyond this many bytes of events, the loop had better take them before it repairs.
 const MAX_PEEKED_BYTES: usize = 64 << 20;
@@ -24,7 +25,7 @@ pub struct Premises<'a> {
     pub batch: &'a Batch,
     pub live: &'a Ruleset,
     pub owners: &'a [Owner],
-    pub lens: &'a dyn Lens,
+    pub decoder: &'a dyn RuleDecoder,
     pub renames: &'a Renames,
 }
 
@@ -75,7 +76,7 @@ impl Scan {
         premises: &Premises<'_>,
     ) -> bool {
         let Some((key, attrs)) = filter.object(message) else { return false };
-        let Premises { plan, batch, live, owners, lens, renames } = premises;
+        let Premises { plan, batch, live, owners, decoder, renames } = premises;
         let planned =
             self.planned.get_or_insert_with(|| plan.iter().map(|edit| edit.key.clone()).collect());
         let matters = |key: &Key| {
@@ -84,19 +85,19 @@ impl Scan {
         if batch.exceeds_plan() || key.kind == Kind::Table || matters(&key) {
             return true;
         }
-        match wire::operation(message) {
+        match uapi::operation(message) {
             // An owner's jump is guarded in whichever chain it stands.
             Some(msg::NEW_RULE | msg::DEL_RULE) => {
                 let mut body = Vec::new();
                 codec::put_rule(&mut body, &attrs, |_| None);
-                let handle = attrs.be64(wire::rule::HANDLE).unwrap_or(0);
+                let handle = attrs.be64(uapi::rule::HANDLE).unwrap_or(0);
                 // A replacement's events may not show the rule that it replaced.
                 let items = live.get(&key).map_or(&[][..], |chain| &chain.items);
                 let replaced = items.iter().filter(|item| item.handle == handle);
                 [&Item::rule(handle, &body)]
                     .into_iter()
                     .chain(replaced)
-                    .any(|item| lens.refs(&key, item).iter().any(matters))
+                    .any(|item| decoder.refs(&key, item).iter().any(matters))
             }
             Some(msg::NEW_CHAIN) => {
                 let handle = attrs.be64(chain::HANDLE).unwrap_or(0);

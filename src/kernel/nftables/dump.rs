@@ -7,16 +7,17 @@
 use std::io;
 use std::sync::Arc;
 
-use super::codec;
-use super::commit::distance;
 use super::events::{Events, is_overflow};
 use super::interest::{Filter, Interest};
 use super::reader::Reader;
 use super::session::Session;
-use super::wire::{self, chain, msg};
 use crate::model::key::{Key, Kind, Name, Scope};
 use crate::model::object::{Object, Ruleset};
 use crate::model::{HashMap, HashSet};
+use crate::wire::nftables::codec;
+use crate::wire::nftables::commit::distance;
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::{chain, msg};
 
 /// A round reads only what changed during the one before, so a few are usual.
 const MAX_ROUNDS: usize = 100;
@@ -145,7 +146,7 @@ impl<'a> Dump<'a> {
         while let Some(commit) = self.events.take_commit(|message| {
             let Some((key, attrs)) = self.filter.object(message) else { return };
             self.is_related = true;
-            let changes_more = match wire::operation(message) {
+            let changes_more = match uapi::operation(message) {
                 Some(msg::DEL_TABLE) => true,
                 // A rename changes every jump to the chain, with no event.
                 Some(msg::NEW_CHAIN) => {

@@ -7,11 +7,11 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::netlink::NETFILTER;
 
-use super::commit::Commit;
-use super::wire;
-use crate::kernel::netlink::attr::align;
-use crate::kernel::netlink::message::{Message, Messages};
 use crate::kernel::netlink::socket::Socket;
+use crate::wire::netlink::attr::align;
+use crate::wire::netlink::message::{Message, Messages};
+use crate::wire::nftables::commit::Commit;
+use crate::wire::nftables::uapi;
 
 /// A flush of 50,000 endpoints queues about 150 MB. The kernel spends only what is queued.
 const MAX_QUEUED_BYTES: usize = 256 << 20;
@@ -28,7 +28,7 @@ pub struct Events {
 
 impl Events {
     pub fn subscribe() -> io::Result<Self> {
-        let socket = Socket::open(Some(NETFILTER), wire::EVENT_GROUP)?;
+        let socket = Socket::open(Some(NETFILTER), uapi::EVENT_GROUP)?;
         socket.enlarge_queue(MAX_QUEUED_BYTES)?;
         Ok(Self { socket, ahead: Vec::new(), taken: 0, error: None })
     }

@@ -3,12 +3,13 @@
 
 use std::sync::Arc;
 
-use super::codec;
-use super::wire::{self, element, msg, rule};
-use crate::kernel::netlink::attr::Attrs;
-use crate::kernel::netlink::message::Message;
 use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::owner::{Claim, covered};
+use crate::wire::netlink::attr::Attrs;
+use crate::wire::netlink::message::Message;
+use crate::wire::nftables::codec;
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::{element, msg, rule};
 
 /// Says whether a table is followed.
 pub type Interest = Arc<dyn Fn(&Scope) -> bool + Send + Sync>;
@@ -41,10 +42,10 @@ impl Filter {
 
     /// A message's table and attributes, if that table is of interest.
     pub fn table<'a>(&mut self, message: &Message<'a>) -> Option<(Scope, Attrs<'a>)> {
-        let (family, table, attrs) = wire::subject(message)?;
-        self.last.take_if(|(scope, _)| !wire::is_scope(scope, family, table));
+        let (family, table, attrs) = uapi::subject(message)?;
+        self.last.take_if(|(scope, _)| !uapi::is_scope(scope, family, table));
         let (scope, is_wanted) = self.last.get_or_insert_with(|| {
-            let scope = wire::scope(family, table);
+            let scope = uapi::scope(family, table);
             let is_wanted = (self.interest)(&scope);
             (scope, is_wanted)
         });
@@ -55,7 +56,7 @@ impl Filter {
     /// their set.
     pub fn object<'a>(&mut self, message: &Message<'a>) -> Option<(Key, Attrs<'a>)> {
         let (scope, attrs) = self.table(message)?;
-        let kind = match wire::operation(message)? {
+        let kind = match uapi::operation(message)? {
             msg::NEW_RULE | msg::DEL_RULE => {
                 return Some((scope.key(Kind::Chain, attrs.text(rule::CHAIN)?), attrs));
             }

@@ -1,13 +1,9 @@
 //! nf_tables, which holds both iptables-nft's rules and native tables.
 
-pub mod batch;
-pub mod codec;
-mod commit;
+mod changeset;
 mod conflict;
-mod draft;
 mod dump;
 mod events;
-mod expr;
 mod interest;
 mod reader;
 mod renames;
@@ -18,7 +14,6 @@ mod tests;
 mod untracked;
 mod verify;
 mod wipe;
-pub mod wire;
 
 use std::io;
 
@@ -40,12 +35,12 @@ pub fn fuzz(data: &[u8]) {
     use crate::model::update::Edit;
 
     let live = Ruleset::default();
-    let mut draft = draft::Draft::default();
+    let mut draft = changeset::ChangesetBuilder::default();
     let mut filter = interest::Filter::new(interest::everything());
-    for message in super::netlink::message::Messages(data) {
+    for message in crate::wire::netlink::message::Messages(data) {
         draft.take(&message, &live, &mut filter);
     }
     let edit = |(key, want)| Edit { key, live: None, want };
     let plan: Vec<_> = draft.finish(&live).into_iter().map(edit).collect();
-    batch::Batch::new(&plan, &live, &|_, _| Vec::new(), 1);
+    crate::wire::nftables::batch::Batch::new(&plan, &live, &|_, _| Vec::new(), 1);
 }

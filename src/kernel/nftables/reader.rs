@@ -4,15 +4,16 @@ use std::io;
 
 use rustix::net::netlink::NETFILTER;
 
-use super::codec;
 use super::interest::Filter;
-use super::wire::{self, element, msg, object, rule, set, table};
-use crate::kernel::netlink::attr::{Attrs, Put};
-use crate::kernel::netlink::message::{DUMP, Message};
 use crate::kernel::netlink::socket::Socket;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Item, Object};
 use crate::model::{HashMap, HashSet};
+use crate::wire::netlink::attr::{Attrs, Put};
+use crate::wire::netlink::message::{DUMP, Message};
+use crate::wire::nftables::codec;
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::{element, msg, object, rule, set, table};
 
 const GET_OPERATIONS: [(Kind, u16); 5] = [
     (Kind::Table, msg::GET_TABLE),
@@ -44,9 +45,9 @@ impl Reader {
     ) -> io::Result<()> {
         let fill = |out: &mut Vec<u8>| match about {
             Some((attribute, key)) => put_subject(out, attribute, key),
-            None => wire::put_header(out, 0),
+            None => uapi::put_header(out, 0),
         };
-        match self.socket.request(wire::message_type(operation), flags, fill, each) {
+        match self.socket.request(uapi::message_type(operation), flags, fill, each) {
             Err(error)
                 if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::NotFound) =>
             {
@@ -101,7 +102,7 @@ impl Reader {
         if let Some(&(kind, operation)) = GET_OPERATIONS.iter().find(|(kind, _)| *kind == key.kind)
         {
             self.ask(operation, 0, Some((codec::name_attribute(kind), key)), |reply| {
-                found = Some(codec::object(kind, &reply.attrs(wire::HEADER)));
+                found = Some(codec::object(kind, &reply.attrs(uapi::HEADER)));
             })?;
         }
         Ok(found)
@@ -119,7 +120,7 @@ impl Reader {
     fn elements(&mut self, set: &Key) -> io::Result<Vec<Item>> {
         let mut items = Vec::new();
         self.ask(msg::GET_ELEMENTS, DUMP, Some((element::LIST_SET, set)), |reply| {
-            let entries = reply.attrs(wire::HEADER).inside(element::LIST);
+            let entries = reply.attrs(uapi::HEADER).inside(element::LIST);
             items.extend(entries.map(|entry| codec::element(&entry.nested())));
         })?;
         items.sort_by_key(|item| item.id);
@@ -137,7 +138,7 @@ impl Reader {
         // A transaction that is open meanwhile, and then fails, can have rules listed twice.
         let mut seen = HashSet::default();
         self.ask(msg::GET_RULE, DUMP, Some((rule::CHAIN, chain)), |reply| {
-            let attrs = reply.attrs(wire::HEADER);
+            let attrs = reply.attrs(uapi::HEADER);
             if let Some(handle) = attrs.be64(rule::HANDLE).filter(|&handle| seen.insert(handle)) {
                 each(handle, attrs);
             }
@@ -181,8 +182,8 @@ fn is_anonymous(set: &Object) -> bool {
 }
 
 fn put_subject(out: &mut Vec<u8>, attribute: u16, key: &Key) {
-    wire::put_header(out, wire::family_number(key.scope.family));
-    out.put_text(wire::TABLE_NAME, key.scope.table.as_bytes());
+    uapi::put_header(out, uapi::family_number(key.scope.family));
+    out.put_text(uapi::TABLE_NAME, key.scope.table.as_bytes());
     if key.kind != Kind::Table {
         out.put_text(attribute, codec::kernel_name(key.kind, &key.name));
     }

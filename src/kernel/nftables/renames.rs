@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::draft::Draft;
+use super::changeset::ChangesetBuilder;
 use crate::model::HashMap;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::update::Plan;
 
-const MOST_REMEMBERED: usize = 1024;
+const MAX_REMEMBERED: usize = 1024;
 
 #[derive(Default)]
 pub struct Renames {
@@ -34,7 +34,7 @@ impl Renames {
     }
 
     /// Whether a commit renamed a chain. With `remember`, that can be undone later.
-    pub fn note(&mut self, draft: &Draft, live: &Ruleset, remember: bool) -> bool {
+    pub fn note(&mut self, draft: &ChangesetBuilder, live: &Ruleset, remember: bool) -> bool {
         // A table that is made anew counts from 1 again, and its chains may be anyone's.
         for scope in &draft.dropped_tables {
             self.newest.remove(scope);
@@ -53,7 +53,7 @@ impl Renames {
                 let new = reused.get(&(&old.scope, chain.handle)).filter(|&&new| new != old);
                 self.recent.extend(new.map(|&new| (old.clone(), new.clone(), chain.handle)));
             }
-            self.recent.drain(..self.recent.len().saturating_sub(MOST_REMEMBERED));
+            self.recent.drain(..self.recent.len().saturating_sub(MAX_REMEMBERED));
         }
         !reused.is_empty()
     }

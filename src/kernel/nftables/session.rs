@@ -4,10 +4,11 @@ use std::io;
 
 use rustix::net::netlink::NETFILTER;
 
-use super::batch::Batch;
-use super::commit::Commit;
-use super::wire::{self, msg};
 use crate::kernel::netlink::socket::Socket;
+use crate::wire::nftables::batch::Batch;
+use crate::wire::nftables::commit::Commit;
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::msg;
 
 /// A refused batch brings one error per message; the first few hundred say enough.
 const ERROR_QUEUE: usize = 1 << 20;
@@ -28,9 +29,9 @@ impl Session {
     pub fn generation(&mut self) -> io::Result<u32> {
         let mut generation = None;
         self.0.request(
-            wire::message_type(msg::GET_GENERATION),
+            uapi::message_type(msg::GET_GENERATION),
             0,
-            |out| wire::put_header(out, 0),
+            |out| uapi::put_header(out, 0),
             |reply| generation = Commit::parse(&reply).map(|commit| commit.generation),
         )?;
         generation.ok_or_else(|| io::Error::other("the kernel did not give its generation"))

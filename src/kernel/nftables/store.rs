@@ -7,10 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
 
-use super::batch::Batch;
-use super::commit::{Commit, distance};
+use super::changeset::ChangesetBuilder;
 use super::conflict::{Premises, Scan};
-use super::draft::Draft;
 use super::dump::{self, Snapshot};
 use super::events::{Events, is_overflow};
 use super::interest::{self, Filter, Interest};
@@ -20,12 +18,14 @@ use super::untracked::Untracked;
 use super::verify::Verifier;
 use super::wipe;
 use crate::config::Settings;
-use crate::kernel::store::{Look, Store};
+use crate::kernel::store::{ReadMode, Store};
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{self, Ruleset, Version};
 use crate::model::owner::Owner;
-use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
+use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
+use crate::wire::nftables::batch::Batch;
+use crate::wire::nftables::commit::{Commit, distance};
 
 /// How often one batch is sent while unrelated commits get ahead of it.
 const MAX_SENDS: usize = 32;
@@ -42,7 +42,7 @@ pub struct NftStore {
     verifier: Verifier,
     events: Events,
     session: Session,
-    lens: &'static dyn Lens,
+    decoder: &'static dyn RuleDecoder,
     filter: Filter,
     /// The tables to follow after a reload, until `live` has them.
     next_interest: Option<Interest>,
@@ -57,7 +57,7 @@ pub struct NftStore {
     /// When `live` was last known to be the kernel's state.
     current_at: Instant,
     handed_over: Option<Instant>,
-    draft: Draft,
+    draft: ChangesetBuilder,
     draft_began: Option<Instant>,
     renames: Renames,
     untracked: Untracked,
@@ -65,7 +65,7 @@ pub struct NftStore {
 }
 
 impl NftStore {
-    pub fn open(lens: &'static dyn Lens, identify: Identify) -> io::Result<Self> {
+    pub fn open(decoder: &'static dyn RuleDecoder, identify: Identify) -> io::Result<Self> {
         let mut session = Session::open()?;
         session.generation()?;
         let events = Events::subscribe()?;
@@ -78,7 +78,7 @@ impl NftStore {
             verifier,
             events,
             session,
-            lens,
+            decoder,
             filter: Filter::new(interest::everything()),
             next_interest: None,
             new_tables: None,
@@ -88,7 +88,7 @@ impl NftStore {
             rereads: 0,
             current_at: Instant::now(),
             handed_over: None,
-            draft: Draft::default(),
+            draft: ChangesetBuilder::default(),
             draft_began: None,
             renames: Renames::default(),
             untracked: Untracked::default(),
@@ -151,7 +151,7 @@ impl NftStore {
 
     fn conclude(
         &mut self,
-        mut draft: Draft,
+        mut draft: ChangesetBuilder,
         commit: &Commit,
         since: Instant,
         live: &Ruleset,
@@ -196,7 +196,7 @@ impl NftStore {
         (self.draft, self.draft_began) = Default::default();
         let update = self.replace(live, &snapshot);
         self.lost = reached != snapshot.generation;
-        Ok(match spokesman(writers, &self.owners).filter(|_| !self.lost) {
+        Ok(match common_writer(writers, &self.owners).filter(|_| !self.lost) {
             Some(writer) => {
                 Update { writer, since, source: Source::Event, span: Span::One, ..update }
             }
@@ -204,7 +204,7 @@ impl NftStore {
         })
     }
 
-    fn note_renames(&mut self, draft: &Draft, commit: &Commit, live: &Ruleset) -> bool {
+    fn note_renames(&mut self, draft: &ChangesetBuilder, commit: &Commit, live: &Ruleset) -> bool {
         self.renames.note(draft, live, commit.port != self.session.port())
     }
 
@@ -307,12 +307,12 @@ impl NftStore {
         Ok(Some(self.found(changes)))
     }
 
-    fn next_update(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
+    fn next_update(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
         let mut update = self.next_commit(live)?;
         if update.is_none() && !self.lost {
             update = self.change_interest(live)?;
         }
-        if update.is_none() && !self.lost && look != Look::Events {
+        if update.is_none() && !self.lost && look != ReadMode::Events {
             update = self.poll(live)?;
         }
         if update.is_none() && !self.lost {
@@ -335,8 +335,8 @@ impl NftStore {
     ) -> io::Result<Option<Vec<(u32, i32)>>> {
         let mut scan = Scan::new(generation);
         for sends in 0..MAX_SENDS {
-            let (owners, lens, renames) = (&self.owners[..], self.lens, &self.renames);
-            let premises = Premises { plan, batch: &batch, live, owners, lens, renames };
+            let (owners, decoder, renames) = (&self.owners[..], self.decoder, &self.renames);
+            let premises = Premises { plan, batch: &batch, live, owners, decoder, renames };
             let refused_at = scan.generation;
             if scan.finds_conflict(&mut self.events, &mut self.filter, &premises)
                 || sends > 0 && scan.generation == refused_at
@@ -381,14 +381,14 @@ impl NftStore {
                 ..edit
             };
             let tables: Vec<_> = tables.into_iter().map(keep).collect();
-            Batch::new(&tables, live, &|key, item| self.lens.refs(key, item), generation)
+            Batch::new(&tables, live, &|key, item| self.decoder.refs(key, item), generation)
         })
     }
 }
 
 /// The writer who can stand for several commits: the first, if every owner would take them all
 /// the same way.
-fn spokesman(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
+fn common_writer(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
     let roles = |writer: &Writer| match writer {
         Writer::Known(culprit) => Some(owners.iter().map(|owner| owner.wrote(culprit)).collect()),
         Writer::Nfmend => Some(vec![false; owners.len()]),
@@ -401,20 +401,20 @@ fn spokesman(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
 }
 
 /// Finds whom to blame for a refused batch.
-fn refusal(plan: &Plan, errors: &[(u32, i32)], errno: i32) -> Refusal {
+fn refusal(plan: &Plan, errors: &[(u32, i32)], errno: i32) -> ApplyError {
     let reason = format!("the kernel refused it: {}", io::Error::from_raw_os_error(errno));
     let blamed =
         errors.iter().filter_map(|(sequence, _)| plan.get((*sequence as usize).checked_sub(1)?));
     let mut keys: Vec<_> = blamed.map(|edit| edit.key.clone()).collect();
     keys.dedup();
     match errno {
-        _ if !keys.is_empty() => Refusal::Objects { keys, reason },
+        _ if !keys.is_empty() => ApplyError::Objects { keys, reason },
         // The final check for loops names no message, so the plan is halved until it passes.
         libc::ELOOP | libc::EMLINK | libc::EOPNOTSUPP | libc::EINVAL => {
             let keys = plan[plan.len() / 2..].iter().map(|edit| edit.key.clone()).collect();
-            Refusal::Objects { keys, reason }
+            ApplyError::Objects { keys, reason }
         }
-        _ => Refusal::Whole(reason),
+        _ => ApplyError::Whole(reason),
     }
 }
 
@@ -427,8 +427,8 @@ impl Store for NftStore {
         &[Backend::IptablesNft, Backend::Nftables]
     }
 
-    fn lens(&self) -> &'static dyn Lens {
-        self.lens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        self.decoder
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
@@ -442,8 +442,8 @@ impl Store for NftStore {
         Some(self.wakeup.as_fd())
     }
 
-    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
-        if look == Look::Full {
+    fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
+        if look == ReadMode::Full {
             self.verifier.request();
         }
         let update = self.next_update(live, look)?;
@@ -463,19 +463,19 @@ impl Store for NftStore {
         wipe::is_under_way(&mut self.events, live, &self.owners, self.session.port())
     }
 
-    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
         let generation = match self.generation {
             // A draft holds the first events of a commit, which a scan would not see.
             Some(generation) if !self.lost && !self.draft.is_related => generation,
-            _ => return Err(Refusal::Raced),
+            _ => return Err(ApplyError::Conflict),
         };
         let batch = self.preliminary(plan, live, generation).unwrap_or_else(|| {
-            Batch::new(plan, live, &|key, item| self.lens.refs(key, item), generation)
+            Batch::new(plan, live, &|key, item| self.decoder.refs(key, item), generation)
         });
         let errors = self
             .send(batch, generation, plan, live)
-            .map_err(|error| Refusal::Whole(format!("the repair could not be sent: {error}")))?
-            .ok_or(Refusal::Raced)?;
+            .map_err(|error| ApplyError::Whole(format!("the repair could not be sent: {error}")))?
+            .ok_or(ApplyError::Conflict)?;
         errors.first().map_or(Ok(()), |&(_, errno)| Err(refusal(plan, &errors, errno)))
     }
 

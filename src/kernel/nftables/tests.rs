@@ -6,17 +6,18 @@ use std::time::Duration;
 use fastrand::Rng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::batch::Batch;
+use super::NftStore;
 use super::session::Session;
-use super::{NftStore, wire};
-use crate::config::{Settings, builtin};
-use crate::kernel::store::{Look, Store};
+use crate::config::Settings;
+use crate::kernel::store::{ReadMode, Store};
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::key::{Family, Kind};
 use crate::model::object::{Object, Ruleset, changes, put};
 use crate::model::owner::{Claim, Owner};
-use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
-use crate::rules::NftLens;
+use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
+use crate::rules::NftDecoder;
+use crate::wire::nftables::batch::Batch;
+use crate::wire::nftables::uapi;
 
 struct Bench {
     store: NftStore,
@@ -26,9 +27,9 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let identify = Box::new(|_, _: Option<&[u8]>| Writer::Unknown(Some("tool".into())));
-        let store = NftStore::open(&NftLens, identify).unwrap();
+        let store = NftStore::open(&NftDecoder, identify).unwrap();
         let mut bench = Self { store, live: Ruleset::default() };
-        bench.look(Look::Full);
+        bench.look(ReadMode::Full);
         bench
     }
 
@@ -36,20 +37,20 @@ impl Bench {
     fn configured() -> Self {
         let mut bench = Self::new();
         bench.configure(&[]);
-        bench.look(Look::Events);
+        bench.look(ReadMode::Events);
         bench
     }
 
     /// Guards these native tables as well.
     fn configure(&mut self, tables: &[&str]) {
         let claims = tables.iter().map(|name| Claim::table(None, name)).collect();
-        let mut owners = builtin::owners(&Settings::default());
+        let mut owners = Settings::default().all_owners();
         owners.push(Owner { claims, ..Owner::default() });
         self.store.configure(&Settings::default(), &owners);
     }
 
     /// Takes updates as the loop does, up to the end of a full read.
-    fn look(&mut self, mut look: Look) -> Vec<Update> {
+    fn look(&mut self, mut look: ReadMode) -> Vec<Update> {
         let mut updates = Vec::new();
         loop {
             if let Some(update) = self.store.next(&self.live, look).unwrap() {
@@ -64,13 +65,13 @@ impl Bench {
             } else {
                 return updates;
             }
-            look = Look::Events;
+            look = ReadMode::Events;
         }
     }
 
     /// Applies all events, and checks that they add up to what a dump says.
     fn follow(&mut self) -> Vec<Update> {
-        let updates = self.look(Look::Events);
+        let updates = self.look(ReadMode::Events);
         assert_eq!(changes(&self.live, &super::read().unwrap()), [], "events disagree with a dump");
         updates
     }
@@ -282,7 +283,7 @@ fn generated_native_rules_come_back_exactly() {
             bench.survives(&format!("nft '{damage}'"), nft_listing);
         }
         for _ in 0..20 {
-            let key = wire::scope(Family::Ipv4, b"t").key(Kind::Chain, "c");
+            let key = uapi::scope(Family::Ipv4, b"t").key(Kind::Chain, "c");
             let mut handles: Vec<_> =
                 bench.live[&key].items.iter().map(|item| item.handle).collect();
             let mut script = String::new();
@@ -335,12 +336,12 @@ fn a_plan_lands_behind_unrelated_commits_only() {
             bench.follow();
             let plan = bench.plan(&want);
             sh(write);
-            let expected = if is_unrelated { Ok(()) } else { Err(Refusal::Raced) };
+            let expected = if is_unrelated { Ok(()) } else { Err(ApplyError::Conflict) };
             assert_eq!(bench.store.apply(&plan, &bench.live), expected, "{write}");
             let is_back = sh("iptables-nft -t nat -S OUTPUT").contains("KUBE-SERVICES");
             assert_eq!(is_back, is_unrelated, "{write}");
 
-            let updates = bench.look(Look::Events);
+            let updates = bench.look(ReadMode::Events);
             assert!(updates.iter().all(|update| update.source == Source::Event), "{write}");
             let mut kernel = super::read().unwrap();
             kernel.retain(|key, _| key.scope.table != *"bans");
@@ -362,7 +363,7 @@ fn beside_a_busy_writer(table: &str, work: impl FnOnce()) {
     std::thread::scope(|threads| {
         threads.spawn(|| {
             for n in (0..).take_while(|_| !stop.load(Ordering::Relaxed)) {
-                let scope = wire::scope(Family::Ipv4, table.as_bytes());
+                let scope = uapi::scope(Family::Ipv4, table.as_bytes());
                 let key = |n: usize| scope.key(Kind::Chain, format!("OTHER-{n}").as_str());
                 let chain = Some(Object::default().into());
                 let plan = [
@@ -397,12 +398,12 @@ fn reads_and_repairs_go_on_beside_a_busy_writer() {
                     bench.live.keys().filter(|it| it.name.as_bytes().starts_with(b"OTHER"));
                 assert_eq!(others.count(), if table == "bans" { 0 } else { 100 });
                 assert_eq!(changes(&ours(bench.live.clone()), &want), []);
-                let mut found = bench.look(Look::Full);
+                let mut found = bench.look(ReadMode::Full);
                 found.retain(|update| update.source == Source::Poll);
                 assert!(matches!(&found[..], [check] if check.changes.is_empty()), "{found:?}");
 
                 sh("iptables-nft -t nat -F KUBE-SERVICES");
-                bench.look(Look::Events);
+                bench.look(ReadMode::Events);
                 let mut plan = bench.plan(&want);
                 plan.retain(|edit| want.contains_key(&edit.key));
                 std::thread::sleep(Duration::from_millis(50));
@@ -445,9 +446,9 @@ fn a_full_look_finds_in_the_background_what_events_missed() {
     in_namespace(|| {
         sh(&iptables_sync(3));
         let mut bench = Bench::new();
-        let key = wire::scope(Family::Ipv4, b"nat").key(Kind::Chain, "KUBE-SVC-1");
+        let key = uapi::scope(Family::Ipv4, b"nat").key(Kind::Chain, "KUBE-SVC-1");
         let chain = bench.live.remove(&key);
-        assert!(bench.store.next(&bench.live, Look::Full).is_ok_and(|it| it.is_none()));
+        assert!(bench.store.next(&bench.live, ReadMode::Full).is_ok_and(|it| it.is_none()));
         assert!(bench.store.is_verifying());
         sh("iptables-nft -t nat -F KUBE-SVC-2");
         let updates = bench.follow();
@@ -466,11 +467,11 @@ fn a_reload_keeps_queued_commits_and_reads_only_new_tables() {
         sh("nft 'add table ip old; add table ip new; add chain ip new a'");
         let mut bench = Bench::configured();
         bench.configure(&["old"]);
-        bench.look(Look::Events);
+        bench.look(ReadMode::Events);
         sh("iptables-nft -t nat -F; nft add chain ip new b");
         bench.configure(&["new"]);
         sh("nft delete table ip nat");
-        let updates = bench.look(Look::Full);
+        let updates = bench.look(ReadMode::Full);
         let seen: Vec<_> = updates.iter().map(|it| (it.writer.clone(), it.changes.len())).collect();
         let (tool, nobody) = (Writer::Unknown(Some("tool".into())), Writer::Unknown(None));
         assert_eq!(seen, [(tool.clone(), 4), (tool, 5), (nobody.clone(), 4), (nobody, 0)]);
@@ -484,10 +485,10 @@ fn writers_to_other_tables_are_named_on_request_but_not_the_standby() {
     in_namespace(|| {
         let mut bench = Bench::configured();
         sh(&format!("nft add table ip {}1; iptables-nft -N OTHER", super::STANDBY_TABLE_PREFIX));
-        bench.look(Look::Events);
+        bench.look(ReadMode::Events);
         assert_eq!(bench.store.take_untracked_writers(), []);
         sh("for n in $(seq 10); do nft add table ip t$n; done");
-        assert!(bench.look(Look::Events).is_empty());
+        assert!(bench.look(ReadMode::Events).is_empty());
         assert_eq!(bench.store.take_untracked_writers().len(), 8);
         assert_eq!(bench.store.take_untracked_writers(), []);
     });
@@ -564,7 +565,7 @@ fn mangled_events_never_panic() {
     let events = in_namespace(|| {
         let mut socket = crate::kernel::netlink::socket::Socket::open(
             Some(rustix::net::netlink::NETFILTER),
-            wire::EVENT_GROUP,
+            uapi::EVENT_GROUP,
         )
         .unwrap();
         sh(&format!("nft -f - <<'E'\n{NATIVE}\nadd rule ip t a tcp dport {{ 1, 2 }}\nE"));

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::commit::Commit;
+use crate::wire::nftables::commit::Commit;
 
 const MAX_WRITERS: usize = 8;
 const MAX_AGE: Duration = Duration::from_secs(1);

@@ -7,11 +7,12 @@
 use std::time::Duration;
 
 use super::events::Events;
-use super::wire::{self, msg, rule};
-use crate::kernel::netlink::message::Message;
 use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::owner::{Owner, covered};
+use crate::wire::netlink::message::Message;
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::{msg, rule};
 
 /// A table with fewer chains and rules is back about as soon as the standby would be up.
 const MIN_TABLE_SIZE: usize = 200;
@@ -26,7 +27,7 @@ const MAX_EVENT_GAP: Duration = Duration::from_millis(1);
 
 /// Whether the waiting events start a large wipe. Commits from `own_port` are repairs.
 pub fn is_under_way(events: &mut Events, live: &Ruleset, owners: &[Owner], own_port: u32) -> bool {
-    let Some(proxy) = owners.iter().find(|owner| owner.habits.routes_services) else {
+    let Some(proxy) = owners.iter().find(|owner| owner.profile.routes_services) else {
         return false;
     };
     let (mut offset, mut commit, mut commits) = (0, None, 0);
@@ -42,7 +43,7 @@ pub fn is_under_way(events: &mut Events, live: &Ruleset, owners: &[Owner], own_p
             if message.port == own_port {
                 return false;
             }
-            if wire::operation(&message) == Some(msg::NEW_GENERATION) {
+            if uapi::operation(&message) == Some(msg::NEW_GENERATION) {
                 (commit, commits) = (None, commits + 1);
                 if commits == MAX_PEEKED_COMMITS {
                     return false;
@@ -71,14 +72,14 @@ struct Deletions {
 impl Deletions {
     /// Whether the commit is a wipe, once this message settles that.
     fn take(&mut self, message: &Message<'_>, live: &Ruleset, proxy: &Owner) -> Option<bool> {
-        let (family, table, attrs) = wire::subject(message)?;
-        if !self.table.as_ref().is_some_and(|(scope, _)| wire::is_scope(scope, family, table)) {
-            let scope = wire::scope(family, table);
+        let (family, table, attrs) = uapi::subject(message)?;
+        if !self.table.as_ref().is_some_and(|(scope, _)| uapi::is_scope(scope, family, table)) {
+            let scope = uapi::scope(family, table);
             let is_large = routes_many_services(&scope, live, proxy);
             *self = Self { table: Some((scope, is_large)), ..Self::default() };
         }
         let Some((scope, true)) = &self.table else { return None };
-        match wire::operation(message)? {
+        match uapi::operation(message)? {
             msg::DEL_RULE => {}
             msg::NEW_RULE | msg::NEW_CHAIN => return Some(false),
             _ => return None,
@@ -90,7 +91,7 @@ impl Deletions {
         }
         // `iptables -F` names each chain, the built-in ones first.
         if scope.backend == Backend::IptablesNft {
-            self.from_built_in_chain |= live.get(&chain).is_some_and(|chain| chain.entry);
+            self.from_built_in_chain |= live.get(&chain).is_some_and(|chain| chain.is_base_chain);
             if self.from_built_in_chain && covered(&proxy.claims, &chain) {
                 self.proxy_rules += 1;
             }

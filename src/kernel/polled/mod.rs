@@ -1,10 +1,10 @@
 //! One store for every back end that is read whole and written an object at a time.
 
+pub mod attribution;
 pub mod pace;
 #[cfg(test)]
 pub mod rig;
 pub mod sockopt;
-pub mod suspects;
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,15 +13,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::pace::Pace;
-use super::netlink::message::Message;
 use super::netlink::socket::Socket;
-use super::store::{Look, Store};
+use super::store::{ReadMode, Store};
 use crate::config::Settings;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key};
-use crate::model::lens::Lens;
 use crate::model::object::{self, Item, Object, Ruleset, Version, items_of};
 use crate::model::owner::Owner;
-use crate::model::update::{Edit, Plan, Refusal, Source, Span, Update, Writer};
+use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
+use crate::wire::netlink::message::Message;
 
 pub type Changes = Vec<(Key, Version)>;
 
@@ -31,7 +31,7 @@ pub trait Subsystem: Send {
     /// Routine reads may take one part in this many of a core.
     const IDLE_SHARE: u32;
 
-    fn lens(&self) -> &'static dyn Lens;
+    fn decoder(&self) -> &'static dyn RuleDecoder;
 
     fn configure(&mut self, settings: &Settings, owners: &[Owner]);
 
@@ -41,7 +41,7 @@ pub trait Subsystem: Send {
     }
 
     /// Drains the wake-up or makes a cheap check. True if a read is called for.
-    fn stirred(&mut self) -> io::Result<bool> {
+    fn has_changes(&mut self) -> io::Result<bool> {
         Ok(false)
     }
 
@@ -84,7 +84,7 @@ pub fn drain(events: &mut Socket, mut each: impl FnMut(Message<'_>)) -> io::Resu
 pub fn with_members(handle: u64, attrs: &[u8], mut items: Vec<Item>) -> Arc<Object> {
     items.sort_by_key(|item| item.id);
     items.dedup_by_key(|item| item.id);
-    Arc::new(Object { handle, entry: false, attrs: attrs.into(), items })
+    Arc::new(Object { handle, is_base_chain: false, attrs: attrs.into(), items })
 }
 
 /// The member of `version` that has the identity of `item`.
@@ -110,7 +110,7 @@ pub struct Polled<S> {
     continuous: bool,
     looked_at: Instant,
     /// A read is called for, by a change that had not happened at this moment.
-    owed: Option<Instant>,
+    dirty_since: Option<Instant>,
     refused: bool,
 }
 
@@ -126,7 +126,7 @@ impl<S: Subsystem + 'static> Polled<S> {
             in_use: false,
             continuous: false,
             looked_at: now,
-            owed: None,
+            dirty_since: None,
             refused: false,
         })
     }
@@ -163,10 +163,10 @@ impl<S: Subsystem + 'static> Polled<S> {
         let continuous = std::mem::take(&mut self.continuous);
         let changes = self.read_settled(live)?;
         self.continuous = true;
-        let owed = self.owed.take();
-        let woken = owed.is_some() && self.system.wakeup().is_some();
+        let dirty_since = self.dirty_since.take();
+        let woken = dirty_since.is_some() && self.system.wakeup().is_some();
         let source = if woken { Source::Event } else { Source::Poll };
-        let since = owed.unwrap_or(last_read);
+        let since = dirty_since.unwrap_or(last_read);
 
         let writers = self.system.blame(&changes, live, last_read);
         let span = if continuous { Span::One } else { Span::Many };
@@ -221,8 +221,8 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         S::BACKEND
     }
 
-    fn lens(&self) -> &'static dyn Lens {
-        self.system.lens()
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        self.system.decoder()
     }
 
     fn configure(&mut self, settings: &Settings, owners: &[Owner]) {
@@ -235,34 +235,40 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
     }
 
     fn poll_interval(&self) -> Option<Duration> {
-        let fast = self.owed.is_some() || self.in_use && self.system.wakeup().is_none();
+        let fast = self.dirty_since.is_some() || self.in_use && self.system.wakeup().is_none();
         Some(if fast { self.fast_poll } else { self.slow_poll })
     }
 
-    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
+    fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
         self.in_use = !live.is_empty();
         let has_events = self.system.wakeup().is_some();
-        if self.queue.is_empty() && (has_events || look != Look::Events || self.owed.is_some()) {
+        if self.queue.is_empty()
+            && (has_events || look != ReadMode::Events || self.dirty_since.is_some())
+        {
             let now = Instant::now();
-            if self.system.stirred()? {
-                self.owed.get_or_insert(if has_events { now } else { self.looked_at });
+            if self.system.has_changes()? {
+                self.dirty_since.get_or_insert(if has_events { now } else { self.looked_at });
             }
             self.looked_at = now;
-            let called_for = self.owed.is_some() && self.pace.may_hurry(now);
-            if called_for || look == Look::Full || look == Look::Poll && self.pace.is_due(now) {
+            let called_for = self.dirty_since.is_some() && self.pace.may_hurry(now);
+            if called_for
+                || look == ReadMode::Full
+                || look == ReadMode::Poll && self.pace.is_due(now)
+            {
                 self.catch_up(live)?;
             }
         }
         Ok(self.queue.pop_front())
     }
 
-    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
-        let unreadable = |error| Refusal::Whole(format!("cannot read {}: {error}", S::BACKEND[0]));
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
+        let unreadable =
+            |error| ApplyError::Whole(format!("cannot read {}: {error}", S::BACKEND[0]));
         let current = self.read(live).map_err(unreadable)?;
         let moved = |edit: &Edit| current.get(&edit.key) != edit.live.as_ref();
         if !self.queue.is_empty() || plan.iter().any(moved) {
-            self.owed.get_or_insert(self.looked_at);
-            return Err(Refusal::Raced);
+            self.dirty_since.get_or_insert(self.looked_at);
+            return Err(ApplyError::Conflict);
         }
         let (mut keys, mut first_reason) = (Vec::new(), None);
         for edit in plan {
@@ -274,10 +280,10 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         self.report_own(plan, &keys, live);
         // The cheap check compares with the last read, which saw the damage.
         if self.system.wakeup().is_none() {
-            self.owed.get_or_insert(Instant::now());
+            self.dirty_since.get_or_insert(Instant::now());
         }
         self.refused |= first_reason.is_some();
-        first_reason.map_or(Ok(()), |reason| Err(Refusal::Objects { keys, reason }))
+        first_reason.map_or(Ok(()), |reason| Err(ApplyError::Objects { keys, reason }))
     }
 
     fn warnings(&self) -> Vec<String> {

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use crate::config::Settings;
-use crate::kernel::store::{Look, Store};
+use crate::kernel::store::{ReadMode, Store};
 use crate::model::object::{Ruleset, changes, put};
 use crate::model::owner::{Claim, Owner};
-use crate::model::update::{Edit, Plan, Refusal, Update, Writer};
+use crate::model::update::{ApplyError, Edit, Plan, Update, Writer};
 
 pub struct Rig {
     pub store: Box<dyn Store>,
@@ -17,24 +17,24 @@ impl Rig {
     pub fn new(mut store: Box<dyn Store>, claims: Vec<Claim>) -> Self {
         store.configure(&Settings::default(), &[Owner { claims, ..Owner::default() }]);
         let mut rig = Self { store, live: Ruleset::default() };
-        rig.look(Look::Full);
+        rig.look(ReadMode::Full);
         rig
     }
 
-    pub fn look(&mut self, mut look: Look) -> Vec<Update> {
+    pub fn look(&mut self, mut look: ReadMode) -> Vec<Update> {
         let mut updates = Vec::new();
         while let Some(update) = self.store.next(&self.live, look).unwrap() {
             for (key, version) in &update.changes {
                 put(&mut self.live, key, version.clone());
             }
             updates.push(update);
-            look = Look::Events;
+            look = ReadMode::Events;
         }
         updates
     }
 
     /// Looks until something is reported.
-    pub fn wait(&mut self, look: Look) -> Vec<Update> {
+    pub fn wait(&mut self, look: ReadMode) -> Vec<Update> {
         let deadline = Instant::now() + Duration::from_secs(120);
         loop {
             let updates = self.look(look);
@@ -53,29 +53,29 @@ impl Rig {
         plan
     }
 
-    pub fn apply(&mut self, want: &Ruleset) -> Result<(), Refusal> {
+    pub fn apply(&mut self, want: &Ruleset) -> Result<(), ApplyError> {
         self.store.apply(&self.plan(want), &self.live)
     }
 
     /// Catches up, puts `want` back, and checks that the store told the truth about the result.
     pub fn restore(&mut self, want: &Ruleset) {
-        self.look(Look::Full);
+        self.look(ReadMode::Full);
         assert_ne!(self.live, *want, "nothing was damaged");
         self.apply(want).unwrap();
-        assert_eq!(self.look(Look::Events)[0].writer, Writer::Nfmend);
-        self.look(Look::Full);
+        assert_eq!(self.look(ReadMode::Events)[0].writer, Writer::Nfmend);
+        self.look(ReadMode::Full);
         assert_eq!(self.live, *want);
     }
 
     /// Every object and item as the lens prints it, objects in order of their keys.
     pub fn lines(&self) -> Vec<String> {
-        let lens = self.store.lens();
+        let decoder = self.store.decoder();
         let mut objects: Vec<_> = self.live.iter().collect();
         objects.sort_by_key(|(key, _)| *key);
         let mut lines = Vec::new();
         for (key, object) in objects {
-            lines.push(lens.show_object(key, object));
-            lines.extend(object.items.iter().map(|item| lens.show_item(key, object, item)));
+            lines.push(decoder.show_object(key, object));
+            lines.extend(object.items.iter().map(|item| decoder.show_item(key, object, item)));
         }
         lines
     }

@@ -7,11 +7,11 @@
 use std::time::{Duration, Instant};
 
 use super::feed::Feed;
-use super::image::Who;
+use super::image::ProcessInfo;
 use super::names::{is_go_between, is_shell};
 use super::table::Entry;
 use super::{Shared, procfs, tool};
-use crate::model::update::{Culprit, Process};
+use crate::model::update::{Process, WriterProcess};
 
 /// A child this much older than the first write still belongs to it, as in a pipeline.
 const MAX_HEAD_START: Duration = Duration::from_millis(100);
@@ -38,7 +38,7 @@ struct Pass<'a> {
     sleepers: Vec<(u32, u64)>,
 }
 
-pub fn is_working(shared: &Shared, culprit: &Culprit, since: Instant) -> bool {
+pub fn is_working(shared: &Shared, culprit: &WriterProcess, since: Instant) -> bool {
     let young_since = since.checked_sub(MAX_HEAD_START).unwrap_or(since);
     let line = line(shared, culprit);
     let Ok(first) = Pass { shared, young_since, sleepers: Vec::new() }.run(culprit, &line) else {
@@ -49,7 +49,7 @@ pub fn is_working(shared: &Shared, culprit: &Culprit, since: Instant) -> bool {
 }
 
 /// The tool and its ancestors as they were at its birth, nearest first.
-fn line(shared: &Shared, culprit: &Culprit) -> Vec<Member> {
+fn line(shared: &Shared, culprit: &WriterProcess) -> Vec<Member> {
     let state = shared.current();
     let mut line = vec![Member { pid: culprit.tool.pid, thread: culprit.tool.pid }];
     while line.len() < MAX_ANCESTORS
@@ -68,7 +68,7 @@ fn line(shared: &Shared, culprit: &Culprit) -> Vec<Member> {
 
 impl Pass<'_> {
     /// Looks at the line up to its program, or else up to the nearest ancestor that lives.
-    fn run(mut self, culprit: &Culprit, line: &[Member]) -> Result<Vec<(u32, u64)>, Working> {
+    fn run(mut self, culprit: &WriterProcess, line: &[Member]) -> Result<Vec<(u32, u64)>, Working> {
         let program = line.iter().position(|member| member.pid == culprit.program.pid).unwrap_or(0);
         for (index, member) in line.iter().enumerate() {
             let entry = self.shared.current().table.get(member.pid).cloned();
@@ -145,7 +145,8 @@ impl Pass<'_> {
     /// Whether a supervisor's child may be the next step of a firewall.
     fn may_write(&self, pid: u32, name: &str, entry: Option<Entry>) -> bool {
         let is_copy = entry.as_ref().is_some_and(|entry| entry.image.copy);
-        let process = entry.map_or_else(|| Who::new(pid, name), |entry| entry.image.who).process();
+        let process =
+            entry.map_or_else(|| ProcessInfo::new(pid, name), |entry| entry.image.who).process();
         // A child that is starting or exiting has no command line or no namespace to go by.
         let network = procfs::network(pid);
         if (is_copy || process.cmdline.is_none() || network.is_none())

@@ -9,13 +9,13 @@ use rustix::net::netlink;
 use super::perf::Ring;
 use super::procfs;
 use super::record::{Event, Record, decode_connector, is_consent};
-use crate::kernel::netlink::message::{DONE, put_message};
 use crate::kernel::netlink::socket::Socket;
 use crate::model::status::Attribution;
+use crate::wire::netlink::message::{DONE, put_message};
 
 /// Bounds one drain, however fast the records come.
-const MOST_PASSES: usize = 16;
-const MOST_MESSAGES: usize = 1 << 14;
+const MAX_PASSES: usize = 16;
+const MAX_MESSAGES: usize = 1 << 14;
 
 pub enum Feed {
     Perf { cpus: Vec<u32>, rings: Vec<Ring> },
@@ -80,7 +80,7 @@ impl Feed {
         match self {
             Self::Perf { rings, .. } => {
                 // An exec may be in one ring and its fork in another that was read just before.
-                let settled = (0..MOST_PASSES).any(|_| {
+                let settled = (0..MAX_PASSES).any(|_| {
                     let before = records.len();
                     rings.iter_mut().for_each(|ring| ring.drain(&mut records));
                     records.len() == before
@@ -102,7 +102,7 @@ impl Feed {
 }
 
 fn drain_connector(socket: &mut Socket, records: &mut Vec<Record>) {
-    for _ in 0..MOST_MESSAGES {
+    for _ in 0..MAX_MESSAGES {
         let messages = match socket.receive() {
             Ok(Some(messages)) => messages,
             Ok(None) => return,
@@ -116,7 +116,7 @@ fn drain_connector(socket: &mut Socket, records: &mut Vec<Record>) {
         }
     }
     // What is still queued is older than the gap.
-    for _ in 0..MOST_MESSAGES {
+    for _ in 0..MAX_MESSAGES {
         if matches!(socket.receive(), Ok(None)) {
             break;
         }

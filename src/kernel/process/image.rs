@@ -6,7 +6,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::names::{is_firewall_tool, is_go_between, is_shell};
-use crate::model::update::{Culprit, Process};
+use crate::model::update::{Process, WriterProcess};
 
 /// What only `/proc` can tell, and only while the process lives.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,21 +16,21 @@ pub struct Details {
     /// Identifies its network namespace.
     pub network: Option<u64>,
     /// It was started to do one job and leave.
-    pub errand: bool,
+    pub is_oneshot: bool,
 }
 
 /// Filled in once, some time after the exec; forks share it.
 pub type Slot = Arc<OnceLock<Details>>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Who {
+pub struct ProcessInfo {
     pub pid: u32,
     /// Empty where it is not known.
     pub name: Arc<str>,
     pub details: Slot,
 }
 
-impl Who {
+impl ProcessInfo {
     pub fn new(pid: u32, name: &str) -> Self {
         Self { pid, name: name.into(), details: Slot::default() }
     }
@@ -48,14 +48,14 @@ impl Who {
 
 #[derive(Clone, Debug)]
 struct Program {
-    who: Who,
-    parent: Option<Who>,
+    who: ProcessInfo,
+    parent: Option<ProcessInfo>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Image {
-    pub who: Who,
-    parent: Option<Who>,
+    pub who: ProcessInfo,
+    parent: Option<ProcessInfo>,
     /// The program that started this one, where that is certain.
     starter: Option<Program>,
     /// Forked, and yet to exec.
@@ -66,20 +66,20 @@ pub struct Image {
 
 impl Image {
     /// A process whose start was not seen.
-    pub fn found(who: Who, parent: Option<&Self>) -> Self {
+    pub fn found(who: ProcessInfo, parent: Option<&Self>) -> Self {
         let starter = parent.and_then(Self::program);
         Self { who, parent: parent.map(|image| image.who.clone()), starter, ..Self::default() }
     }
 
     pub fn fork(&self, pid: u32) -> Self {
-        let who = Who { pid, ..self.who.clone() };
+        let who = ProcessInfo { pid, ..self.who.clone() };
         Self { copy: true, script: self.script, ..Self::found(who, Some(self)) }
     }
 
     /// A shell that ends by replacing itself with a tool still counts as having started it.
     pub fn exec(&self, name: &str) -> Self {
         Self {
-            who: Who::new(self.who.pid, name),
+            who: ProcessInfo::new(self.who.pid, name),
             parent: self.parent.clone(),
             starter: if self.copy { self.starter.clone() } else { self.program() },
             copy: false,
@@ -103,9 +103,9 @@ impl Image {
         }
     }
 
-    pub fn culprit(&self) -> Option<Culprit> {
+    pub fn culprit(&self) -> Option<WriterProcess> {
         let Program { who, parent } = self.program()?;
-        let parent = parent.as_ref().map(Who::process);
-        Some(Culprit { tool: self.who.process(), program: who.process(), parent })
+        let parent = parent.as_ref().map(ProcessInfo::process);
+        Some(WriterProcess { tool: self.who.process(), program: who.process(), parent })
     }
 }

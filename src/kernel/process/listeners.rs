@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use rustix::net::netlink;
 
 use super::procfs;
-use crate::kernel::netlink::message::DUMP;
 use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
 use crate::model::owner::Presence;
+use crate::wire::netlink::message::DUMP;
 
 /// Health and metrics.
 const PORTS: [u16; 2] = [10256, 10249];

@@ -7,7 +7,6 @@
 mod activity;
 mod feed;
 mod image;
-mod keeper;
 mod listeners;
 mod names;
 mod perf;
@@ -18,6 +17,7 @@ mod status;
 mod table;
 #[cfg(test)]
 mod tests;
+mod threads;
 pub mod tool;
 
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -28,18 +28,18 @@ use rustix::event::epoll;
 use rustix::time::ClockId;
 
 use self::feed::Feed;
-use self::image::Who;
+use self::image::ProcessInfo;
 use self::listeners::Listeners;
-use self::presence::Roll;
+use self::presence::LivenessCache;
 use self::status::Status;
 pub use self::table::Run;
 use self::table::{Entry, Lookup, Table};
-use crate::config::builtin::KUBE_PROXY;
 use crate::model::HashSet;
 use crate::model::key::printable;
 use crate::model::owner::{Owner, Presence};
 use crate::model::status::Attribution;
-use crate::model::update::{Culprit, Process, Writer};
+use crate::model::update::{Process, Writer, WriterProcess};
+use crate::owners::KUBE_PROXY;
 
 const QUEUED_READS: usize = 256;
 /// How long `start` waits for the command lines of what is already running.
@@ -48,7 +48,7 @@ const FIRST_READS: Duration = Duration::from_millis(500);
 const RECENT_RUNS: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
-pub struct Lineage(Arc<Shared>);
+pub struct ProcessTracker(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
@@ -57,17 +57,17 @@ struct Shared {
     /// This network namespace, as `/proc` and as the records identify it.
     network: Option<u64>,
     network_inode: Option<u64>,
-    to_read: SyncSender<Vec<Who>>,
+    to_read: SyncSender<Vec<ProcessInfo>>,
 }
 
 struct State {
     feed: Feed,
     table: Table,
-    roll: Roll,
+    roll: LivenessCache,
     listeners: Option<Listeners>,
 }
 
-impl Lineage {
+impl ProcessTracker {
     /// Watches on behalf of the calling thread's network namespace, until the last clone is gone.
     pub fn start() -> Self {
         let initial = procfs::in_initial_pid_namespace();
@@ -86,7 +86,7 @@ impl Lineage {
         let feed = epoll.as_ref().map_or(Feed::None, |epoll| Feed::open(best, epoll));
         let epoll = epoll.filter(|_| !matches!(feed, Feed::None));
         let listeners = Listeners::open().ok();
-        let state = State { feed, table: Table::new(), roll: Roll::default(), listeners };
+        let state = State { feed, table: Table::new(), roll: LivenessCache::default(), listeners };
         let (to_read, requests) = sync_channel(QUEUED_READS);
         let (network, network_inode) = (procfs::network("thread-self"), procfs::network_inode());
         let state = Mutex::new(state);
@@ -95,11 +95,11 @@ impl Lineage {
         // Should a thread fail to start, each question still drains the records itself.
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         let (for_reader, for_keeper) = (Arc::downgrade(&shared), Arc::downgrade(&shared));
-        let _ = thread("cmdlines").spawn(move || keeper::read_details(&for_reader, &requests));
+        let _ = thread("cmdlines").spawn(move || threads::read_details(&for_reader, &requests));
         shared.list(&procfs::pids());
         let _ = thread("processes").spawn(move || match epoll {
-            Some(epoll) => keeper::follow_records(&for_keeper, &epoll),
-            None => keeper::follow_listings(&for_keeper),
+            Some(epoll) => threads::follow_records(&for_keeper, &epoll),
+            None => threads::follow_listings(&for_keeper),
         });
         shared.await_reads();
         Self(shared)
@@ -143,11 +143,11 @@ impl Lineage {
     }
 
     /// Who is behind each of `runs_since`.
-    pub fn culprits_since(
+    pub fn writers_since(
         &self,
         since: Instant,
         is_tool: &dyn Fn(&Process) -> bool,
-    ) -> Option<Vec<Culprit>> {
+    ) -> Option<Vec<WriterProcess>> {
         Some(self.runs_since(since, is_tool)?.into_iter().map(|run| run.culprit).collect())
     }
 
@@ -157,14 +157,14 @@ impl Lineage {
     }
 
     /// Whether the operation that made a write at `since` may be about to write again.
-    pub fn is_working(&self, culprit: &Culprit, since: Instant) -> bool {
+    pub fn is_working(&self, culprit: &WriterProcess, since: Instant) -> bool {
         if culprit.tool.pid != 0 {
             return activity::is_working(&self.0, culprit, since);
         }
         // The write is known only to be one of several programs', whose names the culprit lists.
         let is_writer =
             |run: &Process| names::is_firewall_tool(&run.name) && !tool::only_reads(run);
-        let runs = self.culprits_since(since.checked_sub(RECENT_RUNS).unwrap_or(since), &is_writer);
+        let runs = self.writers_since(since.checked_sub(RECENT_RUNS).unwrap_or(since), &is_writer);
         let mut programs = HashSet::default();
         runs.unwrap_or_default().iter().rev().any(|run| {
             culprit.program.name.contains(&run.program.name)
@@ -214,7 +214,7 @@ impl Shared {
         known.is_some_and(|(theirs, ours)| theirs != ours)
     }
 
-    fn read_later(&self, processes: Vec<Who>) {
+    fn read_later(&self, processes: Vec<ProcessInfo>) {
         if !processes.is_empty() {
             // With the reader stuck, processes go by their names alone.
             let _ = self.to_read.try_send(processes);
@@ -233,7 +233,7 @@ impl Shared {
 
     /// Requests are served in order, so the rest are done when the reader drops a marker.
     fn await_reads(&self) {
-        let marker = Who::new(0, "");
+        let marker = ProcessInfo::new(0, "");
         self.read_later(vec![marker.clone()]);
         let deadline = Instant::now() + FIRST_READS;
         while Arc::strong_count(&marker.details) > 1 && Instant::now() < deadline {
@@ -244,13 +244,13 @@ impl Shared {
 
 impl State {
     /// Asks `/proc`, which knows only the living.
-    fn trace(&self, tid: u32, name: Option<&str>) -> Option<Culprit> {
+    fn trace(&self, tid: u32, name: Option<&str>) -> Option<WriterProcess> {
         let thread =
             procfs::status(tid).filter(|found| name.is_none_or(|name| name == found.name))?;
         let who = |status: &Status| {
             let known = self.table.get(status.pid).map(|entry| &entry.image.who);
             let known = known.filter(|who| *who.name == *status.name);
-            known.cloned().unwrap_or_else(|| Who::new(status.pid, &status.name))
+            known.cloned().unwrap_or_else(|| ProcessInfo::new(status.pid, &status.name))
         };
         status::trace(thread.pid, &procfs::status, &who)?.culprit()
     }

@@ -27,7 +27,7 @@ pub fn is_go_between(name: &str) -> bool {
 }
 
 /// Whether these arguments make a resident program do one job and leave.
-pub fn is_errand(arguments: &[&[u8]]) -> bool {
+pub fn is_oneshot(arguments: &[&[u8]]) -> bool {
     const FLAGS: [&str; 5] = ["cleanup", "cleanup-iptables", "version", "help", "init-only"];
     const SUBCOMMANDS: [&[u8]; 4] = [b"kubectl", b"crictl", b"ctr", b"etcd-snapshot"];
     let is_set = |argument: &&[u8]| {
@@ -56,12 +56,12 @@ mod tests {
 
     #[test]
     fn a_cleanup_is_an_errand_unless_it_is_switched_off() {
-        let errand =
-            |line: &str| is_errand(&line.split(' ').map(str::as_bytes).collect::<Vec<_>>());
-        assert!(errand("kube-proxy --v=2 --cleanup"));
-        assert!(errand("kube-proxy --cleanup=true"));
-        assert!(errand("k3s kubectl get pods"));
-        assert!(!errand("kube-proxy --cleanup=false"));
-        assert!(!errand("kube-proxy --cleanup-ipvs"));
+        let is_oneshot =
+            |line: &str| is_oneshot(&line.split(' ').map(str::as_bytes).collect::<Vec<_>>());
+        assert!(is_oneshot("kube-proxy --v=2 --cleanup"));
+        assert!(is_oneshot("kube-proxy --cleanup=true"));
+        assert!(is_oneshot("k3s kubectl get pods"));
+        assert!(!is_oneshot("kube-proxy --cleanup=false"));
+        assert!(!is_oneshot("kube-proxy --cleanup-ipvs"));
     }
 }

@@ -10,10 +10,10 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use super::record::{Event, Record, decode_perf};
 
 /// Room for the lives of about 250 processes.
-const LEAST_RING_BYTES: usize = 64 << 10;
+const MIN_RING_BYTES: usize = 64 << 10;
 /// Few CPUs get larger rings, because a burst of processes is no smaller there.
 const ALL_RINGS_BYTES: usize = 512 << 10;
-const LONGEST_RECORD: usize = 192;
+const MAX_RECORD_BYTES: usize = 192;
 /// Offsets of `data_head` and `data_tail` in the ring's first page.
 const HEAD: usize = 1024;
 const TAIL: usize = 1032;
@@ -55,7 +55,7 @@ unsafe impl Send for Ring {}
 
 impl Ring {
     pub fn open(cpu: u32, cpus: usize) -> io::Result<Self> {
-        let size = (ALL_RINGS_BYTES / cpus.next_power_of_two()).max(LEAST_RING_BYTES);
+        let size = (ALL_RINGS_BYTES / cpus.next_power_of_two()).max(MIN_RING_BYTES);
         Self::open_with(cpu, size, &[NAMESPACES]).or_else(|_| Self::open_with(cpu, size, &[]))
     }
 
@@ -110,7 +110,7 @@ impl Ring {
         self.cursor(TAIL).store(head, Ordering::Release);
         decode_perf(&bytes, records);
         // The kernel tells of a loss only with this CPU's next record, which may be far off.
-        if length + LONGEST_RECORD > self.size {
+        if length + MAX_RECORD_BYTES > self.size {
             records.push(Record { time: 0, event: Event::Lost });
         }
     }

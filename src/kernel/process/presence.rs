@@ -8,13 +8,13 @@ use crate::model::owner::{Owner, Presence};
 
 /// How long a new process may go uncounted while its command line is being read.
 const READING_TIME: Duration = Duration::from_secs(1);
-const MOST_OWNERS: usize = 256;
+const MAX_OWNERS: usize = 256;
 
 /// The last answers, which stand while the table is being rebuilt.
 #[derive(Default)]
-pub struct Roll(HashMap<String, (u32, Instant)>);
+pub struct LivenessCache(HashMap<String, (u32, Instant)>);
 
-impl Roll {
+impl LivenessCache {
     /// `is_here` says whether a process lives in this network namespace, and `counts` whether one
     /// that runs as one of the owner's writers does that owner's work.
     pub fn call(
@@ -27,7 +27,7 @@ impl Roll {
     ) -> Presence {
         let last = self.0.get(&owner.name).copied();
         let is_resident = |entry: &Entry| match entry.image.who.details.get() {
-            Some(details) => !details.errand,
+            Some(details) => !details.is_oneshot,
             None => entry.started + READING_TIME < now,
         };
         let youngest = table
@@ -53,7 +53,7 @@ impl Roll {
         };
         if found != last {
             self.0.remove(&owner.name);
-            if self.0.len() >= MOST_OWNERS {
+            if self.0.len() >= MAX_OWNERS {
                 self.0.clear();
             }
             self.0.extend(found.map(|found| (owner.name.clone(), found)));

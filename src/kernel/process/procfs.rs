@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::image::{Details, Image, Who};
+use super::image::{Details, Image, ProcessInfo};
 use super::status::{self, Status};
 use crate::model::HashMap;
 
@@ -73,10 +73,10 @@ pub fn list(pids: &[u32]) -> Vec<(Image, Instant)> {
     let statuses: HashMap<_, _> =
         pids.iter().filter_map(|&pid| Some((pid, status(pid)?))).collect();
     let whos: HashMap<_, _> =
-        statuses.iter().map(|(&pid, status)| (pid, Who::new(pid, &status.name))).collect();
+        statuses.iter().map(|(&pid, status)| (pid, ProcessInfo::new(pid, &status.name))).collect();
     let status_of = |pid| statuses.get(&pid).cloned().or_else(|| status(pid));
     let who = |status: &Status| {
-        whos.get(&status.pid).cloned().unwrap_or_else(|| Who::new(status.pid, &status.name))
+        whos.get(&status.pid).cloned().unwrap_or_else(|| ProcessInfo::new(status.pid, &status.name))
     };
     let found = |&pid: &u32| Some((status::trace(pid, &status_of, &who)?, started(pid)?));
     pids.iter().filter_map(found).collect()

@@ -1,11 +1,11 @@
 //! The text of `/proc/PID`, and how far its word on a parent can be trusted.
 
-use super::image::{Details, Image, Who};
-use super::names::{is_errand, is_go_between, is_shell};
+use super::image::{Details, Image, ProcessInfo};
+use super::names::{is_go_between, is_oneshot, is_shell};
 use crate::model::key::printable;
 
-const LONGEST_TEXT: usize = 512;
-const DEEPEST: usize = 16;
+const MAX_TEXT_BYTES: usize = 512;
+const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
@@ -53,11 +53,11 @@ impl Status {
 pub fn trace(
     pid: u32,
     status_of: &dyn Fn(u32) -> Option<Status>,
-    who: &dyn Fn(&Status) -> Who,
+    who: &dyn Fn(&Status) -> ProcessInfo,
 ) -> Option<Image> {
     let mut line = vec![status_of(pid)?];
     while let Some(child) = line.last()
-        && line.len() < DEEPEST
+        && line.len() < MAX_DEPTH
         && let Some(parent) = status_of(child.parent)
     {
         let parent_matters = is_go_between(&child.name) || is_shell(&child.name);
@@ -80,14 +80,14 @@ pub fn start_ticks(stat: &[u8]) -> Option<u64> {
 }
 
 pub fn details(exe: Option<&[u8]>, cmdline: &[u8], network: Option<u64>) -> Details {
-    let bounded = |bytes: &[u8]| printable(&bytes[..bytes.len().min(LONGEST_TEXT)]);
+    let bounded = |bytes: &[u8]| printable(&bytes[..bytes.len().min(MAX_TEXT_BYTES)]);
     let arguments: Vec<_> = cmdline.split(|&byte| byte == 0).collect();
     Details {
         // A program that was upgraded while it runs is still that program.
         exe: exe.map(|path| bounded(path.strip_suffix(b" (deleted)").unwrap_or(path))),
         cmdline: (!cmdline.is_empty()).then(|| bounded(arguments.join(&b' ').trim_ascii_end())),
         network,
-        errand: is_errand(&arguments),
+        is_oneshot: is_oneshot(&arguments),
     }
 }
 
@@ -117,7 +117,7 @@ mod tests {
                 }),
                 _ => None,
             };
-            let image = trace(9, &status_of, &|status| Who::new(status.pid, &status.name));
+            let image = trace(9, &status_of, &|status| ProcessInfo::new(status.pid, &status.name));
             image.unwrap().culprit().map(|culprit| culprit.program.pid)
         };
         assert_eq!([program(7, 7), program(8, 7), program(8, 8)], [Some(7), None, None]);
@@ -136,6 +136,6 @@ mod tests {
             (found.exe.unwrap(), found.cmdline.unwrap()),
             ("/bin/a".into(), "a b\\nc".into())
         );
-        assert_eq!(details(None, &[b'x'; 4000], None).cmdline.unwrap().len(), LONGEST_TEXT);
+        assert_eq!(details(None, &[b'x'; 4000], None).cmdline.unwrap().len(), MAX_TEXT_BYTES);
     }
 }

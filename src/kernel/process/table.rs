@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::image::{Image, Who};
+use super::image::{Image, ProcessInfo};
 use super::record::Event;
 use crate::model::HashMap;
-use crate::model::update::{Culprit, Process};
+use crate::model::update::{Process, WriterProcess};
 
 /// How long, and how many of, the dead are remembered. The guard may be seconds behind.
 const REMEMBERED_FOR: Duration = Duration::from_secs(30);
-const MOST_DEAD: usize = 4096;
+const MAX_DEAD: usize = 4096;
 /// Beyond this many processes or threads, new ones are left to `/proc`.
-const MOST_TASKS: usize = 1 << 16;
+const MAX_TASKS: usize = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub struct Entry {
@@ -31,7 +31,7 @@ pub struct Entry {
 /// One run of a tool.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
-    pub culprit: Culprit,
+    pub culprit: WriterProcess,
     pub started: Instant,
     pub ended: Option<Instant>,
 }
@@ -96,7 +96,7 @@ impl Table {
     }
 
     /// Returns the process, if it has begun to run a new program.
-    pub fn apply(&mut self, event: Event, at: Instant) -> Option<Who> {
+    pub fn apply(&mut self, event: Event, at: Instant) -> Option<ProcessInfo> {
         match event {
             Event::Fork { pid, parent, thread } => {
                 let birth = Some(Birth { at, parent, thread });
@@ -109,7 +109,7 @@ impl Table {
             }
             Event::Thread { tid, pid } => {
                 let reused = self.vacate(tid, at);
-                if self.threads.len() < MOST_TASKS {
+                if self.threads.len() < MAX_TASKS {
                     self.threads.insert(tid, Thread { pid, ended: None, reused });
                 }
             }
@@ -142,7 +142,7 @@ impl Table {
     }
 
     fn insert(&mut self, entry: Entry, at: Instant) {
-        if self.processes.len() < MOST_TASKS {
+        if self.processes.len() < MAX_TASKS {
             self.processes.insert(entry.image.who.pid, entry);
         } else {
             self.forgot(at + REMEMBERED_FOR);
@@ -168,7 +168,7 @@ impl Table {
 
     pub fn expire(&mut self, now: Instant) {
         while let Some(&(id, ended)) = self.dead.front()
-            && (self.dead.len() > MOST_DEAD || ended + REMEMBERED_FOR < now)
+            && (self.dead.len() > MAX_DEAD || ended + REMEMBERED_FOR < now)
         {
             self.dead.pop_front();
             if self.threads.get(&id).is_some_and(|thread| thread.ended == Some(ended)) {
@@ -180,7 +180,7 @@ impl Table {
     }
 
     /// Adds a listing of `/proc` where the records say nothing, and returns what it added.
-    pub fn fill(&mut self, listing: Vec<(Image, Instant)>, now: Instant) -> Vec<Who> {
+    pub fn fill(&mut self, listing: Vec<(Image, Instant)>, now: Instant) -> Vec<ProcessInfo> {
         let mut added = Vec::new();
         self.complete_since.get_or_insert(now);
         for (image, started) in listing {
@@ -241,12 +241,12 @@ impl Table {
 }
 
 fn stranger(pid: u32, at: Instant) -> Entry {
-    Entry::new(Image::found(Who::new(pid, ""), None), at)
+    Entry::new(Image::found(ProcessInfo::new(pid, ""), None), at)
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Lookup {
-    Found(Box<Culprit>),
+    Found(Box<WriterProcess>),
     /// The records do not say; `/proc` may.
     Unseen,
     /// The id may have changed hands since the write.
@@ -264,7 +264,7 @@ mod tests {
     impl Node {
         fn new() -> Self {
             let (mut table, now) = (Table::new(), Instant::now());
-            let found = |pid, name| (Image::found(Who::new(pid, name), None), now);
+            let found = |pid, name| (Image::found(ProcessInfo::new(pid, name), None), now);
             table.fill(vec![found(PROXY, "kube-proxy"), found(2, "cron")], now);
             Self(table, now)
         }
@@ -330,11 +330,11 @@ mod tests {
         let mut node = Node::new();
         let start = node.1;
         node.1 += Duration::from_secs(1);
-        for pid in 100..100 + 2 * MOST_DEAD as u32 {
+        for pid in 100..100 + 2 * MAX_DEAD as u32 {
             node.spawn(2, pid, &["nft"]);
             node.apply(Event::Exit { tid: pid });
         }
-        assert_eq!(node.0.processes.len(), MOST_DEAD + 2);
+        assert_eq!(node.0.processes.len(), MAX_DEAD + 2);
         assert_eq!(node.0.runs_since(start, &|_| false, &|_| false), None);
         node.0.expire(node.1 + 2 * REMEMBERED_FOR);
         assert_eq!(node.0.processes.len(), 2);

@@ -53,7 +53,7 @@ fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn known(writer: Writer) -> Option<Culprit> {
+fn known(writer: Writer) -> Option<WriterProcess> {
     if let Writer::Known(culprit) = writer { Some(*culprit) } else { None }
 }
 
@@ -64,7 +64,7 @@ fn proxy() -> Owner {
 #[test]
 fn a_writer_is_named_after_it_and_its_parent_have_gone() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
         assert_eq!(lineage.attribution(), Attribution::Perf);
         for (tool, program) in [("env nice nft", "kube-proxy"), ("sh -c 'exec nft'", "sh")] {
             for _ in 0..25 {
@@ -77,9 +77,9 @@ fn a_writer_is_named_after_it_and_its_parent_have_gone() {
                 assert_eq!((culprit.tool.pid, &*culprit.program.name), (pid, program));
                 let proxy = if program == "sh" { culprit.parent.unwrap() } else { culprit.program };
                 assert_eq!(proxy.pid, parent_pid);
-                let found = lineage.culprits_since(since, &|process| process.pid == pid);
+                let found = lineage.writers_since(since, &|process| process.pid == pid);
                 assert_eq!(found.unwrap()[0].program.name, program);
-                let later = lineage.culprits_since(Instant::now(), &|process| process.pid == pid);
+                let later = lineage.writers_since(Instant::now(), &|process| process.pid == pid);
                 assert_eq!(later, Some(Vec::new()));
             }
         }
@@ -89,14 +89,14 @@ fn a_writer_is_named_after_it_and_its_parent_have_gone() {
 #[test]
 fn a_tool_in_another_namespace_is_no_suspect_however_brief() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
         for (tool, suspects) in [("nft", 1), ("unshare -n nft", 0), ("unshare -n timeout 9 nft", 0)]
         {
             // Holding the state keeps `/proc` from being asked in time.
             let (since, held) = (Instant::now(), lineage.0.current());
             stage.run(&["kube-proxy", "-c", &format!("{tool}; echo 0")]);
             drop(held);
-            let found = lineage.culprits_since(since, &|process| process.name == "nft");
+            let found = lineage.writers_since(since, &|process| process.name == "nft");
             assert_eq!(found.unwrap().len(), suspects, "{tool}");
         }
     });
@@ -105,7 +105,7 @@ fn a_tool_in_another_namespace_is_no_suspect_however_brief() {
 #[test]
 fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
         let old_thread = rustix::thread::gettid().as_raw_pid() as u32;
         let (thread, tool) = std::thread::spawn(move || {
             let mut tool = Command::new(stage.0.path().join("nft")).spawn().unwrap();
@@ -124,7 +124,7 @@ fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
 fn a_living_tool_has_its_command_line_with_records_and_without() {
     for best in [Attribution::Perf, Attribution::Proc] {
         in_namespace(move || {
-            let (stage, lineage) = (Stage::new(), Lineage::start_with(best));
+            let (stage, lineage) = (Stage::new(), ProcessTracker::start_with(best));
             let script = "exec 3<&0; iptables - <&3 & echo $!; wait";
             let (parent, pid) = stage.run(&["kube-proxy", "-c", script]);
             let culprit = eventually(|| {
@@ -142,7 +142,7 @@ fn a_living_tool_has_its_command_line_with_records_and_without() {
 #[test]
 fn an_orphan_that_kube_proxy_inherits_is_not_its_tool() {
     in_namespace(|| {
-        let (stage, recording) = (Stage::new(), Lineage::start());
+        let (stage, recording) = (Stage::new(), ProcessTracker::start());
         let script = "exec 3<&0; setsid sh -c 'iptables - <&3 &'; echo 0; read _";
         let (outer, _) = stage.run(&["unshare", "-pf", "--kill-child", "kube-proxy", "-c", script]);
         let child_of = |pid: u32| -> Option<u32> {
@@ -155,7 +155,7 @@ fn an_orphan_that_kube_proxy_inherits_is_not_its_tool() {
         let orphan = eventually(|| child_of(child_of(outer.0.id())?));
         let culprit = eventually(|| known(recording.writer(orphan, Some(b"iptables"))));
         assert_eq!(culprit.program.name, "sh");
-        for late in [Lineage::start(), Lineage::start_with(Attribution::Proc)] {
+        for late in [ProcessTracker::start(), ProcessTracker::start_with(Attribution::Proc)] {
             assert_eq!(known(late.writer(orphan, Some(b"iptables"))), None);
         }
     });
@@ -164,7 +164,7 @@ fn an_orphan_that_kube_proxy_inherits_is_not_its_tool() {
 #[test]
 fn an_overflowing_ring_is_noticed_and_recovered_from() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), Lineage::start());
+        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
         let (_proxy, _) = stage.run(&["kube-proxy", "-c", "echo 0; read _"]);
         let running =
             eventually(|| Some(lineage.presence(&proxy())).filter(|p| *p != Presence::Gone));
@@ -175,8 +175,8 @@ fn an_overflowing_ring_is_noticed_and_recovered_from() {
         (0..6000).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
         drop(held);
         assert_eq!(lineage.presence(&proxy()), running);
-        assert_eq!(lineage.culprits_since(since, &|_| false), None);
-        eventually(|| lineage.culprits_since(Instant::now(), &|_| false));
+        assert_eq!(lineage.writers_since(since, &|_| false), None);
+        eventually(|| lineage.writers_since(Instant::now(), &|_| false));
         assert_eq!(lineage.presence(&proxy()), running);
     });
 }
@@ -188,7 +188,7 @@ fn only_a_resident_of_this_namespace_is_present() {
         let wait = "echo 0; read _";
         let _elsewhere = stage.run(&["unshare", "-n", "kube-proxy", "-c", wait]);
         let _cleanup = stage.run(&["kube-proxy", "-c", wait, "--cleanup"]);
-        let lineage = Lineage::start();
+        let lineage = ProcessTracker::start();
         assert_eq!(lineage.presence(&proxy()), Presence::Gone);
 
         let before = Instant::now();
@@ -196,20 +196,20 @@ fn only_a_resident_of_this_namespace_is_present() {
         let running =
             eventually(|| Some(lineage.presence(&proxy())).filter(|p| *p != Presence::Gone));
         assert!(matches!(running, Presence::Running { since } if since >= before));
-        assert_ne!(Lineage::start().presence(&proxy()), Presence::Gone);
+        assert_ne!(ProcessTracker::start().presence(&proxy()), Presence::Gone);
 
         // Killed but not yet waited for: a zombie.
         resident.0.kill().unwrap();
         eventually(|| (lineage.presence(&proxy()) == Presence::Gone).then_some(()));
-        assert_eq!(Lineage::start().presence(&proxy()), Presence::Gone);
+        assert_eq!(ProcessTracker::start().presence(&proxy()), Presence::Gone);
     });
 }
 
 #[test]
 fn k3s_is_kube_proxy_only_while_it_listens_as_one() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), Lineage::start());
-        let owners = crate::config::builtin::owners(&crate::config::Settings::default());
+        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
+        let owners = crate::config::Settings::default().all_owners();
         let runs = |name: &str| {
             lineage.presence(owners.iter().find(|o| o.name == name).unwrap()) != Presence::Gone
         };
@@ -237,7 +237,7 @@ fn in_isolation_a_listening_socket_is_the_sign_of_life() {
     in_namespace(|| {
         let first = TcpListener::bind("0.0.0.0:10256").unwrap();
         let started = Instant::now();
-        let lineage = Lineage::start_with(Attribution::Evidence);
+        let lineage = ProcessTracker::start_with(Attribution::Evidence);
         assert_eq!(lineage.attribution(), Attribution::Evidence);
         assert_eq!(lineage.writer(std::process::id(), None), Writer::Unknown(None));
         assert!(
@@ -259,7 +259,10 @@ fn in_isolation_a_listening_socket_is_the_sign_of_life() {
 #[test]
 fn the_connector_gives_way_to_proc_inside_a_network_namespace() {
     in_namespace(|| {
-        assert_eq!(Lineage::start_with(Attribution::Connector).attribution(), Attribution::Proc);
+        assert_eq!(
+            ProcessTracker::start_with(Attribution::Connector).attribution(),
+            Attribution::Proc
+        );
     });
 }
 

@@ -5,21 +5,22 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use super::authors::{self, Heard};
-use super::codec;
-use super::lens::IpLens;
 use super::links::{self, DEL_LINK, IPVS_LINK, NEW_LINK, link_index};
 use crate::config::Settings;
-use crate::kernel::netlink::message::{CREATE, DUMP, EXCL, Message};
 use crate::kernel::netlink::socket::Socket;
-use crate::kernel::polled::suspects::{self, Tool};
+use crate::kernel::polled::attribution;
+use crate::kernel::polled::attribution::Tool;
 use crate::kernel::polled::{self, Changes, Subsystem};
-use crate::kernel::process::Lineage;
+use crate::kernel::process::ProcessTracker;
 use crate::model::HashMap;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key};
-use crate::model::lens::Lens;
 use crate::model::object::{Object, Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::update::{Edit, Process, Writer};
+use crate::rules::route::RouteDecoder;
+use crate::wire::netlink::message::{CREATE, DUMP, EXCL, Message};
+use crate::wire::route;
 
 const NEW_ADDRESS: u16 = 20;
 const DEL_ADDRESS: u16 = 21;
@@ -28,7 +29,7 @@ const GET_ADDRESS: u16 = 22;
 const GROUPS: u32 = 1 | 1 << 4 | 1 << 8;
 
 pub struct Addresses {
-    lineage: Lineage,
+    processes: ProcessTracker,
     socket: Socket,
     events: Socket,
     owners: Vec<Owner>,
@@ -41,11 +42,11 @@ pub struct Addresses {
 }
 
 impl Addresses {
-    pub fn open(lineage: Lineage) -> io::Result<Self> {
+    pub fn open(processes: ProcessTracker) -> io::Result<Self> {
         let events = Socket::open(None, GROUPS)?;
         events.enlarge_queue(4 << 20)?;
         Ok(Self {
-            lineage,
+            processes,
             socket: Socket::open(None, 0)?,
             events,
             owners: Vec::new(),
@@ -61,9 +62,9 @@ impl Addresses {
         let lost = polled::drain(&mut self.events, |event| {
             if matches!(event.kind, NEW_LINK | DEL_LINK) {
                 let is_ours =
-                    |link: codec::Link| link.name == *IPVS_LINK || Some(link.index) == self.link;
+                    |link: route::Link| link.name == *IPVS_LINK || Some(link.index) == self.link;
                 heard.links |= links::decode(event).is_some_and(is_ours);
-            } else if let Some((index, key, _)) = codec::address(event.payload)
+            } else if let Some((index, key, _)) = route::address(event.payload)
                 && Some(index) == self.link
                 && event.port != self.socket.port()
             {
@@ -80,18 +81,18 @@ impl Addresses {
     fn by_hand(&self, since: Instant) -> Writer {
         let aimed_here = |process: &Process| {
             let names_link = || {
-                suspects::arguments(process)
+                attribution::arguments(process)
                     .is_some_and(|mut words| words.any(|word| word == IPVS_LINK))
             };
             Tool::Ip.may_write(process) && (process.pid == self.last_port || names_link())
         };
-        suspects::verdict(self.lineage.culprits_since(since, &aimed_here).unwrap_or_default())
+        attribution::verdict(self.processes.writers_since(since, &aimed_here).unwrap_or_default())
     }
 
     fn send(&mut self, kind: u16, flags: u16, address: &Object, link: u32) -> io::Result<()> {
         let (header, attrs) = address
             .attrs
-            .split_at_checked(codec::ADDRESS_HEADER)
+            .split_at_checked(route::ADDRESS_HEADER)
             .ok_or(io::ErrorKind::InvalidData)?;
         let request = [&header[..4], &link.to_ne_bytes(), attrs].concat();
         self.socket.request(kind, flags, |out| out.extend(request), |_| ())
@@ -116,19 +117,19 @@ impl Subsystem for Addresses {
     const BACKEND: &'static [Backend; 1] = &[Backend::Address];
     const IDLE_SHARE: u32 = 1000;
 
-    fn lens(&self) -> &'static dyn Lens {
-        &IpLens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        &RouteDecoder
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        self.owners = suspects::claimants(owners, Backend::Address);
+        self.owners = attribution::claimants(owners, Backend::Address);
     }
 
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         Some(self.events.as_fd())
     }
 
-    fn stirred(&mut self) -> io::Result<bool> {
+    fn has_changes(&mut self) -> io::Result<bool> {
         let heard = self.listen()?;
         self.heard.merge(&heard);
         Ok(!self.heard.is_empty())
@@ -139,7 +140,7 @@ impl Subsystem for Addresses {
         self.link = link_index(&mut self.socket, IPVS_LINK)?;
         let Some(link) = self.link else { return Ok(found) };
         let keep = |reply: Message<'_>| {
-            if let Some((index, key, body)) = codec::address(reply.payload)
+            if let Some((index, key, body)) = route::address(reply.payload)
                 && index == link
                 // The kernel gives the link one of these if someone sets it up.
                 && !key.name.as_bytes().starts_with(b"fe80:")
@@ -150,7 +151,7 @@ impl Subsystem for Addresses {
         self.socket.request(
             GET_ADDRESS,
             DUMP,
-            |out| out.extend([0; codec::ADDRESS_HEADER]),
+            |out| out.extend([0; route::ADDRESS_HEADER]),
             keep,
         )?;
         Ok(found)
@@ -168,7 +169,7 @@ impl Subsystem for Addresses {
         let is_gone = matches!(link_index(&mut self.socket, IPVS_LINK), Ok(None));
         self.deleted_by_hand = is_gone && matches!(portless, Writer::Known(_));
         if is_gone && !self.deleted_by_hand {
-            portless = suspects::cleanup(&self.lineage, &self.owners, since);
+            portless = attribution::cleanup(&self.processes, &self.owners, since);
         }
         let mut named = HashMap::default();
         let writer = |(key, _): &(Key, Version)| match heard.port(key) {
@@ -176,7 +177,7 @@ impl Subsystem for Addresses {
             None if is_gone => portless.clone(),
             None => Writer::Unknown(None),
             Some(port) => {
-                let name = || authors::writer(&self.lineage, &self.owners, port, since);
+                let name = || authors::writer(&self.processes, &self.owners, port, since);
                 named.entry(port).or_insert_with(name).clone()
             }
         };

@@ -5,15 +5,16 @@
 
 use std::time::Instant;
 
-use crate::kernel::polled::suspects::{self, Tool};
-use crate::kernel::process::Lineage;
+use crate::kernel::polled::attribution;
+use crate::kernel::polled::attribution::Tool;
+use crate::kernel::process::ProcessTracker;
 use crate::model::HashMap;
 use crate::model::key::Key;
 use crate::model::owner::Owner;
 use crate::model::update::{Process, Writer};
 
 /// Beyond this many keys between two reads, nobody is named.
-const MOST_KEYS: usize = 1 << 16;
+const MAX_KEYS: usize = 1 << 16;
 
 /// The events between two reads.
 #[derive(Clone, Default)]
@@ -27,7 +28,7 @@ pub struct Heard {
 
 impl Heard {
     pub fn note(&mut self, key: Key, port: Option<u32>) {
-        self.lost |= self.ports.len() >= MOST_KEYS;
+        self.lost |= self.ports.len() >= MAX_KEYS;
         if !self.lost {
             let noted = self.ports.entry(key).or_insert(port);
             *noted = port.filter(|_| *noted == port);
@@ -50,12 +51,12 @@ impl Heard {
     }
 }
 
-pub fn writer(lineage: &Lineage, owners: &[Owner], port: u32, since: Instant) -> Writer {
+pub fn writer(processes: &ProcessTracker, owners: &[Owner], port: u32, since: Instant) -> Writer {
     let agrees = |process: &Process| {
         process.pid == port
-            && (Tool::Ip.is(process) || suspects::writes_for(owners, process) || holds(port))
+            && (Tool::Ip.is(process) || attribution::writes_for(owners, process) || holds(port))
     };
-    suspects::verdict(lineage.culprits_since(since, &agrees).unwrap_or_default())
+    attribution::verdict(processes.writers_since(since, &agrees).unwrap_or_default())
 }
 
 /// Whether the process with this number has the rtnetlink socket with this port open.

@@ -2,10 +2,10 @@
 
 use std::io;
 
-use super::codec::Link;
-use crate::kernel::netlink::attr::Put;
-use crate::kernel::netlink::message::{CREATE, DUMP, EXCL, Message};
 use crate::kernel::netlink::socket::Socket;
+use crate::wire::netlink::attr::Put;
+use crate::wire::netlink::message::{CREATE, DUMP, EXCL, Message};
+use crate::wire::route::Link;
 
 /// The dummy link to which kube-proxy binds Service addresses in IPVS mode.
 pub const IPVS_LINK: &str = "kube-ipvs0";

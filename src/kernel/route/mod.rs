@@ -2,9 +2,7 @@
 
 mod addresses;
 mod authors;
-mod codec;
-mod lens;
-mod links;
+pub mod links;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -12,17 +10,17 @@ mod tests;
 use std::io;
 
 #[cfg(any(test, fuzzing))]
-pub use lens::fuzz;
+pub use crate::rules::route::fuzz;
 pub use links::{IPVS_LINK, link_index};
 
 use super::polled::Polled;
-use super::process::Lineage;
+use super::process::ProcessTracker;
 use super::store::Store;
 
-pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
-    Ok(Polled::boxed(routes::Routes::open(lineage)?))
+pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
+    Ok(Polled::boxed(routes::Routes::open(processes)?))
 }
 
-pub fn open_addresses(lineage: Lineage) -> io::Result<Box<dyn Store>> {
-    Ok(Polled::boxed(addresses::Addresses::open(lineage)?))
+pub fn open_addresses(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
+    Ok(Polled::boxed(addresses::Addresses::open(processes)?))
 }

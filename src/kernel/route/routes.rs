@@ -5,20 +5,22 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use super::authors::{self, Heard};
-use super::codec::{self, Link};
-use super::lens::IpLens;
 use super::links;
 use crate::config::Settings;
-use crate::kernel::netlink::message::{APPEND, CREATE, DUMP, Message};
 use crate::kernel::netlink::socket::Socket;
-use crate::kernel::polled::{self, Changes, Subsystem, only_in, suspects};
-use crate::kernel::process::Lineage;
+use crate::kernel::polled;
+use crate::kernel::polled::{Changes, Subsystem, attribution, only_in};
+use crate::kernel::process::ProcessTracker;
 use crate::model::HashMap;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Ruleset, Version, items_of};
 use crate::model::owner::{Claim, Owner, covered};
-use crate::model::update::{Culprit, Edit, Process, Writer};
+use crate::model::update::{Edit, Process, Writer, WriterProcess};
+use crate::rules::route::RouteDecoder;
+use crate::wire::netlink::message::{APPEND, CREATE, DUMP, Message};
+use crate::wire::route;
+use crate::wire::route::Link;
 
 const NEW_ROUTE: u16 = 24;
 const DEL_ROUTE: u16 = 25;
@@ -32,7 +34,7 @@ const REPLACE: u16 = 0x100;
 const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 18;
 
 pub struct Routes {
-    lineage: Lineage,
+    processes: ProcessTracker,
     socket: Socket,
     /// Only while something is claimed, so that a busy BGP speaker costs nothing otherwise.
     events: Option<Socket>,
@@ -44,17 +46,17 @@ pub struct Routes {
 
 fn key_of(message: Message<'_>) -> Option<Key> {
     match message.kind {
-        NEW_ROUTE | DEL_ROUTE => codec::route_key(message.payload),
-        NEW_RULE | DEL_RULE => codec::rule_key(message.payload),
+        NEW_ROUTE | DEL_ROUTE => route::route_key(message.payload),
+        NEW_RULE | DEL_RULE => route::rule_key(message.payload),
         _ => None,
     }
 }
 
 impl Routes {
-    pub fn open(lineage: Lineage) -> io::Result<Self> {
+    pub fn open(processes: ProcessTracker) -> io::Result<Self> {
         let (socket, heard) = (Socket::open(None, 0)?, Heard::default());
         Ok(Self {
-            lineage,
+            processes,
             socket,
             events: None,
             owners: Vec::new(),
@@ -78,7 +80,7 @@ impl Routes {
 
     /// Whether a key lost routes, and nothing else, on links that are still there.
     fn fell_with_link(&self, old: &Version, new: &Version) -> bool {
-        let mut names = only_in(old, new).flat_map(|item| codec::link_names(&item.body)).peekable();
+        let mut names = only_in(old, new).flat_map(|item| route::link_names(&item.body)).peekable();
         only_in(new, old).next().is_none()
             && names.peek().is_some()
             && names.all(|name| self.links.iter().any(|link| link.name == name))
@@ -92,7 +94,7 @@ impl Routes {
     fn write_routes(&mut self, edit: &Edit) -> Result<(), String> {
         let requests = |from, other| {
             let bodies =
-                only_in(from, other).map(|item| codec::route_request(&item.body, &self.links));
+                only_in(from, other).map(|item| route::route_request(&item.body, &self.links));
             bodies.collect::<Result<Vec<_>, _>>()
         };
         // Before anything is deleted, so that a stand-in stays while the route's link is down.
@@ -120,13 +122,13 @@ impl Subsystem for Routes {
     const BACKEND: &'static [Backend; 1] = &[Backend::Route];
     const IDLE_SHARE: u32 = 400;
 
-    fn lens(&self) -> &'static dyn Lens {
-        &IpLens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        &RouteDecoder
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
         let is_ours = |claim: &Claim| claim.backends.contains(&Backend::Route);
-        self.owners = suspects::claimants(owners, Backend::Route);
+        self.owners = attribution::claimants(owners, Backend::Route);
         self.claims =
             self.owners.iter().flat_map(|owner| owner.claims.clone()).filter(is_ours).collect();
         if self.claims.is_empty() {
@@ -138,7 +140,7 @@ impl Subsystem for Routes {
         self.events.as_ref().map(AsFd::as_fd)
     }
 
-    fn stirred(&mut self) -> io::Result<bool> {
+    fn has_changes(&mut self) -> io::Result<bool> {
         let heard = self.listen()?;
         self.heard.merge(&heard);
         Ok(!self.heard.is_empty())
@@ -157,9 +159,9 @@ impl Subsystem for Routes {
             let Some(key) = key_of(reply).filter(|key| covered(&self.claims, key)) else { return };
             let is_rule = key.kind == Kind::IpRule;
             let body = if is_rule {
-                codec::rule_body(reply.payload)
+                route::rule_body(reply.payload)
             } else {
-                codec::route_body(reply.payload, &self.links)
+                route::route_body(reply.payload, &self.links)
             };
             let Some(body) = body else { return raced = true };
             let items = found.entry(key).or_default();
@@ -170,7 +172,7 @@ impl Subsystem for Routes {
             items.push(item);
         };
         for kind in [GET_ROUTE, GET_RULE] {
-            self.socket.request(kind, DUMP, |out| out.extend([0; codec::HEADER]), &mut keep)?;
+            self.socket.request(kind, DUMP, |out| out.extend([0; route::HEADER]), &mut keep)?;
         }
         if raced {
             return Err(io::ErrorKind::Interrupted.into());
@@ -190,11 +192,15 @@ impl Subsystem for Routes {
         let writer = |(key, new): &(Key, Version)| match heard.port(key) {
             Some(0) if heard.links && self.fell_with_link(&live.get(key).cloned(), new) => {
                 let program = Process { name: "kernel".into(), ..Process::default() };
-                Writer::Known(Box::new(Culprit { tool: program.clone(), program, parent: None }))
+                Writer::Known(Box::new(WriterProcess {
+                    tool: program.clone(),
+                    program,
+                    parent: None,
+                }))
             }
             Some(0) | None => Writer::Unknown(None),
             Some(port) => {
-                let name = || authors::writer(&self.lineage, &self.owners, port, since);
+                let name = || authors::writer(&self.processes, &self.owners, port, since);
                 named.entry(port).or_insert_with(name).clone()
             }
         };

@@ -1,10 +1,10 @@
 use super::*;
 use crate::kernel::polled::rig::Rig;
-use crate::kernel::store::Look;
+use crate::kernel::store::ReadMode;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::key::{Backend, Kind};
 use crate::model::owner::{Claim, Pattern};
-use crate::model::update::{Refusal, Update, Writer};
+use crate::model::update::{ApplyError, Update, Writer};
 
 const LINKS: &str = "ip link set lo up; ip link add a0 type veth peer name b0
     ip link set a0 up; ip link set b0 up
@@ -17,7 +17,7 @@ fn rig() -> Rig {
     let within = |net: &str| claim(Kind::Route, Pattern::Within(net.parse().unwrap()));
     let rules = claim(Kind::IpRule, Pattern::Glob("512".into()));
     Rig::new(
-        open(Lineage::start()).unwrap(),
+        open(ProcessTracker::start()).unwrap(),
         vec![within("10.5.0.0/16"), within("fd05::/16"), rules],
     )
 }
@@ -76,18 +76,18 @@ fn a_route_returns_with_its_link() {
         let mut rig = rig();
         let want = rig.live.clone();
         sh("ip route del 10.5.1.0/24");
-        assert_eq!(tool(&rig.wait(Look::Events)[0]), "ip");
+        assert_eq!(tool(&rig.wait(ReadMode::Events)[0]), "ip");
         rig.restore(&want);
 
         sh("ip link set a0 down");
-        assert_eq!(tool(&rig.wait(Look::Events)[0]), "kernel");
-        let Err(Refusal::Objects { reason, .. }) = rig.apply(&want) else { panic!("accepted") };
+        assert_eq!(tool(&rig.wait(ReadMode::Events)[0]), "kernel");
+        let Err(ApplyError::Objects { reason, .. }) = rig.apply(&want) else { panic!("accepted") };
         assert!(reason.starts_with("link a0 is down"), "{reason}");
 
         // It comes back under another index.
         sh("ip link del a0");
         sh(LINKS);
-        assert!(rig.wait(Look::Events)[0].changes.is_empty());
+        assert!(rig.wait(ReadMode::Events)[0].changes.is_empty());
         rig.restore(&want);
     });
 }
@@ -98,7 +98,7 @@ fn flushed_service_addresses_come_back_but_a_cleaned_up_link_does_not() {
         sh("ip link add kube-ipvs0 type veth peer name other; ip addr add 192.0.2.1/24 dev other
             ip addr add 10.96.0.1/32 dev kube-ipvs0; ip addr add fd00::1/128 dev kube-ipvs0");
         let before = sh("ip -o addr");
-        let mut rig = Rig::new(open_addresses(Lineage::start()).unwrap(), Vec::new());
+        let mut rig = Rig::new(open_addresses(ProcessTracker::start()).unwrap(), Vec::new());
         let want = rig.live.clone();
         assert_eq!(
             rig.lines(),
@@ -107,13 +107,13 @@ fn flushed_service_addresses_come_back_but_a_cleaned_up_link_does_not() {
         rig.mutate_into(fuzz);
 
         sh("ip addr flush dev kube-ipvs0");
-        let updates = rig.wait(Look::Events);
+        let updates = rig.wait(ReadMode::Events);
         assert_eq!((updates[0].changes.len(), tool(&updates[0])), (2, "ip"));
         rig.restore(&want);
         assert_eq!(sh("ip -o addr"), before);
 
         sh("ip link del other");
-        rig.wait(Look::Events);
-        assert!(matches!(rig.apply(&want), Err(Refusal::Objects { .. })));
+        rig.wait(ReadMode::Events);
+        assert!(matches!(rig.apply(&want), Err(ApplyError::Objects { .. })));
     });
 }

@@ -8,8 +8,8 @@ use super::netlink::socket::Socket;
 use super::polled::{Polled, Subsystem, with_members};
 use super::store::Store;
 use crate::config::Settings;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Scope, printable};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Object, Ruleset};
 use crate::model::owner::Owner;
 use crate::model::update::Edit;
@@ -56,8 +56,8 @@ impl Subsystem for Sysctls {
     const BACKEND: &'static [Backend; 1] = &[Backend::Sysctl];
     const IDLE_SHARE: u32 = 100;
 
-    fn lens(&self) -> &'static dyn Lens {
-        &SysctlLens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        &SysctlDecoder
     }
 
     fn configure(&mut self, settings: &Settings, _owners: &[Owner]) {
@@ -68,9 +68,10 @@ impl Subsystem for Sysctls {
         Some(self.events.as_fd())
     }
 
-    fn stirred(&mut self) -> io::Result<bool> {
-        let mut stirred = false;
-        super::polled::drain(&mut self.events, |_| stirred = true).map(|lost| stirred || lost)
+    fn has_changes(&mut self) -> io::Result<bool> {
+        let mut has_changes = false;
+        super::polled::drain(&mut self.events, |_| has_changes = true)
+            .map(|lost| has_changes || lost)
     }
 
     fn read(&mut self, _live: &Ruleset) -> io::Result<Ruleset> {
@@ -113,9 +114,9 @@ impl Subsystem for Sysctls {
     }
 }
 
-struct SysctlLens;
+struct SysctlDecoder;
 
-impl Lens for SysctlLens {
+impl RuleDecoder for SysctlDecoder {
     fn show_object(&self, key: &Key, object: &Object) -> String {
         format!("{} = {}", key.name, printable(&object.attrs))
     }
@@ -129,9 +130,9 @@ impl Lens for SysctlLens {
 mod tests {
     use super::*;
     use crate::kernel::polled::rig::Rig;
-    use crate::kernel::store::Look;
+    use crate::kernel::store::ReadMode;
     use crate::kernel::testbed::{in_namespace, sh};
-    use crate::model::update::Refusal;
+    use crate::model::update::ApplyError;
 
     #[test]
     fn forwarding_is_seen_by_its_event_and_put_back() {
@@ -143,7 +144,7 @@ mod tests {
             let (want, lines) = (rig.live.clone(), rig.lines().join("\n"));
             assert!(lines.contains("net.ipv4.ip_forward = 1") && !lines.contains("ipv6.conf"));
             sh("echo 0 >/proc/sys/net/ipv4/ip_forward");
-            assert_eq!(rig.wait(Look::Events)[0].changes[0].1, None);
+            assert_eq!(rig.wait(ReadMode::Events)[0].changes[0].1, None);
             rig.restore(&want);
             assert_eq!(sh("cat /proc/sys/net/ipv4/ip_forward"), "1\n");
         });
@@ -162,12 +163,14 @@ mod tests {
                 |rig: &Rig| rig.store.warnings().iter().any(|w| w.contains("call-iptables"));
 
             std::fs::write(&setting, "0\n").unwrap();
-            rig.look(Look::Full);
+            rig.look(ReadMode::Full);
             assert!(rig.live.is_empty() && !warns(&rig));
 
             std::fs::remove_file(&setting).unwrap();
-            rig.look(Look::Full);
-            let Err(Refusal::Objects { reason, .. }) = rig.apply(&want) else { panic!("written") };
+            rig.look(ReadMode::Full);
+            let Err(ApplyError::Objects { reason, .. }) = rig.apply(&want) else {
+                panic!("written")
+            };
             assert!(
                 reason.contains("br_netfilter is not loaded") && warns(&rig) && !setting.exists()
             );

@@ -8,17 +8,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::LegacyLens;
+use super::LegacyDecoder;
 use super::command::Command;
-use crate::config::builtin::KUBE_PROXY;
-use crate::kernel::polled::{Changes, suspects};
+use crate::kernel::polled::{Changes, attribution};
 use crate::kernel::process::Run;
+use crate::model::decoder::RuleDecoder;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Key, Kind, Scope};
-use crate::model::lens::Lens;
 use crate::model::object::{Ruleset, Version, items_of, put};
 use crate::model::owner::Owner;
-use crate::model::update::{Culprit, Source, Span, Update, Writer};
+use crate::model::update::{Source, Span, Update, Writer, WriterProcess};
+use crate::owners::KUBE_PROXY;
 
 /// The longest that changes are held back, beyond what a writer needs to read the table.
 const MAX_DELAY: Duration = Duration::from_millis(100);
@@ -42,7 +42,7 @@ struct Change {
 
 #[derive(Clone)]
 struct Suspect {
-    culprit: Culprit,
+    culprit: WriterProcess,
     command: Command,
     /// Only someone else's `iptables-restore` might name a table twice.
     commits_once: bool,
@@ -156,7 +156,7 @@ impl Backlog {
 
 impl Change {
     fn is_base_chain(&self) -> bool {
-        self.old.iter().chain(&self.new).any(|chain| chain.entry)
+        self.old.iter().chain(&self.new).any(|chain| chain.is_base_chain)
     }
 
     fn is_emptied(&self) -> bool {
@@ -171,7 +171,7 @@ impl Change {
 }
 
 impl Suspect {
-    fn new(culprit: Culprit, owners: &[Owner]) -> Self {
+    fn new(culprit: WriterProcess, owners: &[Owner]) -> Self {
         let command = Command::of(&culprit.tool);
         let commits_once = command.is_single || owners.iter().any(|owner| owner.wrote(&culprit));
         Self { culprit, command, commits_once }
@@ -270,7 +270,7 @@ impl Finding {
     /// nearly the same moment.
     fn updates(&self, owners: &[Owner]) -> Vec<Update> {
         let all = self.suspects.iter().map(|suspect| suspect.culprit.clone()).collect();
-        let whole = suspects::verdict(all);
+        let whole = attribution::verdict(all);
         if !matches!(whole, Writer::Unknown(Some(_))) {
             return vec![self.update(whole, &self.changes)];
         }
@@ -281,7 +281,7 @@ impl Finding {
                 change.comes_with_the_table() || suspect.may_have_touched(change)
             };
             let runs: Vec<_> = suspects.iter().filter(touches).map(|s| s.culprit.clone()).collect();
-            let writer = suspects::verdict_for(&runs, &holders(change, owners), owners);
+            let writer = attribution::verdict_for(&runs, &holders(change, owners), owners);
             // The guard weighs the evidence on all that changed together.
             if matches!(writer, Writer::Unknown(_)) {
                 return vec![self.update(whole, &self.changes)];
@@ -310,14 +310,14 @@ impl Finding {
 /// A chain's owner, or for a shared chain the owners whose jumps came or went.
 fn holders<'a>(change: &Change, owners: &'a [Owner]) -> Vec<&'a Owner> {
     let Change { key, old, new } = change;
-    if let Some(owner) = suspects::holder(owners, key) {
+    if let Some(owner) = attribution::holder(owners, key) {
         return vec![owner];
     }
     let mut holders = Vec::new();
     for step in steps(items_of(old.as_ref()), items_of(new.as_ref())) {
         if let Step::Add(item) | Step::Remove(item) = step {
-            let targets = LegacyLens.refs(key, item);
-            holders.extend(targets.iter().filter_map(|target| suspects::holder(owners, target)));
+            let targets = LegacyDecoder.refs(key, item);
+            holders.extend(targets.iter().filter_map(|target| attribution::holder(owners, target)));
         }
     }
     holders.sort_by_key(|owner| &owner.name);

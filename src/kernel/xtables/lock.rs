@@ -15,7 +15,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 
 use super::waiter::{Stage, Waiter};
-use crate::model::update::Refusal;
+use crate::model::update::ApplyError;
 
 /// The kernel merges equal events that follow each other, so a close can go uncounted. After this
 /// long without any event, nobody is taken to have the file open.
@@ -131,13 +131,13 @@ impl Lock {
 
     /// Takes the lock until `release`, or else queues for it. It never sleeps. A lock that comes
     /// free later is kept for `patience`, for `was_granted` to take over.
-    pub fn take(&mut self, patience: Duration) -> Result<(), Refusal> {
+    pub fn take(&mut self, patience: Duration) -> Result<(), ApplyError> {
         self.was_granted();
         let outcome = self.try_or_queue(patience).map_err(|error| {
             format!("cannot take the xtables lock {}: {error}", self.path.display())
         });
-        outcome.map_err(Refusal::Whole)?;
-        self.obstacle().map_or(Ok(()), |reason| Err(Refusal::Locked(reason)))
+        outcome.map_err(ApplyError::Whole)?;
+        self.obstacle().map_or(Ok(()), |reason| Err(ApplyError::Locked(reason)))
     }
 
     fn try_or_queue(&mut self, patience: Duration) -> io::Result<()> {

@@ -5,10 +5,7 @@
 //! read, paced by its cost, for edits of equal size by writers that skip the lock.
 
 mod blame;
-mod codec;
 mod command;
-mod entry;
-mod lens;
 mod lock;
 mod repair;
 mod socket;
@@ -21,16 +18,16 @@ mod waiter;
 
 use std::io;
 
-pub use lens::LegacyLens;
+pub use crate::rules::legacy::LegacyDecoder;
 #[cfg(any(test, fuzzing))]
-pub use lens::fuzz;
+pub use crate::rules::legacy::fuzz;
 
-use super::process::Lineage;
+use super::process::ProcessTracker;
 use super::store::Store;
 use crate::model::key::{Backend, Family, Scope};
 use crate::model::object::{Ruleset, put};
 
-pub fn open(lineage: Lineage) -> io::Result<Box<dyn Store>> {
+pub fn open(lineage: ProcessTracker) -> io::Result<Box<dyn Store>> {
     let lock = std::env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
     let lock = lock.unwrap_or_else(|| "/run/xtables.lock".into());
     Ok(Box::new(store::Legacy::new(lock.into(), lineage)?))

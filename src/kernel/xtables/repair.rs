@@ -2,16 +2,17 @@
 
 use std::io;
 
-use super::codec::{self, Encoded, Flaw, Info, Table};
 use super::socket::{Counter, REPLACE_HEADER, Snapshot};
 use super::table::Watched;
 use crate::model::key::{Key, Kind, Name};
 use crate::model::object::{Object, Ruleset};
-use crate::model::update::{Edit, Refusal};
+use crate::model::update::{ApplyError, Edit};
 use crate::model::{HashMap, diff};
+use crate::wire::xtables::codec;
+use crate::wire::xtables::codec::{Encoded, Flaw, Info, Table};
 
 /// The most tables tried on the kernel to find out which chain it refuses.
-const MOST_TRIALS: usize = 24;
+const MAX_TRIALS: usize = 24;
 
 pub struct Repair<'a> {
     table: &'a Watched,
@@ -26,12 +27,15 @@ impl<'a> Repair<'a> {
         table: &'a mut Watched,
         plan: &'a [Edit],
         live: &'a Ruleset,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApplyError> {
         let old = table.unchanged().map_err(|error| match error.kind() {
-            io::ErrorKind::Interrupted => Refusal::Raced,
-            _ => Refusal::Whole(format!("cannot read legacy {}: {error}", table.scope.table_key())),
+            io::ErrorKind::Interrupted => ApplyError::Conflict,
+            _ => ApplyError::Whole(format!(
+                "cannot read legacy {}: {error}",
+                table.scope.table_key()
+            )),
         })?;
-        let (old, table) = (old.ok_or(Refusal::Raced)?, &*table);
+        let (old, table) = (old.ok_or(ApplyError::Conflict)?, &*table);
         let here = |edit: &&Edit| edit.key.kind == Kind::Chain && edit.key.scope == table.scope;
         Ok(Self { table, live, edits: plan.iter().filter(here).collect(), old })
     }
@@ -41,7 +45,7 @@ impl<'a> Repair<'a> {
     }
 
     /// Returns the new table's shape and digest.
-    pub fn commit(&self) -> Result<(Info, u64), Refusal> {
+    pub fn commit(&self) -> Result<(Info, u64), ApplyError> {
         let chains =
             self.chains(self.edits.iter().map(|edit| (&edit.key.name, edit.want.as_deref())));
         let mut new = self.encode(&chains).map_err(|flaw| self.blame_flaw(&flaw))?;
@@ -53,7 +57,7 @@ impl<'a> Repair<'a> {
                 }
                 Ok((new.info, codec::digest(&new.bytes[REPLACE_HEADER..])))
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(Refusal::Raced),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(ApplyError::Conflict),
             Err(error) => Err(self.blame_refusal(&error)),
         }
     }
@@ -86,7 +90,7 @@ impl<'a> Repair<'a> {
         let extents: HashMap<_, _> = table.chains.iter().map(|chain| (chain.name, chain)).collect();
         let mut new = Vec::new();
         for &(name, chain) in chains {
-            let first = new.len() + usize::from(!chain.entry);
+            let first = new.len() + usize::from(!chain.is_base_chain);
             new.resize(first + chain.items.len() + 1, Counter::default());
             let Some(extent) = extents.get(name.as_bytes()) else { continue };
             let old = old.get(extent.first..=extent.first + extent.rules)?;
@@ -103,7 +107,7 @@ impl<'a> Repair<'a> {
         Some(new)
     }
 
-    fn blame_flaw(&self, flaw: &Flaw) -> Refusal {
+    fn blame_flaw(&self, flaw: &Flaw) -> ApplyError {
         let named = |name: &Name| self.edits.iter().find(|edit| edit.key.name == *name);
         let edit = match flaw {
             Flaw::Dangling { from, to } => named(to).or_else(|| named(from)),
@@ -111,21 +115,21 @@ impl<'a> Repair<'a> {
         };
         match edit {
             Some(edit) => {
-                Refusal::Objects { keys: vec![edit.key.clone()], reason: flaw.to_string() }
+                ApplyError::Objects { keys: vec![edit.key.clone()], reason: flaw.to_string() }
             }
-            None => Refusal::Whole(flaw.to_string()),
+            None => ApplyError::Whole(flaw.to_string()),
         }
     }
 
     /// The kernel does not say which rule it dislikes, so halve the edits until one is left.
-    fn blame_refusal(&self, error: &io::Error) -> Refusal {
+    fn blame_refusal(&self, error: &io::Error) -> ApplyError {
         let table = self.table.scope.table_key();
         let (mut keys, mut open, mut trials) = (Vec::new(), vec![&self.edits[..]], 0);
         if matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) || !self.passes(&[]) {
             open.clear();
         }
         while let Some(group) = open.pop() {
-            if group.len() == 1 || trials >= MOST_TRIALS {
+            if group.len() == 1 || trials >= MAX_TRIALS {
                 keys.extend(group.iter().map(|edit| edit.key.clone()));
                 continue;
             }
@@ -137,7 +141,11 @@ impl<'a> Repair<'a> {
         if error.kind() == io::ErrorKind::NotFound {
             reason += "; a rule needs a module, ipset or nfacct object that is missing";
         }
-        if keys.is_empty() { Refusal::Whole(reason) } else { Refusal::Objects { keys, reason } }
+        if keys.is_empty() {
+            ApplyError::Whole(reason)
+        } else {
+            ApplyError::Objects { keys, reason }
+        }
     }
 
     /// A dry run of some edits, with the other new chains empty. The kernel checks every rule

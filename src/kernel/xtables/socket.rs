@@ -2,9 +2,10 @@
 
 use std::io;
 
-use super::codec::{self, Encoded, Info};
 use crate::kernel::polled::sockopt::OptionSocket;
 use crate::model::key::{Family, Name, Scope};
+use crate::wire::xtables::codec;
+use crate::wire::xtables::codec::{Encoded, Info};
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;

@@ -4,9 +4,9 @@ use std::io;
 
 use rustix::net::netlink;
 
-use crate::kernel::netlink::attr::Put;
-use crate::kernel::netlink::message::DUMP;
 use crate::kernel::netlink::socket::Socket;
+use crate::wire::netlink::attr::Put;
+use crate::wire::netlink::message::DUMP;
 
 const GET_TABLE: u16 = 10 << 8 | 1;
 const GET_RULE: u16 = 10 << 8 | 7;

@@ -12,17 +12,18 @@ use super::lock::Lock;
 use super::repair::Repair;
 use super::split::{self, NftProbe};
 use super::table::{self, Watched};
-use super::{LegacyLens, scopes};
+use super::{LegacyDecoder, scopes};
 use crate::config::Settings;
 use crate::kernel::polled;
-use crate::kernel::polled::suspects::{self, Tool};
-use crate::kernel::process::{Lineage, Run};
-use crate::kernel::store::{Look, Store};
+use crate::kernel::polled::attribution;
+use crate::kernel::polled::attribution::Tool;
+use crate::kernel::process::{ProcessTracker, Run};
+use crate::kernel::store::{ReadMode, Store};
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Scope};
-use crate::model::lens::Lens;
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
-use crate::model::update::{Plan, Refusal, Source, Span, Update, Writer};
+use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
 
 /// How soon after a writer to look again, when it has had time to exit.
 const FOLLOW_UP: Duration = Duration::from_millis(10);
@@ -38,7 +39,7 @@ const SPLIT_CHECK: Duration = Duration::from_secs(5);
 
 pub struct Legacy {
     lock: Lock,
-    lineage: Lineage,
+    lineage: ProcessTracker,
     owners: Vec<Owner>,
     tables: Vec<Watched>,
     queue: VecDeque<Update>,
@@ -56,7 +57,7 @@ pub struct Legacy {
 }
 
 impl Legacy {
-    pub fn new(lock: PathBuf, lineage: Lineage) -> io::Result<Self> {
+    pub fn new(lock: PathBuf, lineage: ProcessTracker) -> io::Result<Self> {
         let defaults = Settings::default();
         Ok(Self {
             lock: Lock::new(lock)?,
@@ -111,11 +112,13 @@ impl Legacy {
         Ok(())
     }
 
-    fn look(&mut self, live: &Ruleset, look: Look) -> io::Result<()> {
+    fn look(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<()> {
         let now = Instant::now();
         let granted = self.lock.was_granted();
         let released = self.lock.was_released(now);
-        if released || look != Look::Events || self.tables.iter().any(|table| table.seen.is_none())
+        if released
+            || look != ReadMode::Events
+            || self.tables.iter().any(|table| table.seen.is_none())
         {
             let outcome = self.read_tables(live, look, released, now);
             if outcome.is_err() {
@@ -130,10 +133,10 @@ impl Legacy {
         }
         // A repair follows its updates at once, so a poll that finds none comes too late for one.
         // And the suspects of a backlog may be waiting for the lock.
-        if has_backlog || look != Look::Events && self.queue.is_empty() {
+        if has_backlog || look != ReadMode::Events && self.queue.is_empty() {
             self.lock.release();
         }
-        if look != Look::Events && self.queue.is_empty() {
+        if look != ReadMode::Events && self.queue.is_empty() {
             self.check_split(now);
         }
         Ok(())
@@ -146,7 +149,7 @@ impl Legacy {
     fn read_tables(
         &mut self,
         live: &Ruleset,
-        look: Look,
+        look: ReadMode,
         released: bool,
         now: Instant,
     ) -> io::Result<()> {
@@ -192,19 +195,20 @@ impl Legacy {
     /// take it every few seconds just to see that a chain exists.
     fn recent_writers(&self) -> Option<Vec<Command>> {
         let since = self.looked_at?.checked_sub(MAX_EXIT_TIME)?;
-        let runs = self.lineage.culprits_since(since, &|process| Tool::Iptables.is(process))?;
+        let runs = self.lineage.writers_since(since, &|process| Tool::Iptables.is(process))?;
         let writers = runs.iter().filter(|run| Tool::Iptables.may_write(&run.tool));
         (!runs.is_empty()).then(|| writers.map(|run| Command::of(&run.tool)).collect())
     }
 
     /// Whether to read a table whose shape is as it was.
-    fn is_due(&mut self, index: usize, look: Look, now: Instant) -> bool {
+    fn is_due(&mut self, index: usize, look: ReadMode, now: Instant) -> bool {
         let table = &self.tables[index];
-        if look == Look::Full || table.owed && (!table.is_large() || !table.backlog.is_empty()) {
+        if look == ReadMode::Full || table.owed && (!table.is_large() || !table.backlog.is_empty())
+        {
             return true;
         }
-        if look == Look::Events || !table.owed {
-            return look == Look::Poll && table.pace.is_due(now);
+        if look == ReadMode::Events || !table.owed {
+            return look == ReadMode::Poll && table.pace.is_due(now);
         }
         // The next flush would hide an owner's write for good. Reading it costs less than making it.
         let is_owners = |run: &Run| self.owners.iter().any(|owner| owner.wrote(&run.culprit));
@@ -262,16 +266,16 @@ impl Legacy {
     }
 
     /// Brings back a table whose module was unloaded, empty. The repair is then planned anew.
-    fn recreate(&mut self, scope: &Scope) -> Refusal {
+    fn recreate(&mut self, scope: &Scope) -> ApplyError {
         let created = Watched::open(scope.clone(), self.listed_at).and_then(|table| {
             table.socket.info()?;
             self.tables.push(table);
             Ok(())
         });
         match created {
-            Ok(()) => Refusal::Raced,
+            Ok(()) => ApplyError::Conflict,
             Err(error) => {
-                Refusal::Whole(format!("cannot create legacy {}: {error}", scope.table_key()))
+                ApplyError::Whole(format!("cannot create legacy {}: {error}", scope.table_key()))
             }
         }
     }
@@ -286,12 +290,12 @@ impl Store for Legacy {
         &[Backend::IptablesLegacy]
     }
 
-    fn lens(&self) -> &'static dyn Lens {
-        &LegacyLens
+    fn decoder(&self) -> &'static dyn RuleDecoder {
+        &LegacyDecoder
     }
 
     fn configure(&mut self, settings: &Settings, owners: &[Owner]) {
-        self.owners = suspects::claimants(owners, Backend::IptablesLegacy);
+        self.owners = attribution::claimants(owners, Backend::IptablesLegacy);
         (self.fast_poll, self.slow_poll) = (settings.fast_poll_interval, settings.poll_interval);
     }
 
@@ -308,7 +312,7 @@ impl Store for Legacy {
         Some(if self.follow_up { usual.min(FOLLOW_UP) } else { usual })
     }
 
-    fn next(&mut self, live: &Ruleset, look: Look) -> io::Result<Option<Update>> {
+    fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
         if self.queue.is_empty() {
             self.look(live, look)?;
         }
@@ -319,9 +323,9 @@ impl Store for Legacy {
         self.has_backlog()
     }
 
-    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), Refusal> {
+    fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
         if !self.queue.is_empty() {
-            return Err(Refusal::Raced);
+            return Err(ApplyError::Conflict);
         }
         let watched = |scope: &Scope| self.tables.iter().any(|table| table.scope == *scope);
         if let Some(edit) = plan.iter().find(|edit| !watched(&edit.key.scope)) {
@@ -329,7 +333,7 @@ impl Store for Legacy {
         }
         if self.has_backlog() {
             self.is_put_off = true;
-            return Err(Refusal::Locked("other programs are writing to legacy iptables".into()));
+            return Err(ApplyError::Locked("other programs are writing to legacy iptables".into()));
         }
         let reads: Duration = self.tables.iter().map(|table| table.pace.cost()).sum();
         self.lock.take(MAX_UNCLAIMED + 4 * reads)?;
@@ -357,7 +361,7 @@ impl Store for Legacy {
                     self.queue.push_back(Update { changes, writer, span, source, since });
                 }
                 Err(refusal) => {
-                    if refusal == Refusal::Raced {
+                    if refusal == ApplyError::Conflict {
                         table.seen = None;
                     }
                     outcome = outcome.and(Err(refusal));
@@ -365,7 +369,7 @@ impl Store for Legacy {
             }
         }
         // A busy writer would win every race, unless the next plan is made under the lock.
-        if outcome != Err(Refusal::Raced) {
+        if outcome != Err(ApplyError::Conflict) {
             self.lock.release();
         }
         outcome

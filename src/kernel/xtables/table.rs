@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::blame::Backlog;
-use super::codec::{self, Info, Table};
 use super::command::Command;
 use super::socket::{Snapshot, TableSocket};
 use crate::kernel::polled::pace::Pace;
 use crate::kernel::process::tool::Tool;
-use crate::kernel::process::{Lineage, Run};
+use crate::kernel::process::{ProcessTracker, Run};
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Ruleset, Version};
+use crate::wire::xtables::codec;
+use crate::wire::xtables::codec::{Info, Table};
 
 /// Reading a table that looks unchanged may take one part in this many of a core.
 const IDLE_SHARE: u32 = 3000;
@@ -74,7 +75,7 @@ impl Watched {
     }
 
     /// The runs of iptables that may have written to it since the read at `read_at`.
-    pub fn runs_since(&self, lineage: &Lineage, read_at: Instant) -> Vec<Run> {
+    pub fn runs_since(&self, lineage: &ProcessTracker, read_at: Instant) -> Vec<Run> {
         let runs = lineage.runs_since(read_at, &|process| Tool::Iptables.may_write(process));
         let mut runs = runs.unwrap_or_default();
         runs.retain(|run| {

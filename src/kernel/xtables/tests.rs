@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::*;
 use crate::kernel::polled::rig::{Rig, mutations};
-use crate::kernel::store::Look;
+use crate::kernel::store::ReadMode;
 use crate::kernel::testbed::{in_namespace, sh};
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
-use crate::model::lens::Lens;
-use crate::model::update::{Refusal, Source, Span};
+use crate::model::update::{ApplyError, Source, Span};
 
 const NAT: &str = r#"*nat
 -N KUBE-SERVICES
@@ -44,7 +44,7 @@ impl Node<'_> {
             let rules = NAT.replace("SERVICE ", &format!("{service} ")).replace("POD", pod);
             self.sh(&format!("{tool}-legacy-restore <<'END'\n{rules}\nEND"));
         }
-        self.rig.look(Look::Full);
+        self.rig.look(ReadMode::Full);
         self.rig.live.clone()
     }
 }
@@ -53,7 +53,7 @@ fn on_node(test: impl FnOnce(&mut Node<'_>) + Send) {
     in_namespace(|| {
         let directory = tempfile::tempdir().unwrap();
         let lock = &directory.path().join("lock");
-        let store = store::Legacy::new(lock.clone(), Lineage::start()).unwrap();
+        let store = store::Legacy::new(lock.clone(), ProcessTracker::start()).unwrap();
         test(&mut Node { rig: Rig::new(Box::new(store), Vec::new()), lock });
     });
 }
@@ -66,7 +66,7 @@ fn chain(name: &str) -> Key {
 fn looking_creates_no_table() {
     on_node(|node| {
         let before = scopes().unwrap();
-        node.rig.look(Look::Full);
+        node.rig.look(ReadMode::Full);
         assert!(read().unwrap().values().all(|object| object.items.is_empty()));
         assert_eq!(scopes().unwrap(), before);
     });
@@ -100,11 +100,11 @@ fn the_lens_reads_what_iptables_prints() {
         for line in node.sh("iptables-legacy -t nat -S; ip6tables-legacy -t nat -S").lines() {
             assert!(lines.iter().any(|shown| shown == line), "{line} is not in {lines:#?}");
         }
-        let routes = LegacyLens.routes(&rules);
+        let routes = LegacyDecoder.paths(&rules);
         assert_eq!(routes.values().map(|route| route.endpoints.len()).collect::<Vec<_>>(), [2, 2]);
 
         let mut pruned = rules.clone();
-        for (key, version) in LegacyLens.without(&rules, &|_, endpoint| endpoint.port() == 2) {
+        for (key, version) in LegacyDecoder.without(&rules, &|_, endpoint| endpoint.port() == 2) {
             put(&mut pruned, &key, version);
         }
         node.rig.restore(&pruned);
@@ -125,7 +125,7 @@ fn other_peoples_counters_survive_a_repair() {
             "iptables-legacy -t nat -F KUBE-SERVICES; iptables-legacy -t nat -A OUTPUT -c 7 700
                  iptables-legacy -t nat -P INPUT ACCEPT -c 3 300",
         );
-        node.rig.look(Look::Full);
+        node.rig.look(ReadMode::Full);
         want.insert(chain("OUTPUT"), node.rig.live[&chain("OUTPUT")].clone());
         node.rig.restore(&want);
         let saved = node.sh("iptables-legacy-save -c -t nat");
@@ -142,10 +142,10 @@ fn an_edit_of_equal_size_is_seen_with_or_without_the_lock() {
         node.load();
         let edit = "iptables-legacy -t nat -R KUBE-SVC-A 2 -j";
         node.sh(&format!("{edit} EMPTY"));
-        let update = node.rig.wait(Look::Poll).remove(0);
+        let update = node.rig.wait(ReadMode::Poll).remove(0);
         assert_eq!((&update.changes[0].0, update.source), (&chain("KUBE-SVC-A"), Source::Event));
         node.sh(&format!("XTABLES_LOCKFILE=$XTABLES_LOCKFILE.other {edit} KUBE-SEP-1"));
-        let update = node.rig.wait(Look::Poll).remove(0);
+        let update = node.rig.wait(ReadMode::Poll).remove(0);
         assert_eq!((&update.changes[0].0, update.source), (&chain("KUBE-SVC-A"), Source::Poll));
     });
 }
@@ -155,25 +155,27 @@ fn a_plan_is_refused_if_the_table_moved_or_the_lock_is_held() {
     on_node(|node| {
         let want = node.load();
         node.sh("iptables-legacy -t nat -F KUBE-SEP-1");
-        node.rig.wait(Look::Events);
+        node.rig.wait(ReadMode::Events);
         node.sh("XTABLES_LOCKFILE=$XTABLES_LOCKFILE.other iptables-legacy -t nat -R KUBE-SVC-A 2 -j EMPTY");
-        assert_eq!(node.rig.apply(&want), Err(Refusal::Raced));
-        assert_eq!(node.rig.look(Look::Events)[0].changes[0].0, chain("KUBE-SVC-A"));
+        assert_eq!(node.rig.apply(&want), Err(ApplyError::Conflict));
+        assert_eq!(node.rig.look(ReadMode::Events)[0].changes[0].0, chain("KUBE-SVC-A"));
 
         // The lock is kept for the next plan, until a poll shows that none is coming.
         let holder = std::fs::File::open(node.lock).unwrap();
         assert!(holder.try_lock().is_err());
-        node.rig.look(Look::Poll);
+        node.rig.look(ReadMode::Poll);
         holder.try_lock().unwrap();
         let pid = format!("(pid {})", std::process::id());
         let reason = (0..3000).find_map(|_| {
             std::thread::sleep(Duration::from_millis(10));
-            let Err(Refusal::Locked(reason)) = node.rig.apply(&want) else { panic!("not refused") };
+            let Err(ApplyError::Locked(reason)) = node.rig.apply(&want) else {
+                panic!("not refused")
+            };
             reason.contains(&pid).then_some(reason)
         });
         assert_eq!(node.rig.store.warnings(), [reason.expect("the holder's name")]);
         drop(holder);
-        assert!(node.rig.wait(Look::Events)[0].changes.is_empty());
+        assert!(node.rig.wait(ReadMode::Events)[0].changes.is_empty());
         node.rig.restore(&want);
         assert!(node.rig.store.warnings().is_empty());
     });
@@ -184,16 +186,16 @@ fn a_lock_that_comes_too_late_for_a_repair_is_let_go() {
     on_node(|node| {
         let want = node.load();
         node.sh("iptables-legacy -t nat -F KUBE-SEP-1");
-        node.rig.wait(Look::Events);
+        node.rig.wait(ReadMode::Events);
         for is_claimed in [false, true] {
             let holder = std::fs::File::open(node.lock).unwrap();
             holder.lock().unwrap();
-            node.rig.look(Look::Poll);
-            assert!(matches!(node.rig.apply(&want), Err(Refusal::Locked(_))));
+            node.rig.look(ReadMode::Poll);
+            assert!(matches!(node.rig.apply(&want), Err(ApplyError::Locked(_))));
             drop(holder);
             if is_claimed {
-                node.rig.wait(Look::Events);
-                node.rig.look(Look::Poll);
+                node.rig.wait(ReadMode::Events);
+                node.rig.look(ReadMode::Poll);
             } else {
                 std::thread::sleep(Duration::from_millis(100));
             }
@@ -207,12 +209,12 @@ fn an_unnamed_write_spans_one_only_if_one_program_used_the_lock() {
     in_namespace(|| {
         let directory = tempfile::tempdir().unwrap();
         let lock = &directory.path().join("lock");
-        let store = store::Legacy::new(lock.clone(), Lineage::isolated()).unwrap();
+        let store = store::Legacy::new(lock.clone(), ProcessTracker::isolated()).unwrap();
         let mut node = Node { rig: Rig::new(Box::new(store), Vec::new()), lock };
         node.load();
         for (writes, span) in [(1, Span::One), (2, Span::Many), (1, Span::One)] {
             node.sh(&"iptables-legacy -t nat -A EMPTY\n".repeat(writes));
-            assert_eq!(node.rig.wait(Look::Events)[0].span, span, "{writes}");
+            assert_eq!(node.rig.wait(ReadMode::Events)[0].span, span, "{writes}");
         }
     });
 }
@@ -222,11 +224,11 @@ fn the_chain_that_the_kernel_refuses_is_named() {
     on_node(|node| {
         node.load();
         node.sh("ipset create gone hash:ip; iptables-legacy -t nat -A EMPTY -m set --match-set gone src");
-        node.rig.look(Look::Full);
+        node.rig.look(ReadMode::Full);
         let mut want = node.rig.live.clone();
         node.sh("iptables-legacy -t nat -F; iptables-legacy -t nat -X; ipset destroy gone");
-        node.rig.look(Look::Full);
-        let Err(Refusal::Objects { keys, .. }) = node.rig.apply(&want) else {
+        node.rig.look(ReadMode::Full);
+        let Err(ApplyError::Objects { keys, .. }) = node.rig.apply(&want) else {
             panic!("not refused")
         };
         assert_eq!(keys, [chain("EMPTY")]);
@@ -243,7 +245,7 @@ fn rules_in_both_back_ends_are_warned_of() {
         assert!(!nft.has_rules().unwrap());
         node.sh("iptables-nft -A INPUT");
         node.load();
-        node.rig.look(Look::Poll);
+        node.rig.look(ReadMode::Poll);
         assert_eq!(node.rig.store.warnings(), [split::WARNING]);
     });
 }

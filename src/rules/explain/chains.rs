@@ -7,7 +7,7 @@ use crate::model::key::Key;
 use crate::model::service::Frontend;
 use crate::rules::client::{self, Answer};
 use crate::rules::dialect::Hook;
-use crate::rules::doors::{Door, Doors};
+use crate::rules::dispatch::{DispatchRule, DispatchRules};
 use crate::rules::exempt::exemptions;
 use crate::rules::ir::{Condition, LOCAL, Side, Test};
 use crate::rules::masquerade::masquerade;
@@ -20,7 +20,7 @@ const NAT_HOOKS: [(Hook, &str); 2] =
 
 pub fn explain(
     view: &View<'_>,
-    doors: &Doors,
+    doors: &DispatchRules,
     frontend: &Frontend,
     service: Option<&str>,
 ) -> Explained {
@@ -31,7 +31,7 @@ pub fn explain(
     let filters = doors.at(frontend, filter, false);
     let orphans: Vec<_> = own.iter().filter(|door| door.way.entry.is_none()).collect();
     let translates =
-        |doors: &[&Door]| doors.iter().any(|door| door.way.entry.is_some_and(|it| it.nat));
+        |doors: &[&DispatchRule]| doors.iter().any(|door| door.way.entry.is_some_and(|it| it.nat));
 
     if let Some(chain) = orphans.first().and_then(|door| door.way.chains().next()) {
         it.breaks.push(format!(
@@ -73,7 +73,7 @@ pub fn explain(
     let refusal = refusal.zip(filters.first()).map(|(path, door)| (path.end, &door.way.chain));
     it.affinity_seconds = traced.affinity;
     describe(view, &traced, refusal, &mut it);
-    if own.iter().any(Door::is_host_port) {
+    if own.iter().any(DispatchRule::is_host_port) {
         it.notes.push("a pod's hostPort, written by the portmap plugin".into());
     } else {
         check_masquerading(view, frontend, &traced.paths, &mut it);
@@ -192,7 +192,12 @@ pub fn who(client: &[Condition]) -> String {
 }
 
 /// Other people's rules ahead of the jump that may let this frontend's traffic past it.
-fn note_exemptions(view: &View<'_>, frontend: &Frontend, doors: &[&Door], it: &mut Explained) {
+fn note_exemptions(
+    view: &View<'_>,
+    frontend: &Frontend,
+    doors: &[&DispatchRule],
+    it: &mut Explained,
+) {
     let Some((entry, place)) = doors.last().and_then(|door| door.way.hops.first()) else { return };
     'next: for exemption in exemptions(view, entry, *place).found {
         let mut open = Vec::new();

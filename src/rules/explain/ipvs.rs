@@ -6,13 +6,14 @@ use std::rc::Rc;
 
 use super::chains::{check_masquerading, push_new, who};
 use super::{Clients, Explained, Node, Outcome, Target, Way};
-use crate::kernel::ipvs::{IpvsLens, frontend, serving};
+use crate::kernel::ipvs::{IpvsDecoder, frontend, serving};
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Object};
 use crate::model::service::Frontend;
 use crate::rules::dialect::Dialect;
-use crate::rules::doors::{self, Door};
+use crate::rules::dispatch;
+use crate::rules::dispatch::DispatchRule;
 use crate::rules::ir::{Action, Condition, Rule, Side, Step, Test, Verdict};
 use crate::rules::trace::{End, trace};
 use crate::rules::view::View;
@@ -56,7 +57,7 @@ pub fn explain(
 }
 
 fn describe(node: &Node<'_>, frontend: &Frontend, key: &Key, server: &Object, it: &mut Explained) {
-    let declared = IpvsLens.show_object(key, server);
+    let declared = IpvsDecoder.show_object(key, server);
     let option = |name| declared.split(' ').skip_while(|word| *word != name).nth(1);
     let scheduler = option("-s").unwrap_or_default();
     it.affinity_seconds = option("-p").and_then(|seconds| seconds.parse().ok());
@@ -100,9 +101,13 @@ fn describe(node: &Node<'_>, frontend: &Frontend, key: &Key, server: &Object, it
     };
     let dialect = Resolved { inner: view.dialect, ipsets: node.ipsets, frontend };
     let steps = vec![Step::Do(Action::Verdict(Verdict::Jump(list.name.clone())))];
-    let way_in =
-        Rc::new(doors::Way { entry: None, hops: Vec::new(), chain: list, guards: Vec::new() });
-    let door = Door {
+    let way_in = Rc::new(dispatch::JumpPath {
+        entry: None,
+        hops: Vec::new(),
+        chain: list,
+        guards: Vec::new(),
+    });
+    let door = DispatchRule {
         way: way_in,
         rule: 0,
         element: None,

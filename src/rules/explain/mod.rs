@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub use self::ipvs::Ipsets;
 pub use self::target::Target;
-use super::doors::doors;
+use super::dispatch::doors;
 use super::view::View;
 use crate::model::key::{Backend, labelled};
 use crate::model::object::Ruleset;

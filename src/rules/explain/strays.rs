@@ -4,22 +4,22 @@
 use std::collections::BTreeSet;
 
 use super::Target;
-use crate::config::builtin::is_kube_proxys;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
-use crate::rules::doors::Doors;
+use crate::owners::is_kube_proxys;
+use crate::rules::dispatch::DispatchRules;
 use crate::rules::ir::{Rule, Side, Test};
-use crate::rules::routes::{Leads, Reach};
+use crate::rules::paths::{Reach, Targets};
 use crate::rules::view::{self, View};
 
 /// `is_concerned` says that the target has frontends in this view.
 pub fn breaks(
     view: &View<'_>,
-    doors: &Doors,
+    doors: &DispatchRules,
     target: &Target,
     is_concerned: bool,
 ) -> BTreeSet<String> {
-    let mut leads = Leads::default();
+    let mut leads = Targets::default();
     for door in doors.of.values().flatten() {
         leads.add(view, &door.way.chain.scope, &door.steps);
     }

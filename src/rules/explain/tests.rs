@@ -1,12 +1,12 @@
 use super::*;
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
-use crate::rules::NftLens;
+use crate::rules::NftDecoder;
 use crate::rules::fixtures::{LAYOUTS, Layout, load, service};
 
 fn explained(target: &str) -> Report {
     let (rules, ipvs, ipsets) = (read().unwrap(), Ruleset::default(), Ipsets::new());
-    let views = vec![View::new(&NftLens, &rules)];
+    let views = vec![View::new(&NftDecoder, &rules)];
     let node = Node { views, ipvs: &ipvs, ipsets: &ipsets, is_local: &|it| it.is_loopback() };
     explain(&node, &target.parse().unwrap(), &[])
 }

@@ -1,10 +1,10 @@
 //! From nf_tables expressions to a `Rule`, by keeping track of what each register holds.
 
 use super::wire::{self, meta};
-use crate::kernel::netlink::attr::Attrs;
 use crate::model::key::{Backend, Family, Scope, printable};
 use crate::rules::ir::{self, Action, Condition, Field, Lookup, Rule, Set, Side, Step, Test};
 use crate::rules::xt;
+use crate::wire::netlink::attr::Attrs;
 
 const EQUAL: u32 = 0;
 const UNEQUAL: u32 = 1;

@@ -11,15 +11,15 @@ use self::wire::{chain, element, set, table};
 use super::dialect::{Dialect, Entry, Hook};
 use super::iptables;
 use super::ir::{Element, Rule};
-use crate::kernel::netlink::attr::Attrs;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
-use crate::model::lens::Lens;
 use crate::model::object::{Item, Object, Ruleset, Version};
-use crate::model::service::{Frontend, Routes};
+use crate::model::service::{Frontend, ServicePaths};
+use crate::wire::netlink::attr::Attrs;
 
-pub struct NftLens;
+pub struct NftDecoder;
 
-impl Lens for NftLens {
+impl RuleDecoder for NftDecoder {
     fn refs(&self, key: &Key, item: &Item) -> Vec<Key> {
         let to_chain = |name| key.scope.key(Kind::Chain, name);
         if key.kind == Kind::Set {
@@ -51,7 +51,7 @@ impl Lens for NftLens {
         refs
     }
 
-    fn harmless(&self, key: &Key, lost: &Object) -> Object {
+    fn empty_accepting(&self, key: &Key, lost: &Object) -> Object {
         let attrs = match key.kind {
             Kind::Table => rewrite::replace(&lost.attrs, table::FLAGS, |flags| {
                 (flags.be32().unwrap_or(0) & !table::DORMANT).to_be_bytes().into()
@@ -64,7 +64,7 @@ impl Lens for NftLens {
         Object { attrs: attrs.into(), ..lost.with_items(Vec::new()) }
     }
 
-    fn shuts_out(&self, key: &Key, object: &Object) -> bool {
+    fn blocks_traffic(&self, key: &Key, object: &Object) -> bool {
         let attrs = Attrs(&object.attrs);
         match key.kind {
             Kind::Table => attrs.be32(table::FLAGS).unwrap_or(0) & table::DORMANT != 0,
@@ -77,8 +77,8 @@ impl Lens for NftLens {
         super::meaning::is_same(key, one, other)
     }
 
-    fn routes(&self, rules: &Ruleset) -> Routes {
-        super::routes(self, rules)
+    fn paths(&self, rules: &Ruleset) -> ServicePaths {
+        crate::rules::routes(self, rules)
     }
 
     fn without(
@@ -90,11 +90,11 @@ impl Lens for NftLens {
     }
 
     fn show_object(&self, key: &Key, object: &Object) -> String {
-        match (key.scope.backend, key.kind, self.shuts_out(key, object)) {
+        match (key.scope.backend, key.kind, self.blocks_traffic(key, object)) {
             (Backend::IptablesNft, Kind::Table, false) => format!("*{}", key.name),
             (Backend::IptablesNft, Kind::Chain, true) => format!(":{} DROP", key.name),
             (Backend::IptablesNft, Kind::Chain, false) => {
-                format!(":{} {}", key.name, if object.entry { "ACCEPT" } else { "-" })
+                format!(":{} {}", key.name, if object.is_base_chain { "ACCEPT" } else { "-" })
             }
             _ => show::object(key, object),
         }
@@ -109,7 +109,7 @@ impl Lens for NftLens {
     }
 }
 
-impl Dialect for NftLens {
+impl Dialect for NftDecoder {
     fn rule(&self, key: &Key, item: &Item) -> Rule {
         decode::rule(&key.scope, &item.body)
     }
@@ -129,7 +129,7 @@ impl Dialect for NftLens {
     }
 
     fn is_dormant(&self, key: &Key, table: &Object) -> bool {
-        self.shuts_out(key, table)
+        self.blocks_traffic(key, table)
     }
 
     fn elements(&self, object: &Object) -> Vec<Element> {

@@ -3,9 +3,9 @@
 use super::wire::{
     self, EXPRESSION_DATA, EXPRESSION_NAME, INLINE_ELEMENT, INLINE_SET, element, set,
 };
-use crate::kernel::netlink::attr::{Attr, Attrs, Put};
 use crate::model::object::Item;
 use crate::rules::xt;
+use crate::wire::netlink::attr::{Attr, Attrs, Put};
 
 /// A copy of `attrs` in which `change` has given the new payload of those of one kind.
 pub fn replace(attrs: &[u8], kind: u16, change: impl Fn(Attr<'_>) -> Vec<u8>) -> Vec<u8> {

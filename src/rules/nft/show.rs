@@ -6,13 +6,13 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::wire::{self, chain, datatype, set, table};
-use crate::kernel::netlink::attr::Attrs;
 use crate::model::key::{Key, Kind, printable};
 use crate::model::object::{Item, Object};
 use crate::rules::dialect::Hook;
 use crate::rules::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Set, Side};
 use crate::rules::ir::{Step, Test, Verdict};
 use crate::rules::sets;
+use crate::wire::netlink::attr::Attrs;
 
 /// A type's number and its length in bytes.
 type Type = (u32, usize);

@@ -1,9 +1,9 @@
 //! The pieces of nf_tables attributes that rules, sets and chains share.
 
-use crate::kernel::netlink::attr::Attrs;
-pub use crate::kernel::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
 use crate::model::key::printable;
 use crate::rules::ir::{Element, Verdict};
+use crate::wire::netlink::attr::Attrs;
+pub use crate::wire::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
 
 pub const RULE_EXPRESSIONS: u16 = 4;
 pub const RULE_USERDATA: u16 = 7;

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
 use super::*;
-use crate::kernel::process::Lineage;
+use crate::kernel::process::ProcessTracker;
 use crate::kernel::testbed::in_namespace;
 use crate::model::status::Attribution;
 use crate::model::update::Writer;
@@ -20,15 +20,15 @@ const FIRST: &str = "nft -c 'echo $$; read go'";
 struct Operation {
     child: Child,
     directory: TempDir,
-    lineage: Lineage,
-    culprit: Culprit,
+    lineage: ProcessTracker,
+    culprit: WriterProcess,
     since: Instant,
 }
 
 impl Operation {
     /// In `script`, FIRST stands for the first write. The last one is to create the file `done`.
     fn start(best: Attribution, interpreter: &str, script: &str) -> Self {
-        let (directory, lineage) = (TempDir::new().unwrap(), Lineage::start_with(best));
+        let (directory, lineage) = (TempDir::new().unwrap(), ProcessTracker::start_with(best));
         std::os::unix::fs::symlink("/bin/sh", directory.path().join("nft")).unwrap();
         fs::write(directory.path().join("script"), script.replace("FIRST", FIRST)).unwrap();
         let mut command = Command::new(interpreter);
@@ -110,7 +110,7 @@ fn one_of_several_programs_is_followed_by_its_recent_runs() {
     in_namespace(|| {
         let mut operation = Operation::start(Attribution::Perf, "sh", SHELL);
         let program = Process { name: "cron or sh".into(), ..Process::default() };
-        operation.culprit = Culprit { program, ..Culprit::default() };
+        operation.culprit = WriterProcess { program, ..WriterProcess::default() };
         // The records must reach back to before the runs that are asked for.
         std::thread::sleep(crate::kernel::process::RECENT_RUNS);
         operation.since = Instant::now();

@@ -1,5 +1,5 @@
 use super::*;
-use crate::config::{Settings, builtin};
+use crate::config::Settings;
 use crate::model::key::{Backend, Family};
 use crate::model::object::{Item, Object, changes};
 use crate::model::update::Process;
@@ -16,7 +16,7 @@ fn table(sizes: [u8; 3]) -> Ruleset {
     let mut rules = Ruleset::default();
     for (name, size) in ["PREROUTING", "KUBE-SERVICES", "MINE"].into_iter().zip(sizes) {
         let items = (0..size).map(|n| Item::rule(0, &[n])).collect();
-        let chain = Object { entry: name == "PREROUTING", items, ..Object::default() };
+        let chain = Object { is_base_chain: name == "PREROUTING", items, ..Object::default() };
         rules.insert(scope.key(Kind::Chain, name), Arc::new(chain));
     }
     rules
@@ -28,12 +28,16 @@ fn run(words: &str) -> Run {
     let cmdline = line.contains(' ').then(|| line.into());
     let tool = Process { pid: pid.parse().unwrap(), name, exe: None, cmdline };
     let program = Process { pid: 100 + tool.pid, name: program.into(), ..Process::default() };
-    Run { culprit: Culprit { tool, program, parent: None }, started: Instant::now(), ended: None }
+    Run {
+        culprit: WriterProcess { tool, program, parent: None },
+        started: Instant::now(),
+        ended: None,
+    }
 }
 
 /// The writers of a series of reads. A run lives until the last read that lists it.
 fn writers(reads: &[([u8; 3], &[&str])]) -> Vec<String> {
-    let (owners, now) = (builtin::owners(&Settings::default()), Instant::now());
+    let (owners, now) = (Settings::default().all_owners(), Instant::now());
     let circumstances =
         Circumstances { source: Source::Event, since: now, span: Span::One, read_at: now };
     let (mut backlog, mut before, mut updates) = (Backlog::default(), table([1, 2, 1]), Vec::new());

@@ -1,0 +1,301 @@
+//! What passes between the guard loop and the rest of the daemon. Neither side ever waits.
+
+pub mod worker;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::mpsc::error::TryRecvError;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+
+use crate::config::Settings;
+use crate::model::incident::Incident;
+use crate::model::key::{Backend, labelled};
+use crate::model::service::DesiredState;
+use crate::model::status::{Check, Status};
+
+const COMMANDS: usize = 64;
+const REPORTS: usize = 1024;
+
+/// To the guard loop.
+pub enum Command {
+    Status(oneshot::Sender<Status>),
+    /// Reads the kernel again first; the error says why that failed.
+    Check(oneshot::Sender<Result<Check, String>>),
+    /// Pauses for that long; `None` resumes. Answers once it is in force.
+    Pause(Option<Duration>, oneshot::Sender<()>),
+    /// Answers with the number of drifted objects that were accepted.
+    Accept(oneshot::Sender<Result<usize, String>>),
+    /// Holds repairs back for `nfmend wrap`. Answers once the standby is up.
+    BeginWrap(oneshot::Sender<()>),
+    /// Ends one `BeginWrap`. Answers once the repairs that it held back have been tried.
+    EndWrap(oneshot::Sender<()>),
+    Reconfigure(Arc<Settings>),
+    /// The API's latest view, or `None` while it is configured but is no evidence.
+    DesiredState(Option<DesiredState>),
+    /// Saves the state and ends the loop.
+    Stop,
+}
+
+labelled! {
+    RepairResult {
+        Ok = "ok",
+        Raced = "raced",
+        Refused = "refused",
+    }
+}
+
+labelled! {
+    ResyncMethod {
+        Canary = "canary",
+        Command = "command",
+        /// Needed, but there is no way to ask.
+        None = "none",
+    }
+}
+
+/// From the guard loop.
+#[derive(Debug)]
+pub enum Report {
+    Incident(Box<Incident>),
+    /// One attempt to apply a plan.
+    Repair(Backend, RepairResult),
+    /// Asks for a `DesiredState` whose `as_of` is later than now.
+    Confirm,
+    /// kube-proxy must resync. The loop limits the rate and deletes the canary itself; the
+    /// receiver logs it and runs the command.
+    Resync {
+        method: ResyncMethod,
+        reason: String,
+    },
+    /// A program keeps undoing repairs, and the loop has begun to back off.
+    Fight {
+        backend: Backend,
+        owner: String,
+        writer: String,
+        objects: Vec<String>,
+    },
+    /// Writing the saved state failed.
+    SaveFailed(String),
+    Info(String),
+    Warning(String),
+}
+
+/// The guard loop's signs of life.
+pub struct Heartbeat {
+    started: Instant,
+    beat_millis: AtomicU64,
+    ready: AtomicBool,
+    /// Reports that found the queue full.
+    pub dropped: AtomicU64,
+}
+
+impl Heartbeat {
+    /// The loop calls this at least once a second while it is idle.
+    pub fn beat(&self, ready: bool) {
+        self.beat_millis.store(self.started.elapsed().as_millis() as u64, Ordering::Relaxed);
+        self.ready.store(ready, Ordering::Relaxed);
+    }
+
+    pub fn silence(&self) -> Duration {
+        let beat = Duration::from_millis(self.beat_millis.load(Ordering::Relaxed));
+        self.started.elapsed().saturating_sub(beat)
+    }
+
+    /// Expected state is loaded and every watcher is running.
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Ordering::Relaxed)
+    }
+}
+
+fn ring(wakeup_fd: &OwnedFd) {
+    // A full counter is already readable, which is all that this write is for.
+    let _ = rustix::io::write(wakeup_fd, &1u64.to_ne_bytes());
+}
+
+#[derive(Clone)]
+pub struct Commander {
+    queue: SyncSender<Command>,
+    wakeup_fd: Arc<OwnedFd>,
+}
+
+impl Commander {
+    /// False if the loop is too busy to queue it, or has ended.
+    #[must_use]
+    pub fn send(&self, command: Command) -> bool {
+        let queued = self.queue.try_send(command).is_ok();
+        ring(&self.wakeup_fd);
+        queued
+    }
+}
+
+/// The reports that ask for an action, which a flood of log lines must not push out. One that
+/// still waits stands for any later one of its kind, so there are never more than a few.
+#[derive(Default)]
+struct Requests {
+    waiting: Mutex<VecDeque<Report>>,
+    added: Notify,
+}
+
+impl Requests {
+    fn waiting(&self) -> MutexGuard<'_, VecDeque<Report>> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add(&self, request: Report) {
+        let mut waiting = self.waiting();
+        if !waiting.iter().any(|earlier| is_same_request(earlier, &request)) {
+            waiting.push_back(request);
+        }
+        self.added.notify_one();
+    }
+}
+
+fn is_same_request(one: &Report, other: &Report) -> bool {
+    match (one, other) {
+        (Report::Confirm, Report::Confirm) => true,
+        (Report::Resync { method, .. }, Report::Resync { method: other, .. }) => method == other,
+        _ => false,
+    }
+}
+
+/// Receives what every [`Reporter`] sends, requests first.
+pub struct Inbox {
+    queue: mpsc::Receiver<Report>,
+    requests: Arc<Requests>,
+}
+
+impl Inbox {
+    pub fn try_recv(&mut self) -> Result<Report, TryRecvError> {
+        let request = self.requests.waiting().pop_front();
+        request.map_or_else(|| self.queue.try_recv(), Ok)
+    }
+
+    /// `None` once every reporter is gone. Cancelling it loses nothing.
+    pub async fn recv(&mut self) -> Option<Report> {
+        loop {
+            if let Some(request) = self.requests.waiting().pop_front() {
+                return Some(request);
+            }
+            tokio::select! {
+                biased;
+                () = self.requests.added.notified() => {}
+                report = self.queue.recv() => return report,
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Reporter {
+    queue: mpsc::Sender<Report>,
+    requests: Arc<Requests>,
+    heartbeat: Arc<Heartbeat>,
+}
+
+impl Reporter {
+    /// Never waits. Requests always arrive; anything else is dropped if the queue is full.
+    pub fn send(&self, report: Report) {
+        if matches!(report, Report::Resync { .. } | Report::Confirm) {
+            self.requests.add(report);
+        } else if self.queue.try_send(report).is_err() {
+            self.heartbeat.dropped.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// The guard loop's end.
+pub struct LoopEnd {
+    commands: Receiver<Command>,
+    wakeup_fd: Arc<OwnedFd>,
+    pub reporter: Reporter,
+    pub status: watch::Sender<Option<Status>>,
+    pub heartbeat: Arc<Heartbeat>,
+}
+
+impl LoopEnd {
+    pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
+        self.wakeup_fd.as_fd()
+    }
+
+    /// Wakes the loop from one of its workers.
+    pub fn waker(&self) -> impl Fn() + Send + 'static {
+        let wakeup_fd = self.wakeup_fd.clone();
+        move || ring(&wakeup_fd)
+    }
+
+    pub fn take_commands(&self) -> Vec<Command> {
+        // Only clears the bell; an empty one answers EAGAIN.
+        let _ = rustix::io::read(&self.wakeup_fd, &mut [0; 8]);
+        self.commands.try_iter().take(COMMANDS).collect()
+    }
+}
+
+/// Everyone else's end.
+pub struct LoopHandle {
+    pub commander: Commander,
+    pub reports: Inbox,
+    /// Published whenever it changes; `None` until the first read is done.
+    pub status: watch::Receiver<Option<Status>>,
+    pub heartbeat: Arc<Heartbeat>,
+}
+
+pub fn channels() -> std::io::Result<(LoopEnd, LoopHandle)> {
+    let wakeup_fd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+    let heartbeat = Arc::new(Heartbeat {
+        started: Instant::now(),
+        beat_millis: AtomicU64::new(0),
+        ready: AtomicBool::new(false),
+        dropped: AtomicU64::new(0),
+    });
+    let (command_queue, commands) = sync_channel(COMMANDS);
+    let (report_queue, reports) = mpsc::channel(REPORTS);
+    let (publish, status) = watch::channel(None);
+    let commander = Commander { queue: command_queue, wakeup_fd: wakeup_fd.clone() };
+    let requests = Arc::<Requests>::default();
+    let reports = Inbox { queue: reports, requests: requests.clone() };
+    let reporter = Reporter { queue: report_queue, requests, heartbeat: heartbeat.clone() };
+    let channels =
+        LoopEnd { commands, wakeup_fd, reporter, status: publish, heartbeat: heartbeat.clone() };
+    Ok((channels, LoopHandle { commander, reports, status, heartbeat }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resync(method: ResyncMethod) -> Report {
+        Report::Resync { method, reason: String::new() }
+    }
+
+    #[test]
+    fn a_flood_of_log_lines_loses_no_request() {
+        let (channels, mut outside) = channels().unwrap();
+        (0..REPORTS + 7).for_each(|_| channels.reporter.send(Report::Info(String::new())));
+        for _ in 0..REPORTS {
+            channels.reporter.send(resync(ResyncMethod::Canary));
+            channels.reporter.send(resync(ResyncMethod::Command));
+            channels.reporter.send(Report::Confirm);
+        }
+        assert_eq!(outside.heartbeat.dropped.load(Ordering::Relaxed), 7);
+        for sent in [resync(ResyncMethod::Canary), resync(ResyncMethod::Command), Report::Confirm] {
+            assert!(is_same_request(&outside.reports.try_recv().unwrap(), &sent));
+        }
+        assert!(matches!(outside.reports.try_recv(), Ok(Report::Info(_))));
+    }
+
+    #[tokio::test]
+    async fn a_request_wakes_a_receiver_that_waits() {
+        let (channels, mut outside) = channels().unwrap();
+        let receiver = tokio::spawn(async move { outside.reports.recv().await });
+        tokio::task::yield_now().await;
+        channels.reporter.send(resync(ResyncMethod::Command));
+        let received = tokio::time::timeout(Duration::from_secs(60), receiver).await;
+        assert!(matches!(received, Ok(Ok(Some(Report::Resync { .. })))));
+    }
+}

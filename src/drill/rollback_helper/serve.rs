@@ -1,0 +1,87 @@
+//! The keeper's end of the conversation.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixDatagram};
+use std::process::Command;
+
+use anyhow::{Context, anyhow};
+use serde_json::{Value, to_value};
+
+use super::{Agenda, Request, strike};
+use crate::drill::fault::{Effect, Fault, Target, default_probe};
+use crate::drill::node;
+use crate::drill::node::Node;
+use crate::drill::preflight::hazard;
+use crate::drill::prompt::Prompt;
+use crate::drill::scenario::Scenario;
+use crate::drill::tools;
+use crate::model::key::Kind;
+
+pub fn serve() -> anyhow::Result<()> {
+    let mut opened = open();
+    for line in io::stdin().lines() {
+        let request = serde_json::from_str(&line.context("cannot read a request")?)?;
+        let answer = match &mut opened {
+            Ok((node, prompt, _lock)) => {
+                answer(node, prompt, request).map_err(|error| format!("{error:#}"))
+            }
+            Err(error) => Err(format!("{error:#}")),
+        };
+        if writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?).is_err() {
+            // The drill has gone, so any bad news goes to its terminal.
+            return answer.map(drop).map_err(|error| anyhow!(error));
+        }
+    }
+    Ok(())
+}
+
+/// A second drill would take the first one's damage for the state to return to.
+fn open() -> anyhow::Result<(Node, Prompt, UnixDatagram)> {
+    let node = Node::open()?;
+    let name = net::SocketAddr::from_abstract_name("nfmend-drill")?;
+    let lock = UnixDatagram::bind_addr(&name);
+    let lock = lock.context("another drill is running on this node; wait for it to end")?;
+    Ok((node, Prompt::start(Command::new(tools::nfmend()?))?, lock))
+}
+
+fn answer(node: &mut Node, prompt: &mut Prompt, request: Request) -> anyhow::Result<Value> {
+    let (rules, routes) = node.survey()?;
+    let mut prepare = |scenario, probe: SocketAddr| {
+        prepare(node, &Target { rules: &rules, routes: &routes, probe }, scenario)
+    };
+    match request {
+        Request::Plan { scenarios, probe } => {
+            let probe = probe.or_else(|| default_probe(&routes)).context(
+                "found no TCP Service with endpoints in this node's rules; is kube-proxy running? \
+                 Name an address with --probe",
+            )?;
+            let planned = |scenario| (scenario, prepare(scenario, probe).map(|blow| blow.show()));
+            Ok(to_value(Agenda { probe, scenarios: scenarios.into_iter().map(planned).collect() })?)
+        }
+        // The node may have changed since the plan, so every check is made again.
+        Request::Strike { scenario, probe, patience } => {
+            let blow =
+                prepare(scenario, probe).map_err(|why| anyhow!("cannot run {scenario}: {why}"))?;
+            Ok(to_value(strike::strike(node, prompt, &blow, patience)?)?)
+        }
+    }
+}
+
+fn prepare(node: &mut Node, target: &Target<'_>, scenario: Scenario) -> Result<Fault, String> {
+    let blow = target.aim(scenario)?;
+    let guarded_servers = target.rules.keys().filter(|key| key.kind == Kind::VirtualServer);
+    let objection = match blow.effect {
+        Effect::NoForwarding => {
+            (!node::is_forwarding()).then(|| "forwarding is already off".into())
+        }
+        Effect::NoVirtualServers => (node::virtual_servers() > guarded_servers.count())
+            .then(|| "some virtual servers are not kube-proxy's, and could not be put back".into()),
+        _ => {
+            node.view(blow.backend).and_then(|view| hazard(&blow, &view.live, view.store.decoder()))
+        }
+    };
+    let missing = || tools::locate(blow.command.first()?).err().map(|error| error.to_string());
+    objection.or_else(missing).map_or(Ok(blow), Err)
+}

@@ -1,0 +1,1 @@
+//! Decides whose a write is when several programs may have made it.

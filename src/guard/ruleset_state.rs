@@ -1,0 +1,354 @@
+//! The live and the expected state of a store, and who owns what in them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::change::{Change, drift_kind};
+use super::jumps;
+use super::shared_chains::LostPredecessor;
+use crate::model::decoder::RuleDecoder;
+use crate::model::incident::DriftKind;
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::object::{Item, Object, Ruleset, Version, items_of, put};
+use crate::model::owner::Owner;
+use crate::model::{HashMap, HashSet};
+
+/// A position in the list of owners.
+pub type OwnerId = usize;
+
+/// One owner's counts and rolled-up fingerprint on one back end.
+#[derive(Clone, Default)]
+pub struct OwnerTotals {
+    pub fingerprint: u64,
+    pub counts: BTreeMap<&'static str, isize>,
+}
+
+pub type Totals = HashMap<(OwnerId, Backend), OwnerTotals>;
+
+pub struct RulesetState {
+    pub decoder: &'static dyn RuleDecoder,
+    owners: Arc<[Owner]>,
+    pub live: Ruleset,
+    /// Owned objects; shared chains with their guarded jumps only; shared tables, as patterns
+    /// to recreate them from. Whatever is in sync shares its memory with `live`.
+    expected: Ruleset,
+    /// Each shared chain as it last was in sync, to tell a lost jump's neighbours.
+    pub layouts: Ruleset,
+    /// Obsolete jumps that may still be in a shared chain, and are to be taken out.
+    retired: HashMap<Key, Vec<Item>>,
+    /// Objects with a claimed name that someone else made, or that their owner has left behind.
+    foreign: HashSet<Key>,
+    /// Shared chains whose jumps have drifted.
+    pub unhooked: HashSet<Key>,
+    pub lost_predecessors: HashMap<Key, Vec<LostPredecessor>>,
+    pub totals: Totals,
+    pub revision: u64,
+    touched: Vec<Key>,
+    moved: HashSet<Key>,
+}
+
+impl RulesetState {
+    pub fn new(decoder: &'static dyn RuleDecoder, owners: Arc<[Owner]>) -> Self {
+        let (live, expected, layouts) = Default::default();
+        let (retired, totals, touched, moved) = Default::default();
+        Self {
+            decoder,
+            owners,
+            live,
+            expected,
+            layouts,
+            retired,
+            foreign: HashSet::default(),
+            unhooked: HashSet::default(),
+            lost_predecessors: HashMap::default(),
+            totals,
+            revision: 0,
+            touched,
+            moved,
+        }
+    }
+
+    pub fn expected(&self) -> &Ruleset {
+        &self.expected
+    }
+
+    pub fn owner_of(&self, key: &Key) -> Option<OwnerId> {
+        if self.is_foreign(key) { None } else { self.claimant(key) }
+    }
+
+    pub fn is_foreign(&self, key: &Key) -> bool {
+        self.has_foreign() && self.foreign.contains(key)
+    }
+
+    pub fn has_foreign(&self) -> bool {
+        !self.foreign.is_empty()
+    }
+
+    pub fn foreign(&self) -> impl Iterator<Item = &Key> {
+        self.foreign.iter()
+    }
+
+    /// Marks an object that is not expected as someone else's.
+    pub fn disown(&mut self, key: &Key) {
+        self.foreign.insert(key.clone());
+    }
+
+    pub fn forget_foreign(&mut self, key: &Key) {
+        self.foreign.remove(key);
+    }
+
+    /// The first owner that claims the name, whoever made the object.
+    pub fn claimant(&self, key: &Key) -> Option<OwnerId> {
+        self.owners.iter().position(|owner| owner.claims.iter().any(|claim| claim.covers(key)))
+    }
+
+    /// The owner of the chain that a rule in a shared chain jumps to.
+    pub fn jump_owner(&self, key: &Key, item: &Item) -> Option<OwnerId> {
+        let targets = self.decoder.refs(key, item);
+        targets
+            .iter()
+            .filter(|target| target.kind == Kind::Chain)
+            .find_map(|target| self.owner_of(target))
+    }
+
+    /// The owners whose jumps a change to an unowned object may concern.
+    pub fn owners_jumping(&self, change: &Change) -> BTreeSet<OwnerId> {
+        if self.is_foreign(&change.key) {
+            return BTreeSet::new();
+        }
+        let entries = [change.new.as_ref(), self.expected.get(&change.key)];
+        let items = entries
+            .into_iter()
+            .flatten()
+            .filter(|object| object.is_base_chain)
+            .flat_map(|object| &object.items);
+        items.filter_map(|item| self.jump_owner(&change.key, item)).collect()
+    }
+
+    pub fn has_objects(&self, owner: OwnerId) -> bool {
+        let mut own = self.totals.iter().filter(|((id, _), _)| *id == owner);
+        own.any(|(_, total)| total.counts.values().any(|&count| count > 0))
+    }
+
+    /// How many chains an owner is expected to have.
+    pub fn chains_of(&self, owner: OwnerId) -> usize {
+        let own = self.totals.iter().filter(|((id, _), _)| *id == owner);
+        let chains = own.filter_map(|(_, total)| total.counts.get(Kind::Chain.label()));
+        chains.sum::<isize>().unsigned_abs()
+    }
+
+    /// The owner's own objects in the expected state.
+    pub fn objects_of(&self, owner: OwnerId) -> impl Iterator<Item = (&Key, &Arc<Object>)> {
+        self.expected.iter().filter(move |(key, _)| self.owner_of(key) == Some(owner))
+    }
+
+    /// Takes new versions into the live state.
+    pub fn record(&mut self, versions: Vec<(Key, Version)>) -> Vec<Change> {
+        let is_reborn = |(key, new): &&(Key, Version)| {
+            key.kind == Kind::Table
+                && self.live.get(key).map(|old| old.handle) != new.as_ref().map(|new| new.handle)
+        };
+        let reborn: Vec<_> =
+            versions.iter().filter(is_reborn).map(|(key, _)| key.scope.clone()).collect();
+        self.revision += u64::from(!versions.is_empty());
+        self.touched.extend(versions.iter().map(|(key, _)| key.clone()));
+        let record = |(key, new): (Key, Version)| {
+            let old = put(&mut self.live, &key, new.clone());
+            Change {
+                owner: self.owner_of(&key),
+                reborn: reborn.contains(&key.scope),
+                key,
+                old,
+                new,
+            }
+        };
+        versions.into_iter().map(record).collect()
+    }
+
+    /// Moves the expected state, and returns what it was.
+    pub fn expect(&mut self, key: &Key, version: Version) -> Version {
+        let earlier = put(&mut self.expected, key, version.clone());
+        let mut totals = std::mem::take(&mut self.totals);
+        self.count(&mut totals, key, earlier.as_deref(), -1);
+        self.count(&mut totals, key, version.as_deref(), 1);
+        self.totals = totals;
+        self.revision += 1;
+        self.touched.push(key.clone());
+        earlier
+    }
+
+    /// Adds an object to `totals`, or with a `sign` of -1 takes it out.
+    pub fn count(&self, totals: &mut Totals, key: &Key, object: Option<&Object>, sign: isize) {
+        let Some(object) = object else { return };
+        let mut add = |owner, fingerprint: u64, label, count: usize| {
+            let total = totals.entry((owner, key.scope.backend)).or_default();
+            total.fingerprint =
+                total.fingerprint.wrapping_add(fingerprint.wrapping_mul(sign as u64));
+            *total.counts.entry(label).or_default() += sign * count as isize;
+        };
+        if let Some(owner) = self.owner_of(key) {
+            add(owner, object.fingerprint(key), key.kind.label(), 1);
+            add(
+                owner,
+                0,
+                if key.kind.is_ordered() { "rule" } else { "element" },
+                object.items.len(),
+            );
+            return;
+        }
+        let mut by_owner: BTreeMap<OwnerId, Object> = BTreeMap::new();
+        for item in &object.items {
+            if let Some(owner) = self.jump_owner(key, item) {
+                by_owner.entry(owner).or_default().items.push(item.clone());
+            }
+        }
+        for (owner, jumps) in by_owner {
+            add(owner, jumps.fingerprint(key), "jump", jumps.items.len());
+        }
+    }
+
+    pub fn retire(&mut self, key: &Key, jumps: Vec<Item>) {
+        self.retired.entry(key.clone()).or_default().extend(jumps);
+    }
+
+    pub fn retired(&self, key: &Key) -> &[Item] {
+        self.retired.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    /// What of a live object is guarded: all of an owned one, the known jumps of a shared one.
+    pub fn guarded_live(&self, key: &Key) -> Version {
+        let live = self.live.get(key)?;
+        if self.owner_of(key).is_some() {
+            return Some(live.clone());
+        }
+        let guarded = jumps::among(
+            &live.items,
+            &[items_of(self.expected.get(key)), self.retired(key)].concat(),
+        );
+        Some(Arc::new(live.with_items(guarded)))
+    }
+
+    /// Expects an object as it is now. In a shared chain, `only` limits that to one owner's jumps.
+    pub fn adopt(&mut self, key: &Key, only: Option<OwnerId>) {
+        self.retired.remove(key);
+        let version = match (self.owner_of(key), self.expected.get(key)) {
+            (Some(_), _) => self.live.get(key).cloned(),
+            (None, None) => return,
+            (None, Some(expected)) => {
+                let present = jumps::among(items_of(self.live.get(key)), &expected.items);
+                let is_others = |item: &Item| only.is_some() && self.jump_owner(key, item) != only;
+                let kept = jumps::merge_jumps(
+                    &present,
+                    &expected.items,
+                    &expected.items,
+                    is_others,
+                    |_| true,
+                );
+                Some(Arc::new(expected.with_items(kept)))
+            }
+        };
+        self.expect(key, version);
+    }
+
+    /// Whether an object is in sync. If so, the expected state takes over its handles.
+    pub fn reconcile(&mut self, key: &Key, now: Instant) -> bool {
+        if self.is_foreign(key) {
+            return true;
+        }
+        let live = self.live.get(key);
+        if self.owner_of(key).is_some() {
+            return match (live, self.expected.get_mut(key)) {
+                (Some(live), Some(expected))
+                    if Arc::ptr_eq(live, expected) || live.same_content(expected) =>
+                {
+                    *expected = live.clone();
+                    true
+                }
+                (live, expected) => live.is_none() && expected.is_none(),
+            };
+        }
+        if let (Kind::Table, Some(table)) = (key.kind, live) {
+            self.expected.insert(key.clone(), table.clone());
+        }
+        let Some(expected) = self.expected.get(key).filter(|_| key.kind == Kind::Chain) else {
+            return true;
+        };
+        if !jumps::among(items_of(live), self.retired(key)).is_empty() {
+            return false;
+        }
+        self.retired.remove(key);
+        if expected.items.is_empty() {
+            self.expected.remove(key);
+            self.layouts.remove(key);
+            self.unhooked.remove(key);
+            return true;
+        }
+        let Some((live, guarded)) =
+            live.zip(self.guarded_live(key)).filter(|(_, guarded)| guarded.same_items(expected))
+        else {
+            self.unhooked.insert(key.clone());
+            return false;
+        };
+        if !self.overtaking_jumps(key).is_empty() {
+            return false;
+        }
+        if live.is_base_chain {
+            let live = live.clone();
+            self.note_lost_predecessors(key, now);
+            self.layouts.insert(key.clone(), live);
+            self.expected.insert(key.clone(), guarded);
+        }
+        true
+    }
+
+    /// Whose objects have drifted at `key`, and how.
+    pub fn findings(&self, key: &Key) -> Vec<(OwnerId, DriftKind)> {
+        let (expected, live) = (self.expected.get(key), self.live.get(key));
+        if let Some(owner) = self.owner_of(key) {
+            return vec![(owner, drift_kind(expected.map(Arc::as_ref), live.map(Arc::as_ref)))];
+        }
+        let guarded = self.guarded_live(key);
+        let share = |version: Option<&Arc<Object>>, owner| {
+            let own =
+                items_of(version).iter().filter(|item| self.jump_owner(key, item) == Some(owner));
+            Object::default().with_items(own.cloned().collect())
+        };
+        let owners: BTreeSet<_> = items_of(expected)
+            .iter()
+            .chain(self.retired(key))
+            .filter_map(|item| self.jump_owner(key, item))
+            .collect();
+        let finding = |&owner: &OwnerId| {
+            let (wanted, present) = (share(expected, owner), share(guarded.as_ref(), owner));
+            (!wanted.same_items(&present)).then(|| {
+                match drift_kind(Some(&wanted), guarded.as_ref().map(|_| &present)) {
+                    DriftKind::Flushed if !items_of(live).is_empty() => (owner, DriftKind::Deleted),
+                    kind => (owner, kind),
+                }
+            })
+        };
+        let findings: Vec<_> = owners.iter().filter_map(finding).collect();
+        if findings.is_empty() {
+            owners.into_iter().map(|owner| (owner, DriftKind::Reordered)).collect()
+        } else {
+            findings
+        }
+    }
+
+    pub fn take_touched(&mut self) -> Vec<Key> {
+        let mut seen = HashSet::default();
+        let mut touched = std::mem::take(&mut self.touched);
+        touched.retain(|key| seen.insert(key.clone()));
+        if self.moved.is_empty() {
+            self.moved = seen
+        } else {
+            self.moved.extend(seen)
+        }
+        touched
+    }
+
+    pub fn take_moved(&mut self) -> Vec<Key> {
+        std::mem::take(&mut self.moved).into_iter().collect()
+    }
+}

@@ -1,0 +1,53 @@
+//! How a back end's opaque bytes are understood.
+
+use std::net::SocketAddr;
+
+use super::key::Key;
+use super::object::{Item, Object, Ruleset, Version};
+use super::service::{Frontend, ServicePaths};
+
+/// Pure readings of one store's objects. Bytes that make no sense read as nothing.
+pub trait RuleDecoder: Sync {
+    /// The chains and named sets that an item refers to. It runs on the repair path.
+    fn refs(&self, _key: &Key, _item: &Item) -> Vec<Key> {
+        Vec::new()
+    }
+
+    /// An item-less shared table or entry chain to put guarded objects in, modelled on a lost
+    /// one: it accepts by default and is not dormant.
+    fn empty_accepting(&self, _key: &Key, lost: &Object) -> Object {
+        lost.with_items(Vec::new())
+    }
+
+    /// Whether a shared object shuts traffic out by itself: a DROP policy, a dormant table.
+    fn blocks_traffic(&self, _key: &Key, _object: &Object) -> bool {
+        false
+    }
+
+    /// Whether two rules do the same, though another version of a tool encoded one of them.
+    /// Rules that cannot be read in full are the same only if their bytes are.
+    fn same_meaning(&self, _key: &Key, one: &Item, other: &Item) -> bool {
+        one.hash == other.hash
+    }
+
+    /// Where packets really go, followed from the entry chains.
+    fn paths(&self, _rules: &Ruleset) -> ServicePaths {
+        ServicePaths::new()
+    }
+
+    /// The changes that take `stale` endpoints out of `rules` and share their traffic evenly
+    /// among the rest. A frontend with none left leads nowhere.
+    fn without(
+        &self,
+        _rules: &Ruleset,
+        _stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
+    ) -> Vec<(Key, Version)> {
+        Vec::new()
+    }
+
+    /// The object's declaration in its stock tool's syntax, on one printable line.
+    fn show_object(&self, key: &Key, object: &Object) -> String;
+
+    /// An item in its stock tool's syntax, on one printable line.
+    fn show_item(&self, key: &Key, object: &Object, item: &Item) -> String;
+}

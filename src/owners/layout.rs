@@ -1,0 +1,1 @@
+//! The names by which the commands find their way in kube-proxy's rules.

@@ -1,0 +1,1 @@
+//! How the built-in owners show among the node's processes and sockets.

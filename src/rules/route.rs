@@ -1,0 +1,95 @@
+//! Routes, ip rules and addresses in the syntax of `ip`.
+
+use super::ir;
+use crate::kernel::route::links::IPVS_LINK;
+use crate::model::decoder::RuleDecoder;
+use crate::model::key::{Key, Kind, printable};
+use crate::model::object::{Item, Object};
+use crate::wire::netlink::attr::Attrs;
+use crate::wire::route;
+use crate::wire::route::word;
+
+pub struct RouteDecoder;
+
+impl RuleDecoder for RouteDecoder {
+    fn show_object(&self, key: &Key, _object: &Object) -> String {
+        match key.kind {
+            Kind::Address => format!("address {} dev {IPVS_LINK}", key.name),
+            Kind::IpRule => format!("rule priority {}", key.name),
+            _ => format!("route {}", key.name),
+        }
+    }
+
+    fn show_item(&self, key: &Key, _object: &Object, item: &Item) -> String {
+        let words =
+            if key.kind == Kind::IpRule { rule(key, &item.body) } else { route(key, &item.body) };
+        words.map_or_else(|| format!("{} [malformed]", key.name), |words| words.join(" "))
+    }
+}
+
+fn address(attrs: &Attrs<'_>, label: &str, kind: u16) -> Option<String> {
+    Some(format!("{label} {}", ir::address(attrs.get(kind)?.data)?))
+}
+
+fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {
+    const PREFERRED_SOURCE: u16 = 7;
+    let (header, attrs) = route::split(body)?;
+    let kinds = [(2, "local"), (6, "blackhole"), (7, "unreachable"), (8, "prohibit"), (9, "throw")];
+    let kind = kinds.iter().find(|(number, _)| *number == header[7]);
+    let mut words: Vec<_> = kind.map(|(_, name)| (*name).to_owned()).into_iter().collect();
+    words.push(key.name.to_string());
+    words.extend(word(&attrs, route::NEXTHOP_ID).map(|id| format!("nhid {id}")));
+    words.extend(address(&attrs, "via", route::GATEWAY));
+    let mut links = route::link_names(body).map(|name| format!("dev {name}"));
+    for (hop, more) in route::hops(attrs.get(route::MULTIPATH).map_or(&[], |attr| attr.data)) {
+        words.push("nexthop".into());
+        words.extend(address(&Attrs(more), "via", route::GATEWAY));
+        words.extend(links.next());
+        words.push(format!("weight {}", u16::from(hop[3]) + 1));
+    }
+    words.extend(links);
+    words.push(format!("proto {}", header[5]));
+    words.extend(address(&attrs, "src", PREFERRED_SOURCE));
+    words.extend((route::flags(header) & u32::from(route::ONLINK) != 0).then(|| "onlink".into()));
+    Some(words)
+}
+
+fn rule(key: &Key, body: &[u8]) -> Option<Vec<String>> {
+    const IN_LINK: u16 = 3;
+    const GOTO: u16 = 4;
+    const MARK: u16 = 10;
+    const MARK_MASK: u16 = 16;
+    const OUT_LINK: u16 = 17;
+    let (header, attrs) = route::split(body)?;
+    let mut words = vec![format!("{}:", key.name)];
+    words.extend((route::flags(header) & route::INVERT != 0).then(|| "not".into()));
+    let prefix = |kind, length| route::prefix(key.scope.family, Some(attrs.get(kind)?), length);
+    words.push(
+        prefix(route::SOURCE, header[2]).map_or("from all".into(), |net| format!("from {net}")),
+    );
+    words.extend(prefix(route::DESTINATION, header[1]).map(|net| format!("to {net}")));
+    let mark = word(&attrs, MARK).unwrap_or(0);
+    words.extend(word(&attrs, MARK_MASK).map(|mask| format!("fwmark {mark:#x}/{mask:#x}")));
+    for (label, kind) in [("iif", IN_LINK), ("oif", OUT_LINK)] {
+        words.extend(attrs.text(kind).map(|name| format!("{label} {}", printable(name))));
+    }
+    words.push(match header[7] {
+        1 => format!("lookup {}", word(&attrs, route::TABLE)?),
+        2 => format!("goto {}", word(&attrs, GOTO)?),
+        6 => "blackhole".into(),
+        7 => "unreachable".into(),
+        8 => "prohibit".into(),
+        _ => "nop".into(),
+    });
+    Some(words)
+}
+
+#[cfg(any(test, fuzzing))]
+pub fn fuzz(data: &[u8]) {
+    let links = [route::Link { index: 2, name: "a0".into(), up: true }];
+    let _ = (route::route_body(data, &links), route::route_request(data, &links));
+    let _ = (route::rule_body(data), route::address(data));
+    for key in [route::route_key(data), route::rule_key(data)].into_iter().flatten() {
+        RouteDecoder.show_item(&key, &Object::default(), &Item::rule(0, data));
+    }
+}

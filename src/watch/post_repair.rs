@@ -1,0 +1,214 @@
+//! After a verdict: find the Services that it touched, release their flows, write it up.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Instant, SystemTime};
+
+use crate::channel::worker::Worker;
+use crate::channel::{LoopEnd, Report, Reporter};
+use crate::guard::DriftReport;
+use crate::kernel::conntrack;
+use crate::model::HashSet;
+use crate::model::decoder::RuleDecoder;
+use crate::model::incident::{Incident, MAX_NAMED, Outcome};
+use crate::model::key::{Backend, Key};
+use crate::model::object::Ruleset;
+use crate::model::service::{Frontend, ServicePaths};
+use crate::model::update::{Process, Writer};
+use crate::standby::outage::{Damage, Outage, outage};
+use crate::standby::{History, Standby};
+
+/// Each job holds an index of the ruleset, so few may wait.
+const BACKLOG: usize = 16;
+
+struct Job {
+    report: DriftReport,
+    decoder: &'static dyn RuleDecoder,
+    expected: Ruleset,
+    base_chains: Ruleset,
+    standby: History,
+    /// When the drift ended, if it has.
+    ended: Option<Instant>,
+}
+
+pub struct PostRepairWorker {
+    worker: Worker<Job, Incident>,
+    reporter: Reporter,
+    /// A repair found the queue full, so the next job releases every frontend's flows.
+    owes_release: Arc<AtomicBool>,
+}
+
+/// The routes that pass through any of `keys`.
+pub fn affected(decoder: &dyn RuleDecoder, expected: &Ruleset, keys: &[Key]) -> ServicePaths {
+    narrow(decoder.paths(expected), keys)
+}
+
+fn narrow(mut routes: ServicePaths, keys: &[Key]) -> ServicePaths {
+    let keys: HashSet<_> = keys.iter().collect();
+    routes.retain(|_, route| {
+        route.via.iter().any(|key| keys.contains(key) || keys.contains(&key.scope.table_key()))
+    });
+    routes
+}
+
+fn translated(routes: &ServicePaths) -> BTreeSet<Frontend> {
+    routes
+        .iter()
+        .filter(|(_, route)| !route.endpoints.is_empty())
+        .map(|(frontend, _)| *frontend)
+        .collect()
+}
+
+fn repaired_at(report: &DriftReport) -> Option<Instant> {
+    let (_, accepted) = report.repair?;
+    (report.outcome == Outcome::Repaired).then_some(accepted)
+}
+
+/// Writes up a verdict. Only the worker can add the Services, the flows and the standby's part.
+pub fn incident(report: &DriftReport) -> Incident {
+    let seconds = |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64();
+    let time =
+        SystemTime::now().checked_sub(report.since.elapsed()).unwrap_or(SystemTime::UNIX_EPOCH);
+    let (program, parent, tool) = match &report.writer {
+        Writer::Known(culprit) => {
+            (Some(culprit.program.clone()), culprit.parent.clone(), Some(culprit.tool.clone()))
+        }
+        Writer::Unknown(name) => {
+            (None, None, name.clone().map(|name| Process { name, ..Process::default() }))
+        }
+        Writer::Nfmend => (None, None, None),
+    };
+    let mut named: Vec<_> = report.keys.iter().collect();
+    named.sort_unstable();
+    let worst = report.drift.iter().max_by_key(|drift| drift.objects);
+    let recovery_seconds = repaired_at(report).map(|accepted| seconds(report.since, accepted));
+    Incident {
+        time: humantime::format_rfc3339_micros(time.max(SystemTime::UNIX_EPOCH)).to_string(),
+        outcome: report.outcome,
+        reason: report.reason.clone(),
+        backend: worst.map_or(Backend::Nftables, |drift| drift.backend),
+        source: report.source,
+        drift: report.drift.clone(),
+        decisions: Vec::new(),
+        follow_up: report.follow_up,
+        writer: report.writer.name().to_owned(),
+        program,
+        parent,
+        tool,
+        object_count: named.len(),
+        objects: named.iter().take(MAX_NAMED).map(ToString::to_string).collect(),
+        service_count: 0,
+        services: Vec::new(),
+        detection_seconds: seconds(report.since, report.detected),
+        planning_seconds: report.repair.map(|(sent, _)| seconds(report.detected, sent)),
+        recovery_seconds,
+        outage_seconds: recovery_seconds,
+        flows_released: 0,
+        standby: false,
+    }
+}
+
+pub fn name_services(incident: &mut Incident, services: BTreeSet<String>) {
+    incident.service_count = services.len();
+    incident.services = services.into_iter().take(MAX_NAMED).collect();
+}
+
+fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Incident {
+    let mut incident = incident(&job.report);
+    let all = job.decoder.paths(&job.expected);
+    let owed = owes_release.then(|| translated(&all));
+    let routes = narrow(all, &job.report.keys);
+    let frontends = translated(&routes);
+    let stuck = owed.as_ref().or(job.report.repair.map(|_| &frontends));
+    match stuck.filter(|stuck| !stuck.is_empty()).map(conntrack::release) {
+        Some(Ok(released)) => incident.flows_released = released,
+        Some(Err(error)) => {
+            reporter.send(Report::Warning(format!("cannot release stuck flows: {error}")))
+        }
+        None => {}
+    }
+    let damage = Damage {
+        decoder: job.decoder,
+        expected: &job.expected,
+        base_chains: &job.base_chains,
+        drift: &job.report.drift,
+        keys: &job.report.keys,
+        routes: &routes,
+        since: job.report.since,
+        until: job.ended,
+    };
+    match outage(&damage, &job.standby) {
+        Outage::Carried(after) => {
+            (incident.standby, incident.outage_seconds) = (true, Some(after.as_secs_f64()));
+        }
+        Outage::NothingCut if incident.outage_seconds.is_some() => {
+            incident.outage_seconds = Some(0.0)
+        }
+        Outage::NothingCut | Outage::UntilRepair => {}
+    }
+    if !frontends.is_empty() {
+        incident.flows_released += job.standby.take_released();
+    }
+    name_services(&mut incident, routes.into_values().filter_map(|route| route.service).collect());
+    incident
+}
+
+/// Drift that the standby carries may be reported before it is repaired. That is one outage, so
+/// `counted` keeps the times of the latest such damage.
+fn count_outage_once(incident: &mut Incident, job: &Job, counted: &mut VecDeque<Instant>) {
+    if incident.standby && job.ended.is_none() {
+        counted.push_front(job.report.since);
+        counted.truncate(BACKLOG);
+    } else if incident.standby && incident.follow_up && counted.contains(&job.report.since) {
+        incident.outage_seconds = None;
+    }
+}
+
+impl PostRepairWorker {
+    pub fn start(channels: &LoopEnd) -> io::Result<Self> {
+        let owes_release = Arc::new(AtomicBool::new(false));
+        let (owed, reporter) = (owes_release.clone(), channels.reporter.clone());
+        let mut counted = VecDeque::new();
+        let work = move |job: Job| {
+            let mut incident = work(&job, owed.swap(false, Ordering::Relaxed), &reporter);
+            count_outage_once(&mut incident, &job, &mut counted);
+            incident
+        };
+        let worker = Worker::start("aftercare", BACKLOG, work, channels.waker())?;
+        Ok(Self { worker, reporter: channels.reporter.clone(), owes_release })
+    }
+
+    pub fn take(
+        &self,
+        report: DriftReport,
+        decoder: &'static dyn RuleDecoder,
+        expected: &Ruleset,
+        live: &Ruleset,
+        standby: &Standby,
+    ) {
+        let base_chains = live.iter().filter(|(_, object)| object.is_base_chain);
+        let base_chains = base_chains.map(|(key, chain)| (key.clone(), chain.clone())).collect();
+        let is_open = matches!(report.outcome, Outcome::Reported | Outcome::Failed);
+        let ended = (!is_open).then(|| repaired_at(&report).unwrap_or_else(Instant::now));
+        let (expected, standby) = (expected.clone(), standby.history());
+        let job = Job { report, decoder, expected, base_chains, standby, ended };
+        if let Err(Job { report, .. }) = self.worker.offer(job) {
+            self.owes_release.fetch_or(report.repair.is_some(), Ordering::Relaxed);
+            self.reporter.send(Report::Incident(Box::new(incident(&report))));
+        }
+    }
+
+    /// Reports the incidents that are ready.
+    pub fn deliver(&self, _standby: &Standby) {
+        for incident in self.worker.collect() {
+            self.reporter.send(Report::Incident(Box::new(incident)));
+        }
+    }
+
+    pub fn finish(&mut self, standby: &Standby) {
+        self.worker.finish();
+        self.deliver(standby);
+    }
+}

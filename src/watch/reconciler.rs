@@ -1,0 +1,302 @@
+//! One store and its guard.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::OwnerLiveness;
+use super::pods;
+use super::state_file::SavedStore;
+use crate::channel::{RepairResult, Report, Reporter};
+use crate::cni::Pods;
+use crate::config::Settings;
+use crate::guard::{Action, Guard, Input, Policy};
+use crate::kernel::store::{ReadMode, Store};
+use crate::model::key::Backend;
+use crate::model::owner::Claim;
+use crate::model::service::DesiredState;
+use crate::model::status::{OwnerStatus, WatcherStatus};
+use crate::model::update::{ApplyError, Plan, Source, Span, Writer};
+use crate::standby;
+use crate::standby::Standby;
+
+/// After this much work for one store, the others and the operator get a turn.
+const MAX_UPDATES: usize = 1000;
+const MAX_PLANS: usize = 16;
+
+pub struct StoreReconciler {
+    pub store: Box<dyn Store>,
+    pub guard: Guard,
+    /// Why the last read failed. Until one succeeds, nothing is repaired.
+    pub error: Option<String>,
+    /// It has more to do at once.
+    pub is_behind: bool,
+    /// No event was waiting at this time, so later ones happened after it.
+    pub quiet_at: Instant,
+    next_poll: Instant,
+    next_reread: Instant,
+    /// The time up to which the saved state was right, until the first read.
+    resumed: Option<Instant>,
+    has_read: bool,
+    /// What the guard has asked of the rest of the loop.
+    pub requests: Vec<Action>,
+    /// Where the store can hold the CNI plugins' rules.
+    pods: Option<Pods>,
+}
+
+/// What a post needs of the loop.
+pub struct LoopContext<'a> {
+    pub settings: &'a Settings,
+    pub policy: &'a Policy,
+    pub liveness: &'a mut OwnerLiveness,
+    pub reporter: &'a Reporter,
+    pub desired: Option<&'a DesiredState>,
+    pub standby: &'a mut Standby,
+    /// The standby copies this post's store.
+    pub feeds_standby: bool,
+}
+
+impl StoreReconciler {
+    pub fn new(store: Box<dyn Store>, guard: Guard, state_dir: &Path, now: Instant) -> Self {
+        let is_claimed =
+            |claim: &Claim| store.backends().iter().any(|b| claim.backends.contains(b));
+        let pods = (crate::owners::cni::owner().claims.iter().any(is_claimed))
+            .then(|| Pods::new(Some(state_dir.join(format!("pods-{}", store.name())))));
+        Self {
+            pods,
+            store,
+            guard,
+            error: None,
+            is_behind: false,
+            quiet_at: now,
+            next_poll: now,
+            next_reread: now,
+            resumed: None,
+            has_read: false,
+            requests: Vec::new(),
+        }
+    }
+
+    /// Gives the guard an input whose actions are all for the rest of the loop.
+    pub fn tell(&mut self, input: Input<'_>, now: Instant) {
+        self.requests.extend(self.guard.handle(input, now));
+    }
+
+    pub fn resume(&mut self, saved: SavedStore, since: Instant, now: Instant) {
+        saved.generation.into_iter().for_each(|generation| self.store.resume_from(generation));
+        self.tell(Input::Restore(saved.guard, since), now);
+        self.resumed = Some(since);
+    }
+
+    pub fn save(&self) -> SavedStore {
+        SavedStore {
+            name: self.store.name().into(),
+            generation: self.store.generation(),
+            guard: self.guard.save(),
+        }
+    }
+
+    pub fn reconfigure(&mut self, settings: &Settings, policy: &Policy, now: Instant) {
+        self.tell(Input::Reconfigure(policy.clone()), now);
+        self.store.configure(settings, &policy.owners);
+        (self.next_poll, self.next_reread) = (now, now);
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.has_read && self.error.is_none()
+    }
+
+    pub fn status(&self) -> WatcherStatus {
+        WatcherStatus {
+            name: self.store.name().into(),
+            error: self.error.clone(),
+            rereads: self.store.rereads(),
+        }
+    }
+
+    /// What cannot be read is not known to be in sync.
+    pub fn owner_statuses(&self, now: Instant) -> Vec<OwnerStatus> {
+        let mut statuses = self.guard.status(self.store.backends(), now);
+        statuses.iter_mut().for_each(|status| status.in_sync &= self.is_ready());
+        statuses
+    }
+
+    pub fn next_due(&self, now: Instant) -> Instant {
+        if self.is_behind {
+            now
+        } else {
+            self.guard.next_due(now).map_or(self.next_poll, |due| due.min(self.next_poll))
+        }
+    }
+
+    /// The look that is due. Polls may come a little early, so that stores share a wake-up.
+    pub fn due_read(&self, is_readable: bool, now: Instant) -> Option<ReadMode> {
+        const EARLY: Duration = Duration::from_millis(20);
+        if is_readable || self.is_behind {
+            Some(ReadMode::Events)
+        } else if now + EARLY.min(self.store.poll_interval().unwrap_or(EARLY) / 4) < self.next_poll
+        {
+            None
+        } else {
+            Some(if now >= self.next_reread { ReadMode::Full } else { ReadMode::Poll })
+        }
+    }
+
+    /// Brings the guard up to date. Returns whether anything happened.
+    pub fn read(&mut self, first: ReadMode, context: &mut LoopContext<'_>) -> bool {
+        let (began, mut mode, mut updates) = (Instant::now(), first, 0);
+        let outcome = loop {
+            let asked = Instant::now();
+            if context.feeds_standby && self.store.wipe_under_way(self.guard.live()) {
+                self.tell(Input::WipeUnderWay, asked);
+                self.update_standby(context);
+            }
+            let mut update = match self.store.next(self.guard.live(), mode) {
+                Ok(Some(update)) => update,
+                Ok(None) => break Ok(asked),
+                Err(error) => break Err(error),
+            };
+            if let Some(since) = self.resumed.take() {
+                update.since = since;
+                update.span =
+                    if self.store.generation().is_some() { update.span } else { Span::Many };
+            } else if update.source == Source::Event {
+                update.since = update.since.min(self.quiet_at);
+            }
+            // An owner that exited a moment ago makes this write a tear-down.
+            if update.writer != Writer::Nfmend {
+                self.tell(Input::Presence(context.liveness.take(context.policy)), Instant::now());
+            }
+            self.tell(Input::Update(update), Instant::now());
+            (mode, updates) = (ReadMode::Events, updates + 1);
+            if updates == MAX_UPDATES {
+                break Ok(self.quiet_at);
+            }
+        };
+        self.is_behind = updates == MAX_UPDATES;
+        let interval = self.store.poll_interval().unwrap_or(context.settings.poll_interval);
+        self.next_poll = if first == ReadMode::Events {
+            self.next_poll.min(began + interval)
+        } else {
+            began + interval
+        };
+
+        let error = outcome.as_ref().err().map(ToString::to_string);
+        if let Some(error) = error.as_ref().filter(|_| self.error.is_none()) {
+            context.reporter.send(Report::Warning(format!(
+                "cannot read {}: {error}; trying again",
+                self.store.name()
+            )));
+        }
+        let has_news = updates > 0 || error != self.error || !self.has_read;
+        self.error = error;
+        if let Ok(quiet_at) = outcome {
+            self.quiet_at = quiet_at;
+            if let Some(pods) = &mut self.pods {
+                let (is_first, is_poll) = (!self.has_read, first != ReadMode::Events);
+                pods::forget_departed(pods, &mut self.guard, is_first, is_poll, context.reporter);
+            }
+            if first == ReadMode::Full {
+                self.tell(Input::InitialReadDone, Instant::now());
+                (self.has_read, self.resumed) = (true, None);
+                self.next_reread = began + context.settings.reread_interval;
+            }
+        }
+        has_news
+    }
+
+    /// Repairs until nothing more can be. Returns whether it tried anything.
+    pub fn repair(&mut self, context: &mut LoopContext<'_>) -> bool {
+        let mut has_tried = false;
+        for _ in 0..MAX_PLANS {
+            let plan =
+                if self.is_ready() && !self.is_behind { self.next_plan(context) } else { None };
+            self.update_standby(context);
+            let Some(plan) = plan else { return has_tried };
+            self.apply(plan, context);
+            has_tried = true;
+        }
+        self.is_behind = true;
+        true
+    }
+
+    /// Asks the guard for a plan, and again if a writer that it waits for turns out to be idle.
+    fn next_plan(&mut self, context: &mut LoopContext<'_>) -> Option<Plan> {
+        if self.guard.is_waiting(Instant::now()) {
+            for writer in self.store.take_untracked_writers() {
+                self.tell(Input::UntrackedWrite(&writer), Instant::now());
+            }
+        }
+        loop {
+            // A pod can go without any write while its repair waits.
+            if let Some(pods) = &mut self.pods {
+                pods::forget_departed(pods, &mut self.guard, false, false, context.reporter);
+            }
+            let standby_load =
+                if context.feeds_standby { context.standby.load_time() } else { None };
+            let input = Input::CaughtUp { desired: context.desired, standby_load };
+            let (mut plan, mut is_released) = (None, false);
+            for action in self.guard.handle(input, Instant::now()) {
+                match action {
+                    Action::Apply(edits) => plan = Some(edits),
+                    Action::WatchWriter(writer, since) => {
+                        self.update_standby(context);
+                        if !context.liveness.processes.is_working(&writer, since) {
+                            self.tell(Input::WriterIdle(&writer), Instant::now());
+                            is_released = true;
+                        }
+                    }
+                    request => self.requests.push(request),
+                }
+            }
+            if !is_released {
+                return plan;
+            }
+        }
+    }
+
+    fn apply(&mut self, plan: Plan, context: &mut LoopContext<'_>) {
+        // nf_tables takes one transaction at a time, and the standby's must go first.
+        if self.store.generation().is_some() {
+            context.standby.await_load();
+        }
+        let began = Instant::now();
+        let answer = self.store.apply(&plan, self.guard.live());
+        let (sent, now) = (self.store.handed_over().unwrap_or(began).max(began), Instant::now());
+        self.tell(Input::Applied { plan: &plan, answer: &answer, sent }, now);
+        count(&plan, &answer, context.reporter);
+        drop(plan);
+        if answer.is_ok() {
+            self.quiet_at = now;
+        }
+        self.read(
+            if answer == Err(ApplyError::Conflict) { ReadMode::Poll } else { ReadMode::Events },
+            context,
+        );
+    }
+
+    /// Passes the rules' changes to the standby, and raises or lowers it as the guard wants.
+    pub fn update_standby(&mut self, context: &mut LoopContext<'_>) {
+        let changed = &self.guard.take_moved();
+        if !context.feeds_standby {
+            return;
+        }
+        let (expected, live) = (self.guard.expected(), self.guard.live());
+        let source = standby::Source { store: self.store.name(), expected, live, changed };
+        let is_current = self.is_ready() && self.guard.can_serve(Instant::now());
+        context.standby.follow(is_current.then_some(source));
+        context.standby.set_raised(self.guard.needs_standby());
+    }
+}
+
+fn count(plan: &Plan, answer: &Result<(), ApplyError>, reporter: &Reporter) {
+    let result = match answer {
+        Ok(()) => RepairResult::Ok,
+        Err(ApplyError::Conflict) => RepairResult::Raced,
+        Err(ApplyError::Locked(_)) => return,
+        Err(_) => RepairResult::Refused,
+    };
+    let backends = Backend::ALL
+        .iter()
+        .filter(|&&backend| plan.iter().any(|edit| edit.key.scope.backend == backend));
+    backends.for_each(|&backend| reporter.send(Report::Repair(backend, result)));
+}

@@ -1,0 +1,9 @@
+//! Pure codecs between the kernel's bytes and the model. No I/O.
+
+pub mod conntrack;
+pub mod ipset;
+pub mod ipvs;
+pub mod netlink;
+pub mod nftables;
+pub mod route;
+pub mod xtables;

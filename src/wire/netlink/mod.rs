@@ -1,0 +1,4 @@
+//! Netlink messages and their attributes.
+
+pub mod attr;
+pub mod message;

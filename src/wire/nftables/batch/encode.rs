@@ -1,0 +1,213 @@
+//! The single messages of a transaction.
+
+use super::widen::Work;
+use crate::model::key::{Family, Key, Kind};
+use crate::model::object::Item;
+use crate::wire::netlink::attr::{Attrs, Put};
+use crate::wire::netlink::message::{APPEND, CREATE, put_message};
+use crate::wire::nftables::uapi;
+use crate::wire::nftables::uapi::{chain, element, msg, object, rule, set};
+use crate::wire::nftables::{codec, expr};
+
+/// A list of elements is one attribute, so it must stay under 64 KiB.
+const ELEMENT_BYTES: usize = 48 << 10;
+
+pub struct Encoder {
+    out: Vec<u8>,
+    generation: u32,
+    sets: u32,
+}
+
+fn put_bracket(out: &mut Vec<u8>, kind: u16, generation: u32) {
+    put_message(out, kind, 0, 0, |out| {
+        out.extend_from_slice(&[0, 0]);
+        out.extend_from_slice(&uapi::SUBSYSTEM.to_be_bytes());
+        if generation != 0 {
+            out.put_be32(uapi::BATCH_GENERATION, generation);
+        }
+    });
+}
+
+/// Writes the first message of a batch again. Its length is the same for every generation but 0.
+pub fn set_generation(batch: &mut [u8], generation: u32) {
+    let mut begin = Vec::new();
+    put_bracket(&mut begin, uapi::BATCH_BEGIN, generation);
+    batch.iter_mut().zip(begin).for_each(|(old, new)| *old = new);
+}
+
+/// The operations that create and delete a kind.
+fn operations(kind: Kind) -> (u16, u16) {
+    match kind {
+        Kind::Chain => (msg::NEW_CHAIN, msg::DEL_CHAIN),
+        Kind::Set => (msg::NEW_SET, msg::DEL_SET),
+        Kind::Stateful => (msg::NEW_OBJECT, msg::DEL_OBJECT),
+        Kind::Flowtable => (msg::NEW_FLOWTABLE, msg::DEL_FLOWTABLE),
+        _ => (msg::NEW_TABLE, msg::DEL_TABLE),
+    }
+}
+
+fn put_name(out: &mut Vec<u8>, key: &Key) {
+    if key.kind != Kind::Table {
+        out.put_text(codec::name_attribute(key.kind), codec::kernel_name(key.kind, &key.name));
+    }
+}
+
+impl Encoder {
+    pub fn begin(generation: u32, capacity: usize) -> Self {
+        let mut out = Vec::with_capacity(capacity);
+        put_bracket(&mut out, uapi::BATCH_BEGIN, generation);
+        Self { out, generation, sets: 0 }
+    }
+
+    pub fn end(mut self) -> Vec<u8> {
+        put_bracket(&mut self.out, uapi::BATCH_END, 0);
+        self.out
+    }
+
+    fn message(
+        &mut self,
+        sequence: u32,
+        key: &Key,
+        operation: u16,
+        flags: u16,
+        fill: impl FnOnce(&mut Vec<u8>),
+    ) {
+        put_message(&mut self.out, uapi::message_type(operation), flags, sequence, |out| {
+            uapi::put_header(out, uapi::family_number(key.scope.family));
+            out.put_text(uapi::TABLE_NAME, key.scope.table.as_bytes());
+            fill(out);
+        });
+    }
+
+    fn next_set(&mut self) -> u32 {
+        self.sets += 1;
+        self.sets
+    }
+
+    /// Creates the wanted object, or updates its attributes, if there is need.
+    pub fn declare(&mut self, work: &Work) {
+        let Some(want) = &work.want else { return };
+        if !work.recreate && work.live.as_ref().is_some_and(|live| live.attrs == want.attrs) {
+            return;
+        }
+        let id = (work.key.kind == Kind::Set).then(|| self.next_set());
+        self.message(work.sequence, &work.key, operations(work.key.kind).0, CREATE, |out| {
+            put_name(out, &work.key);
+            out.extend_from_slice(&want.attrs);
+            id.into_iter().for_each(|id| out.put_be32(set::ID, id));
+        });
+    }
+
+    pub fn delete(&mut self, work: &Work) {
+        let stateful = work.live.as_ref().filter(|_| work.key.kind == Kind::Stateful);
+        let object_type = stateful.and_then(|live| Attrs(&live.attrs).get(object::TYPE));
+        self.message(work.sequence, &work.key, operations(work.key.kind).1, 0, |out| {
+            put_name(out, &work.key);
+            object_type.into_iter().for_each(|attr| out.put_attr(attr));
+        });
+    }
+
+    pub fn rename(&mut self, sequence: u32, key: &Key, handle: u64) {
+        self.message(sequence, key, msg::NEW_CHAIN, 0, |out| {
+            out.put_be64(chain::HANDLE, handle);
+            put_name(out, key);
+        });
+    }
+
+    /// Empties a chain or a set.
+    pub fn flush(&mut self, work: &Work) {
+        let (operation, attribute) = match work.key.kind {
+            Kind::Chain => (msg::DEL_RULE, rule::CHAIN),
+            _ => (msg::DEL_ELEMENTS, element::LIST_SET),
+        };
+        self.message(work.sequence, &work.key, operation, 0, |out| {
+            out.put_text(attribute, work.key.name.as_bytes())
+        });
+    }
+
+    pub fn delete_rule(&mut self, work: &Work, handle: u64) {
+        self.message(work.sequence, &work.key, msg::DEL_RULE, 0, |out| {
+            out.put_text(rule::CHAIN, work.key.name.as_bytes());
+            out.put_be64(rule::HANDLE, handle);
+        });
+    }
+
+    /// Adds a rule before the one with handle `before`, or last.
+    pub fn add_rule(&mut self, work: &Work, body: &[u8], before: Option<u64>) {
+        const COMPAT_PROTOCOL: u16 = 1;
+        const COMPAT_FLAGS: u16 = 2;
+        const COMPAT_NEGATED: u32 = 2;
+
+        let sets = self.add_inline_sets(work, body);
+        let attrs = Attrs(body);
+        let expressions = attrs.inside(rule::EXPRESSIONS);
+        let flags = if before.is_some() { CREATE } else { CREATE | APPEND };
+        self.message(work.sequence, &work.key, msg::NEW_RULE, flags, |out| {
+            out.put_text(rule::CHAIN, work.key.name.as_bytes());
+            before.into_iter().for_each(|handle| out.put_be64(rule::POSITION, handle));
+            if sets.is_empty() {
+                out.extend_from_slice(body);
+            } else {
+                out.nest(rule::EXPRESSIONS, |out| expr::put_bound(out, expressions.clone(), &sets));
+                attrs.get(rule::USERDATA).into_iter().for_each(|attr| out.put_attr(attr));
+            }
+            let ipv6 = work.key.scope.family == Family::Ipv6;
+            if let Some((protocol, negated)) = expr::xtables_protocol(expressions, ipv6) {
+                out.nest(rule::COMPAT, |out| {
+                    out.put_be32(COMPAT_PROTOCOL, protocol.into());
+                    out.put_be32(COMPAT_FLAGS, if negated { COMPAT_NEGATED } else { 0 });
+                });
+            }
+        });
+    }
+
+    /// Creates a rule's anonymous sets and returns their names.
+    fn add_inline_sets(&mut self, work: &Work, body: &[u8]) -> Vec<String> {
+        let mut names = Vec::new();
+        let mut attrs = Attrs(body).peekable();
+        while let Some(declaration) = attrs.find(|attr| attr.kind == codec::INLINE_SET) {
+            let id = self.next_set();
+            // Left to pick a name, the kernel parses those of all the table's other sets.
+            let name = format!("__{id:x}_{:x}", self.generation);
+            self.message(work.sequence, &work.key, msg::NEW_SET, CREATE, |out| {
+                out.put_text(set::NAME, name.as_bytes());
+                out.put_be32(set::ID, id);
+                out.extend_from_slice(declaration.data);
+            });
+            let elements =
+                std::iter::from_fn(|| attrs.next_if(|attr| attr.kind == codec::INLINE_ELEMENT));
+            let bodies: Vec<_> = elements.map(|attr| attr.data).collect();
+            self.add_elements(work, name.as_bytes(), &bodies);
+            names.push(name);
+        }
+        names
+    }
+
+    pub fn add_elements(&mut self, work: &Work, set: &[u8], bodies: &[&[u8]]) {
+        self.elements(work, msg::NEW_ELEMENTS, CREATE, set, bodies);
+    }
+
+    pub fn delete_elements(&mut self, work: &Work, items: &[&Item]) {
+        let keys: Vec<_> =
+            items.iter().map(|item| codec::element_key(&Attrs(&item.body))).collect();
+        let keys: Vec<_> = keys.iter().map(Vec::as_slice).collect();
+        self.elements(work, msg::DEL_ELEMENTS, 0, work.key.name.as_bytes(), &keys);
+    }
+
+    fn elements(&mut self, work: &Work, operation: u16, flags: u16, set: &[u8], bodies: &[&[u8]]) {
+        let mut bodies = bodies.iter().peekable();
+        while bodies.peek().is_some() {
+            self.message(work.sequence, &work.key, operation, flags, |out| {
+                out.put_text(element::LIST_SET, set);
+                out.nest(element::LIST, |out| {
+                    let limit = out.len() + ELEMENT_BYTES;
+                    while let Some(body) =
+                        bodies.next_if(|body| out.len() < limit || codec::ends_interval(body))
+                    {
+                        out.nest(uapi::LIST_ENTRY, |out| out.extend_from_slice(body));
+                    }
+                });
+            });
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The stored form of nf_tables objects: the kernel's own attributes, as a request to create the
+//! object would carry them, less names, handles and whatever traffic writes.
+//!
+//! An anonymous set lives and dies with its rule, so it is stored inside the rule's body.
+
+use super::expr;
+use super::uapi::{chain, element, flowtable, object, rule, set, table};
+use crate::model::key::{Kind, Name};
+use crate::model::object::{Item, Object};
+use crate::wire::netlink::attr::{Attr, Attrs, Put};
+
+/// In a rule's body: an anonymous set's attributes.
+pub const INLINE_SET: u16 = 0x3f00;
+/// In a rule's body: one element of the `INLINE_SET` before it.
+pub const INLINE_ELEMENT: u16 = 0x3f01;
+
+/// The attribute in which a message about `kind` names its object.
+pub fn name_attribute(kind: Kind) -> u16 {
+    match kind {
+        Kind::Chain => chain::NAME,
+        Kind::Stateful => object::NAME,
+        Kind::Flowtable => flowtable::NAME,
+        Kind::Set => set::NAME,
+        _ => crate::wire::nftables::uapi::TABLE_NAME,
+    }
+}
+
+const STATEFUL_TYPES: [(u32, &str); 3] = [(1, "counter"), (2, "quota"), (4, "limit")];
+
+fn stateful_type(attrs: &Attrs<'_>) -> String {
+    let number = attrs.be32(object::TYPE).unwrap_or(0);
+    let known = STATEFUL_TYPES.iter().find(|(known, _)| *known == number);
+    known.map_or_else(|| format!("type-{number}"), |(_, word)| (*word).into())
+}
+
+/// The kernel's number for the type that a stateful object's key starts with.
+pub fn stateful_type_number(name: &Name) -> u32 {
+    let name = String::from_utf8_lossy(name.as_bytes());
+    let word = name.split(' ').next().unwrap_or_default();
+    match STATEFUL_TYPES.iter().find(|(_, known)| *known == word) {
+        Some((number, _)) => *number,
+        None => word.trim_start_matches("type-").parse().unwrap_or(0),
+    }
+}
+
+/// Stateful objects of different types may share a name, so their keys start with the type.
+pub fn key_name(kind: Kind, attrs: &Attrs<'_>) -> Option<Name> {
+    let name = attrs.text(name_attribute(kind))?;
+    Some(match kind {
+        Kind::Stateful => [stateful_type(attrs).as_bytes(), name].join(&b' ').as_slice().into(),
+        _ => name.into(),
+    })
+}
+
+pub fn kernel_name(kind: Kind, name: &Name) -> &[u8] {
+    let words = if kind == Kind::Stateful { 2 } else { 1 };
+    name.as_bytes().splitn(words, |&byte| byte == b' ').last().unwrap_or_default()
+}
+
+/// An object without its items.
+pub fn object(kind: Kind, attrs: &Attrs<'_>) -> Object {
+    let mut out = Vec::new();
+    let mut keep = |kinds: &[u16]| {
+        kinds.iter().filter_map(|&kind| attrs.get(kind)).for_each(|attr| out.put_attr(attr));
+    };
+    let handle = match kind {
+        Kind::Chain => {
+            keep(&[chain::HOOK, chain::POLICY, chain::TYPE, chain::FLAGS, chain::USERDATA]);
+            chain::HANDLE
+        }
+        Kind::Flowtable => {
+            keep(&[flowtable::HOOK, flowtable::FLAGS]);
+            flowtable::HANDLE
+        }
+        Kind::Stateful => {
+            keep(&[object::TYPE, object::USERDATA]);
+            let (name, data) = (stateful_type(attrs), attrs.inside(object::DATA));
+            out.put_with(object::DATA, |out| expr::put_stateless_data(out, name.as_bytes(), data));
+            object::HANDLE
+        }
+        Kind::Set => {
+            put_set(&mut out, attrs);
+            set::HANDLE
+        }
+        _ => {
+            keep(&[table::FLAGS, table::USERDATA]);
+            table::HANDLE
+        }
+    };
+    Object {
+        handle: attrs.be64(handle).unwrap_or(0),
+        is_base_chain: kind == Kind::Chain && attrs.get(chain::HOOK).is_some(),
+        attrs: out.into(),
+        items: Vec::new(),
+    }
+}
+
+fn put_set(out: &mut Vec<u8>, attrs: &Attrs<'_>) {
+    /// The kernel gives a dynamic set this size, with no event, when a rule first updates it.
+    const IMPLIED_SIZE: u32 = 0xffff;
+
+    let dynamic = attrs.be32(set::FLAGS).is_some_and(|flags| flags & set::FLAG_DYNAMIC != 0);
+    let implied = |attr: &Attr<'_>| {
+        dynamic && attr.kind == set::DESCRIPTION_SIZE && attr.be32() == Some(IMPLIED_SIZE)
+    };
+    for attr in attrs.clone() {
+        match attr.kind {
+            set::FLAGS
+            | set::KEY_TYPE
+            | set::KEY_LENGTH
+            | set::DATA_TYPE
+            | set::DATA_LENGTH
+            | set::POLICY
+            | set::TIMEOUT
+            | set::GC_INTERVAL
+            | set::USERDATA
+            | set::OBJECT_TYPE => out.put_attr(attr),
+            set::DESCRIPTION => out.put_with(set::DESCRIPTION, |out| {
+                attr.nested().filter(|part| !implied(part)).for_each(|part| out.put_attr(part));
+            }),
+            set::EXPRESSION => expr::put_stateless(out, attr),
+            set::EXPRESSIONS => expr::put_stateless_list(out, attr),
+            _ => {}
+        }
+    }
+}
+
+pub fn set_flags(set: &Object) -> u32 {
+    Attrs(&set.attrs).be32(set::FLAGS).unwrap_or(0)
+}
+
+/// Whether a set's elements come and go without commits, and so are not guarded.
+pub fn is_volatile(set: &Object) -> bool {
+    set_flags(set) & (set::FLAG_DYNAMIC | set::FLAG_TIMEOUT) != 0
+}
+
+/// The attributes that tell an element from the others in its set.
+pub fn element_key(attrs: &Attrs<'_>) -> Vec<u8> {
+    let mut key = Vec::new();
+    for kind in [element::KEY, element::KEY_END, element::FLAGS] {
+        attrs.get(kind).into_iter().for_each(|attr| key.put_attr(attr));
+    }
+    key
+}
+
+pub fn element(attrs: &Attrs<'_>) -> Item {
+    let key = element_key(attrs);
+    let mut body = key.clone();
+    for attr in attrs.clone() {
+        match attr.kind {
+            element::DATA | element::USERDATA | element::OBJECT => body.put_attr(attr),
+            element::EXPRESSION => expr::put_stateless(&mut body, attr),
+            element::EXPRESSIONS => expr::put_stateless_list(&mut body, attr),
+            _ => {}
+        }
+    }
+    Item::member(&key, &body)
+}
+
+pub fn ends_interval(body: &[u8]) -> bool {
+    Attrs(body).be32(element::FLAGS).is_some_and(|flags| flags & element::FLAG_INTERVAL_END != 0)
+}
+
+/// Puts elements in the order that interval sets need: by key, an end before the next start.
+pub fn sort_elements(bodies: &mut [&[u8]]) {
+    bodies.sort_by_cached_key(|&body| {
+        (Attrs(body).get(element::KEY).map(|key| key.data), !ends_interval(body), body)
+    });
+}
+
+/// How many anonymous sets a rule holds.
+pub fn inline_sets(rule: &Item) -> usize {
+    Attrs(&rule.body).filter(|attr| attr.kind == INLINE_SET).count()
+}
+
+/// Writes a rule's body into `out`, taking its anonymous sets from `anonymous`.
+pub fn put_rule(
+    out: &mut Vec<u8>,
+    attrs: &Attrs<'_>,
+    mut anonymous: impl FnMut(&[u8]) -> Option<Object>,
+) {
+    let mut inline: Vec<Object> = Vec::new();
+    out.put_with(rule::EXPRESSIONS, |out| {
+        expr::put_stored(out, attrs.inside(rule::EXPRESSIONS), |name| {
+            inline.push(anonymous(name)?);
+            u32::try_from(inline.len() - 1).ok()
+        });
+    });
+    if let Some(userdata) = attrs.get(rule::USERDATA) {
+        out.put_attr(userdata);
+    }
+    for set in inline {
+        out.put(INLINE_SET, &set.attrs);
+        let mut bodies: Vec<_> = set.items.iter().map(|item| &*item.body).collect();
+        sort_elements(&mut bodies);
+        bodies.into_iter().for_each(|body| out.put(INLINE_ELEMENT, body));
+    }
+}

@@ -1,0 +1,45 @@
+//! The message that ends each commit.
+
+use super::uapi;
+use super::uapi::{generation, msg};
+use crate::wire::netlink::message::Message;
+
+pub struct Commit {
+    pub generation: u32,
+    /// The port of the socket that sent the batch.
+    pub port: u32,
+    /// The writer's thread id in the initial PID namespace, and its name.
+    pub thread: Option<u32>,
+    pub name: Option<Vec<u8>>,
+}
+
+impl Commit {
+    pub fn parse(message: &Message<'_>) -> Option<Self> {
+        if uapi::operation(message)? != msg::NEW_GENERATION {
+            return None;
+        }
+        let attrs = message.attrs(uapi::HEADER);
+        Some(Self {
+            generation: attrs.be32(generation::ID)?,
+            port: message.port,
+            thread: attrs.be32(generation::THREAD),
+            name: attrs.text(generation::NAME).map(<[u8]>::to_vec),
+        })
+    }
+}
+
+/// The number of commits from `earlier` to `later`; negative if they are the other way round.
+/// Generations wrap, and skip zero.
+pub fn distance(earlier: u32, later: u32) -> i32 {
+    let distance = later.wrapping_sub(earlier) as i32;
+    if distance > 0 && later < earlier { distance - 1 } else { distance }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn generations_wrap_past_zero() {
+        let distances = [(5, 6), (6, 5), (u32::MAX, 1), (7, 7)].map(|(a, b)| super::distance(a, b));
+        assert_eq!(distances, [1, -1, 1, 0]);
+    }
+}

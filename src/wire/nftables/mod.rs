@@ -1,0 +1,7 @@
+//! nf_tables objects, events and batches.
+
+pub mod batch;
+pub mod codec;
+pub mod commit;
+pub mod expr;
+pub mod uapi;

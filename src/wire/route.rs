@@ -1,0 +1,201 @@
+//! Routes, ip rules and addresses, as the requests that would add them. No I/O.
+//!
+//! A link that is made again gets a new index, so a route's body holds links by name.
+
+use std::fmt::Write;
+
+use ipnet::IpNet;
+
+use super::netlink::attr::{Attr, Attrs, Put, align};
+use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
+use crate::rules::ir;
+
+/// `struct rtmsg` and `struct fib_rule_hdr`; `struct ifaddrmsg`; `struct rtnexthop`.
+pub const HEADER: usize = 12;
+pub const ADDRESS_HEADER: usize = 8;
+const HOP_HEADER: usize = 8;
+
+pub const DESTINATION: u16 = 1;
+pub const SOURCE: u16 = 2;
+const OUT_LINK: u16 = 4;
+pub const GATEWAY: u16 = 5;
+pub const PRIORITY: u16 = 6;
+pub const MULTIPATH: u16 = 9;
+pub const TABLE: u16 = 15;
+pub const NEXTHOP_ID: u16 = 30;
+/// nfmend's own: the name of the route's link, or of each next hop's in turn.
+const LINK_NAME: u16 = 0x3f00;
+/// The cache's statistics, the time left, and padding.
+const VOLATILE: [u16; 3] = [12, 23, 24];
+/// What a next-hop object supplies, and a request may not repeat.
+const FROM_NEXTHOP: [u16; 7] = [OUT_LINK, GATEWAY, MULTIPATH, 11, 18, 21, 22];
+
+pub const MAIN_TABLE: u32 = 254;
+pub const ONLINK: u8 = 4;
+pub const INVERT: u32 = 2;
+const CLONED: u32 = 0x200;
+/// Routes that the kernel derives from redirects, addresses and router advertisements.
+const KERNEL_PROTOCOLS: [u8; 3] = [1, 2, 9];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub name: Name,
+    pub up: bool,
+}
+
+pub fn word(attrs: &Attrs<'_>, kind: u16) -> Option<u32> {
+    attrs.get(kind)?.array().map(u32::from_ne_bytes)
+}
+
+pub fn flags(header: &[u8; HEADER]) -> u32 {
+    u32::from_ne_bytes([header[8], header[9], header[10], header[11]])
+}
+
+pub fn split(payload: &[u8]) -> Option<(&[u8; HEADER], Attrs<'_>)> {
+    payload.split_first_chunk().map(|(header, attrs)| (header, Attrs(attrs)))
+}
+
+fn family(number: u8) -> Option<Family> {
+    match i32::from(number) {
+        libc::AF_INET => Some(Family::Ipv4),
+        libc::AF_INET6 => Some(Family::Ipv6),
+        _ => None,
+    }
+}
+
+pub fn prefix(family: Family, attr: Option<Attr<'_>>, length: u8) -> Option<IpNet> {
+    let any: &[u8] = if family == Family::Ipv6 { &[0; 16] } else { &[0; 4] };
+    IpNet::new(ir::address(attr.map_or(any, |attr| attr.data))?, length).ok()
+}
+
+/// `None` for a route that is the kernel's own business.
+pub fn route_key(payload: &[u8]) -> Option<Key> {
+    let (header, attrs) = split(payload)?;
+    let &[number, to_length, from_length, tos, table, protocol, ..] = header;
+    let family = family(number)?;
+    if flags(header) & CLONED != 0 || KERNEL_PROTOCOLS.contains(&protocol) {
+        return None;
+    }
+    let mut name = prefix(family, attrs.get(DESTINATION), to_length)?.to_string();
+    if from_length != 0 {
+        write!(name, " from {}", prefix(family, attrs.get(SOURCE), from_length)?).ok()?;
+    }
+    let table = word(&attrs, TABLE).unwrap_or(table.into());
+    let metric = word(&attrs, PRIORITY).unwrap_or(0);
+    for (label, value, usual) in
+        [("tos", tos.into(), 0), ("table", table, MAIN_TABLE), ("metric", metric, 0)]
+    {
+        if value != usual {
+            write!(name, " {label} {value}").ok()?;
+        }
+    }
+    Some(Scope::new(Backend::Route, family, "").key(Kind::Route, name.as_str()))
+}
+
+/// The next hops in a multipath attribute, each with its header.
+pub fn hops(mut data: &[u8]) -> impl Iterator<Item = (&[u8; HOP_HEADER], &[u8])> {
+    std::iter::from_fn(move || {
+        let length = usize::from(u16::from_ne_bytes(*data.first_chunk()?));
+        let hop = data.get(..length)?.split_first_chunk()?;
+        data = data.get(align(length)..).unwrap_or_default();
+        Some(hop)
+    })
+}
+
+/// Copies next hops with their state flags cleared and their links' indexes passed through `swap`.
+fn put_hops(out: &mut Vec<u8>, attr: Attr<'_>, mut swap: impl FnMut(u32) -> u32) {
+    out.put_with(attr.kind, |out| {
+        for (&[l0, l1, flags, weight, index @ ..], attrs) in hops(attr.data) {
+            out.extend([l0, l1, flags & ONLINK, weight]);
+            out.extend(swap(u32::from_ne_bytes(index)).to_ne_bytes());
+            out.extend(attrs);
+            out.resize(align(out.len()), 0);
+        }
+    });
+}
+
+/// `None` if the route has a link that `links` lacks.
+pub fn route_body(payload: &[u8], links: &[Link]) -> Option<Vec<u8>> {
+    let (header, attrs) = split(payload)?;
+    let by_object = attrs.get(NEXTHOP_ID).is_some();
+    let kept = if by_object { 0 } else { flags(header) & u32::from(ONLINK) };
+    let mut body = [&header[..8], &kept.to_ne_bytes()].concat();
+    let mut indexes = Vec::new();
+    for attr in attrs {
+        match attr.kind {
+            kind if VOLATILE.contains(&kind) || by_object && FROM_NEXTHOP.contains(&kind) => {}
+            OUT_LINK => indexes.push(u32::from_ne_bytes(attr.array()?)),
+            MULTIPATH => put_hops(&mut body, attr, |index| {
+                indexes.push(index);
+                0
+            }),
+            _ => body.put_attr(attr),
+        }
+    }
+    for index in indexes {
+        body.put_text(LINK_NAME, links.iter().find(|link| link.index == index)?.name.as_bytes());
+    }
+    Some(body)
+}
+
+pub fn link_names(body: &[u8]) -> impl Iterator<Item = Name> {
+    let attrs = split(body).map(|(_, attrs)| attrs).unwrap_or_default();
+    attrs.filter(|attr| attr.kind == LINK_NAME).map(|attr| attr.text().into())
+}
+
+/// The request for a route's body, or why its links do not allow one.
+pub fn route_request(body: &[u8], links: &[Link]) -> Result<Vec<u8>, String> {
+    let (header, attrs) = split(body).ok_or("the saved route is malformed")?;
+    let index = |name| match links.iter().find(|link| link.name == name) {
+        Some(link) if link.up => Ok(link.index),
+        Some(_) => Err(format!("link {name} is down; the route returns when the link does")),
+        None => Err(format!("link {name} does not exist; the route returns when the link does")),
+    };
+    let mut indexes = link_names(body).map(index).collect::<Result<Vec<_>, _>>()?.into_iter();
+    let mut request = header.to_vec();
+    for attr in attrs {
+        match attr.kind {
+            LINK_NAME => {}
+            MULTIPATH => put_hops(&mut request, attr, |_| indexes.next().unwrap_or(0)),
+            _ => request.put_attr(attr),
+        }
+    }
+    if let Some(index) = indexes.next() {
+        request.put(OUT_LINK, &index.to_ne_bytes());
+    }
+    Ok(request)
+}
+
+pub fn rule_key(payload: &[u8]) -> Option<Key> {
+    let (header, attrs) = split(payload)?;
+    let priority = word(&attrs, PRIORITY).unwrap_or(0).to_string();
+    Some(Scope::new(Backend::Route, family(header[0])?, "").key(Kind::IpRule, priority.as_str()))
+}
+
+/// Leaves out the flags that only say whether the rule's links and its target exist just now.
+pub fn rule_body(payload: &[u8]) -> Option<Vec<u8>> {
+    let (header, attrs) = split(payload)?;
+    Some([&header[..8], &(flags(header) & INVERT).to_ne_bytes(), attrs.0].concat())
+}
+
+/// An address's link, its key, and its request with a link index of zero.
+pub fn address(payload: &[u8]) -> Option<(u32, Key, Vec<u8>)> {
+    const ADDRESS: u16 = 1;
+    const LOCAL: u16 = 2;
+    const BROADCAST: u16 = 4;
+    const FLAGS: u16 = 8;
+    /// `nodad` and `noprefixroute`. The other flags are state.
+    const CHOSEN: u32 = 0x2 | 0x200;
+    let (&[number, length, _, scope, index @ ..], attrs) =
+        payload.split_first_chunk::<ADDRESS_HEADER>()?;
+    let (family, attrs) = (family(number)?, Attrs(attrs));
+    let name = prefix(family, Some(attrs.get(LOCAL).or(attrs.get(ADDRESS))?), length)?.to_string();
+    let mut body = vec![number, length, 0, scope, 0, 0, 0, 0];
+    for attr in attrs.clone().filter(|attr| [ADDRESS, LOCAL, BROADCAST].contains(&attr.kind)) {
+        body.put_attr(attr);
+    }
+    body.put(FLAGS, &(word(&attrs, FLAGS).unwrap_or(0) & CHOSEN).to_ne_bytes());
+    let key = Scope::new(Backend::Address, family, "").key(Kind::Address, name.as_str());
+    Some((u32::from_ne_bytes(index), key, body))
+}

@@ -1,0 +1,4 @@
+//! The tables of legacy iptables.
+
+pub mod codec;
+pub mod entry;
