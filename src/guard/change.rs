@@ -6,6 +6,7 @@ use crate::model::incident::DriftKind;
 use crate::model::key::Key;
 use crate::model::object::{Item, Object, Version, items_of};
 
+/// The versions of one object before and after an update.
 pub struct Change {
     pub key: Key,
     pub owner: Option<OwnerId>,
@@ -21,19 +22,21 @@ fn lacking<'a>(
     those: &[Item],
     identity: impl Fn(&Item) -> (u64, u64),
 ) -> Vec<&'a Item> {
+    let mut lacking = Vec::new();
+    if these.is_empty() {
+        return lacking;
+    }
     let mut counts: HashMap<_, usize> = HashMap::default();
-    those
-        .iter()
-        .take_while(|_| !these.is_empty())
-        .for_each(|item| *counts.entry(identity(item)).or_default() += 1);
-    let is_matched = |item: &Item, counts: &mut HashMap<_, usize>| {
-        counts
-            .get_mut(&identity(item))
-            .filter(|count| **count > 0)
-            .map(|count| *count -= 1)
-            .is_some()
-    };
-    these.iter().filter(|item| !is_matched(item, &mut counts)).collect()
+    for item in those {
+        *counts.entry(identity(item)).or_default() += 1;
+    }
+    for item in these {
+        match counts.get_mut(&identity(item)) {
+            Some(count @ 1..) => *count -= 1,
+            _ => lacking.push(item),
+        }
+    }
+    lacking
 }
 
 /// The items of `these` whose content `those` lacks.
@@ -61,6 +64,7 @@ impl Change {
         !self.reborn && self.new_items().iter().any(|item| (1..=newest).contains(&item.handle))
     }
 
+    /// It has items, and none of them is an old one that stayed.
     pub fn is_refill(&self) -> bool {
         !self.new_items().is_empty() && !self.is_in_place()
     }
@@ -69,6 +73,17 @@ impl Change {
     pub fn is_loss(&self) -> bool {
         self.old.is_some()
             && (self.new.is_none() || self.new_items().is_empty() && !self.old_items().is_empty())
+    }
+
+    /// It has lost all its items, but still exists.
+    pub fn is_emptied(&self) -> bool {
+        self.is_loss() && self.new.is_some()
+    }
+
+    /// It is the same kernel object as before, not a new one of the same name.
+    pub fn keeps_handle(&self) -> bool {
+        let versions = self.old.as_ref().zip(self.new.as_ref());
+        !self.reborn && versions.is_some_and(|(old, new)| old.handle == new.handle)
     }
 
     pub fn changes_attrs(&self) -> bool {

@@ -1,24 +1,27 @@
-//! Open drift. What one update damaged is one case, which becomes one incident.
+//! The objects that have drifted, grouped into incidents: one for each operation that did damage.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::owner_state::Suspension;
 use super::ruleset_state::OwnerId;
 use crate::model::HashMap;
 use crate::model::incident::{Drift, DriftKind, Outcome};
 use crate::model::key::{Backend, Key};
 use crate::model::owner::Owner;
+use crate::model::reason::{Decision, Reason};
 use crate::model::update::{Source, Update, Writer};
 
-/// Identifies an open case.
+/// Identifies an open incident.
 pub type IncidentId = u64;
 
-/// What is to be said of a case.
+/// What the guard knows of an incident. A worker adds the Services and the flows.
 #[derive(Clone, Debug)]
 pub struct DriftReport {
     pub outcome: Outcome,
+    /// Why it was not repaired.
     pub reason: Option<String>,
+    pub decisions: Vec<Reason>,
+    /// It has been reported before, while it was still open.
     pub follow_up: bool,
     pub writer: Writer,
     pub source: Source,
@@ -30,47 +33,54 @@ pub struct DriftReport {
     pub repair: Option<(Instant, Instant)>,
 }
 
-/// Why an object is not being repaired.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Hold {
-    Suspension(Suspension),
-    StoodDown,
-    /// Its owner may have written unseen, so the expected state may be stale.
-    Doubt(Instant),
-    Refused(String),
-    Fight,
+/// An object that has just drifted. A shared chain may have done so for several owners.
+pub struct NewDrift {
+    pub key: Key,
+    pub kinds: Vec<(OwnerId, DriftKind)>,
 }
 
+/// Why an object's last repair failed, and when to try again.
+pub struct Refusal {
+    pub reason: String,
+    pub retry_at: Instant,
+}
+
+/// The state of one drifted object.
+#[derive(Default)]
 pub struct Drifted {
-    pub case: IncidentId,
+    pub incident: IncidentId,
     pub owners: Vec<OwnerId>,
-    pub doubt: Option<Instant>,
-    is_vetted: bool,
+    /// Since when it is known that its owner may have written unseen.
+    pub maybe_stale: Option<Instant>,
+    /// Its expected version has been checked against the API.
+    is_pruned: bool,
     /// nfmend is taking out what it restored, which it may do after standing down.
     pub is_cleanup: bool,
     /// Since when another program has held the lock that its repair needs.
     pub locked_since: Option<Instant>,
     /// Plans that held it and did not mend it.
     pub attempts: u32,
-    pub refusal: Option<(String, Instant)>,
+    pub refusal: Option<Refusal>,
 }
 
 struct OpenIncident {
     report: DriftReport,
+    /// How many of its objects are still drifted.
     open: usize,
-    /// nfmend's own tidying, which is no incident.
+    /// It is nfmend's own clean-up, and is never reported.
     is_quiet: bool,
 }
 
+/// All open drift of one store.
 #[derive(Default)]
 pub struct DriftTracker {
     pub drifted: HashMap<Key, Drifted>,
-    drift: BTreeMap<u64, OpenIncident>,
+    incidents: BTreeMap<IncidentId, OpenIncident>,
     /// The number of drifted objects of each owner.
     counts: BTreeMap<OwnerId, usize>,
     last_id: IncidentId,
-    /// Spares the search for doubt, which the loop makes on every turn.
-    may_have_doubt: bool,
+    /// Spares the search for objects that may be stale, which the loop makes on every turn.
+    has_marked_stale: bool,
 }
 
 impl OpenIncident {
@@ -79,11 +89,19 @@ impl OpenIncident {
     }
 }
 
+impl Drifted {
+    /// Whether no refusal holds its repair back.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.refusal.as_ref().is_none_or(|refusal| now >= refusal.retry_at)
+    }
+}
+
 impl DriftReport {
     pub fn new(cause: &Update, drift: Vec<Drift>, keys: Vec<Key>, now: Instant) -> Self {
         Self {
             outcome: Outcome::Reported,
             reason: None,
+            decisions: Vec::new(),
             follow_up: false,
             writer: cause.writer.clone(),
             source: cause.source,
@@ -95,10 +113,14 @@ impl DriftReport {
         }
     }
 
+    /// Whether an operator has been told of it, or nfmend has written because of it.
+    pub fn has_had_effect(&self) -> bool {
+        self.follow_up || self.repair.is_some()
+    }
+
     fn count(&mut self, backend: Backend, owner: &str, kind: DriftKind) {
-        let is_same =
-            |it: &&mut Drift| it.backend == backend && it.kind == kind && it.owner == owner;
-        match self.drift.iter_mut().find(is_same) {
+        let mut all = self.drift.iter_mut();
+        match all.find(|it| it.backend == backend && it.kind == kind && it.owner == owner) {
             Some(drift) => drift.objects += 1,
             None => self.drift.push(Drift { backend, owner: owner.into(), kind, objects: 1 }),
         }
@@ -119,20 +141,37 @@ impl DriftTracker {
         own.map(|(key, _)| key.clone()).collect()
     }
 
+    /// The owners that have drift.
     pub fn owners(&self) -> BTreeSet<OwnerId> {
         self.counts.iter().filter(|(_, count)| **count > 0).map(|(owner, _)| *owner).collect()
     }
 
-    /// The verdict so far on the case that an object belongs to.
-    pub fn report_on(&mut self, key: &Key) -> Option<&mut DriftReport> {
-        Some(&mut self.drift.get_mut(&self.drifted.get(key)?.case)?.report)
+    /// Who opened the incident that an object belongs to.
+    pub fn writer_of(&self, key: &Key) -> Option<&Writer> {
+        Some(&self.incidents.get(&self.drifted.get(key)?.incident)?.report.writer)
     }
 
-    /// Records new drift, as part of the case `into` if that is still open and unreported.
-    /// Returns the case that holds it. Without a cause it is no incident.
+    /// A drifted object, and the report so far on its incident.
+    pub fn get_mut(&mut self, key: &Key) -> Option<(&mut Drifted, &mut DriftReport)> {
+        let drifted = self.drifted.get_mut(key)?;
+        let report = &mut self.incidents.get_mut(&drifted.incident)?.report;
+        Some((drifted, report))
+    }
+
+    /// Adds a decision's reason to the incident that it concerns, if there is one.
+    pub fn note(&mut self, decision: &Decision) {
+        if let Some((_, report)) = self.get_mut(&decision.key)
+            && !report.decisions.contains(&decision.reason)
+        {
+            report.decisions.push(decision.reason);
+        }
+    }
+
+    /// Records new drift, as part of the incident `into` if that is still open and unreported.
+    /// Returns the incident that holds it. Without a cause it is never reported.
     pub fn open(
         &mut self,
-        found: Vec<(Key, Vec<(OwnerId, DriftKind)>)>,
+        found: Vec<NewDrift>,
         cause: Option<&Update>,
         into: Option<IncidentId>,
         owners: &[Owner],
@@ -141,61 +180,39 @@ impl DriftTracker {
         if found.is_empty() {
             return None;
         }
-        let is_joinable = |id: &IncidentId| {
-            cause.is_some() && self.drift.get(id).is_some_and(OpenIncident::is_unreported)
+        let id = match (into, cause) {
+            (Some(id), Some(_))
+                if self.incidents.get(&id).is_some_and(OpenIncident::is_unreported) =>
+            {
+                id
+            }
+            _ => self.last_id + 1,
         };
-        let id = into.filter(is_joinable).unwrap_or(self.last_id + 1);
         self.last_id = self.last_id.max(id);
-        let case = self.drift.entry(id).or_insert_with(|| {
+        let incident = self.incidents.entry(id).or_insert_with(|| {
             let own = Update::unexplained(Writer::Nfmend, now);
             let report = DriftReport::new(cause.unwrap_or(&own), Vec::new(), Vec::new(), now);
             OpenIncident { report, open: 0, is_quiet: cause.is_none() }
         });
-        case.open += found.len();
+        incident.open += found.len();
         self.drifted.reserve(found.len());
-        for (key, findings) in found {
-            for &(owner, kind) in &findings {
-                case.report.count(key.scope.backend, &owners[owner].name, kind);
+        for NewDrift { key, kinds } in found {
+            for &(owner, kind) in &kinds {
+                incident.report.count(key.scope.backend, &owners[owner].name, kind);
                 *self.counts.entry(owner).or_default() += 1;
             }
-            let drifted = Drifted {
-                case: id,
-                owners: findings.iter().map(|(owner, _)| *owner).collect(),
-                doubt: None,
-                is_vetted: false,
-                is_cleanup: false,
-                locked_since: None,
-                attempts: 0,
-                refusal: None,
-            };
-            self.drifted.insert(key.clone(), drifted);
-            case.report.keys.push(key);
+            let owners = kinds.iter().map(|(owner, _)| *owner).collect();
+            self.drifted
+                .insert(key.clone(), Drifted { incident: id, owners, ..Drifted::default() });
+            incident.report.keys.push(key);
         }
-        let rank = |name: &str| owners.iter().position(|owner| owner.name == name);
-        case.report.drift.sort_by_key(|drift| (drift.backend, rank(&drift.owner), drift.kind));
+        incident.report.drift.sort_by_key(|drift| {
+            (drift.backend, owners.iter().position(|owner| owner.name == drift.owner), drift.kind)
+        });
         Some(id)
     }
 
-    pub fn mark_cleanup<'a>(&mut self, keys: impl Iterator<Item = &'a Key>) {
-        for key in keys {
-            if let Some(drifted) = self.drifted.get_mut(key) {
-                (drifted.is_cleanup, drifted.doubt) = (true, None);
-            }
-        }
-    }
-
-    /// Whether any of an owner's restored objects still waits to be taken out.
-    pub fn is_cleaning_up(&self, owner: OwnerId) -> bool {
-        let is_pending = |it: &Drifted| it.is_cleanup && it.refusal.is_none();
-        self.drifted.values().any(|it| is_pending(it) && it.owners.contains(&owner))
-    }
-
-    pub fn has_doubt(&self, owner: OwnerId) -> bool {
-        self.may_have_doubt
-            && self.drifted.values().any(|it| it.doubt.is_some() && it.owners.contains(&owner))
-    }
-
-    /// Notes that an object is in sync. If it was the last of its case, that is now over.
+    /// Notes that an object is in sync. Returns its incident's report, if it was the last of it.
     pub fn close(&mut self, key: &Key, outcome: Outcome) -> Option<DriftReport> {
         let drifted = self.drifted.remove(key)?;
         for owner in drifted.owners {
@@ -203,75 +220,99 @@ impl DriftTracker {
         }
         if self.drifted.is_empty() {
             self.drifted.shrink_to_fit();
-            self.may_have_doubt = false;
+            self.has_marked_stale = false;
         }
-        let case = self.drift.get_mut(&drifted.case)?;
-        case.open -= 1;
-        if case.open > 0 {
+        let incident = self.incidents.get_mut(&drifted.incident)?;
+        incident.open -= 1;
+        if incident.open > 0 {
             return None;
         }
-        let OpenIncident { report, is_quiet, .. } = self.drift.remove(&drifted.case)?;
+        let OpenIncident { report, is_quiet, .. } = self.incidents.remove(&drifted.incident)?;
         (!is_quiet).then_some(DriftReport { outcome, ..report })
     }
 
-    /// The drifted objects whose case has had no incident yet.
+    /// The drifted objects whose incident has not been reported yet.
     pub fn unreported(&self) -> impl Iterator<Item = (&Key, &Drifted)> {
         self.drifted.iter().filter(move |(_, drifted)| {
-            self.drift.get(&drifted.case).is_some_and(OpenIncident::is_unreported)
+            self.incidents.get(&drifted.incident).is_some_and(OpenIncident::is_unreported)
         })
     }
 
-    /// Reports cases that stay open, each with its reason.
-    pub fn report(&mut self, reasons: BTreeMap<u64, (Outcome, String)>) -> Vec<DriftReport> {
-        let report = |(id, (outcome, reason))| {
-            let open = &mut self.drift.get_mut(&id)?.report;
-            let report = DriftReport { outcome, reason: Some(reason), ..open.clone() };
-            open.follow_up = true;
-            Some(report)
-        };
-        reasons.into_iter().filter_map(report).collect()
+    /// Reports incidents that stay open, each with its reason.
+    pub fn report(&mut self, reasons: BTreeMap<IncidentId, (Outcome, String)>) -> Vec<DriftReport> {
+        let mut reports = Vec::new();
+        for (id, (outcome, reason)) in reasons {
+            if let Some(OpenIncident { report, .. }) = self.incidents.get_mut(&id) {
+                reports.push(DriftReport { outcome, reason: Some(reason), ..report.clone() });
+                report.follow_up = true;
+            }
+        }
+        reports
     }
 
-    pub fn doubted(&self) -> impl Iterator<Item = &Key> {
-        self.drifted.iter().filter(|(_, drifted)| drifted.doubt.is_some()).map(|(key, _)| key)
-    }
-
-    pub fn doubt(&mut self, keys: &[Key], now: Instant) {
+    pub fn mark_cleanup<'a>(&mut self, keys: impl Iterator<Item = &'a Key>) {
         for key in keys {
             if let Some(drifted) = self.drifted.get_mut(key) {
-                drifted.doubt = Some(now);
-                self.may_have_doubt = true;
+                (drifted.is_cleanup, drifted.maybe_stale) = (true, None);
             }
         }
     }
 
-    /// Marks as vetted what is in doubt from before `as_of`, or was damaged before `aged`.
-    /// Returns `None` if there is no such thing, else whether any was in doubt.
-    pub fn vet(&mut self, owner: OwnerId, as_of: Instant, aged: Option<Instant>) -> Option<bool> {
-        let mut found = None;
-        for drifted in self.drifted.values_mut().filter(|drifted| drifted.owners.contains(&owner)) {
-            let is_aged = || {
-                self.drift
-                    .get(&drifted.case)
-                    .zip(aged)
-                    .is_some_and(|(case, aged)| case.report.detected < aged)
-            };
-            let is_due = drifted
-                .doubt
-                .map_or_else(|| !drifted.is_vetted && is_aged(), |since| as_of >= since);
-            if is_due {
-                found = Some(drifted.doubt.take().is_some() | found.unwrap_or(false));
-                drifted.is_vetted = true;
+    /// Whether any of an owner's restored objects still waits to be taken out.
+    pub fn is_cleaning_up(&self, owner: OwnerId) -> bool {
+        self.drifted
+            .values()
+            .any(|it| it.is_cleanup && it.refusal.is_none() && it.owners.contains(&owner))
+    }
+
+    pub fn maybe_stale(&self) -> impl Iterator<Item = &Key> {
+        self.drifted.iter().filter(|(_, it)| it.maybe_stale.is_some()).map(|(key, _)| key)
+    }
+
+    pub fn has_maybe_stale(&self, owner: OwnerId) -> bool {
+        self.has_marked_stale
+            && self
+                .drifted
+                .values()
+                .any(|it| it.maybe_stale.is_some() && it.owners.contains(&owner))
+    }
+
+    pub fn mark_maybe_stale(&mut self, keys: &[Key], now: Instant) {
+        for key in keys {
+            if let Some(drifted) = self.drifted.get_mut(key) {
+                drifted.maybe_stale = Some(now);
+                self.has_marked_stale = true;
             }
         }
-        found
+    }
+
+    /// Marks as pruned what a view of the API from `as_of` can clear, and what was damaged before
+    /// `old_before`. Returns `None` if there is no such object, else whether any was maybe stale.
+    pub fn mark_pruned(
+        &mut self,
+        owner: OwnerId,
+        as_of: Instant,
+        old_before: Option<Instant>,
+    ) -> Option<bool> {
+        let (mut is_any_due, mut was_any_stale) = (false, false);
+        for drifted in self.drifted.values_mut().filter(|drifted| drifted.owners.contains(&owner)) {
+            let detected = self.incidents.get(&drifted.incident).map(|it| it.report.detected);
+            let is_due = match drifted.maybe_stale {
+                Some(since) => as_of >= since,
+                None => !drifted.is_pruned && detected < old_before,
+            };
+            if is_due {
+                (is_any_due, drifted.is_pruned) = (true, true);
+                was_any_stale |= drifted.maybe_stale.take().is_some();
+            }
+        }
+        is_any_due.then_some(was_any_stale)
     }
 
     pub fn retry_refused(&mut self, now: Instant) {
-        self.drifted
-            .values_mut()
-            .filter_map(|drifted| drifted.refusal.as_mut())
-            .for_each(|(_, retry)| *retry = now);
+        for refusal in self.drifted.values_mut().filter_map(|drifted| drifted.refusal.as_mut()) {
+            refusal.retry_at = now;
+        }
     }
 
     /// Gives owners their numbers in a new list, and drops those that it lacks.
@@ -279,7 +320,9 @@ impl DriftTracker {
         self.counts.clear();
         for drifted in self.drifted.values_mut() {
             drifted.owners = drifted.owners.iter().filter_map(|&owner| number(owner)).collect();
-            drifted.owners.iter().for_each(|&owner| *self.counts.entry(owner).or_default() += 1);
+            for &owner in &drifted.owners {
+                *self.counts.entry(owner).or_default() += 1;
+            }
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::model::update::Edit;
 
 const ROUNDS_TO_A_FIGHT: u32 = 120;
 /// A repair that stands this long ends a streak.
-const TRUCE: Duration = Duration::from_secs(5);
+const MAX_ROUND_GAP: Duration = Duration::from_secs(5);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const MAX_DOUBLINGS: u32 = 4;
 const MAX_STREAKS: usize = 200_000;
@@ -24,18 +24,20 @@ struct Streak {
     repaired: Instant,
 }
 
+/// A program that keeps damaging one object.
 pub struct Fight {
     pub writer: String,
     /// The object is left alone until then.
     until: Instant,
 }
 
+/// The recent repairs of one store.
 #[derive(Default)]
 pub struct Fights {
     /// By a hash of the object and what it had lost.
     streaks: HashMap<u64, Streak>,
     pub fights: HashMap<Key, Fight>,
-    /// When each entry chain was last repaired.
+    /// When each base chain was last repaired.
     entries: HashMap<Key, Instant>,
 }
 
@@ -52,8 +54,11 @@ impl Fights {
             return false;
         }
         let streak = self.streaks.entry(signature).or_insert(Streak { rounds: 0, repaired: now });
-        streak.rounds =
-            if damaged <= streak.repaired + TRUCE { streak.rounds.saturating_add(1) } else { 1 };
+        streak.rounds = if damaged <= streak.repaired + MAX_ROUND_GAP {
+            streak.rounds.saturating_add(1)
+        } else {
+            1
+        };
         streak.repaired = now;
         let Some(excess) = streak.rounds.checked_sub(ROUNDS_TO_A_FIGHT) else { return false };
         let until = now + FIRST_BACK_OFF * (1 << excess.min(MAX_DOUBLINGS));
@@ -65,18 +70,18 @@ impl Fights {
     }
 
     pub fn repaired_lately(&self, key: &Key, now: Instant) -> bool {
-        self.entries.get(key).is_some_and(|&repaired| now < repaired + TRUCE)
+        self.entries.get(key).is_some_and(|&repaired| now < repaired + MAX_ROUND_GAP)
     }
 
     pub fn expire(&mut self, is_drifted: impl Fn(&Key) -> bool, now: Instant) {
         let longest = FIRST_BACK_OFF * (1 << MAX_DOUBLINGS);
         self.streaks.retain(|_, streak| {
             now < streak.repaired
-                + TRUCE
+                + MAX_ROUND_GAP
                 + if streak.rounds >= ROUNDS_TO_A_FIGHT { longest } else { Duration::ZERO }
         });
         self.streaks.shrink_to(self.streaks.len() * 2);
-        self.fights.retain(|key, fight| is_drifted(key) || now < fight.until + TRUCE);
-        self.entries.retain(|_, repaired| now < *repaired + TRUCE);
+        self.fights.retain(|key, fight| is_drifted(key) || now < fight.until + MAX_ROUND_GAP);
+        self.entries.retain(|_, repaired| now < *repaired + MAX_ROUND_GAP);
     }
 }

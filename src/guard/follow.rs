@@ -1,54 +1,67 @@
-//! Moving the expected state with an owner's writes.
+//! Moves the expected state with an owner's writes.
 //!
-//! For an object that is in sync this is a copy. The hard case is a write to a damaged object:
-//! its events tell only what differed from the damage, so what the owner meant is worked out from
-//! its habits.
+//! For an object that is in sync this is a copy. The hard case is a write to a damaged object: its
+//! events tell only what differed from the damage, so the rest is inferred from how the owner writes.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::change::{Change, missing_from};
-use super::jumps;
 use super::ruleset_state::OwnerId;
-use super::{Action, Guard};
+use super::{Action, Guard, jumps, merge};
 use crate::model::HashSet;
-use crate::model::key::{Key, Kind, Scope};
-use crate::model::object::{Item, Object, Version, items_of};
-use crate::model::owner::{Style, covered};
+use crate::model::key::{Key, Scope};
+use crate::model::object::{Item, items_of};
+use crate::model::owner::{Claim, covered};
+use crate::model::reason::Reason;
+
+/// Without handles an unchanged marker chain shows nothing, so any refill in its table is a sync.
+fn shows_sync(marker: &Claim, change: &Change) -> bool {
+    let is_marked = if change.has_handles() {
+        marker.covers(&change.key)
+    } else {
+        marker.covers_scope(&change.key.scope)
+    };
+    is_marked && change.is_refill()
+}
+
+fn copies(items: &[Item], item: &Item) -> usize {
+    items.iter().filter(|other| other.hash == item.hash).count()
+}
 
 impl Guard {
     pub(super) fn follow(&mut self, owner: OwnerId, changes: &[&Change], now: Instant) {
         let is_damaged = self.drift.owners().contains(&owner);
-        let mut released = Vec::new();
-        for change in changes {
-            let earlier = self.rules.expected().get(&change.key).cloned();
+        let (mut released, mut merged) = (Vec::new(), Vec::new());
+        for &change in changes {
+            let key = &change.key;
+            let earlier = self.rules.expected().get(key).cloned();
             if change.owner.is_none() {
-                self.follow_jumps(owner, change, true, now);
-            } else if self.drift.holds(&change.key) {
-                let merged = merge(
-                    earlier.as_deref(),
-                    change,
-                    self.policy.owners[owner].style_of(&change.key),
-                );
-                self.rules.expect(&change.key, merged);
+                self.follow_removed_jumps(owner, change);
+                self.follow_added_jumps(owner, change, now);
+            } else if self.drift.holds(key) {
+                let style = self.policy.owners[owner].style_of(key);
+                self.rules.expect(key, merge::merge(earlier.as_deref(), change, style));
+                merged.push(change);
             } else {
-                self.rules.expect(&change.key, change.new.clone());
+                self.rules.expect(key, change.new.clone());
             }
-            self.unverified.remove(&change.key);
+            self.unverified.remove(key);
             if change.owner.is_some() {
-                self.owner_states[owner].restored.remove(&change.key);
+                self.owner_states[owner].restored.remove(key);
             }
             if is_damaged {
-                released.extend(self.rules.refs(&change.key, items_of(earlier.as_ref())));
+                released.extend(self.rules.refs(key, items_of(earlier.as_ref())));
             }
         }
+        self.decide_on(Reason::MergedIntoDamage, &merged);
         let synced = self.note_syncs(owner, changes, now);
         self.note_use_of_backend(owner, changes);
         if is_damaged {
-            released.extend(self.sweep(owner, &synced));
-            // Doubt about what a sync has no use for would otherwise never end.
+            released.extend(self.follow_silent_rewrites(owner, &synced));
+            // A chain that the sync has no use for would otherwise count as maybe stale for ever.
             released
-                .extend(self.drift.doubted().filter(|key| synced.contains(&key.scope)).cloned());
+                .extend(self.drift.maybe_stale().filter(|it| synced.contains(&it.scope)).cloned());
             self.keep_what_is_used(owner, changes);
             self.unhook_what_is_deleted(changes);
             self.drop_orphans(owner, released);
@@ -58,20 +71,16 @@ impl Guard {
     /// Tells the other guards when kube-proxy begins to write Services to another back end.
     fn note_use_of_backend(&mut self, owner: OwnerId, changes: &[&Change]) {
         let profile = &self.policy.owners[owner].profile;
-        // Old kubelets write the fixed chains, perhaps with another iptables than kube-proxy's.
-        let is_sync = |change: &&&Change| {
+        // Old kubelets write the static chains, perhaps with another iptables than kube-proxy's.
+        let sync = changes.iter().find(|change| {
+            let key = &change.key;
             change.owner.is_some()
                 && change.is_refill()
-                && profile.syncs_to(change.key.scope.backend)
-                && (profile.is_sync_marker(&change.key)
-                    || !covered(&profile.static_objects, &change.key))
-        };
-        let Some(backend) = changes.iter().find(is_sync).map(|it| it.key.scope.backend) else {
-            return;
-        };
-        if self.is_initial_read {
-            return;
-        }
+                && profile.syncs_to(key.scope.backend)
+                && (profile.is_sync_marker(key) || !covered(&profile.static_objects, key))
+        });
+        let (Some(sync), false) = (sync, self.is_initial_read) else { return };
+        let backend = sync.key.scope.backend;
         if self.owner_states[owner].backend != Some(backend) {
             self.actions.push(Action::Synced(backend));
         }
@@ -81,61 +90,66 @@ impl Guard {
     /// Records the write, and returns the tables in which it was a whole sync.
     fn note_syncs(&mut self, id: OwnerId, changes: &[&Change], now: Instant) -> Vec<Scope> {
         let (profile, state) = (&self.policy.owners[id].profile, &mut self.owner_states[id]);
-        let own = || changes.iter().filter(|change| change.owner.is_some());
-        if own().next().is_some() {
-            state.wrote(own().any(|change| change.is_refill()), now);
+        let own: Vec<_> = changes.iter().copied().filter(|change| change.owner.is_some()).collect();
+        if !own.is_empty() {
+            state.note_write(own.iter().any(|change| change.is_refill()), now);
         }
-        let mut synced = Vec::new();
+        let (mut synced, mut overlapping) = (Vec::new(), Vec::new());
         for (step, marker) in profile.every_sync.iter().enumerate() {
-            // Without handles an unchanged marker shows nothing, but any write to its table is a sync.
-            let is_sync = |change: &&&Change| match change.has_handles() {
-                true => marker.covers(&change.key) && change.is_refill(),
-                false => change.is_refill() && marker.covers_scope(&change.key.scope),
-            };
-            for scope in own().filter(is_sync).map(|change| &change.key.scope) {
-                state.note_sync(scope, step + 1 == profile.every_sync.len());
-                synced.push(scope.clone());
+            for change in own.iter().filter(|change| shows_sync(marker, change)) {
+                state.note_sync(&change.key.scope, step + 1 == profile.every_sync.len());
+                synced.push(change.key.scope.clone());
             }
         }
-        let full =
-            own().filter(|change| covered(&profile.full_sync, &change.key) && change.is_refill());
-        for scope in full.map(|change| &change.key.scope) {
-            // A full sync deletes only the elements that it listed at its start.
-            if state.may_have_read_the_gap(scope, now) {
-                self.actions
-                    .push(Action::Resync("its sync may have missed restored elements".into()));
+        for &change in
+            own.iter().filter(|it| covered(&profile.full_sync, &it.key) && it.is_refill())
+        {
+            if state.may_have_listed_the_gap(&change.key.scope, now) {
+                overlapping.push(change);
             }
-            synced.push(scope.clone());
+            synced.push(change.key.scope.clone());
         }
-        state.restored_sets.retain(|scope, _| own().all(|change| change.key.scope != *scope));
+        state.restored_sets.retain(|scope, _| own.iter().all(|change| change.key.scope != *scope));
+        // A full sync in nftables mode deletes only the elements that it listed at its start.
+        if !overlapping.is_empty() {
+            self.decide_on(Reason::SyncListedTheGap, &overlapping);
+            self.request_resync("its sync may have missed restored elements");
+        }
         synced.dedup();
         synced
     }
 
-    /// Emptying a chain that damage had emptied shows no event. After a sync, what such an object
-    /// lacks is not wanted. Returns what the dropped items referred to.
-    fn sweep(&mut self, owner: OwnerId, synced: &[Scope]) -> Vec<Key> {
+    /// If a flush already emptied KUBE-NODEPORTS, a sync that leaves it empty shows no event. So
+    /// after a sync, what such a chain lacks is not wanted. Returns what the dropped rules led to.
+    fn follow_silent_rewrites(&mut self, owner: OwnerId, synced: &[Scope]) -> Vec<Key> {
+        let rewritten = &self.policy.owners[owner].profile.rewritten_on_sync;
+        let mut keys = self.drift.keys();
+        // A sync creates them all, so one that is missing was deleted after it.
+        keys.retain(|key| {
+            synced.contains(&key.scope)
+                && covered(rewritten, key)
+                && self.rules.live.contains_key(key)
+        });
+        keys.retain(|key| self.rules.differs(key));
+self.decide(Reason::DroppedByOwner, &keys);
+        self.expect_as_live(&keys)
+    }
+
+    /// Expects objects as they are. Returns what their earlier versions referred to.
+    pub(super) fn expect_as_live(&mut self, keys: &[Key]) -> Vec<Key> {
         let mut released = Vec::new();
-        for key in self.drift.keys() {
-            // A sync creates them all, so one that is missing was deleted after it.
-            if synced.contains(&key.scope)
-                && covered(&self.policy.owners[owner].profile.rewritten_on_sync, &key)
-                && self.rules.live.contains_key(&key)
-            {
-                let earlier = self.rules.expect(&key, self.rules.live.get(&key).cloned());
-                released.extend(self.rules.refs(&key, items_of(earlier.as_ref())));
-            }
+        for key in keys {
+            let earlier = self.rules.expect(key, self.rules.live.get(key).cloned());
+            released.extend(self.rules.refs(key, items_of(earlier.as_ref())));
         }
         released
     }
 
-    /// Creating what a stranger has already created shows no event either, but using it does.
+    /// Creating a chain that someone else has already created shows no event, but a jump to it does.
     fn keep_what_is_used(&mut self, owner: OwnerId, changes: &[&Change]) {
-        for change in changes {
-            let used: Vec<_> = self
-                .rules
-                .refs(&change.key, items_of(self.rules.expected().get(&change.key)))
-                .collect();
+        for Change { key, .. } in changes {
+            let used: Vec<_> =
+                self.rules.refs(key, items_of(self.rules.expected().get(key))).collect();
             for key in used {
                 if !self.rules.expected().contains_key(&key)
                     && self.rules.owner_of(&key) == Some(owner)
@@ -146,146 +160,82 @@ impl Guard {
         }
     }
 
-    /// An owner deletes only what it has unhooked, though damage may have done that for it.
+    /// A chain can only be deleted once nothing jumps to it. If damage removed those jumps first,
+    /// their removal by the owner showed no event.
     pub(super) fn unhook_what_is_deleted(&mut self, changes: &[&Change]) {
-        let deleted = changes.iter().filter(|change| change.new.is_none());
-        let deleted: HashSet<_> =
-            deleted.filter(|change| change.owner.is_some()).map(|change| &change.key).collect();
+        let deleted =
+            changes.iter().filter(|change| change.new.is_none() && change.owner.is_some());
+        let deleted: HashSet<_> = deleted.map(|change| &change.key).collect();
         if deleted.is_empty() {
             return;
         }
         for key in self.drift.keys() {
-            let Some(object) = self.rules.expected().get(&key) else { continue };
-            let stands = |item: &&Item| {
-                !self.rules.decoder.refs(&key, item).iter().any(|target| deleted.contains(target))
-            };
-            let kept: Vec<_> = object.items.iter().filter(stands).cloned().collect();
-            if kept.len() < object.items.len() {
-                self.rules.expect(&key, Some(Arc::new(object.with_items(kept))));
-            }
+            self.rules.drop_items(&key, |targets| targets.iter().any(|it| deleted.contains(it)));
         }
     }
 
-    /// An owner does not delete what damage has deleted for it. Whatever it has just unhooked
-    /// keeps only what it still has.
+    /// If a flush already removed a KUBE-SEP chain, kube-proxy sends no delete for it. So when it
+    /// drops the last jump to a drifted chain, that chain's missing rules are no longer expected.
     pub(super) fn drop_orphans(&mut self, owner: OwnerId, released: Vec<Key>) {
-        for key in self.orphans_of(owner, released) {
-            let (live, expected) = (self.rules.live.get(&key), self.rules.expected().get(&key));
-            let left = live.zip(expected).map(|(live, expected)| {
-                Arc::new(expected.with_items(jumps::among(&live.items, &expected.items)))
-            });
-            if expected.is_some() && self.drift.holds(&key) {
-                self.rules.expect(&key, left);
-            }
+        let mut orphans = self.orphans_of(owner, released);
+        orphans.retain(|key| self.drift.holds(key));
+        self.decide(Reason::DroppedByOwner, &orphans);
+        for key in orphans {
+            let Some(expected) = self.rules.expected().get(&key) else { continue };
+            let live = self.rules.live.get(&key);
+            let left =
+                live.map(|live| expected.with_items(jumps::among(&live.items, &expected.items)));
+            self.rules.expect(&key, left.map(Arc::new));
         }
     }
 
     pub(super) fn orphans_of(&self, owner: OwnerId, released: Vec<Key>) -> Vec<Key> {
-        let fixed = &self.policy.owners[owner].profile.static_objects;
+        let static_objects = &self.policy.owners[owner].profile.static_objects;
         self.rules.orphans(released, |key| {
-            self.rules.owner_of(key) == Some(owner) && !covered(fixed, key)
+            self.rules.owner_of(key) == Some(owner) && !covered(static_objects, key)
         })
     }
 
-    /// Follows the jumps that an owner added to a shared chain and, if `removals`, those it removed.
-    pub(super) fn follow_jumps(
-        &mut self,
-        owner: OwnerId,
-        change: &Change,
-        removals: bool,
-        now: Instant,
-    ) {
-        let Change { key, .. } = change;
-        let expected = self.rules.expected().get(key);
-        let Some(pattern) = change.new.as_ref().filter(|chain| chain.is_base_chain).or(expected)
-        else {
-            return;
-        };
-        let is_own = |item: &&Item| self.rules.jump_owner(key, item) == Some(owner);
-        let mut guarded = items_of(expected).to_vec();
-
-        // An owner that found its jump gone adds it again, perhaps just after nfmend did.
-        let is_contested = self.drift.holds(key) || self.fights.repaired_lately(key, now);
-        let copies = |items: &[Item], item: &Item| {
-            items.iter().filter(|other| other.hash == item.hash).count()
-        };
-        for item in missing_from(change.old_items(), change.new_items())
-            .into_iter()
-            .filter(is_own)
-            .filter(|_| removals)
-        {
-            if copies(&guarded, item) > copies(change.new_items(), item) {
-                guarded
-                    .iter()
-                    .rposition(|other| other.hash == item.hash)
-                    .map(|index| guarded.remove(index));
+    /// Stops expecting the jumps that an owner removed from a shared chain.
+    fn follow_removed_jumps(&mut self, owner: OwnerId, change: &Change) {
+        let Some(expected) = self.rules.expected().get(&change.key).cloned() else { return };
+        let mut guarded = expected.items.clone();
+        for jump in missing_from(change.old_items(), change.new_items()) {
+            if self.rules.jump_owner(&change.key, jump) == Some(owner)
+                && copies(&guarded, jump) > copies(change.new_items(), jump)
+                && let Some(index) = guarded.iter().rposition(|other| other.hash == jump.hash)
+            {
+                guarded.remove(index);
             }
         }
-        let added: Vec<_> = missing_from(change.new_items(), change.old_items())
-            .into_iter()
-            .filter(is_own)
-            .cloned()
-            .collect();
-        if !is_contested {
-            // The owner's order counts, around any jumps whose loss is not its doing.
-            let present = jumps::among(change.new_items(), &[guarded.as_slice(), &added].concat());
-            let is_lost = |item: &Item| !jumps::contains(&present, item);
-            guarded = jumps::merge_jumps(&present, &guarded, &guarded, is_lost, |_| true);
+        self.rules.expect(&change.key, Some(Arc::new(expected.with_items(guarded))));
+    }
+
+    /// Expects the jumps to an owner's chains that a change added to a shared chain.
+    pub(super) fn follow_added_jumps(&mut self, owner: OwnerId, change: &Change, now: Instant) {
+        let key = &change.key;
+        let expected = self.rules.expected().get(key).cloned();
+        let base_chain = change.new.as_ref().filter(|chain| chain.is_base_chain);
+        let Some(chain) = base_chain.or(expected.as_ref()) else { return };
+        let (guarded, live) = (items_of(expected.as_ref()), change.new_items());
+        let mut added: Vec<_> =
+            missing_from(live, change.old_items()).into_iter().cloned().collect();
+        added.retain(|rule| self.rules.jump_owner(key, rule) == Some(owner));
+
+        let all = if self.drift.holds(key) || self.fights.repaired_lately(key, now) {
+            // kube-proxy adds a jump that it found gone, perhaps just after nfmend restored it.
+            if added.iter().any(|jump| jumps::contains(guarded, jump) && copies(live, jump) > 1) {
+                self.decide(Reason::DuplicateJump, [key]);
+            }
+            added.retain(|jump| !jumps::contains(guarded, jump));
+            let goes_first = self.policy.owners[owner].profile.jumps_first;
+            jumps::merge_jumps(guarded, &added, live, |_| true, |_| goes_first)
         } else {
-            let first = self.policy.owners[owner].profile.jumps_first;
-            let new: Vec<_> =
-                added.into_iter().filter(|item| !jumps::contains(&guarded, item)).collect();
-            guarded = jumps::merge_jumps(&guarded, &new, change.new_items(), |_| true, |_| first);
-        }
-        self.rules.expect(key, Some(Arc::new(pattern.with_items(guarded))));
+            // The owner's order counts, around any jumps whose loss is not its doing.
+            let present = jumps::among(live, &[guarded, &added].concat());
+            let is_lost = |jump: &Item| !jumps::contains(&present, jump);
+            jumps::merge_jumps(&present, guarded, guarded, is_lost, |_| true)
+        };
+        self.rules.expect(key, Some(Arc::new(chain.with_items(all))));
     }
-}
-
-/// What the owner means an object to be, when it writes to a damaged version of it.
-fn merge(expected: Option<&Object>, change: &Change, style: Style) -> Version {
-    let (Some(expected), Some(new)) = (expected, &change.new) else { return change.new.clone() };
-    let (added, removed) = (change.added(), change.removed());
-    let is_rewrite = match style {
-        Style::Edits => false,
-        // A chain that is only created is about to be filled.
-        Style::Rewrites => {
-            change.key.kind == Kind::Chain
-                && !change.is_in_place()
-                && added.len() + removed.len() > 0
-        }
-        Style::Unknown => {
-            change.old.is_none()
-                || change.key.kind == Kind::Chain
-                    && !change.is_in_place()
-                    && added.len() + removed.len() > 0
-        }
-    };
-    let items = if is_rewrite {
-        new.items.clone()
-    } else {
-        edit(&expected.items, change, &added, &removed)
-    };
-    let declared = if change.old.is_none() || change.changes_attrs() { new } else { expected };
-    Some(Arc::new(declared.with_items(items)))
-}
-
-/// Makes the owner's additions and removals to the expected items.
-fn edit(expected: &[Item], change: &Change, added: &[&Item], removed: &[&Item]) -> Vec<Item> {
-    let mut items = expected.to_vec();
-    if change.key.kind.is_ordered() {
-        for gone in removed.iter().filter(|gone| !jumps::contains(change.new_items(), gone)) {
-            items.retain(|item| item.hash != gone.hash);
-        }
-        let new: Vec<_> = added
-            .iter()
-            .filter(|item| !jumps::contains(&items, item))
-            .map(|&item| item.clone())
-            .collect();
-        return jumps::merge_jumps(&items, &new, change.new_items(), |_| true, |_| false);
-    }
-    let replaced: HashSet<_> = added.iter().chain(removed).map(|item| item.id).collect();
-    items.retain(|item| !replaced.contains(&item.id));
-    items.extend(added.iter().map(|&item| item.clone()));
-    items.sort_by_key(|item| item.id);
-    items
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Guard, jumps};
+use super::{Action, Guard, jumps};
 use crate::model::HashSet;
+use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, items_of};
 use crate::model::update::Writer;
@@ -14,7 +15,12 @@ impl Guard {
     ///
     /// A chain that is left unused is not restored. It leaves the kernel only if its rules or the
     /// jump to it are removed here, and never when empty: a CNI plugin's ADD or DEL may need it.
-    pub fn forget(&mut self, owner: &str, is_obsolete: &dyn Fn(&Key, &Item) -> bool, now: Instant) {
+    pub(super) fn forget(
+        &mut self,
+        owner: &str,
+        is_obsolete: &dyn Fn(&Key, &Item) -> bool,
+        now: Instant,
+    ) {
         let Some(owner) = self.owner_named(owner) else {
             return;
         };
@@ -56,18 +62,18 @@ impl Guard {
                 self.rules.expect(&key, None);
             }
         }
-        self.settle_quietly(now);
+        self.update_drift(None, Outcome::Resolved, now);
+        // The rules of a pod that has gone were no damage.
+        self.actions.retain(|it| !matches!(it, Action::Report(report) if !report.has_had_effect()));
     }
 
     /// An owner's drifted objects whose writer is unknown, and so may be the owner.
-    pub fn unattributed_drift(&mut self, owner: &str) -> HashSet<Key> {
+    pub fn unattributed_drift(&self, owner: &str) -> HashSet<Key> {
         let Some(owner) = self.owner_named(owner) else {
             return HashSet::default();
         };
         let mut keys = self.drift.keys_of(owner);
-        keys.retain(|key| {
-            self.drift.report_on(key).is_some_and(|case| matches!(case.writer, Writer::Unknown(_)))
-        });
+        keys.retain(|key| matches!(self.drift.writer_of(key), Some(Writer::Unknown(_))));
         keys.into_iter().collect()
     }
 }

@@ -10,7 +10,7 @@ impl RulesetState {
         items.iter().flat_map(move |item| self.decoder.refs(key, item))
     }
 
-    /// Everything that packets can reach, from the entry chains, but not by way of `emptied`.
+    /// Everything that packets can reach, from the base chains, but not by way of `emptied`.
     pub fn reachable(&self, emptied: &[&Key]) -> HashSet<Key> {
         let roots = self.expected().iter().filter(|(_, object)| object.is_base_chain);
         let mut waiting: Vec<_> = roots.map(|(key, _)| key.clone()).collect();

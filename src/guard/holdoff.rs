@@ -60,8 +60,8 @@ impl Operation {
     }
 
     fn pid(&self) -> Option<u32> {
-        let Writer::Known(culprit) = &self.writer else { return None };
-        Some(culprit.program.pid)
+        let Writer::Known(process) = &self.writer else { return None };
+        Some(process.program.pid)
     }
 
     fn includes(&self, writer: &Writer) -> bool {
@@ -77,7 +77,7 @@ impl Operation {
 /// children of one program, as with Python's `os.system`.
 fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
     const INIT: u32 = 1;
-    let parent = |culprit: &WriterProcess| culprit.parent.as_ref().map(|parent| parent.pid);
+    let parent = |process: &WriterProcess| process.parent.as_ref().map(|parent| parent.pid);
     one.program.pid == other.program.pid
         || parent(one) == Some(other.program.pid)
         || parent(other) == Some(one.program.pid)
@@ -137,9 +137,9 @@ impl RepairHoldoff {
     }
 
     /// Ends the wait for a writer that has exited or sits idle.
-    pub fn note_idle(&mut self, culprit: &WriterProcess) {
+    pub fn note_idle(&mut self, process: &WriterProcess) {
         for operation in &mut self.operations {
-            if matches!(&operation.writer, Writer::Known(known) if **known == *culprit) {
+            if matches!(&operation.writer, Writer::Known(known) if **known == *process) {
                 operation.is_over = true;
             }
         }
@@ -197,8 +197,8 @@ impl RepairHoldoff {
     pub fn writers(&self, now: Instant) -> Vec<(Box<WriterProcess>, Instant)> {
         let mut writers = Vec::new();
         for operation in self.awaited(now) {
-            if let (Writer::Known(culprit), false) = (&operation.writer, self.is_wrapped) {
-                writers.push((culprit.clone(), operation.began));
+            if let (Writer::Known(process), false) = (&operation.writer, self.is_wrapped) {
+                writers.push((process.clone(), operation.began));
             }
         }
         writers

@@ -7,6 +7,7 @@ fn position(items: &[Item], wanted: &Item) -> Option<usize> {
     items.iter().position(|item| item.hash == wanted.hash)
 }
 
+/// Whether a list has a rule with the same content.
 pub fn contains(items: &[Item], wanted: &Item) -> bool {
     position(items, wanted).is_some()
 }
@@ -87,6 +88,10 @@ pub fn merge_jumps(
 
 #[cfg(test)]
 mod tests {
+    use proptest::sample::subsequence;
+    use proptest::strategy::Strategy;
+    use proptest::test_runner::TestRunner;
+
     use super::*;
 
     /// Capitals are guarded.
@@ -94,8 +99,8 @@ mod tests {
         let items =
             |text: &str| text.bytes().map(|byte| Item::rule(0, &[byte])).collect::<Vec<_>>();
         let guarded = items(&layout.replace(char::is_lowercase, ""));
-        let woven = merge_jumps(&items(live), &guarded, &items(layout), |_| true, |_| first);
-        woven.iter().map(|item| item.body[0] as char).collect()
+        let merged = merge_jumps(&items(live), &guarded, &items(layout), |_| true, |_| first);
+        merged.iter().map(|item| item.body[0] as char).collect()
     }
 
     #[test]
@@ -110,6 +115,23 @@ mod tests {
     fn without_neighbours_it_goes_where_its_owner_would_put_it() {
         assert_eq!(mended("aJK", "xy", true), "JKxy");
         assert_eq!(mended("aJK", "xy", false), "xyJK");
+    }
+
+    #[test]
+    fn any_damage_is_mended_without_moving_a_foreign_rule() {
+        let chain = |rules: &str| {
+            let rules = subsequence(Vec::from_iter(rules.chars()), 0..=rules.len());
+            rules.prop_shuffle().prop_map(String::from_iter)
+        };
+        let result = TestRunner::deterministic().run(&(chain("JKLabc"), chain("JJKLabcxy")), |(layout, live)| {
+            let mut live = live;
+            live.retain(|rule| rule.is_lowercase() || layout.contains(rule));
+            let after = mended(&layout, &live, true);
+            assert_eq!(after.replace(char::is_lowercase, ""), layout.replace(char::is_lowercase, ""));
+            assert_eq!(after.replace(char::is_uppercase, ""), live.replace(char::is_uppercase, ""));
+            Ok(())
+        });
+        result.unwrap();
     }
 
     #[test]

@@ -1,186 +1,188 @@
-//! Comparing where the rules lead with what the Kubernetes API wants.
+//! Compares where the rules lead with what the Kubernetes API wants.
 //!
-//! kube-proxy may trail the API, and nfmend's view of the API may trail kube-proxy. So a
-//! disagreement counts only once it has lasted, and the view has been confirmed since.
+//! kube-proxy may trail the API, and nfmend's view of the API may trail kube-proxy. So a mismatch
+//! counts only once it has lasted, and the view has been confirmed since.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::Input;
+use super::unverified::UnverifiedChange;
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Family, Key, Kind};
 use crate::model::object::{Ruleset, Version, put};
 use crate::model::service::{DesiredState, Frontend, ServicePath, ServicePaths, Wanted};
 
-/// How long the API must have stood still on a frontend before a suspect is convicted.
-const STEADY: Duration = Duration::from_secs(3);
+/// How long the API must have stood still on a frontend before a write to it is undone.
+const MIN_STEADY: Duration = Duration::from_secs(3);
 
-/// One store, with what it expected before each write of unknown origin.
+/// One store's rules, and the writes among them whose writer is unknown.
 pub struct StoreSnapshot {
     pub decoder: &'static dyn RuleDecoder,
     pub rules: Ruleset,
     /// kube-proxy has IPv6 objects here, if only empty ones.
     pub has_ipv6: bool,
-    pub unverified: HashMap<Key, (Version, Instant)>,
+    pub unverified: HashMap<Key, UnverifiedChange>,
 }
 
-/// Objects with their examined versions, and the earlier ones that the API agrees with.
-pub type Reversal = Vec<(Key, Version, Version)>;
+/// The unverified objects to take back, each with the version that was compared.
+pub type Reversal = Vec<(Key, Version)>;
 
+/// How the rules of one frontend differ from the API.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Disagreement {
+pub struct Mismatch {
     pub service: Option<String>,
     pub detail: String,
-    /// When the API last changed its mind on this frontend, if it knows it.
+    /// When the API last changed this frontend, if it still has it.
     changed_at: Option<Instant>,
 }
 
-pub struct Findings {
+type Mismatches = BTreeMap<Frontend, Mismatch>;
+
+/// One comparison of every store with the API. It traces every Service, so it runs on a worker.
+pub struct Comparison {
+    pub stores: Vec<StoreSnapshot>,
+    pub desired: DesiredState,
+    /// Tells Services' paths from others, such as hostPorts.
+    pub is_service: fn(&ServicePath) -> bool,
+    /// Since when each mismatch of the last comparison has been seen.
+    pub first_seen: BTreeMap<Frontend, Instant>,
     pub taken: Instant,
-    pub as_of: Instant,
-    pub disagreements: BTreeMap<Frontend, Disagreement>,
-    /// One for each exhibit.
-    pub reversals: Vec<Reversal>,
+}
+
+/// The result of a comparison.
+pub struct Findings {
+    taken: Instant,
+    as_of: Instant,
+    pub mismatches: Mismatches,
+    /// One for each store.
+    reversals: Vec<Reversal>,
 }
 
 impl Findings {
     /// What the guard of the store at this position is to be told.
     pub fn input_for(&self, store: usize) -> Option<Input<'_>> {
-        if self.disagreements.is_empty() {
+        if self.mismatches.is_empty() {
             return Some(Input::Verified(self.taken));
         }
         self.reversals.get(store).filter(|reversal| !reversal.is_empty()).map(Input::Contradicted)
     }
 }
 
-fn disagreement(route: Option<&ServicePath>, wanted: Option<&Wanted>) -> Option<Disagreement> {
+fn mismatch(path: Option<&ServicePath>, wanted: Option<&Wanted>) -> Option<Mismatch> {
     let none = BTreeSet::new();
-    let routed = route.map_or(&none, |route| &route.endpoints);
-    let (selected, allowed) =
-        wanted.map_or((&none, &none), |wanted| (&wanted.selected, &wanted.allowed));
-    // Where releases differ in what they select, any choice will do, but not none.
+    let routed = path.map_or(&none, |path| &path.endpoints);
+    let (selected, allowed) = wanted.map_or((&none, &none), |it| (&it.selected, &it.allowed));
+    // Where releases of kube-proxy differ in what they select, any choice will do, but not none.
     let may_choose = selected != allowed && !routed.is_empty();
     let detail = match (routed.difference(allowed).next(), selected.difference(routed).next()) {
         (Some(stale), _) => format!("leads to {stale}, which is not one of its endpoints"),
         (None, Some(missing)) if !may_choose => format!("does not lead to {missing}"),
-        // An element outlasts every partial sync, and may refuse a later Service's traffic.
-        _ if wanted.is_none() && route?.via.iter().any(|key| key.kind == Kind::Set) => {
+        // A map element outlasts every partial sync, and may refuse a later Service's traffic.
+        _ if wanted.is_none() && path?.via.iter().any(|key| key.kind == Kind::Set) => {
             "is in kube-proxy's maps".into()
         }
         _ => return None,
     };
-    let service = wanted.map(|wanted| wanted.service.clone()).or_else(|| route?.service.clone());
-    Some(Disagreement { service, detail, changed_at: wanted.map(|wanted| wanted.changed_at) })
+    let service = wanted.map(|wanted| wanted.service.clone()).or_else(|| path?.service.clone());
+    Some(Mismatch { service, detail, changed_at: wanted.map(|wanted| wanted.changed_at) })
 }
 
-fn compare(
-    routes: &[&ServicePaths],
-    desired: &DesiredState,
-    has_ipv6: bool,
-) -> BTreeMap<Frontend, Disagreement> {
-    let mut merged: BTreeMap<&Frontend, &ServicePath> = BTreeMap::new();
-    for (frontend, route) in routes.iter().copied().flatten() {
-        if !route.endpoints.is_empty() || !merged.contains_key(frontend) {
-            merged.insert(frontend, route);
-        }
+impl Comparison {
+    pub fn run(&self) -> Findings {
+        let paths: Vec<_> =
+            self.stores.iter().map(|store| self.paths(store, &store.rules)).collect();
+        let mismatches = self.mismatches(paths.iter());
+        let stores = 0..self.stores.len();
+        let reversals = stores.map(|index| self.reversal(index, &paths, &mismatches)).collect();
+        Findings { taken: self.taken, as_of: self.desired.as_of, mismatches, reversals }
     }
-    // kube-proxy leaves IPv6 out on a node that lacks it, but not if that leaves nothing.
-    let skips_ipv6 =
-        !has_ipv6 && desired.frontends.keys().any(|frontend| frontend.family == Family::Ipv4);
-    let is_served = |frontend: &&Frontend| frontend.family == Family::Ipv4 || !skips_ipv6;
-    let frontends: BTreeSet<_> =
-        desired.frontends.keys().filter(is_served).chain(merged.keys().copied()).collect();
-    let judge = |frontend: &Frontend| {
-        Some((
-            *frontend,
-            disagreement(merged.get(frontend).copied(), desired.frontends.get(frontend))?,
-        ))
-    };
-    frontends.into_iter().filter_map(judge).collect()
-}
 
-/// Follows every route, so it belongs off the repair path. `is_service` tells Services' routes
-/// from others, such as host ports.
-pub fn examine(
-    snapshots: &[StoreSnapshot],
-    desired: &DesiredState,
-    is_service: fn(&ServicePath) -> bool,
-    first_seen: &BTreeMap<Frontend, Instant>,
-    taken: Instant,
-) -> Findings {
-    let routes_of = |snapshot: &StoreSnapshot, rules: &Ruleset| {
-        let mut routes = snapshot.decoder.paths(rules);
-        routes.retain(|_, route| is_service(route));
-        routes
-    };
-    let routes: Vec<_> =
-        snapshots.iter().map(|snapshot| routes_of(snapshot, &snapshot.rules)).collect();
-    let has_ipv6 = snapshots.iter().any(|snapshot| snapshot.has_ipv6);
-    let disagreements = compare(&routes.iter().collect::<Vec<_>>(), desired, has_ipv6);
+    fn paths(&self, store: &StoreSnapshot, rules: &Ruleset) -> ServicePaths {
+        let mut paths = store.decoder.paths(rules);
+        paths.retain(|_, path| (self.is_service)(path));
+        paths
+    }
 
-    let reversal = |(index, snapshot): (usize, &StoreSnapshot)| -> Option<Reversal> {
-        if disagreements.is_empty() || snapshot.unverified.is_empty() {
-            return None;
+    fn mismatches<'a>(&self, stores: impl Iterator<Item = &'a ServicePaths>) -> Mismatches {
+        let mut paths: BTreeMap<&Frontend, &ServicePath> = BTreeMap::new();
+        for (frontend, path) in stores.flatten() {
+            if !path.endpoints.is_empty() || !paths.contains_key(frontend) {
+                paths.insert(frontend, path);
+            }
         }
-        let try_without = |keys: &BTreeSet<&Key>| {
-            let mut rules = snapshot.rules.clone();
-            keys.iter()
-                .for_each(|&key| drop(put(&mut rules, key, snapshot.unverified[key].0.clone())));
-            let earlier = routes_of(snapshot, &rules);
-            let mut all: Vec<_> = routes.iter().collect();
-            all[index] = &earlier;
-            (compare(&all, desired, has_ipv6), earlier)
-        };
-        let (before, earlier) = try_without(&snapshot.unverified.keys().collect());
-        // The API keeps no date for a deleted Service, whose rules kube-proxy may be about to remove.
-        let is_steady = |frontend: &Frontend, found: &Disagreement| {
-            let since = found.changed_at.or(first_seen.get(frontend).copied());
-            since.is_some_and(|at| desired.as_of >= at + STEADY)
-        };
-        let broken = disagreements.iter().filter(|(frontend, found)| {
-            is_steady(frontend, found) && !before.contains_key(frontend)
-        });
-        let ways = broken.flat_map(|(frontend, _)| {
-            [&earlier, &routes[index]].map(|routes| routes.get(frontend))
-        });
-        let keys: BTreeSet<_> = ways
-            .flatten()
-            .flat_map(|route| &route.via)
-            .filter_map(|key| Some(snapshot.unverified.get_key_value(key)?.0))
-            .collect();
+        let wanted = &self.desired.frontends;
+        // kube-proxy leaves IPv6 out on a node that lacks it, but not if that leaves nothing.
+        let skips_ipv6 = !self.stores.iter().any(|store| store.has_ipv6)
+            && wanted.keys().any(|frontend| frontend.family == Family::Ipv4);
+        let served =
+            wanted.keys().filter(|frontend| frontend.family == Family::Ipv4 || !skips_ipv6);
+        let frontends: BTreeSet<_> = served.chain(paths.keys().copied()).collect();
+        let found =
+            frontends.into_iter().map(|it| (*it, mismatch(paths.get(it).copied(), wanted.get(it))));
+        found.filter_map(|(frontend, mismatch)| Some((frontend, mismatch?))).collect()
+    }
+
+    /// The mismatches, and one store's paths, had these unverified writes not been made.
+    fn without(
+        &self,
+        index: usize,
+        keys: &[&Key],
+        paths: &[ServicePaths],
+    ) -> (Mismatches, ServicePaths) {
+        let store = &self.stores[index];
+        let mut rules = store.rules.clone();
+        for &key in keys {
+            put(&mut rules, key, store.unverified[key].earlier.clone());
+        }
+        let earlier = self.paths(store, &rules);
+        let all = paths[..index].iter().chain([&earlier]).chain(&paths[index + 1..]);
+        (self.mismatches(all), earlier)
+    }
+
+    /// The API keeps no date for a deleted Service, whose rules kube-proxy may be about to remove.
+    fn is_steady(&self, frontend: &Frontend, mismatch: &Mismatch) -> bool {
+        let since = mismatch.changed_at.or(self.first_seen.get(frontend).copied());
+        since.is_some_and(|since| self.desired.as_of >= since + MIN_STEADY)
+    }
+
+    /// The unverified writes to one store whose undoing mends Services and breaks none.
+    fn reversal(&self, index: usize, paths: &[ServicePaths], mismatches: &Mismatches) -> Reversal {
+        let StoreSnapshot { unverified, rules, .. } = &self.stores[index];
+        if mismatches.is_empty() || unverified.is_empty() {
+            return Reversal::new();
+        }
+        let (before, earlier) = self.without(index, &Vec::from_iter(unverified.keys()), paths);
+        let mut keys = BTreeSet::new();
+        for (frontend, mismatch) in mismatches {
+            if self.is_steady(frontend, mismatch) && !before.contains_key(frontend) {
+                let ways = earlier.get(frontend).into_iter().chain(paths[index].get(frontend));
+                keys.extend(ways.flat_map(|it| &it.via).filter(|key| unverified.contains_key(key)));
+            }
+        }
+        let keys = Vec::from_iter(keys);
         // A view from before the write may simply be behind kube-proxy's.
-        if keys.is_empty() || keys.iter().any(|&key| desired.as_of < snapshot.unverified[key].1) {
-            return None;
+        if keys.is_empty() || keys.iter().any(|&key| self.desired.as_of < unverified[key].since) {
+            return Reversal::new();
         }
-        let (after, _) = try_without(&keys);
-        let improves = after.len() < disagreements.len()
-            && after.keys().all(|frontend| disagreements.contains_key(frontend));
-        improves.then(|| {
-            keys.into_iter()
-                .map(|key| {
-                    (
-                        key.clone(),
-                        snapshot.rules.get(key).cloned(),
-                        snapshot.unverified[key].0.clone(),
-                    )
-                })
-                .collect()
-        })
-    };
-    let reversals =
-        snapshots.iter().enumerate().map(|each| reversal(each).unwrap_or_default()).collect();
-    Findings { taken, as_of: desired.as_of, disagreements, reversals }
+        let (after, _) = self.without(index, &keys, paths);
+        if after.len() >= mismatches.len() || after.keys().any(|it| !mismatches.contains_key(it)) {
+            return Reversal::new();
+        }
+        keys.into_iter().map(|key| (key.clone(), rules.get(key).cloned())).collect()
+    }
 }
 
-/// Disagreements over time.
+/// Follows mismatches from one comparison to the next.
 #[derive(Default)]
 pub struct MismatchTracker {
-    first_seen: BTreeMap<Frontend, (Instant, Disagreement)>,
+    first_seen: BTreeMap<Frontend, (Instant, Mismatch)>,
     /// Those that have outlasted kube-proxy's lag.
-    pub established: BTreeMap<Frontend, Disagreement>,
+    pub established: Mismatches,
 }
 
+/// What one comparison has changed.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct MismatchStatus {
     /// Since when the node has been broken, if that has only now been established.
@@ -190,31 +192,34 @@ pub struct MismatchStatus {
 }
 
 impl MismatchTracker {
-    pub fn hear(&mut self, findings: &Findings, lag: Duration) -> MismatchStatus {
+    pub fn record(&mut self, findings: &Findings, lag: Duration) -> MismatchStatus {
         let earlier = std::mem::take(&mut self.first_seen);
         let was_broken = !std::mem::take(&mut self.established).is_empty();
         let mut status = MismatchStatus::default();
-        for (frontend, found) in &findings.disagreements {
+        for (frontend, found) in &findings.mismatches {
             // Under churn the rules may always be behind, but each time about something else.
             let same = earlier.get(frontend).filter(|(_, before)| before == found);
             let since = same.map_or(findings.taken, |(since, _)| *since);
             self.first_seen.insert(*frontend, (since, found.clone()));
-            if findings.as_of >= since + lag {
-                self.established.insert(*frontend, found.clone());
-                status.broken_since = Some(since).filter(|_| !was_broken);
-            } else {
+            if findings.as_of < since + lag {
                 status.needs_confirming |= findings.taken >= since + lag;
+                continue;
+            }
+            self.established.insert(*frontend, found.clone());
+            if !was_broken {
+                status.broken_since = Some(since);
             }
         }
         status
     }
 
-    /// Since when each present disagreement has been seen.
+    /// Since when each present mismatch has been seen.
     pub fn first_seen(&self) -> BTreeMap<Frontend, Instant> {
         self.first_seen.iter().map(|(frontend, (since, _))| (*frontend, *since)).collect()
     }
 
-    pub fn has_doubts(&self) -> bool {
+    /// Whether some mismatch is still too young to count.
+    pub fn has_pending(&self) -> bool {
         self.first_seen.len() > self.established.len()
     }
 }

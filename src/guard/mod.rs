@@ -1,18 +1,21 @@
-//! Every decision about one kernel store. No I/O and no clock: updates and the time come in,
-//! plans and actions go out.
+//! Every decision about one kernel store. No I/O and no clock: an `Input` and the time go into
+//! `Guard::handle`, and `Action`s come out. Every other method only reads.
 //!
 //! The goals, and how each is met:
 //!
-//! - Never undo an owner's write. Each update is judged by its writer before anything is planned,
-//!   and a plan holds only for the state that it was made from (`follow`, `plan`).
+//! - Never undo an owner's write. Each update is judged by its writer before anything is planned
+//!   (`observe`, `evidence`), and a plan holds only for the state that it was made from (`plan`).
 //! - Never bring back what an owner removed. Its writes are merged into damaged objects too
-//!   (`follow`), and where some may have been missed, nothing is replayed unless a witness vouches
-//!   for it (`evidence`, `mismatches`).
-//! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`).
+//!   (`follow`). Where some may have been missed, only what the API confirms is replayed
+//!   (`unverified`, `mismatch`).
+//! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`), and a
+//!   name alone does not make an object an owner's (`ownership`).
 //! - Let other programs finish (`holdoff`), while the standby carries the traffic (`standby`).
-//! - Leave them their objects (`ownership`), and let an owner's rules go with it (`teardown`).
-//! - Know when to stop: brakes and absent owners (`state`), opponents (`fights`).
+//! - Know when to stop (`hold`, `teardown`, `fights`).
 
+#![forbid(unsafe_code)]
+
+mod applied;
 pub mod attribution;
 mod change;
 mod drift;
@@ -22,11 +25,14 @@ mod fights;
 mod follow;
 mod forget;
 mod graph;
-pub mod holdoff;
+mod hold;
+mod holdoff;
 mod inspect;
 mod jumps;
+mod merge;
 pub mod mismatch;
 mod observe;
+mod obstructions;
 mod owner_state;
 mod ownership;
 mod plan;
@@ -40,28 +46,29 @@ mod teardown;
 mod tests;
 mod unverified;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::change::Change;
 pub use self::drift::DriftReport;
 use self::drift::DriftTracker;
+use self::fights::Fights;
+use self::holdoff::RepairHoldoff;
+pub use self::inspect::DriftSnapshot;
 use self::mismatch::Reversal;
 use self::owner_state::OwnerState;
 pub use self::owner_state::Suspension;
 use self::ruleset_state::{OwnerId, RulesetState};
-use fights::Fights;
-use holdoff::RepairHoldoff;
-pub use inspect::DriftSnapshot;
-pub use saved::{Saved, SavedRules};
-use standby::StandbyDemand;
-
+pub use self::saved::{Saved, SavedRules};
+use self::standby::StandbyDemand;
+use self::unverified::UnverifiedChange;
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Key};
-use crate::model::object::{Ruleset, Version};
+use crate::model::object::{Item, Ruleset};
 use crate::model::owner::{Owner, Presence};
+use crate::model::reason::{Decision, Reason};
 use crate::model::service::DesiredState;
 use crate::model::update::{ApplyError, Plan, Update, Writer, WriterProcess};
 
@@ -104,7 +111,14 @@ pub enum Input<'a> {
     /// The API contradicts these writes of unknown origin.
     Contradicted(&'a Reversal),
     /// kube-proxy is about to be restarted.
-    PrepareResync,
+    PrepareRestart,
+    /// kube-proxy is to be made to resync, by deleting its canary chains.
+    DeleteCanaries,
+    /// These rules of an owner's must not come back, as their pods have gone.
+    Obsolete {
+        owner: &'a str,
+        is_obsolete: &'a dyn Fn(&Key, &Item) -> bool,
+    },
     /// The live state becomes the expected one.
     Accept,
     Reconfigure(Policy),
@@ -120,6 +134,11 @@ pub enum Action {
     /// See whether this writer, whose operation began then, is still working.
     WatchWriter(Box<WriterProcess>, Instant),
     Report(DriftReport),
+    /// Log this, for an operator who asks why.
+    Decided(Decision),
+    /// The live or expected versions of these objects have changed.
+    Moved(Vec<Key>),
+    /// A program keeps undoing repairs, and the guard has begun to back off.
     Fight {
         backend: Backend,
         owner: String,
@@ -134,6 +153,7 @@ pub enum Action {
     Synced(Backend),
 }
 
+/// The settings that a guard needs.
 #[derive(Clone)]
 pub struct Policy {
     pub owners: Arc<[Owner]>,
@@ -142,6 +162,7 @@ pub struct Policy {
     pub has_api: bool,
 }
 
+/// One store's live and expected rules, and all that is decided about them.
 pub struct Guard {
     rules: RulesetState,
     policy: Policy,
@@ -151,12 +172,11 @@ pub struct Guard {
     fights: Fights,
     holdoff: RepairHoldoff,
     standby: StandbyDemand,
-    /// What was expected before a write that was followed without knowing its writer.
-    unverified: HashMap<Key, (Version, Instant)>,
+    unverified: HashMap<Key, UnverifiedChange>,
+    /// When to try to delete the canary chains, while that is wanted.
+    delete_canaries_at: Option<Instant>,
     /// The claims are new, so objects that turn up were there all along.
     is_initial_read: bool,
-    /// The owners whose objects have changed since someone last asked.
-    changed_owners: BTreeSet<OwnerId>,
     actions: Vec<Action>,
 }
 
@@ -173,7 +193,7 @@ impl Guard {
             standby: StandbyDemand::default(),
             unverified: HashMap::default(),
             is_initial_read: true,
-            changed_owners: BTreeSet::new(),
+            delete_canaries_at: None,
             actions: Vec::new(),
         }
     }
@@ -191,7 +211,7 @@ impl Guard {
                 self.reconcile(desired, now);
             }
             Input::UntrackedWrite(writer) => self.holdoff.note_write(writer, now),
-            Input::WriterIdle(culprit) => self.holdoff.note_idle(culprit),
+            Input::WriterIdle(process) => self.holdoff.note_idle(process),
             Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
             Input::Presence(presence) => self.set_presence(presence, now),
             Input::Synced(backend) => {
@@ -203,12 +223,50 @@ impl Guard {
             Input::Wrap(is_wrapped) => self.holdoff.set_wrapped(is_wrapped),
             Input::Verified(taken) => self.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
-            Input::PrepareResync => self.prune_empty_endpoint_chains(now),
+            Input::PrepareRestart => self.prune_empty_endpoint_chains(now),
+            Input::DeleteCanaries => self.delete_canaries_at = Some(now),
+            Input::Obsolete { owner, is_obsolete } => self.forget(owner, is_obsolete, now),
             Input::Accept => self.accept(now),
             Input::Reconfigure(policy) => self.reconfigure(policy, now),
             Input::Tick => self.tick(now),
         }
+        // A decision is made before the drift that it causes is recorded.
+        for action in &self.actions {
+            if let Action::Decided(decision) = action {
+                self.drift.note(decision);
+            }
+        }
+        let moved = self.rules.take_moved();
+        if !moved.is_empty() {
+            self.actions.push(Action::Moved(moved));
+        }
         std::mem::take(&mut self.actions)
+    }
+
+    /// Says which rule applied to these objects, unless there are none.
+    fn decide<'a>(&mut self, reason: Reason, keys: impl IntoIterator<Item = &'a Key>) {
+        let mut keys = keys.into_iter();
+        if let Some(first) = keys.next() {
+            self.actions.push(Action::Decided(Decision {
+                reason,
+                key: first.clone(),
+                objects: 1 + keys.count(),
+            }));
+        }
+    }
+
+    fn decide_on(&mut self, reason: Reason, changes: &[&Change]) {
+        self.decide(reason, changes.iter().map(|change| &change.key));
+    }
+
+    fn request_resync(&mut self, reason: &str) {
+        self.actions.push(Action::Resync(reason.to_owned()));
+    }
+
+    fn tick(&mut self, now: Instant) {
+        self.fights.expire(|key| self.drift.holds(key), now);
+        self.expire_unverified(now);
+        self.rules.expire_lost_predecessors(now);
     }
 
     /// Waits for the writers, repairs what can be repaired, and reports the rest.
@@ -228,15 +286,18 @@ impl Guard {
             self.actions.extend(writers.map(|(writer, since)| Action::WatchWriter(writer, since)));
             return;
         }
-        let plan = self.plan(now);
+        let mut plan = self.plan(now);
         if plan.is_empty() {
             self.holdoff.clear();
-            self.review(now);
-        } else {
+            self.report_held(now);
+            plan = self.plan_canary_deletion(now);
+        }
+        if !plan.is_empty() {
             self.actions.push(Action::Apply(plan));
         }
     }
 
+    /// Everything in the store, as last read.
     pub fn live(&self) -> &Ruleset {
         &self.rules.live
     }
@@ -256,14 +317,9 @@ impl Guard {
         self.has_drift() && self.holdoff.is_waiting(now)
     }
 
-    /// The keys whose live or expected version moved since the last call.
-    pub fn take_moved(&mut self) -> Vec<Key> {
-        self.rules.take_moved()
-    }
-
-    /// Whether any of an owner's objects has changed since the last call for that owner.
-    pub fn take_changed(&mut self, owner: &str) -> bool {
-        self.owner_named(owner).is_some_and(|owner| self.changed_owners.remove(&owner))
+    /// Rises with each update that touches an owner's objects.
+    pub fn updates_to(&self, owner: &str) -> u64 {
+        self.owner_named(owner).map_or(0, |owner| self.owner_states[owner].updates)
     }
 
     fn owner_named(&self, name: &str) -> Option<OwnerId> {
@@ -281,7 +337,7 @@ impl Guard {
             self.rules.adopt(&key, None);
         }
         self.adopt_foreign(|guard, owner, _| guard.policy.owners[owner].is_pinned());
-        self.settle(None, Outcome::Accepted, now);
+        self.update_drift(None, Outcome::Accepted, now);
         self.unverified.clear();
         self.fights = Fights::default();
     }

@@ -1,10 +1,10 @@
-//! Whether nfmend may write for an owner: the operator's brakes, and the owner's own life.
+//! Whether each owner runs, and how far its syncs have come.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::Guard;
-use super::drift::Hold;
+
 use super::ruleset_state::OwnerId;
 use crate::model::HashMap;
 use crate::model::incident::Outcome;
@@ -13,19 +13,19 @@ use crate::model::object::Version;
 use crate::model::owner::Presence;
 
 /// How long after its start an owner may still be removing another mode's rules.
-const START_UP: Duration = Duration::from_secs(10);
+const MAX_START_UP: Duration = Duration::from_secs(10);
 const MAX_SYNC_TIME: Duration = Duration::from_secs(120);
 /// Pinned objects that appear while nfmend runs are pinned once they are left alone this long.
-const SETTLING: Duration = Duration::from_secs(2);
+const SETUP_TIME: Duration = Duration::from_secs(2);
 
+/// Why the operator wants nothing written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Suspension {
     Audit,
     Paused,
 }
 
-pub type Restored = HashMap<Key, Version>;
-
+/// What one guard knows of one owner.
 #[derive(Clone)]
 pub struct OwnerState {
     /// It has been known to run, under a name that nfmend recognises.
@@ -36,16 +36,18 @@ pub struct OwnerState {
     started: Instant,
     /// The start of the last process, be it before nfmend's.
     running_since: Option<Instant>,
-    /// It started under nfmend's eyes and has not written its rules yet.
+    /// It started while nfmend was running, and has not written its rules yet.
     is_starting: bool,
-    learning_until: Option<Instant>,
+    setup_until: Option<Instant>,
+    /// Counts the updates that touched its objects.
+    pub updates: u64,
     pub last_write: Option<Instant>,
     /// Where it has committed the first tables of a sync but not the last.
     pub mid_sync: BTreeSet<(Backend, Family)>,
     /// When nfmend put a table's sets back, if the owner has not written there since.
     pub restored_sets: HashMap<Scope, Instant>,
     /// What nfmend restored while the owner was gone, each object as the repair found it.
-    pub restored: Restored,
+    pub restored: HashMap<Key, Version>,
     /// The process that has begun to remove its objects since it has gone.
     pub remover: Option<u32>,
     /// Where it last synced.
@@ -62,47 +64,51 @@ impl OwnerState {
             started: now,
             running_since: None,
             is_starting: false,
-            learning_until: None,
+            setup_until: None,
+            updates: 0,
             last_write: None,
             mid_sync: BTreeSet::new(),
             restored_sets: HashMap::default(),
-            restored: Restored::default(),
+            restored: HashMap::default(),
             remover: None,
             backend: None,
             moved_to: None,
         }
     }
 
-    pub fn wrote(&mut self, rules: bool, now: Instant) {
+    /// `is_refill` tells a write of rules from the deletions with which kube-proxy starts.
+    pub fn note_write(&mut self, is_refill: bool, now: Instant) {
         self.last_write = Some(now);
-        self.is_starting &= !rules;
+        self.is_starting &= !is_refill;
     }
 
     pub fn note_sync(&mut self, scope: &Scope, is_last_table: bool) {
-        match is_last_table {
-            true => self.mid_sync.remove(&(scope.backend, scope.family)),
-            false => self.mid_sync.insert((scope.backend, scope.family)),
-        };
+        if is_last_table {
+            self.mid_sync.remove(&(scope.backend, scope.family));
+        } else {
+            self.mid_sync.insert((scope.backend, scope.family));
+        }
     }
 
     pub fn is_mid_sync(&self, scope: &Scope) -> bool {
         self.mid_sync.contains(&(scope.backend, scope.family))
     }
 
+    /// Whether it may be removing its rules, as kube-proxy does with `--cleanup` and at its start.
     pub fn may_clean_up(&self, now: Instant) -> bool {
         self.seen
-            && (self.gone_since.is_some() || self.is_starting && now < self.started + START_UP)
+            && (self.gone_since.is_some() || self.is_starting && now < self.started + MAX_START_UP)
     }
 
-    /// One process has run all the while, so no other release can have brought other ways.
+    /// One process has run all the while, so no upgrade can have brought another layout.
     pub fn is_same_run(&self, since: Instant) -> bool {
         self.gone_since.is_none()
             && !self.is_starting
             && self.running_since.is_some_and(|start| start < since)
     }
 
-    /// Whether the write that has just come may have been under way since before such a repair.
-    pub fn may_have_read_the_gap(&self, scope: &Scope, now: Instant) -> bool {
+    /// Whether a sync that has just committed may have begun before nfmend restored the sets.
+    pub fn may_have_listed_the_gap(&self, scope: &Scope, now: Instant) -> bool {
         self.restored_sets
             .get(scope)
             .is_some_and(|&at| now < at + MAX_SYNC_TIME && self.is_same_run(at))
@@ -114,11 +120,11 @@ impl OwnerState {
 
     /// Whether a pinned owner's objects are still being set up.
     pub fn is_setting_up(&self, now: Instant) -> bool {
-        self.learning_until.is_some_and(|until| now < until)
+        self.setup_until.is_some_and(|until| now < until)
     }
 
     pub fn note_setup(&mut self, now: Instant) {
-        self.learning_until = Some(now + SETTLING);
+        self.setup_until = Some(now + SETUP_TIME);
     }
 }
 
@@ -140,7 +146,7 @@ impl Guard {
                 for key in self.drift.keys_of(owner) {
                     self.rules.adopt(&key, Some(owner));
                 }
-                self.settle(None, Outcome::Accepted, now);
+                self.update_drift(None, Outcome::Accepted, now);
             }
             let state = &mut self.owner_states[owner];
             self.rules.revision += u64::from(!state.seen);
@@ -158,17 +164,5 @@ impl Guard {
             self.owner_states[owner].gone_since.map(|since| now.saturating_duration_since(since));
         self.policy.owners[owner].profile.resident
             && gone_for.is_some_and(|gone_for| gone_for >= self.policy.stand_down_after)
-    }
-
-    pub(super) fn hold_on(&self, owner: OwnerId, now: Instant) -> Option<Hold> {
-        self.suspension
-            .map(Hold::Suspension)
-            .or_else(|| self.has_stood_down(owner, now).then_some(Hold::StoodDown))
-    }
-
-    /// Whether the rules that route Services would be repaired now.
-    pub fn guards_services(&self, now: Instant) -> bool {
-        let mut owners = self.policy.owners.iter().enumerate();
-        owners.any(|(id, owner)| owner.profile.routes_services && self.hold_on(id, now).is_none())
     }
 }

@@ -3,40 +3,42 @@
 
 use super::Guard;
 use super::change::Change;
-use super::observe::{Role, Roles};
+use super::observe::Role;
 use super::ruleset_state::OwnerId;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
 use crate::model::object::items_of;
 use crate::model::owner::covered;
+use crate::model::reason::Reason;
 
 impl Guard {
     /// Settles the owner of each changed object, and adds a change for each object that an
     /// owner's write has taken over without changing it.
-    pub(super) fn assign_owners(&mut self, changes: &mut Vec<Change>, roles: &Roles) {
+    pub(super) fn assign_owners(&mut self, changes: &mut Vec<Change>, roles: &[Role]) {
         // A table's owner decides for what is in it.
         changes.sort_by_key(|change| change.key.kind != Kind::Table);
         let mut taken = Vec::new();
-        let mut is_moved = false;
+        let mut disowned = Vec::new();
         for change in changes.iter() {
             let Some(claimant) = change.owner.or_else(|| self.rules.claimant(&change.key)) else {
                 continue;
             };
-            let role = roles.of(claimant);
+            let role = roles[claimant];
             if self.rules.is_foreign(&change.key) {
                 if self.takes_over(claimant, role, change) {
                     taken.push(change.key.clone());
                 }
             } else if self.is_new(change) && !self.is_owners_creation(claimant, role, &change.key) {
                 self.rules.disown(&change.key);
-                is_moved = true;
+                disowned.push(change.key.clone());
             }
         }
-        if !is_moved && !self.rules.has_foreign() {
+        if !self.rules.has_foreign() {
             return;
         }
         taken.extend(self.foreign_targets(changes, &taken, roles));
         let mut taken = self.take_over(taken);
+        self.decide(Reason::NotTheOwners, disowned.iter().filter(|key| !taken.contains(key)));
         for change in changes.iter_mut() {
             change.owner = self.rules.owner_of(&change.key);
             taken.remove(&change.key);
@@ -90,9 +92,9 @@ impl Guard {
             && !self.rules.live.keys().any(|other| profile.is_sync_marker(other))
     }
 
-    /// The foreign objects that an owner's changed rules lead to. After a stranger's write, only
+    /// The foreign objects that an owner's changed rules lead to. After a foreign write, only
     /// those that it made in the same commit count, as when an old backup is restored.
-    fn foreign_targets(&self, changes: &[Change], taken: &[Key], roles: &Roles) -> Vec<Key> {
+    fn foreign_targets(&self, changes: &[Change], taken: &[Key], roles: &[Role]) -> Vec<Key> {
         let created: HashSet<_> =
             changes.iter().filter(|change| change.old.is_none()).map(|it| &it.key).collect();
         let owned = changes.iter().filter(|change| self.rules.owner_of(&change.key).is_some());
@@ -103,7 +105,7 @@ impl Guard {
             for target in self.rules.refs(&key, items_of(self.rules.live.get(&key))) {
                 if self.rules.is_foreign(&target)
                     && self.rules.claimant(&target) == Some(owner)
-                    && (roles.of(owner) != Role::Foreign || created.contains(&target))
+                    && (roles[owner] != Role::Foreign || created.contains(&target))
                     && found.insert(target.clone())
                 {
                     waiting.push(target);

@@ -24,8 +24,10 @@ pub struct OwnerTotals {
     pub counts: BTreeMap<&'static str, isize>,
 }
 
+/// The totals of each owner on each back end.
 pub type Totals = HashMap<(OwnerId, Backend), OwnerTotals>;
 
+/// What one store holds, and what it should hold.
 pub struct RulesetState {
     pub decoder: &'static dyn RuleDecoder,
     owners: Arc<[Owner]>,
@@ -44,28 +46,27 @@ pub struct RulesetState {
     pub lost_predecessors: HashMap<Key, Vec<LostPredecessor>>,
     pub totals: Totals,
     pub revision: u64,
+    /// The keys that changed since their drift was last worked out, and since the loop was told.
     touched: Vec<Key>,
-    moved: HashSet<Key>,
+    moved: Vec<Key>,
 }
 
 impl RulesetState {
     pub fn new(decoder: &'static dyn RuleDecoder, owners: Arc<[Owner]>) -> Self {
-        let (live, expected, layouts) = Default::default();
-        let (retired, totals, touched, moved) = Default::default();
         Self {
             decoder,
             owners,
-            live,
-            expected,
-            layouts,
-            retired,
+            live: Ruleset::default(),
+            expected: Ruleset::default(),
+            layouts: Ruleset::default(),
+            retired: HashMap::default(),
             foreign: HashSet::default(),
             unhooked: HashSet::default(),
             lost_predecessors: HashMap::default(),
-            totals,
+            totals: Totals::default(),
             revision: 0,
-            touched,
-            moved,
+            touched: Vec::new(),
+            moved: Vec::new(),
         }
     }
 
@@ -127,8 +128,11 @@ impl RulesetState {
     }
 
     pub fn has_objects(&self, owner: OwnerId) -> bool {
-        let mut own = self.totals.iter().filter(|((id, _), _)| *id == owner);
-        own.any(|(_, total)| total.counts.values().any(|&count| count > 0))
+        self.totals.keys().any(|&(id, backend)| id == owner && self.has_objects_on(id, backend))
+    }
+
+    pub fn has_objects_on(&self, owner: OwnerId, backend: Backend) -> bool {
+        self.totals.get(&(owner, backend)).is_some_and(|it| it.counts.values().any(|&n| n > 0))
     }
 
     /// How many chains an owner is expected to have.
@@ -145,12 +149,12 @@ impl RulesetState {
 
     /// Takes new versions into the live state.
     pub fn record(&mut self, versions: Vec<(Key, Version)>) -> Vec<Change> {
-        let is_reborn = |(key, new): &&(Key, Version)| {
-            key.kind == Kind::Table
-                && self.live.get(key).map(|old| old.handle) != new.as_ref().map(|new| new.handle)
-        };
-        let reborn: Vec<_> =
-            versions.iter().filter(is_reborn).map(|(key, _)| key.scope.clone()).collect();
+        let mut reborn = Vec::new();
+        for (key, new) in versions.iter().filter(|(key, _)| key.kind == Kind::Table) {
+            if self.live.get(key).map(|old| old.handle) != new.as_ref().map(|new| new.handle) {
+                reborn.push(key.scope.clone());
+            }
+        }
         self.revision += u64::from(!versions.is_empty());
         self.touched.extend(versions.iter().map(|(key, _)| key.clone()));
         let record = |(key, new): (Key, Version)| {
@@ -271,7 +275,7 @@ impl RulesetState {
         if let (Kind::Table, Some(table)) = (key.kind, live) {
             self.expected.insert(key.clone(), table.clone());
         }
-        let Some(expected) = self.expected.get(key).filter(|_| key.kind == Kind::Chain) else {
+        let (Kind::Chain, Some(expected)) = (key.kind, self.expected.get(key)) else {
             return true;
         };
         if !jumps::among(items_of(live), self.retired(key)).is_empty() {
@@ -302,53 +306,74 @@ impl RulesetState {
         true
     }
 
+    /// Whether the guarded part of an object differs from what is expected.
+    pub fn differs(&self, key: &Key) -> bool {
+        match (self.guarded_live(key), self.expected.get(key)) {
+            (Some(live), Some(expected)) => !live.same_content(expected),
+            (live, expected) => live.is_some() != expected.is_some(),
+        }
+    }
+
+    /// Whether an object is an owner's, or holds its jumps.
+    pub fn concerns(&self, key: &Key, owner: OwnerId) -> bool {
+        match self.owner_of(key) {
+            Some(holder) => holder == owner,
+            None => !self.jumps_of(owner, key, self.expected.get(key)).items.is_empty(),
+        }
+    }
+
+    fn jumps_of(&self, owner: OwnerId, key: &Key, chain: Option<&Arc<Object>>) -> Object {
+        let own = items_of(chain).iter().filter(|rule| self.jump_owner(key, rule) == Some(owner));
+        Object::default().with_items(own.cloned().collect())
+    }
+
+    /// Stops expecting the items of an object that `is_dropped` picks by what they refer to.
+    pub fn drop_items(&mut self, key: &Key, is_dropped: impl Fn(&[Key]) -> bool) {
+        let Some(object) = self.expected.get(key) else { return };
+        let mut kept = object.items.clone();
+        kept.retain(|item| !is_dropped(&self.decoder.refs(key, item)));
+        if kept.len() < object.items.len() {
+            self.expect(key, Some(Arc::new(object.with_items(kept))));
+        }
+    }
+
     /// Whose objects have drifted at `key`, and how.
-    pub fn findings(&self, key: &Key) -> Vec<(OwnerId, DriftKind)> {
+    pub fn drift_kinds(&self, key: &Key) -> Vec<(OwnerId, DriftKind)> {
         let (expected, live) = (self.expected.get(key), self.live.get(key));
         if let Some(owner) = self.owner_of(key) {
             return vec![(owner, drift_kind(expected.map(Arc::as_ref), live.map(Arc::as_ref)))];
         }
         let guarded = self.guarded_live(key);
-        let share = |version: Option<&Arc<Object>>, owner| {
-            let own =
-                items_of(version).iter().filter(|item| self.jump_owner(key, item) == Some(owner));
-            Object::default().with_items(own.cloned().collect())
-        };
-        let owners: BTreeSet<_> = items_of(expected)
-            .iter()
-            .chain(self.retired(key))
-            .filter_map(|item| self.jump_owner(key, item))
-            .collect();
-        let finding = |&owner: &OwnerId| {
-            let (wanted, present) = (share(expected, owner), share(guarded.as_ref(), owner));
-            (!wanted.same_items(&present)).then(|| {
-                match drift_kind(Some(&wanted), guarded.as_ref().map(|_| &present)) {
-                    DriftKind::Flushed if !items_of(live).is_empty() => (owner, DriftKind::Deleted),
-                    kind => (owner, kind),
-                }
-            })
-        };
-        let findings: Vec<_> = owners.iter().filter_map(finding).collect();
-        if findings.is_empty() {
-            owners.into_iter().map(|owner| (owner, DriftKind::Reordered)).collect()
-        } else {
-            findings
+        let all_jumps = items_of(expected).iter().chain(self.retired(key));
+        let owners: BTreeSet<_> = all_jumps.filter_map(|it| self.jump_owner(key, it)).collect();
+        let mut kinds = Vec::new();
+        for &owner in &owners {
+            let wanted = self.jumps_of(owner, key, expected);
+            let present = self.jumps_of(owner, key, guarded.as_ref());
+            if wanted.same_items(&present) {
+                continue;
+            }
+            kinds.push(match drift_kind(Some(&wanted), live.map(|_| &present)) {
+                DriftKind::Flushed if !items_of(live).is_empty() => (owner, DriftKind::Deleted),
+                kind => (owner, kind),
+            });
         }
+        if kinds.is_empty() {
+            kinds.extend(owners.into_iter().map(|owner| (owner, DriftKind::Reordered)));
+        }
+        kinds
     }
 
+    /// The keys whose drift must be worked out again, each once.
     pub fn take_touched(&mut self) -> Vec<Key> {
         let mut seen = HashSet::default();
         let mut touched = std::mem::take(&mut self.touched);
         touched.retain(|key| seen.insert(key.clone()));
-        if self.moved.is_empty() {
-            self.moved = seen
-        } else {
-            self.moved.extend(seen)
-        }
+        self.moved.extend(seen);
         touched
     }
 
     pub fn take_moved(&mut self) -> Vec<Key> {
-        std::mem::take(&mut self.moved).into_iter().collect()
+        std::mem::take(&mut self.moved)
     }
 }

@@ -6,13 +6,13 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::observe::Roles;
+use super::observe::Role;
 use super::owner_state::OwnerState;
 use super::ruleset_state::RulesetState;
 use super::{Guard, Policy, jumps};
 use crate::model::incident::Outcome;
-use crate::model::key::{Backend, Family, Key};
-use crate::model::object::{Object, Version, items_of};
+use crate::model::key::{Backend, Family, Key, Kind};
+use crate::model::object::{Item, Object, Version, items_of};
 use crate::model::update::{Update, Writer};
 
 /// A guard's part of the state file. The order of the fields in these types is the format.
@@ -40,7 +40,7 @@ pub struct SavedRules {
     /// Shared tables and chains as they last were in sync.
     patterns: Vec<(Key, Arc<Object>)>,
     /// Fingerprints of other people's jumps to guarded chains.
-    strangers: BTreeSet<(Key, u64)>,
+    foreign_jumps: BTreeSet<(Key, u64)>,
     owners: Vec<SavedOwner>,
 }
 
@@ -48,7 +48,7 @@ pub struct SavedRules {
 struct SavedDrift {
     key: Key,
     expected: Version,
-    in_doubt: bool,
+    maybe_stale: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,7 +75,7 @@ impl Guard {
         let RulesetState { live, layouts, .. } = &self.rules;
         let expected = self.rules.expected();
         let pair = |(key, object): (&Key, &Arc<Object>)| (key.clone(), object.clone());
-        let mut strangers = BTreeSet::new();
+        let mut foreign_jumps = BTreeSet::new();
         for (key, chain) in live
             .iter()
             .filter(|(key, chain)| chain.is_base_chain && self.rules.owner_of(key).is_none())
@@ -84,13 +84,13 @@ impl Guard {
                 .items
                 .iter()
                 .filter(|item| !jumps::contains(items_of(expected.get(key)), item));
-            strangers.extend(
+            foreign_jumps.extend(
                 unguarded
                     .filter(|item| self.rules.jump_owner(key, item).is_some())
                     .map(|item| (key.clone(), item.hash)),
             );
         }
-        let tables = expected.iter().filter(|(key, _)| key.kind == crate::model::key::Kind::Table);
+        let tables = expected.iter().filter(|(key, _)| key.kind == Kind::Table);
         let owners = self.policy.owners.iter().zip(&self.owner_states);
         SavedRules {
             live: live.iter().map(pair).collect(),
@@ -98,7 +98,7 @@ impl Guard {
                 .map(|(key, drifted)| SavedDrift {
                     key: key.clone(),
                     expected: expected.get(key).cloned(),
-                    in_doubt: drifted.doubt.is_some(),
+                    maybe_stale: drifted.maybe_stale.is_some(),
                 })
                 .collect(),
             patterns: layouts
@@ -106,7 +106,7 @@ impl Guard {
                 .chain(tables.filter(|(key, _)| self.rules.owner_of(key).is_none()))
                 .map(pair)
                 .collect(),
-            strangers,
+            foreign_jumps,
             owners: owners
                 .map(|(owner, state)| SavedOwner {
                     name: owner.name.clone(),
@@ -141,7 +141,7 @@ impl Guard {
         let saved = self.save();
         let earlier = std::mem::replace(&mut self.policy, policy);
         let owners = self.policy.owners.clone();
-        let standing_of = |name: &str| {
+        let state_of = |name: &str| {
             Some(
                 self.owner_states[earlier.owners.iter().position(|owner| owner.name == name)?]
                     .clone(),
@@ -149,7 +149,7 @@ impl Guard {
         };
         self.owner_states = owners
             .iter()
-            .map(|owner| standing_of(&owner.name).unwrap_or_else(|| OwnerState::new(now)))
+            .map(|owner| state_of(&owner.name).unwrap_or_else(|| OwnerState::new(now)))
             .collect();
         self.drift
             .renumber(|id| owners.iter().position(|owner| owner.name == earlier.owners[id].name));
@@ -167,13 +167,13 @@ impl Guard {
         let mut objects = self.rules.record(live.collect());
         match foreign {
             Some(keys) => keys.iter().for_each(|key| self.rules.disown(key)),
-            None => self.assign_owners(&mut objects, &Roles::unknown(self.owner_states.len())),
+            None => self.assign_owners(&mut objects, &vec![Role::Unknown; self.owner_states.len()]),
         }
         let rules = &mut self.rules;
         let guarded_jumps = |rules: &RulesetState, key: &Key, chain: &Object| {
-            let is_guarded = |item: &&crate::model::object::Item| {
+            let is_guarded = |item: &&Item| {
                 rules.jump_owner(key, item).is_some()
-                    && !saved.strangers.contains(&(key.clone(), item.hash))
+                    && !saved.foreign_jumps.contains(&(key.clone(), item.hash))
             };
             Arc::new(chain.with_items(chain.items.iter().filter(is_guarded).cloned().collect()))
         };
@@ -204,18 +204,18 @@ impl Guard {
             };
             rules.expect(key, version);
         }
-        self.settle(
+        self.update_drift(
             Some(&Update::unexplained(Writer::Unknown(None), since)),
             Outcome::Accepted,
             now,
         );
-        let doubted: Vec<_> = saved
+        let stale: Vec<_> = saved
             .drifted
             .into_iter()
-            .filter(|drift| drift.in_doubt)
+            .filter(|drift| drift.maybe_stale)
             .map(|drift| drift.key)
             .collect();
-        self.drift.doubt(&doubted, now);
+        self.drift.mark_maybe_stale(&stale, now);
         self.measure_loss(now);
     }
 }

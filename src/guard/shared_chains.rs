@@ -1,4 +1,4 @@
-//! What the book knows of chains that owners share with other programs, and of rules that were
+//! What the guard knows of chains that owners share with other programs, and of rules that were
 //! written again in another encoding.
 
 use std::sync::Arc;
@@ -93,13 +93,14 @@ impl RulesetState {
     }
 
     /// Expects the live encoding of rules that mean what was expected. kube-router saves and
-    /// restores whole tables, perhaps with another version of iptables than kube-proxy's.
-    pub(super) fn adopt_reencoded(&mut self, key: &Key) {
+    /// restores whole tables, perhaps with another version of iptables than kube-proxy's. Returns
+    /// whether there were any.
+    pub(super) fn adopt_reencoded(&mut self, key: &Key) -> bool {
         let (Some(live), Some(expected)) = (self.live.get(key), self.expected().get(key)) else {
-            return;
+            return false;
         };
         if key.kind != Kind::Chain || live.items.is_empty() {
-            return;
+            return false;
         }
         let is_same = |one: &Item, other: &Item| {
             one.hash == other.hash || self.decoder.same_meaning(key, one, other)
@@ -107,7 +108,7 @@ impl RulesetState {
         let items = if self.owner_of(key).is_some() {
             let mut pairs = live.items.iter().zip(&expected.items);
             if live.items.len() != expected.items.len() || !pairs.all(|(a, b)| is_same(a, b)) {
-                return;
+                return false;
             }
             live.items.clone()
         } else {
@@ -119,9 +120,11 @@ impl RulesetState {
             expected.items.iter().map(twin).collect()
         };
         let reencoded = expected.with_items(items);
-        if !reencoded.same_items(expected) {
+        let is_new = !reencoded.same_items(expected);
+        if is_new {
             self.expect(key, Some(Arc::new(reencoded)));
         }
+        is_new
     }
 
     /// Gives owned objects up as someone else's, with the jumps to them.
@@ -129,11 +132,8 @@ impl RulesetState {
         if keys.is_empty() {
             return;
         }
-        for key in self.shared_entry_chains() {
-            let Some(chain) = self.expected().get(&key).cloned() else { continue };
-            let mut kept = chain.items.clone();
-            kept.retain(|jump| !self.decoder.refs(&key, jump).iter().any(|it| keys.contains(it)));
-            self.expect(&key, Some(Arc::new(chain.with_items(kept))));
+        for key in self.shared_base_chains() {
+            self.drop_items(&key, |targets| targets.iter().any(|it| keys.contains(it)));
         }
         for key in keys {
             self.expect(key, None);
@@ -150,7 +150,7 @@ impl RulesetState {
             return;
         }
         keys.iter().for_each(|key| self.forget_foreign(key));
-        for key in self.shared_entry_chains() {
+        for key in self.shared_base_chains() {
             let Some(chain) = self.live.get(&key).cloned() else { continue };
             let mut found = chain.items.clone();
             found.retain(|jump| self.decoder.refs(&key, jump).iter().any(|it| keys.contains(it)));
@@ -162,7 +162,7 @@ impl RulesetState {
         }
     }
 
-    fn shared_entry_chains(&self) -> HashSet<Key> {
+    fn shared_base_chains(&self) -> HashSet<Key> {
         let entries =
             self.live.iter().chain(self.expected()).filter(|(_, chain)| chain.is_base_chain);
         entries.map(|(key, _)| key).filter(|key| self.claimant(key).is_none()).cloned().collect()

@@ -10,6 +10,7 @@ use crate::model::HashSet;
 use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::{Ruleset, items_of};
+use crate::model::reason::Reason;
 use crate::model::update::{Edit, WriterProcess};
 
 /// An owner that has run this long has written its rules, even if that showed no change.
@@ -23,10 +24,9 @@ fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
     if deleted.iter().any(|table| table.owner.is_none()) || deleted.len() > 1 && live.is_empty() {
         return true;
     }
-    let is_flushed = |it: &&Change| it.key.kind == Kind::Chain && it.is_loss() && it.new.is_some();
     let (entries, inner): (Vec<_>, Vec<_>) = all
         .iter()
-        .filter(is_flushed)
+        .filter(|it| it.key.kind == Kind::Chain && it.is_emptied())
         .partition(|it| it.new.as_ref().is_some_and(|new| new.is_base_chain));
     let is_empty = |scope: &Scope| {
         let mut chains =
@@ -34,6 +34,14 @@ fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
         chains.all(|(_, chain)| chain.items.is_empty())
     };
     !inner.is_empty() && entries.iter().any(|entry| is_empty(&entry.key.scope))
+}
+
+/// Whether a change only takes things away. Other people's rules in a shared chain do not count.
+fn is_removal(change: &Change) -> bool {
+    change.owner.is_none()
+        || change.old.is_some()
+            && !change.changes_attrs()
+            && missing_from(change.new_items(), change.old_items()).is_empty()
 }
 
 impl Guard {
@@ -55,13 +63,7 @@ impl Guard {
         if !is_removing && (follows_wipe || is_wipe(all, &self.rules.live)) {
             return own.to_vec();
         }
-        let is_removal = |change: &&Change| {
-            change.owner.is_none()
-                || change.old.is_some()
-                    && !change.changes_attrs()
-                    && missing_from(change.new_items(), change.old_items()).is_empty()
-        };
-        let (removals, rest): (Vec<_>, Vec<_>) = own.iter().copied().partition(is_removal);
+        let (removals, rest): (Vec<_>, Vec<_>) = own.iter().copied().partition(|it| is_removal(it));
         for change in &removals {
             let earlier = items_of(self.rules.expected().get(&change.key)).len();
             self.rules.adopt(&change.key, Some(owner));
@@ -72,6 +74,7 @@ impl Guard {
                 self.owner_states[owner].restored.remove(&change.key);
             }
         }
+        self.decide_on(Reason::Teardown, &removals);
         self.unhook_what_is_deleted(&removals);
         rest
     }
@@ -79,8 +82,10 @@ impl Guard {
     /// Remembers what a repair found, where it restores the rules of an owner that is gone.
     pub(super) fn note_restore(&mut self, edit: &Edit) {
         // Whatever replaces kube-proxy needs forwarding too.
-        let drifted = self.drift.drifted.get(&edit.key).filter(|_| edit.key.kind != Kind::Setting);
-        let Some(drifted) = drifted else { return };
+        if edit.key.kind == Kind::Setting {
+            return;
+        }
+        let Some(drifted) = self.drift.drifted.get(&edit.key) else { return };
         for &owner in &drifted.owners {
             if self.is_gone(owner) && !drifted.is_cleanup {
                 self.owner_states[owner].restored.insert(edit.key.clone(), edit.live.clone());
@@ -100,7 +105,9 @@ impl Guard {
             if has_restored && (moved_to.is_some() || self.has_stood_down(owner, now)) {
                 self.withdraw_restores(owner, now);
             }
-            if let Some(backend) = moved_to.filter(|_| !self.drift.is_cleaning_up(owner)) {
+            if let Some(backend) = moved_to
+                && !self.drift.is_cleaning_up(owner)
+            {
                 self.abandon_others(owner, backend, now);
             }
         }
@@ -123,8 +130,9 @@ impl Guard {
                 self.rules.retire(key, jumps::among(items_of(self.rules.live.get(key)), &gone));
             }
         }
-        self.settle(None, Outcome::Accepted, now);
+        self.update_drift(None, Outcome::Accepted, now);
         self.drift.mark_cleanup(restored.keys());
+        self.decide(Reason::RestoreWithdrawn, restored.keys());
     }
 
     /// Notes where an owner has just synced. It uses one back end at a time, so its rules on the
@@ -146,11 +154,12 @@ impl Guard {
         let keys = self.rules.expected().keys().chain(self.drift.drifted.keys());
         let left = keys.filter(|key| is_left(key) && self.rules.owner_of(key) == Some(owner));
         let left: HashSet<_> = left.cloned().collect();
+        self.decide(Reason::BackendLeft, &left);
         self.rules.abandon(&left);
         // A rewrite with the same rules shows no change on legacy iptables.
         self.adopt_foreign(|guard, claimant, key| {
             claimant == owner && key.scope.backend == used && guard.has_exact_name(owner, key)
         });
-        self.settle(None, Outcome::Accepted, now);
+        self.update_drift(None, Outcome::Accepted, now);
     }
 }

@@ -1,4 +1,5 @@
-//! What the Kubernetes API can do for one store: clear or convict suspects, and lift doubt.
+//! What the Kubernetes API does for one store: it confirms or undoes writes that were followed
+//! without knowing their writer, and takes stale endpoints out of a repair.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,36 +9,39 @@ use super::mismatch::{Reversal, StoreSnapshot};
 use super::ruleset_state::OwnerId;
 use super::{Action, Guard, Suspension};
 use crate::model::incident::Outcome;
-use crate::model::key::{Family, Key};
-use crate::model::object::{Version, items_of};
+use crate::model::key::Family;
+use crate::model::object::{Version, items_of, put};
+use crate::model::reason::Reason;
 use crate::model::service::DesiredState;
 use crate::model::update::{Update, Writer};
 
-/// A suspect that the API has not contradicted by then is let go.
+/// A write that the API has not contradicted by then stands.
 const MAX_UNVERIFIED: Duration = Duration::from_secs(60);
-/// Damage older than this may have made the owner's syncs fail, leaving the expected state behind.
-const AGED: Duration = Duration::from_millis(500);
+/// Damage older than this may have made kube-proxy's syncs fail, leaving the expected state behind.
+const MAX_FRESH_DAMAGE: Duration = Duration::from_millis(500);
 
-fn is_same(a: &Version, b: Option<&Arc<crate::model::object::Object>>) -> bool {
-    a.as_ref().map(Arc::as_ptr) == b.map(Arc::as_ptr)
+/// A write that was followed without knowing its writer.
+#[derive(Clone)]
+pub struct UnverifiedChange {
+    /// What was expected before it.
+    pub earlier: Version,
+    pub since: Instant,
 }
 
 impl Guard {
     /// Follows changes that may not be the owner's, and remembers the way back.
     pub(super) fn follow_unverified(&mut self, owner: OwnerId, changes: &[&Change], now: Instant) {
-        let is_first_look = !self.rules.has_objects(owner);
-        let can_be_judged = self.policy.has_api
-            && self.policy.owners[owner].profile.routes_services
-            && !is_first_look;
-        let way_back = |change: &&Change| {
-            let earlier = self.unverified.get(&change.key).map(|(version, _)| version.clone());
-            (
-                change.key.clone(),
-                (earlier.unwrap_or_else(|| self.rules.expected().get(&change.key).cloned()), now),
-            )
-        };
-        let judged = changes.iter().filter(|change| can_be_judged && change.owner.is_some());
-        let unverified: Vec<_> = judged.map(way_back).collect();
+        let mut unverified = Vec::new();
+        if self.policy.has_api && self.proxy() == Some(owner) && self.rules.has_objects(owner) {
+            for Change { key, .. } in changes.iter().filter(|change| change.owner.is_some()) {
+                let earlier = match self.unverified.get(key) {
+                    Some(change) => change.earlier.clone(),
+                    None => self.rules.expected().get(key).cloned(),
+                };
+                unverified.push((key.clone(), UnverifiedChange { earlier, since: now }));
+            }
+        }
+        self.decide_on(Reason::CouldBeOwner, changes);
         self.follow(owner, changes, now);
         self.unverified.extend(unverified);
     }
@@ -47,24 +51,22 @@ impl Guard {
     }
 
     pub(super) fn expire_unverified(&mut self, now: Instant) {
-        self.unverified.retain(|_, (_, since)| now < *since + MAX_UNVERIFIED);
+        self.unverified.retain(|_, change| now < change.since + MAX_UNVERIFIED);
     }
 
-    /// This store as the API is to judge it. Known drift is left out: it has an incident already.
+    /// This store as it is to be compared with the API. Known drift is left out, since it has an
+    /// incident already, and so are other programs' look-alike chains.
     pub fn snapshot(&self) -> StoreSnapshot {
         let mut rules = self.rules.live.clone();
         for key in self.rules.foreign() {
             rules.remove(key);
         }
-        for key in self.drift.keys() {
-            crate::model::object::put(&mut rules, &key, self.rules.expected().get(&key).cloned());
+        for key in self.drift.drifted.keys() {
+            put(&mut rules, key, self.rules.expected().get(key).cloned());
         }
-        let is_proxys = |key: &Key| {
-            self.rules
-                .owner_of(key)
-                .is_some_and(|id| self.policy.owners[id].profile.routes_services)
-        };
-        let has_ipv6 = rules.keys().any(|key| key.scope.family == Family::Ipv6 && is_proxys(key));
+        let mut ipv6 = rules.keys().filter(|key| key.scope.family == Family::Ipv6);
+        let has_ipv6 =
+            ipv6.any(|key| self.rules.owner_of(key).is_some_and(|id| Some(id) == self.proxy()));
         StoreSnapshot {
             decoder: self.rules.decoder,
             rules,
@@ -73,69 +75,72 @@ impl Guard {
         }
     }
 
-    /// Lets go of the suspects that an examination at `taken` found nothing against.
+    /// Lets the writes stand that a comparison at `taken` found nothing against.
     pub(super) fn mark_verified(&mut self, taken: Instant) {
-        self.unverified.retain(|_, (_, since)| *since > taken);
+        self.unverified.retain(|_, change| change.since > taken);
     }
 
     /// Goes back to what the API agrees with, unless any of it has been written again since.
     pub(super) fn revert(&mut self, reversal: &Reversal, now: Instant) {
-        let is_unchanged = |(key, examined, _): &(_, Version, Version)| {
-            self.unverified.contains_key(key) && is_same(examined, self.rules.expected().get(key))
-        };
-        if !reversal.iter().all(is_unchanged) {
+        let is_current = reversal.iter().all(|(key, compared)| {
+            let expected = self.rules.expected().get(key);
+            self.unverified.contains_key(key)
+                && compared.as_ref().map(Arc::as_ptr) == expected.map(Arc::as_ptr)
+        });
+        if !is_current {
             return;
         }
         let mut since = now;
-        for (key, _, earlier) in reversal {
-            since = self.unverified.remove(key).map_or(since, |(_, at)| at.min(since));
-            self.rules.expect(key, earlier.clone());
+        for (key, _) in reversal {
+            if let Some(change) = self.unverified.remove(key) {
+                since = since.min(change.since);
+                self.rules.expect(key, change.earlier);
+            }
         }
         let cause = Update::unexplained(Writer::Unknown(None), since);
-        self.settle(Some(&cause), Outcome::Resolved, now);
+        self.update_drift(Some(&cause), Outcome::Resolved, now);
+        self.decide(Reason::ContradictedByApi, reversal.iter().map(|(key, _)| key));
     }
 
-    /// Takes what the API no longer wants out of what is about to be replayed, which lifts any
-    /// doubt. Fresh damage from a known writer is not held up for this.
+    /// Takes the endpoints that the API no longer lists out of damage that is old or may be stale,
+    /// which makes it safe to replay. Fresh damage by a known writer is not held up for this.
     pub(super) fn prune_stale_endpoints(&mut self, desired: &DesiredState, now: Instant) {
-        for owner in self.drift.owners() {
-            let is_current =
-                self.owner_states[owner].last_write.is_none_or(|written| desired.as_of >= written);
-            if !self.policy.owners[owner].profile.routes_services {
-                continue;
-            }
-            // So that the view is fit to be used at the moment when the pause ends.
-            if !is_current && self.suspension == Some(Suspension::Paused) {
+        let Some(proxy) = self.proxy().filter(|id| self.drift.owners().contains(id)) else {
+            return;
+        };
+        if self.owner_states[proxy].last_write.is_some_and(|written| desired.as_of < written) {
+            // The view must be fit for use at the moment when a pause ends.
+            if self.suspension == Some(Suspension::Paused) {
                 self.actions.push(Action::Confirm);
             }
-            if !is_current || self.hold_on(owner, now).is_some() {
-                continue;
-            }
-            let Some(had_doubt) = self.drift.vet(owner, desired.as_of, now.checked_sub(AGED))
-            else {
-                continue;
-            };
-            let is_stale = |frontend: &_, endpoint: &_| {
+            return;
+        }
+        if self.hold_on(proxy, now).is_some() {
+            return;
+        }
+        let old_before = now.checked_sub(MAX_FRESH_DAMAGE);
+        let Some(was_maybe_stale) = self.drift.mark_pruned(proxy, desired.as_of, old_before) else {
+            return;
+        };
+        let mut pruned =
+            self.rules.decoder.without(self.rules.expected(), &|frontend, endpoint| {
                 desired
                     .frontends
                     .get(frontend)
                     .is_none_or(|wanted| !wanted.allowed.contains(endpoint))
-            };
-            let mut released = Vec::new();
-            for (key, thinned) in self.rules.decoder.without(self.rules.expected(), &is_stale) {
-                // What is in place stays the owner's business.
-                if self.drift.holds(&key) {
-                    let earlier = self.rules.expect(&key, thinned);
-                    released.extend(self.rules.refs(&key, items_of(earlier.as_ref())));
-                }
-            }
-            self.drop_orphans(owner, released);
-            self.settle(None, Outcome::Resolved, now);
-            if had_doubt {
-                self.actions.push(Action::Resync(
-                    "the restored rules may lack what it wrote unseen".into(),
-                ));
-            }
+            });
+        // Rules that are in the kernel stay kube-proxy's business.
+        pruned.retain(|(key, _)| self.drift.holds(key));
+        self.decide(Reason::StaleEndpoints, pruned.iter().map(|(key, _)| key));
+        let mut released = Vec::new();
+        for (key, version) in pruned {
+            let earlier = self.rules.expect(&key, version);
+            released.extend(self.rules.refs(&key, items_of(earlier.as_ref())));
+        }
+        self.drop_orphans(proxy, released);
+        self.update_drift(None, Outcome::Resolved, now);
+        if was_maybe_stale {
+            self.request_resync("the restored rules may lack what it wrote unseen");
         }
     }
 }

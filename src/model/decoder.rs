@@ -6,20 +6,20 @@ use super::key::Key;
 use super::object::{Item, Object, Ruleset, Version};
 use super::service::{Frontend, ServicePaths};
 
-/// Pure readings of one store's objects. Bytes that make no sense read as nothing.
+/// Decodes one store's objects, with no I/O. Bytes that make no sense read as nothing.
 pub trait RuleDecoder: Sync {
     /// The chains and named sets that an item refers to. It runs on the repair path.
     fn refs(&self, _key: &Key, _item: &Item) -> Vec<Key> {
         Vec::new()
     }
 
-    /// An item-less shared table or entry chain to put guarded objects in, modelled on a lost
+    /// An item-less shared table or base chain to put guarded objects in, modelled on a lost
     /// one: it accepts by default and is not dormant.
     fn empty_accepting(&self, _key: &Key, lost: &Object) -> Object {
         lost.with_items(Vec::new())
     }
 
-    /// Whether a shared object shuts traffic out by itself: a DROP policy, a dormant table.
+    /// Whether a shared object blocks traffic by itself: a DROP policy, a dormant table.
     fn blocks_traffic(&self, _key: &Key, _object: &Object) -> bool {
         false
     }
@@ -30,7 +30,7 @@ pub trait RuleDecoder: Sync {
         one.hash == other.hash
     }
 
-    /// Where packets really go, followed from the entry chains.
+    /// Where packets really go, traced from the base chains.
     fn paths(&self, _rules: &Ruleset) -> ServicePaths {
         ServicePaths::new()
     }

@@ -70,6 +70,9 @@ fn longest_rising(pairs: &[(usize, usize)]) -> Vec<(usize, usize)> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::test_runner::TestRunner;
+
     use super::*;
 
     fn items(text: &[u8]) -> Vec<Item> {
@@ -86,10 +89,9 @@ mod tests {
 
     #[test]
     fn steps_consume_the_live_list_and_produce_the_wanted_one() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..2000 {
-            let mut list = || items(&(0..rng.u8(..9)).map(|_| rng.u8(..5)).collect::<Vec<_>>());
-            let (live, want) = (list(), list());
+        let list = || vec(0..5u8, 0..9);
+        let result = TestRunner::deterministic().run(&(list(), list()), |(live, want)| {
+            let (live, want) = (items(&live), items(&want));
             let (mut before, mut after) = (Vec::new(), Vec::new());
             for step in steps(&live, &want) {
                 if let Step::Keep(item) | Step::Remove(item) = step {
@@ -100,6 +102,8 @@ mod tests {
                 }
             }
             assert_eq!((before, after), (live, want));
-        }
+            Ok(())
+        });
+        result.unwrap();
     }
 }

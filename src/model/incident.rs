@@ -10,6 +10,7 @@ use super::update::{Process, Source};
 pub const MAX_NAMED: usize = 20;
 
 labelled! {
+    /// How an object differs from what is expected.
     DriftKind {
         /// An object lost all its items.
         Flushed = "flushed",
@@ -27,6 +28,7 @@ labelled! {
 }
 
 labelled! {
+    /// How an incident ended, or why it is reported while still open.
     Outcome {
         Repaired = "repaired",
         /// Seen, and left as it is for the given reason.
@@ -39,6 +41,7 @@ labelled! {
     }
 }
 
+/// One line of the journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     /// When the damage happened, in RFC 3339.
@@ -80,6 +83,7 @@ pub struct Incident {
     pub standby: bool,
 }
 
+/// How many of one owner's objects drifted in one way.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Drift {
     pub backend: Backend,

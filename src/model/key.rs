@@ -54,6 +54,19 @@ labelled! {
 }
 
 impl Backend {
+    /// The kinds of object that its gauges show even at zero.
+    pub fn usual_kinds(self) -> &'static [&'static str] {
+        match self {
+            Self::IptablesNft | Self::IptablesLegacy => &["chain", "rule", "jump"],
+            Self::Nftables => &["table", "chain", "rule", "set", "element"],
+            Self::Ipvs => &["virtual-server", "element"],
+            Self::Ipset => &["set", "element"],
+            Self::Address => &["address"],
+            Self::Route => &["route", "ip-rule"],
+            Self::Sysctl => &["setting"],
+        }
+    }
+
     /// About how long it takes to put back `lost` rules or elements beside `chains` chains.
     /// Fitted to the benchmark; only the order of magnitude matters.
     pub fn repair_time(self, lost: usize, chains: usize) -> Duration {
@@ -69,6 +82,7 @@ impl Backend {
 }
 
 labelled! {
+    /// A netfilter address family.
     Family {
         Ipv4 = "ip",
         Ipv6 = "ip6",
@@ -214,6 +228,7 @@ impl Scope {
     }
 }
 
+/// Identifies one kernel object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key {
     pub scope: Scope,

@@ -1,5 +1,7 @@
 //! The vocabulary that every other module shares. No I/O.
 
+#![forbid(unsafe_code)]
+
 pub mod decoder;
 pub mod diff;
 pub mod incident;

@@ -81,6 +81,7 @@ impl Object {
         self.attrs == other.attrs && self.same_items(other)
     }
 
+    /// A hash of its name and content, without handles.
     pub fn fingerprint(&self, key: &Key) -> u64 {
         let mut hasher = Xxh3Default::new();
         for part in [key.scope.family.label(), key.kind.label()] {
@@ -110,10 +111,12 @@ pub type Version = Option<Arc<Object>>;
 /// Everything in one kernel store. A clone shares the objects.
 pub type Ruleset = HashMap<Key, Arc<Object>>;
 
+/// The items of an object that may not exist.
 pub fn items_of(version: Option<&Arc<Object>>) -> &[Item] {
     version.map_or(&[], |object| &object.items)
 }
 
+/// Sets or removes an object, and returns its earlier version.
 pub fn put(rules: &mut Ruleset, key: &Key, version: Version) -> Version {
     match version {
         Some(object) => rules.insert(key.clone(), object),

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use super::key::{Backend, Family, Key, Kind, Scope};
 use super::update::{Process, WriterProcess};
 
+/// A program and the objects that it manages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Owner {
     pub name: String,
@@ -31,7 +32,7 @@ pub struct WriteProfile {
     pub direct: bool,
     /// It puts its jumps first in a shared chain.
     pub jumps_first: bool,
-    /// Its objects route Services, so the Kubernetes API can speak for them.
+    /// Its objects route Services, so they can be compared with the Kubernetes API.
     pub routes_services: bool,
     /// Chains that every sync refills, their tables in the order of its commits.
     pub every_sync: Vec<Claim>,
@@ -50,6 +51,7 @@ pub struct WriteProfile {
     pub exact_names: Vec<Claim>,
 }
 
+/// How an owner changes a chain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Style {
     #[default]
@@ -80,6 +82,7 @@ pub struct Claim {
     pub name: Pattern,
 }
 
+/// Which names a claim covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Pattern {
     /// `*` stands for any run of characters, `?` for one.
@@ -96,6 +99,18 @@ impl WriteProfile {
         covered(&self.every_sync, key) || covered(&self.full_sync, key)
     }
 
+    /// Whether a sync may leave this chain empty, as it does KUBE-NODEPORTS without node ports.
+    pub fn may_be_left_empty(&self, key: &Key) -> bool {
+        key.kind == Kind::Chain
+            && covered(&self.rewritten_on_sync, key)
+            && !self.is_sync_marker(key)
+    }
+
+    /// Whether it is started for each job, as a CNI plugin is.
+    pub fn is_one_shot(&self) -> bool {
+        self.direct && !self.resident
+    }
+
     /// Whether this is one of the back ends among which the owner chooses for its rules.
     pub fn syncs_to(&self, backend: Backend) -> bool {
         self.every_sync.iter().chain(&self.full_sync).any(|it| it.backends.contains(&backend))
@@ -103,11 +118,16 @@ impl WriteProfile {
 }
 
 impl Owner {
+    pub fn claims_on(&self, backend: Backend) -> bool {
+        self.claims.iter().any(|claim| claim.backends.contains(&backend))
+    }
+
     /// Whether everything that a store reports for this back end is the owner's.
     pub fn claims_all_of(&self, backend: Backend) -> bool {
         self.claims.contains(&Claim::named(backend, "*"))
     }
 
+    /// Whether it has no writers, so that its objects stay as they were found.
     pub fn is_pinned(&self) -> bool {
         self.writers.is_empty()
     }
@@ -116,14 +136,15 @@ impl Owner {
         if covered(&self.profile.edited, key) { Style::Edits } else { self.profile.style }
     }
 
-    pub fn wrote(&self, culprit: &WriterProcess) -> bool {
+    /// Whether a write by this process is the owner's.
+    pub fn wrote(&self, writer: &WriterProcess) -> bool {
         let is_ours = |process: &Process| {
-            self.writers.iter().chain(&self.co_writers).any(|writer| process.is(writer))
+            self.writers.iter().chain(&self.co_writers).any(|name| process.is(name))
         };
-        let through_shell = !self.profile.direct && is_shell(&culprit.program.name);
-        is_ours(&culprit.program)
-            || is_ours(&culprit.tool)
-            || through_shell && culprit.parent.as_ref().is_some_and(is_ours)
+        let through_shell = !self.profile.direct && is_shell(&writer.program.name);
+        is_ours(&writer.program)
+            || is_ours(&writer.tool)
+            || through_shell && writer.parent.as_ref().is_some_and(is_ours)
     }
 }
 
@@ -182,6 +203,7 @@ impl Claim {
     }
 }
 
+/// Whether any of the claims covers the key.
 pub fn covered(claims: &[Claim], key: &Key) -> bool {
     claims.iter().any(|claim| claim.covers(key))
 }

@@ -55,10 +55,11 @@ pub struct ServicePath {
     pub service: Option<String>,
     /// Empty where the frontend is rejected, dropped or leads nowhere.
     pub endpoints: BTreeSet<SocketAddr>,
-    /// Every object on the way, entry chains included.
+    /// Every object on the way, base chains included.
     pub via: Vec<Key>,
 }
 
+/// Where the rules lead each frontend.
 pub type ServicePaths = BTreeMap<Frontend, ServicePath>;
 
 /// What the API wants of one frontend on this node.

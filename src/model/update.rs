@@ -35,12 +35,14 @@ pub enum Span {
 }
 
 labelled! {
+    /// How a change was noticed.
     Source {
         Event = "event",
         Poll = "poll",
     }
 }
 
+/// Who made a change.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Writer {
     /// nfmend's own repair.
@@ -54,7 +56,7 @@ impl Writer {
     pub fn name(&self) -> &str {
         match self {
             Self::Nfmend => "nfmend",
-            Self::Known(culprit) => &culprit.program.name,
+            Self::Known(writer) => &writer.program.name,
             Self::Unknown(_) => "unknown",
         }
     }

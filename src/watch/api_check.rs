@@ -1,6 +1,5 @@
 //! Has the rules compared with the Kubernetes API now and then, off the repair path.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,11 +8,11 @@ use super::Watch;
 use super::post_repair::{incident, name_services};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report, Reporter};
-use crate::guard::mismatch::{Findings, MismatchTracker, StoreSnapshot, examine};
-use crate::guard::{DriftReport, Input};
+use crate::guard::mismatch::{Comparison, Findings, MismatchTracker};
+use crate::guard::{DriftReport, Guard, Input};
 use crate::model::incident::{Drift, DriftKind, MAX_NAMED};
 use crate::model::key::Backend;
-use crate::model::service::{DesiredState, Frontend};
+use crate::model::service::DesiredState;
 use crate::model::status::{OwnerStatus, State};
 use crate::model::update::{Update, Writer};
 use crate::owners::KUBE_PROXY;
@@ -21,14 +20,13 @@ use crate::rules::is_host_port;
 
 /// The least time between two comparisons while something is open, and between two requests
 /// for a fresh view.
-const HURRIED: Duration = Duration::from_millis(900);
+const MIN_INTERVAL: Duration = Duration::from_millis(900);
 /// Comparisons take at most one part in this many of a core.
 const REST_PER_WORK: u32 = 50;
 
-type Job = (Vec<StoreSnapshot>, DesiredState, BTreeMap<Frontend, Instant>, Instant);
-
+/// The API's latest view, and how the rules differ from it.
 pub struct ApiConsistencyCheck {
-    worker: Worker<Job, (Findings, Duration)>,
+    worker: Worker<Comparison, (Findings, Duration)>,
     reporter: Reporter,
     desired: Option<DesiredState>,
     mismatches: MismatchTracker,
@@ -42,15 +40,12 @@ pub struct ApiConsistencyCheck {
 
 impl ApiConsistencyCheck {
     pub fn start(channels: &LoopEnd, now: Instant) -> io::Result<Self> {
-        let work = |(snapshots, desired, first_seen, taken): Job| {
+        let work = |comparison: Comparison| {
             let began = Instant::now();
-            (
-                examine(&snapshots, &desired, |route| !is_host_port(route), &first_seen, taken),
-                began.elapsed(),
-            )
+            (comparison.run(), began.elapsed())
         };
         Ok(Self {
-            worker: Worker::start("inquiry", 1, work, channels.waker())?,
+            worker: Worker::start("api-check", 1, work, channels.waker())?,
             reporter: channels.reporter.clone(),
             desired: None,
             mismatches: MismatchTracker::default(),
@@ -66,12 +61,12 @@ impl ApiConsistencyCheck {
         self.desired.as_ref()
     }
 
-    pub fn hear(&mut self, desired: Option<DesiredState>) {
+    pub fn set_desired(&mut self, desired: Option<DesiredState>) {
         self.desired = desired;
     }
 
     pub fn confirm(&mut self, now: Instant) {
-        if self.confirmed.is_none_or(|asked| now >= asked + HURRIED) {
+        if self.confirmed.is_none_or(|asked| now >= asked + MIN_INTERVAL) {
             self.confirmed = Some(now);
             self.reporter.send(Report::Confirm);
         }
@@ -82,14 +77,12 @@ impl ApiConsistencyCheck {
     }
 
     pub fn disagreements(&self) -> Vec<String> {
-        let describe = |(frontend, found): (_, &crate::guard::mismatch::Disagreement)| {
-            format!(
-                "{frontend} of {} {}",
-                found.service.as_deref().unwrap_or("no Service"),
-                found.detail
-            )
-        };
-        self.mismatches.established.iter().take(MAX_NAMED).map(describe).collect()
+        let mut lines = Vec::new();
+        for (frontend, found) in self.mismatches.established.iter().take(MAX_NAMED) {
+            let service = found.service.as_deref().unwrap_or("no Service");
+            lines.push(format!("{frontend} of {service} {}", found.detail));
+        }
+        lines
     }
 
     pub fn warning(&self) -> Option<String> {
@@ -101,7 +94,9 @@ impl ApiConsistencyCheck {
 
     /// Rules that match what was expected are still out of sync if the API contradicts them.
     pub fn mark_broken(&self, owners: &mut [OwnerStatus]) {
-        if let Some(routing) = routing_status(owners).filter(|_| self.is_broken()) {
+        if self.is_broken()
+            && let Some(routing) = routing_status(owners)
+        {
             owners[routing].in_sync = false;
         }
     }
@@ -111,10 +106,10 @@ impl ApiConsistencyCheck {
         else {
             return !self.is_busy && self.desired.is_some();
         };
-        let is_open = has_unverified || self.mismatches.has_doubts();
+        let is_open = has_unverified || self.mismatches.has_pending();
         let has_moved =
             revision != *compared_revision || !Arc::ptr_eq(&desired.frontends, &compared.frontends);
-        let rest = if is_open || self.is_broken() { HURRIED } else { lag / 3 };
+        let rest = if is_open || self.is_broken() { MIN_INTERVAL } else { lag / 3 };
         !self.is_busy
             && (is_open || has_moved)
             && now >= self.finished + rest.max(self.cost * REST_PER_WORK)
@@ -137,38 +132,36 @@ fn routing_status(owners: &[OwnerStatus]) -> Option<usize> {
 
 impl Watch {
     pub(super) fn compare_with_api(&mut self, now: Instant) {
-        let has_case = self.api_check.desired.is_some()
+        let can_compare = self.api_check.desired.is_some()
             && self.liveness.has_proxy(&self.policy)
             && self.reconcilers.iter().all(|reconciler| reconciler.is_ready());
         let finished = self.api_check.worker.collect().last();
         if let Some((findings, cost)) = finished {
             (self.api_check.is_busy, self.api_check.finished, self.api_check.cost) =
                 (false, now, cost);
-            if has_case {
+            if can_compare {
                 self.act_on(&findings, now);
             }
         }
-        let api_check = &mut self.api_check;
-        if !has_case {
-            (api_check.mismatches, api_check.compared) = Default::default();
+        if !can_compare {
+            (self.api_check.mismatches, self.api_check.compared) = Default::default();
             return;
         }
-        let revision = self.reconcilers.iter().map(|reconciler| reconciler.guard.revision()).sum();
-        let has_unverified =
-            self.reconcilers.iter().any(|reconciler| reconciler.guard.has_unverified());
-        if let Some(desired) = api_check
-            .desired
-            .clone()
-            .filter(|_| api_check.is_due(revision, has_unverified, self.settings.proxy_lag, now))
-        {
-            let snapshots =
-                self.reconcilers.iter().map(|reconciler| reconciler.guard.snapshot()).collect();
-            api_check.is_busy = api_check
-                .worker
-                .offer((snapshots, desired.clone(), api_check.mismatches.first_seen(), now))
-                .is_ok();
-            api_check.compared = Some((revision, desired));
+        let revision = self.guards().map(Guard::revision).sum();
+        let has_unverified = self.guards().any(Guard::has_unverified);
+        if !self.api_check.is_due(revision, has_unverified, self.settings.proxy_lag, now) {
+            return;
         }
+        let Some(desired) = self.api_check.desired.clone() else { return };
+        let comparison = Comparison {
+            stores: self.guards().map(Guard::snapshot).collect(),
+            desired: desired.clone(),
+            is_service: |path| !is_host_port(path),
+            first_seen: self.api_check.mismatches.first_seen(),
+            taken: now,
+        };
+        self.api_check.is_busy = self.api_check.worker.offer(comparison).is_ok();
+        self.api_check.compared = Some((revision, desired));
     }
 
     fn act_on(&mut self, findings: &Findings, now: Instant) {
@@ -178,10 +171,10 @@ impl Watch {
                 reconciler.tell(input, now);
             }
         }
-        let status = self.api_check.mismatches.hear(findings, self.settings.proxy_lag);
+        let status = self.api_check.mismatches.record(findings, self.settings.proxy_lag);
         if status.needs_confirming
             || self.reconcilers.iter().any(|reconciler| reconciler.guard.has_unverified())
-                && !findings.disagreements.is_empty()
+                && !findings.mismatches.is_empty()
         {
             self.api_check.confirm(now);
         }

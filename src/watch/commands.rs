@@ -43,14 +43,14 @@ impl Watch {
                     let _ = answer.send(());
                 }
                 Command::Reconfigure(settings) => self.reconfigure(settings, now),
-                Command::DesiredState(desired) => self.api_check.hear(desired),
+                Command::DesiredState(desired) => self.api_check.set_desired(desired),
                 Command::Stop => return ControlFlow::Break(()),
             }
         }
         ControlFlow::Continue(())
     }
 
-    fn read_all(&mut self, mode: ReadMode) {
+    pub(super) fn read_all(&mut self, mode: ReadMode) {
         for index in 0..self.reconcilers.len() {
             let (reconciler, mut context) = self.reconciler(index);
             reconciler.read(mode, &mut context);
@@ -106,9 +106,7 @@ impl Watch {
         // The command's last writes belong to its incident.
         self.read_all(ReadMode::Poll);
         self.tell_all(|| Input::Wrap(false), Instant::now());
-        for index in 0..self.reconcilers.len() {
-            self.serve(index, false);
-        }
+        self.serve_all();
     }
 
     fn reconfigure(&mut self, settings: Arc<Settings>, now: Instant) {

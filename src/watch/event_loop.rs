@@ -8,9 +8,10 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use super::reconciler::{LoopContext, StoreReconciler};
-use super::{NF_TABLES, Watch, attribution_warning};
+use super::{Watch, attribution_warning};
 use crate::channel::Report;
-use crate::guard::{Action, Input, Suspension};
+use crate::guard::{Action, Guard, Input, Suspension};
+use crate::kernel::store::ReadMode;
 use crate::model::incident::MAX_NAMED;
 use crate::model::status::Status;
 
@@ -78,13 +79,24 @@ impl Watch {
         self.perform(index) | has_read | has_tried
     }
 
+    /// Repairs in every store, without reading them first.
+    pub(super) fn serve_all(&mut self) {
+        for index in 0..self.reconcilers.len() {
+            self.has_untold_news |= self.serve(index, false);
+        }
+    }
+
+    pub(super) fn guards(&self) -> impl Iterator<Item = &Guard> {
+        self.reconcilers.iter().map(|reconciler| &reconciler.guard)
+    }
+
     /// Gives every guard the same input.
     pub(super) fn tell_all<'a>(&mut self, input: impl Fn() -> Input<'a>, now: Instant) {
         self.reconcilers.iter_mut().for_each(|reconciler| reconciler.tell(input(), now));
     }
 
     pub(super) fn refresh_presence(&mut self, now: Instant) {
-        let presence = self.liveness.take(&self.policy).to_vec();
+        let presence = self.liveness.refresh(&self.policy).to_vec();
         self.tell_all(|| Input::Presence(&presence), now);
     }
 
@@ -115,8 +127,11 @@ impl Watch {
                     self.tell_all(|| Input::Synced(backend), Instant::now());
                     self.reconcilers.iter_mut().for_each(|reconciler| reconciler.is_behind = true);
                 }
-                // The post answers these itself.
-                Action::Apply(_) | Action::WatchWriter(..) => {}
+                // The reconciler handles these itself.
+                Action::Apply(_)
+                | Action::WatchWriter(..)
+                | Action::Decided(_)
+                | Action::Moved(_) => {}
             }
         }
         is_news
@@ -153,7 +168,7 @@ impl Watch {
             published.replace(status.clone()).as_ref() != Some(&status)
         });
         self.channels.heartbeat.beat(self.reconcilers.iter().all(StoreReconciler::is_ready));
-        self.post_repair.deliver(&self.standby);
+        self.post_repair.deliver();
     }
 
     /// Has the standby copy the store that holds most of kube-proxy's chains.
@@ -197,11 +212,13 @@ impl Watch {
         }
     }
 
-    /// Sleeps until something is due. Returns which stores have events, and whether the bell rang.
+    /// Sleeps until something is due. Returns which stores have events, and whether another thread woke it.
     fn wait(&mut self) -> rustix::io::Result<(Vec<bool>, bool)> {
         let began = Instant::now();
         let deadlines = self.reconcilers.iter().map(|reconciler| reconciler.next_due(began));
-        let chores = if self.is_waiting_for_a_writer(began) {
+        let chores = if self.has_untold_news && !self.is_waiting_for_a_writer(began) {
+            began
+        } else if self.is_waiting_for_a_writer(began) {
             self.next_housekeeping + MAX_HOUSEKEEPING_DELAY
         } else {
             self.saver
@@ -237,11 +254,10 @@ impl Watch {
     }
 
     fn stop(&mut self) {
-        self.post_repair.finish(&self.standby);
+        self.post_repair.finish();
         self.standby.stop();
         // Takes in the standby's last commit, so that the saved generation is the kernel's.
-        let (reconciler, mut context) = self.reconciler(NF_TABLES);
-        reconciler.read(crate::kernel::store::ReadMode::Events, &mut context);
+        self.read_all(ReadMode::Events);
         self.saver.finish(&self.reconcilers);
     }
 }

@@ -1,6 +1,6 @@
 //! The guard loop: one thread that reads the stores, asks their guards and applies the answers.
 //!
-//! Whatever can wait or can block (the disk, following routes, conntrack) goes to a worker.
+//! Whatever can wait or can block (the disk, tracing Services, conntrack) goes to a worker.
 
 mod api_check;
 mod check;
@@ -21,10 +21,10 @@ use std::time::Instant;
 use anyhow::{Context, anyhow};
 
 use self::api_check::ApiConsistencyCheck;
+use self::check::Checks;
 use self::post_repair::PostRepairWorker;
 use self::reconciler::StoreReconciler;
-use check::Checks;
-use saver::Saver;
+use self::saver::Saver;
 
 use crate::channel::{LoopEnd, Report};
 use crate::config::Settings;
@@ -34,15 +34,13 @@ use crate::kernel::nftables::NftStore;
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::store::Store;
 use crate::kernel::{ipset, ipvs, route, sysctl, xtables};
-use crate::model::owner::Presence;
+use crate::model::key::Backend;
+use crate::model::owner::{Owner, Presence};
 use crate::model::status::Attribution;
 use crate::rules::NftDecoder;
 use crate::standby::Standby;
 
-/// The position of nf_tables among the stores. Sets and addresses come before it, because its
-/// rules may need them.
-const NF_TABLES: usize = 2;
-
+/// The loop's state.
 struct Watch {
     settings: Arc<Settings>,
     policy: Policy,
@@ -57,7 +55,7 @@ struct Watch {
     checks: Checks,
     /// How many `nfmend wrap` commands are running.
     wraps: usize,
-    /// The post whose rules the standby copies.
+    /// The reconciler whose rules the standby copies.
     standby_source: usize,
     saver: Saver,
     next_housekeeping: Instant,
@@ -72,8 +70,8 @@ struct OwnerLiveness {
 }
 
 impl OwnerLiveness {
-    fn take(&mut self, policy: &Policy) -> &[Presence] {
-        let ask = |owner: &crate::model::owner::Owner| {
+    fn refresh(&mut self, policy: &Policy) -> &[Presence] {
+        let ask = |owner: &Owner| {
             if owner.profile.resident { self.processes.presence(owner) } else { Presence::Gone }
         };
         self.presence = policy.owners.iter().map(ask).collect();
@@ -115,16 +113,16 @@ fn open_stores(processes: &ProcessTracker) -> anyhow::Result<Vec<Box<dyn Store>>
     let writers = processes.clone();
     let identify = Box::new(move |thread, name: Option<&[u8]>| writers.writer(thread, name));
     let nf_tables = NftStore::open(&NftDecoder, identify).map_err(unusable)?;
-    let mut stores = vec![
+    // Sets and addresses are repaired first, because rules may need them.
+    Ok(vec![
         ipset::open(processes.clone()).context("cannot watch ipsets")?,
         route::open_addresses(processes.clone()).context("cannot watch addresses")?,
+        Box::new(nf_tables),
         xtables::open(processes.clone()).context("cannot watch legacy iptables")?,
         ipvs::open(processes.clone()).context("cannot watch IPVS")?,
         route::open(processes.clone()).context("cannot watch routes")?,
         sysctl::open().context("cannot watch sysctls")?,
-    ];
-    stores.insert(NF_TABLES, Box::new(nf_tables));
-    Ok(stores)
+    ])
 }
 
 /// What limits the naming of writers, if anything does.
@@ -165,6 +163,8 @@ pub fn start(
         }
         reconciler
     };
+    let has_nftables = |store: &dyn Store| store.backends().contains(&Backend::Nftables);
+    let standby_source = stores.iter().position(|it| has_nftables(&**it)).unwrap_or_default();
     let reconcilers = stores.into_iter().map(reconciler).collect();
     let (post_repair, api_check) =
         (PostRepairWorker::start(&channels)?, ApiConsistencyCheck::start(&channels, now)?);
@@ -179,7 +179,7 @@ pub fn start(
             resync: ResyncQueue::default(),
             checks: Checks::start(&channels)?,
             wraps: 0,
-            standby_source: NF_TABLES,
+            standby_source,
             saver,
             next_housekeeping: now,
             has_untold_news: false,

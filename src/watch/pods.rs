@@ -1,37 +1,54 @@
-//! Tells the guard which of the CNI plugins' rules belong to pods that have gone.
+//! Finds the CNI plugins' rules that belong to pods that have gone.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use crate::channel::{Report, Reporter};
 use crate::cni::{Pods, Reason};
-use crate::guard::Guard;
+use crate::guard::{Action, Guard, Input};
+use crate::owners::cni;
 
-/// Runs after each read of a store, before its incidents, and again before each plan: a pod may
-/// go without a write while its repair waits.
-pub fn forget_departed(
-    pods: &mut Pods,
-    guard: &mut Guard,
-    is_first_read: bool,
-    is_poll: bool,
-    reporter: &Reporter,
-) {
-    let is_due = guard.take_changed(crate::owners::cni::NAME)
-        || is_first_read
-        || is_poll && pods.is_watching()
-        || guard.has_drift() && pods.has_lost_link();
-    if !is_due {
-        return;
+/// The pods that have rules in one store.
+pub struct PodWatch {
+    pods: Pods,
+    /// The guard's count of updates to the plugins' objects at the last look.
+    updates: Option<u64>,
+}
+
+impl PodWatch {
+    pub fn new(file: PathBuf) -> Self {
+        Self { pods: Pods::new(Some(file)), updates: None }
     }
-    let now = Instant::now();
-    let departed = pods.departed(guard.expected(), guard.live(), now);
-    if !departed.is_empty() {
-        let unattributed = guard.unattributed_drift(crate::owners::cni::NAME);
-        let is_obsolete = |key: &_, item: &_| match departed.reason(key, item) {
+
+    /// Has the guard forget departed pods' rules. It runs after each read of the store, and again
+    /// before each plan, since a pod may go without a write while its repair waits.
+    pub fn forget_departed(
+        &mut self,
+        guard: &mut Guard,
+        is_poll: bool,
+        reporter: &Reporter,
+    ) -> Vec<Action> {
+        let updates = Some(guard.updates_to(cni::NAME));
+        let is_due = std::mem::replace(&mut self.updates, updates) != updates
+            || is_poll && self.pods.is_watching()
+            || guard.has_drift() && self.pods.has_lost_link();
+        if !is_due {
+            return Vec::new();
+        }
+        let now = Instant::now();
+        let departed = self.pods.departed(guard.expected(), guard.live(), now);
+        if departed.is_empty() {
+            return Vec::new();
+        }
+        if let Some(warning) = departed.warning() {
+            reporter.send(Report::Warning(warning));
+        }
+        let unattributed = guard.unattributed_drift(cni::NAME);
+        let is_obsolete = &|key: &_, item: &_| match departed.reason(key, item) {
             Some(Reason::PodGone | Reason::NoLink) => true,
             Some(Reason::LooksDeleted) => unattributed.contains(key),
             None => false,
         };
-        guard.forget(crate::owners::cni::NAME, &is_obsolete, now);
-        departed.warning().into_iter().for_each(|text| reporter.send(Report::Warning(text)));
+        guard.handle(Input::Obsolete { owner: cni::NAME, is_obsolete }, now)
     }
 }

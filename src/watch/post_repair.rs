@@ -1,4 +1,5 @@
-//! After a verdict: find the Services that it touched, release their flows, write it up.
+//! Completes each of the guard's reports on a worker: finds the Services that it touched, releases
+//! their stuck flows, and works out the outage.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
@@ -33,6 +34,7 @@ struct Job {
     ended: Option<Instant>,
 }
 
+/// Turns reports into incidents, off the repair thread.
 pub struct PostRepairWorker {
     worker: Worker<Job, Incident>,
     reporter: Reporter,
@@ -40,7 +42,7 @@ pub struct PostRepairWorker {
     owes_release: Arc<AtomicBool>,
 }
 
-/// The routes that pass through any of `keys`.
+/// The Service paths that pass through any of `keys`.
 pub fn affected(decoder: &dyn RuleDecoder, expected: &Ruleset, keys: &[Key]) -> ServicePaths {
     narrow(decoder.paths(expected), keys)
 }
@@ -66,14 +68,14 @@ fn repaired_at(report: &DriftReport) -> Option<Instant> {
     (report.outcome == Outcome::Repaired).then_some(accepted)
 }
 
-/// Writes up a verdict. Only the worker can add the Services, the flows and the standby's part.
+/// Writes up a report. Only the worker can add the Services, the flows and the standby's part.
 pub fn incident(report: &DriftReport) -> Incident {
     let seconds = |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64();
     let time =
         SystemTime::now().checked_sub(report.since.elapsed()).unwrap_or(SystemTime::UNIX_EPOCH);
     let (program, parent, tool) = match &report.writer {
-        Writer::Known(culprit) => {
-            (Some(culprit.program.clone()), culprit.parent.clone(), Some(culprit.tool.clone()))
+        Writer::Known(process) => {
+            (Some(process.program.clone()), process.parent.clone(), Some(process.tool.clone()))
         }
         Writer::Unknown(name) => {
             (None, None, name.clone().map(|name| Process { name, ..Process::default() }))
@@ -91,7 +93,7 @@ pub fn incident(report: &DriftReport) -> Incident {
         backend: worst.map_or(Backend::Nftables, |drift| drift.backend),
         source: report.source,
         drift: report.drift.clone(),
-        decisions: Vec::new(),
+        decisions: report.decisions.clone(),
         follow_up: report.follow_up,
         writer: report.writer.name().to_owned(),
         program,
@@ -176,7 +178,7 @@ impl PostRepairWorker {
             count_outage_once(&mut incident, &job, &mut counted);
             incident
         };
-        let worker = Worker::start("aftercare", BACKLOG, work, channels.waker())?;
+        let worker = Worker::start("post-repair", BACKLOG, work, channels.waker())?;
         Ok(Self { worker, reporter: channels.reporter.clone(), owes_release })
     }
 
@@ -201,14 +203,14 @@ impl PostRepairWorker {
     }
 
     /// Reports the incidents that are ready.
-    pub fn deliver(&self, _standby: &Standby) {
+    pub fn deliver(&self) {
         for incident in self.worker.collect() {
             self.reporter.send(Report::Incident(Box::new(incident)));
         }
     }
 
-    pub fn finish(&mut self, standby: &Standby) {
+    pub fn finish(&mut self) {
         self.worker.finish();
-        self.deliver(standby);
+        self.deliver();
     }
 }

@@ -1,21 +1,22 @@
-//! One store and its guard.
+//! Moves updates from one store to its guard, and plans back.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::OwnerLiveness;
-use super::pods;
+use super::pods::PodWatch;
 use super::state_file::SavedStore;
 use crate::channel::{RepairResult, Report, Reporter};
-use crate::cni::Pods;
 use crate::config::Settings;
 use crate::guard::{Action, Guard, Input, Policy};
 use crate::kernel::store::{ReadMode, Store};
-use crate::model::key::Backend;
-use crate::model::owner::Claim;
+use crate::model::HashSet;
+use crate::model::key::{Backend, Key};
+use crate::model::reason::Decision;
 use crate::model::service::DesiredState;
 use crate::model::status::{OwnerStatus, WatcherStatus};
 use crate::model::update::{ApplyError, Plan, Source, Span, Writer};
+use crate::owners::cni;
 use crate::standby;
 use crate::standby::Standby;
 
@@ -23,6 +24,7 @@ use crate::standby::Standby;
 const MAX_UPDATES: usize = 1000;
 const MAX_PLANS: usize = 16;
 
+/// One store and its guard.
 pub struct StoreReconciler {
     pub store: Box<dyn Store>,
     pub guard: Guard,
@@ -40,10 +42,12 @@ pub struct StoreReconciler {
     /// What the guard has asked of the rest of the loop.
     pub requests: Vec<Action>,
     /// Where the store can hold the CNI plugins' rules.
-    pods: Option<Pods>,
+    pods: Option<PodWatch>,
+    /// The objects that have changed since the standby was last told.
+    moved: HashSet<Key>,
 }
 
-/// What a post needs of the loop.
+/// What a reconciler needs of the loop.
 pub struct LoopContext<'a> {
     pub settings: &'a Settings,
     pub policy: &'a Policy,
@@ -51,16 +55,15 @@ pub struct LoopContext<'a> {
     pub reporter: &'a Reporter,
     pub desired: Option<&'a DesiredState>,
     pub standby: &'a mut Standby,
-    /// The standby copies this post's store.
+    /// The standby copies this reconciler's store.
     pub feeds_standby: bool,
 }
 
 impl StoreReconciler {
     pub fn new(store: Box<dyn Store>, guard: Guard, state_dir: &Path, now: Instant) -> Self {
-        let is_claimed =
-            |claim: &Claim| store.backends().iter().any(|b| claim.backends.contains(b));
-        let pods = (crate::owners::cni::owner().claims.iter().any(is_claimed))
-            .then(|| Pods::new(Some(state_dir.join(format!("pods-{}", store.name())))));
+        let has_pods = store.backends().iter().any(|&backend| cni::owner().claims_on(backend));
+        let pods =
+            has_pods.then(|| PodWatch::new(state_dir.join(format!("pods-{}", store.name()))));
         Self {
             pods,
             store,
@@ -73,16 +76,43 @@ impl StoreReconciler {
             resumed: None,
             has_read: false,
             requests: Vec::new(),
+            moved: HashSet::default(),
         }
     }
 
-    /// Gives the guard an input whose actions are all for the rest of the loop.
+    /// Gives the guard an input, and keeps the actions that are for the rest of the loop.
     pub fn tell(&mut self, input: Input<'_>, now: Instant) {
-        self.requests.extend(self.guard.handle(input, now));
+        let writer = match &input {
+            Input::Update(update) => Some(update.writer.name().to_owned()),
+            _ => None,
+        };
+        for action in self.guard.handle(input, now) {
+            self.take(action, writer.as_deref());
+        }
+    }
+
+    fn take(&mut self, action: Action, writer: Option<&str>) {
+        match action {
+            Action::Moved(keys) => self.moved.extend(keys),
+            Action::Decided(Decision { reason, key, objects }) => {
+                let (label, text) = (reason.label(), reason.explanation());
+                tracing::debug!(reason = label, object = %key, objects, writer, "{text}");
+            }
+            request => self.requests.push(request),
+        }
+    }
+
+    fn forget_departed_pods(&mut self, is_poll: bool, reporter: &Reporter) {
+        let Some(pods) = &mut self.pods else { return };
+        for action in pods.forget_departed(&mut self.guard, is_poll, reporter) {
+            self.take(action, None);
+        }
     }
 
     pub fn resume(&mut self, saved: SavedStore, since: Instant, now: Instant) {
-        saved.generation.into_iter().for_each(|generation| self.store.resume_from(generation));
+        if let Some(generation) = saved.generation {
+            self.store.resume_from(generation);
+        }
         self.tell(Input::Restore(saved.guard, since), now);
         self.resumed = Some(since);
     }
@@ -128,7 +158,7 @@ impl StoreReconciler {
         }
     }
 
-    /// The look that is due. Polls may come a little early, so that stores share a wake-up.
+    /// The read that is due. Polls may come a little early, so that stores share a wake-up.
     pub fn due_read(&self, is_readable: bool, now: Instant) -> Option<ReadMode> {
         const EARLY: Duration = Duration::from_millis(20);
         if is_readable || self.is_behind {
@@ -164,7 +194,10 @@ impl StoreReconciler {
             }
             // An owner that exited a moment ago makes this write a tear-down.
             if update.writer != Writer::Nfmend {
-                self.tell(Input::Presence(context.liveness.take(context.policy)), Instant::now());
+                self.tell(
+                    Input::Presence(context.liveness.refresh(context.policy)),
+                    Instant::now(),
+                );
             }
             self.tell(Input::Update(update), Instant::now());
             (mode, updates) = (ReadMode::Events, updates + 1);
@@ -181,7 +214,7 @@ impl StoreReconciler {
         };
 
         let error = outcome.as_ref().err().map(ToString::to_string);
-        if let Some(error) = error.as_ref().filter(|_| self.error.is_none()) {
+        if let (Some(error), None) = (&error, &self.error) {
             context.reporter.send(Report::Warning(format!(
                 "cannot read {}: {error}; trying again",
                 self.store.name()
@@ -191,10 +224,7 @@ impl StoreReconciler {
         self.error = error;
         if let Ok(quiet_at) = outcome {
             self.quiet_at = quiet_at;
-            if let Some(pods) = &mut self.pods {
-                let (is_first, is_poll) = (!self.has_read, first != ReadMode::Events);
-                pods::forget_departed(pods, &mut self.guard, is_first, is_poll, context.reporter);
-            }
+            self.forget_departed_pods(first != ReadMode::Events, context.reporter);
             if first == ReadMode::Full {
                 self.tell(Input::InitialReadDone, Instant::now());
                 (self.has_read, self.resumed) = (true, None);
@@ -227,10 +257,7 @@ impl StoreReconciler {
             }
         }
         loop {
-            // A pod can go without any write while its repair waits.
-            if let Some(pods) = &mut self.pods {
-                pods::forget_departed(pods, &mut self.guard, false, false, context.reporter);
-            }
+            self.forget_departed_pods(false, context.reporter);
             let standby_load =
                 if context.feeds_standby { context.standby.load_time() } else { None };
             let input = Input::CaughtUp { desired: context.desired, standby_load };
@@ -245,7 +272,7 @@ impl StoreReconciler {
                             is_released = true;
                         }
                     }
-                    request => self.requests.push(request),
+                    other => self.take(other, None),
                 }
             }
             if !is_released {
@@ -259,11 +286,14 @@ impl StoreReconciler {
         if self.store.generation().is_some() {
             context.standby.await_load();
         }
-        let began = Instant::now();
+        let (began, is_repair) = (Instant::now(), !self.guard.is_canary_deletion(&plan));
         let answer = self.store.apply(&plan, self.guard.live());
         let (sent, now) = (self.store.handed_over().unwrap_or(began).max(began), Instant::now());
         self.tell(Input::Applied { plan: &plan, answer: &answer, sent }, now);
-        count(&plan, &answer, context.reporter);
+        // Deleting a canary chain is no repair.
+        if is_repair {
+            count(&plan, &answer, context.reporter);
+        }
         drop(plan);
         if answer.is_ok() {
             self.quiet_at = now;
@@ -276,7 +306,7 @@ impl StoreReconciler {
 
     /// Passes the rules' changes to the standby, and raises or lowers it as the guard wants.
     pub fn update_standby(&mut self, context: &mut LoopContext<'_>) {
-        let changed = &self.guard.take_moved();
+        let changed = &Vec::from_iter(std::mem::take(&mut self.moved));
         if !context.feeds_standby {
             return;
         }
@@ -295,8 +325,9 @@ fn count(plan: &Plan, answer: &Result<(), ApplyError>, reporter: &Reporter) {
         Err(ApplyError::Locked(_)) => return,
         Err(_) => RepairResult::Refused,
     };
-    let backends = Backend::ALL
-        .iter()
-        .filter(|&&backend| plan.iter().any(|edit| edit.key.scope.backend == backend));
-    backends.for_each(|&backend| reporter.send(Report::Repair(backend, result)));
+    for &backend in Backend::ALL {
+        if plan.iter().any(|edit| edit.key.scope.backend == backend) {
+            reporter.send(Report::Repair(backend, result));
+        }
+    }
 }

@@ -43,6 +43,11 @@ impl RuleDecoder for Words {
         *object.attrs == *b"drop"
     }
 
+    /// Another version of the tool writes in capitals.
+    fn same_meaning(&self, _key: &Key, one: &Item, other: &Item) -> bool {
+        one.body.eq_ignore_ascii_case(&other.body)
+    }
+
     fn paths(&self, rules: &Ruleset) -> ServicePaths {
         let mut routes = ServicePaths::new();
         for (key, _) in rules.iter().filter(|(_, chain)| chain.is_base_chain) {

@@ -4,6 +4,7 @@ mod kernel;
 mod model;
 mod promises;
 mod proxy;
+mod reasons;
 mod scenes;
 mod watcher;
 mod world;

@@ -18,6 +18,7 @@ use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
 const RUNS: u64 = 30_000;
+const MAX_STORIES: usize = 5;
 const MODES: [Mode; 3] = [Mode::Iptables, Mode::Legacy, Mode::Nftables];
 
 fn churn(world: &mut World, rng: &mut Rng) {
@@ -346,7 +347,7 @@ fn failures(seeds: impl Iterator<Item = u64>) -> (Vec<Vec<String>>, usize) {
                 stories.push(story);
             }
         }
-        if stories.len() == 100 {
+        if stories.len() == MAX_STORIES {
             break;
         }
     }
@@ -361,7 +362,7 @@ fn no_interleaving_breaks_a_promise_and_every_run_converges() {
     let (mut stories, reverts) = failures((0..runs).step_by(2));
     stories.extend(odd.join().unwrap().0);
     stories.sort_by_key(Vec::len);
-    let shortest: Vec<_> = stories.iter().take(14).map(|story| story.join("; ")).collect();
+    let shortest: Vec<_> = stories.iter().map(|story| story.join("; ")).collect();
     assert!(
         stories.is_empty(),
         "{} runs failed, such as:\n{}",

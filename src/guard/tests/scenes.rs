@@ -7,6 +7,7 @@ use super::proxy::{Mode, Services, chain};
 use super::watcher::Watcher;
 use super::world::{World, program};
 use crate::config::Settings;
+use crate::guard::Input;
 use crate::model::incident::{DriftKind, Outcome};
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
@@ -236,7 +237,10 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
     };
     world.commit(program("plugin"), add).unwrap();
     watcher.settle(&mut world);
-    watcher.guard.forget("pods", &|_, item| item.body.starts_with(b"pod 1"), world.now);
+    watcher.tell(
+        Input::Obsolete { owner: "pods", is_obsolete: &|_, item| item.body.starts_with(b"pod 1") },
+        &world,
+    );
     watcher.settle(&mut world);
     assert_eq!(rules(&world, "nat", "PREROUTING"), [">KUBE-SERVICES"]);
     assert!(!world.kernel.rules.contains_key(&chain("nat", "POD-1")) && watcher.reports.is_empty());

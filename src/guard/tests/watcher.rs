@@ -9,11 +9,12 @@ use super::promises;
 use super::proxy::Mode;
 use super::world::{Commit, World, program};
 use crate::config::Settings;
-use crate::guard::mismatch::{MismatchTracker, examine};
+use crate::guard::mismatch::{Comparison, MismatchTracker};
 use crate::guard::resync::{ProxyState, ResyncQueue};
 use crate::guard::{Action, DriftReport, Guard, Input, Policy, Saved, Suspension};
 use crate::model::object::changes;
 use crate::model::owner::{Owner, Presence};
+use crate::model::reason::Reason;
 use crate::model::service::DesiredState;
 use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
 
@@ -28,6 +29,7 @@ pub struct Watcher {
     mismatches: MismatchTracker,
     queue: ResyncQueue,
     pub reports: Vec<DriftReport>,
+    pub decisions: Vec<Reason>,
     pub fights: Vec<String>,
     /// Requests for a resync by the guard, and those that have come through the queue.
     pub requests: usize,
@@ -63,6 +65,7 @@ impl Watcher {
             mismatches: MismatchTracker::default(),
             queue: ResyncQueue::default(),
             reports: Vec::new(),
+            decisions: Vec::new(),
             fights: Vec::new(),
             requests: 0,
             resyncs: 0,
@@ -99,7 +102,8 @@ impl Watcher {
                     self.requests += 1;
                     self.queue.request(reason);
                 }
-                Action::Confirm | Action::Synced(_) => {}
+                Action::Decided(decision) => self.decisions.push(decision.reason),
+                Action::Confirm | Action::Synced(_) | Action::Moved(_) => {}
             }
         }
         is_released
@@ -214,14 +218,15 @@ impl Watcher {
         let Some(desired) = self.desired.as_ref().filter(|_| world.proxy != Presence::Gone) else {
             return;
         };
-        let findings = examine(
-            &[self.guard.snapshot()],
-            desired,
-            |_| true,
-            &self.mismatches.first_seen(),
-            world.now,
-        );
-        self.mismatches.hear(&findings, Duration::from_secs(15));
+        let comparison = Comparison {
+            stores: vec![self.guard.snapshot()],
+            desired: desired.clone(),
+            is_service: |_| true,
+            first_seen: self.mismatches.first_seen(),
+            taken: world.now,
+        };
+        let findings = comparison.run();
+        self.mismatches.record(&findings, Duration::from_secs(15));
         if let Some(input) = findings.input_for(0) {
             self.reverts += usize::from(matches!(input, Input::Contradicted(_)));
             self.planned = None;

@@ -1,0 +1,111 @@
+//! Whether kube-proxy may have synced during missed commits, which would make a replay stale.
+
+use std::time::Instant;
+
+use super::Evidence;
+use crate::guard::Guard;
+use crate::guard::change::Change;
+use crate::guard::owner_state::OwnerState;
+use crate::guard::ruleset_state::RulesetState;
+use crate::model::incident::Outcome;
+use crate::model::key::{Key, Kind, Scope};
+use crate::model::object::items_of;
+use crate::model::owner::{Owner, covered};
+use crate::model::reason::Reason;
+
+/// The tables that the owner cannot have synced, because a chain that every sync refills still has
+/// rules with their old handles. Each comes with its place in the order of a sync.
+pub fn unsynced_tables(
+    rules: &RulesetState,
+    owner: &Owner,
+    changes: &[&Change],
+) -> Vec<(Scope, usize)> {
+    let mut unsynced = Vec::new();
+    if owner.profile.every_sync.is_empty() {
+        return unsynced;
+    }
+    for table in rules.live.keys().filter(|key| key.kind == Kind::Table) {
+        for (step, marker) in owner.profile.every_sync.iter().enumerate() {
+            let Some(key) = marker.key_in(&table.scope) else { continue };
+            let has_old_rules = match changes.iter().find(|change| change.key == key) {
+                Some(change) => change.is_in_place(),
+                None => items_of(rules.live.get(&key)).first().is_some_and(|it| it.handle != 0),
+            };
+            if has_old_rules {
+                unsynced.push((table.scope.clone(), step));
+            }
+        }
+    }
+    unsynced
+}
+
+/// The tables whose expected state is current. kube-proxy commits `filter` before `nat`, so a sync
+/// that never reached the first did not reach the second, unless it was already under way.
+pub fn current_tables(evidence: &Evidence<'_>, state: &OwnerState) -> Vec<Scope> {
+    let mut current = Vec::new();
+    for (scope, step) in &evidence.unsynced {
+        current.push(scope.clone());
+        if !state.is_mid_sync(scope) {
+            let later = evidence.owner.profile.every_sync.iter().skip(step + 1);
+            let names = later.filter_map(|marker| marker.table.as_deref());
+            current.extend(names.map(|name| Scope::new(scope.backend, scope.family, name)));
+        }
+    }
+    current
+}
+
+/// The API can only confirm endpoints. If the missed commits also hold certain damage, or a static
+/// chain such as KUBE-FORWARD changed, someone else may have edited what was followed.
+pub fn may_hide_edits(evidence: &Evidence<'_>, followed: &[&Change], is_tampered: bool) -> bool {
+    let profile = &evidence.owner.profile;
+    if !profile.routes_services || evidence.may_clean_up {
+        return false;
+    }
+    followed.iter().any(|change| {
+        let is_rewritten = evidence.is_same_run && change.changes_items();
+        is_tampered && change.owner.is_some()
+            || covered(&profile.static_objects, &change.key) && (change.is_loss() || is_rewritten)
+    })
+}
+
+impl Guard {
+    /// Of the owner's new and earlier damage, the objects that an unseen sync may have changed.
+    pub(super) fn find_maybe_stale(
+        &mut self,
+        evidence: &Evidence<'_>,
+        damaged: &[&Change],
+        current: &[Scope],
+    ) -> Vec<Key> {
+        let profile = &evidence.owner.profile;
+        let mut keys = self.drift.keys();
+        keys.retain(|key| self.rules.owner_of(key) == Some(evidence.id));
+        keys.extend(damaged.iter().map(|change| change.key.clone()));
+        let (safe, stale): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| {
+            current.contains(&key.scope)
+                || covered(&profile.static_objects, key)
+                || covered(&profile.written_once, key) && self.rules.live.contains_key(key)
+        });
+        self.decide(Reason::NoUnseenSync, &safe);
+        self.decide(Reason::MaybeStale, &stale);
+        stale
+    }
+
+    /// On legacy iptables, a sync that leaves a chain such as KUBE-NODEPORTS empty shows nothing,
+    /// so not even a resync could clear it. Once only such chains may be stale, they are followed.
+    pub(in crate::guard) fn follow_invisible_syncs(&mut self, now: Instant) {
+        let Some(proxy) = self.proxy().filter(|&id| self.drift.has_maybe_stale(id)) else { return };
+        let keys: Vec<_> = self.drift.maybe_stale().cloned().collect();
+        let are_all_invisible = keys.iter().all(|key| {
+            self.policy.owners[proxy].profile.may_be_left_empty(key)
+                && self.rules.live.get(key).is_some_and(|chain| chain.handle == 0)
+        });
+        if !are_all_invisible || !self.needs_resync(now) {
+            return;
+        }
+        self.decide(Reason::MaybeEmptiedBySync, &keys);
+        let released = self.expect_as_live(&keys);
+        self.drop_orphans(proxy, released);
+        self.update_drift(None, Outcome::Resolved, now);
+        self.request_resync("someone else may have emptied one of its chains");
+    }
+}
