@@ -1,5 +1,6 @@
 //! Pure codecs between the kernel's bytes and the model. No I/O.
 
+pub mod address;
 pub mod conntrack;
 pub mod ipset;
 pub mod ipvs;
