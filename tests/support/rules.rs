@@ -3,25 +3,48 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Write};
 
+use nftables::schema::NfListObject;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
 use super::netns::Netns;
 use super::wait::eventually;
 
 /// `nft` cannot print iptables' tables faithfully, so each tool lists its own.
-const DUMP: &str = r#"
-echo '# ip'; iptables-save; echo '# ip6'; ip6tables-save; echo '# nft'
+///
+/// The JSON of nft 1.0.6 leaves out some declarations, which precede it as `OBJECT<tab>LINE`. It is
+/// corrupt for a table with a flag (`dormant`, `owner`), so such a table is all given that way.
+const DUMP: &str = r##"
+echo '# ip'; iptables-save; echo '# ip6'; ip6tables-save
 nft list tables | while read -r _ family name; do
-  case "${family%6}/$name" in
-    ip/filter | ip/nat | ip/mangle | ip/raw | ip/security) ;;
-    *) nft --stateless list table "$family" "$name" ;;
-  esac
-done"#;
+  case "${family%6}/$name" in ip/filter | ip/nat | ip/mangle | ip/raw | ip/security) continue ;; esac
+  table="$family $name"
+  text=$(nft --stateless list table "$table")
+  echo "# nft $table"
+  if printf '%s\n' "$text" | grep -qP '^\tflags'; then
+    printf '%s\n' "$text" | sed "s/^/table $table\t/"
+    continue
+  fi
+  printf '%s\n' "$text" | awk -v table="$table" '
+    /^table / { object = "table " table }
+    /^\t[a-z].* [{]$/ { object = table " " $1 " " $2 }
+    /^\t+(comment|flags|typeof|auto-merge)/ { print object "\t" $0 }'
+  nft --json --stateless list table "$table"
+done"##;
 
 /// Objects by name, each with its lines, less counters and what traffic writes.
 ///
 /// An iptables chain is `ip nat KUBE-SERVICES`; a built-in one starts with `policy ACCEPT`.
-/// nftables objects are `table ip kube-proxy` and `ip kube-proxy chain services` (or `set`, `map`).
+/// nftables objects are `table ip kube-proxy` and `ip kube-proxy chain services` (or `set`, `map`),
+/// with a line of JSON for each rule and element.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Rules(pub BTreeMap<String, Vec<String>>);
+
+/// What `nft --json list` prints.
+#[derive(Deserialize)]
+struct Listing {
+    nftables: Vec<Value>,
+}
 
 impl Netns {
     /// Everything: iptables on this node's back end, and nftables.
@@ -30,7 +53,7 @@ impl Netns {
         eventually("a dump of the rules", || {
             // It fails when a table goes while it is being listed.
             let dump = self.try_sh(DUMP);
-            if dump.success() { Ok(Rules::parse(&dump.stdout)) } else { Err(dump.stderr) }
+            if dump.success() { Rules::parse(&dump.stdout) } else { Err(dump.stderr) }
         })
     }
 
@@ -48,12 +71,26 @@ impl Netns {
 }
 
 impl Rules {
-    fn parse(dump: &str) -> Self {
-        let (iptables, nft) = dump.split_once("# nft\n").expect("a whole dump");
+    fn parse(dump: &str) -> Result<Self, String> {
+        let mut sections = dump.split("# nft ");
         let mut rules = Self::default();
-        rules.add_iptables(iptables);
-        rules.add_nft(nft);
-        rules
+        rules.add_iptables(sections.next().unwrap_or_default());
+        for section in sections {
+            let mut lines = section.lines();
+            let table = lines.next().unwrap_or_default();
+            for line in lines {
+                if let Some((object, text)) = line.split_once('\t') {
+                    rules.0.entry(object.into()).or_default().push(text.trim().into());
+                    continue;
+                }
+                let listing: Listing =
+                    serde_json::from_str(line).map_err(|error| format!("{error}: {line}"))?;
+                for object in listing.nftables {
+                    rules.add_nft(table, object);
+                }
+            }
+        }
+        Ok(rules)
     }
 
     fn add_iptables(&mut self, text: &str) {
@@ -76,31 +113,32 @@ impl Rules {
         }
     }
 
-    fn add_nft(&mut self, text: &str) {
-        let (mut table, mut object) = ("", String::new());
-        let mut lines = text.lines();
-        while let Some(line) = lines.next() {
-            let (depth, content) = (line.len() - line.trim_start().len(), line.trim());
-            let opened = content.split_once(" {").map(|(name, _)| name);
-            match (depth, opened) {
-                _ if content.is_empty() || content == "}" => continue,
-                (0, Some(name)) => (table, object) = (&name["table ".len()..], name.into()),
-                (1, Some(name)) => object = format!("{table} {name}"),
-                _ => {}
-            }
-            let body = self.0.entry(object.clone()).or_default();
-            if let Some(first) = content.strip_prefix("elements = {") {
-                let mut all = first.to_owned();
-                while !all.ends_with('}') {
-                    all += lines.next().expect("the end of the elements");
-                }
-                if !body.iter().any(|line| line.starts_with("flags") && line.contains("dynamic")) {
-                    let elements = all.trim_end_matches('}').split(',').map(str::trim);
-                    body.extend(elements.map(String::from).collect::<BTreeSet<_>>());
-                }
-            } else if depth > 1 || opened.is_none() {
-                body.push(content.into());
-            }
+    /// The lines are nft's own JSON, since the crate's types drop the fields that they do not know.
+    fn add_nft(&mut self, table: &str, object: Value) {
+        let (kind, body) = object.as_object().and_then(|it| it.iter().next()).expect("an object");
+        let name = match NfListObject::deserialize(&object) {
+            Ok(NfListObject::MetainfoObject(_)) => return,
+            Ok(NfListObject::Table(_)) => format!("table {table}"),
+            Ok(NfListObject::Chain(chain)) => format!("{table} chain {}", chain.name),
+            Ok(NfListObject::Rule(rule)) => format!("{table} chain {}", rule.chain),
+            Ok(NfListObject::Set(set)) => format!("{table} set {}", set.name),
+            // The crate has no type for a verdict map, nor for every expression.
+            _ => match body["chain"].as_str() {
+                Some(chain) => format!("{table} chain {chain}"),
+                None => format!("{table} {kind} {}", body["name"].as_str().expect("a name")),
+            },
+        };
+        let mut fields = Map::deserialize(body).expect("an object's fields");
+        fields.retain(|key, _| !["family", "table", "chain", "name", "handle"].contains(&&**key));
+        let elements = fields.remove("elem").unwrap_or_default();
+
+        let lines = self.0.entry(name).or_default();
+        let is_dynamic = lines.iter().any(|it| it.starts_with("flags") && it.contains("dynamic"));
+        if !fields.is_empty() {
+            lines.push(Value::from(fields).to_string());
+        }
+        if !is_dynamic && let Value::Array(elements) = elements {
+            lines.extend(elements.iter().map(Value::to_string).collect::<BTreeSet<_>>());
         }
     }
 
