@@ -144,7 +144,9 @@ fn a_killed_drill_puts_back_all_but_what_was_written_meanwhile(mode: Mode) {
     // SIGKILL, to its whole process group.
     drop(running);
     eventually("the node as it was", || before.same_as(&state(&cluster)));
-    wait_until("the keeper to end", || !drill(&cluster, "").stderr.contains("another drill"));
+    wait_until("the rollback helper to end", || {
+        !drill(&cluster, "").stderr.contains("another drill")
+    });
 
     let mut running = stuck_drill(&cluster, "flush-nat");
     cluster.api.scale(&empty.pods(&[1]));

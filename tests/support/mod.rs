@@ -2,7 +2,7 @@
 //!
 //! Commands run only through a [`Netns`], and a `Netns` is always a new namespace, so nothing
 //! here can touch the machine's own rules. Namespaces have no names and every child has a
-//! keeper, so even `kill -9` of a test leaves nothing behind.
+//! reaper, so even `kill -9` of a test leaves nothing behind.
 //!
 //! | variable | meaning |
 //! | --- | --- |

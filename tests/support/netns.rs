@@ -15,7 +15,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::node::Iptables;
 use super::process::{
-    Keeper, Output, Process, Resident, append_to, locate, read_lossy, search_path,
+    Output, Process, Reaper, Resident, append_to, locate, read_lossy, search_path,
 };
 
 /// Cheap to clone. The kernel frees the namespace when its last clone, socket and process go.
@@ -31,7 +31,7 @@ pub struct Netns {
 struct Home {
     dir: PathBuf,
     files: AtomicUsize,
-    _keeper: Keeper,
+    _reaper: Reaper,
 }
 
 impl Netns {
@@ -39,10 +39,10 @@ impl Netns {
     pub fn new(iptables: Iptables) -> Self {
         let dir = tempfile::Builder::new().prefix("nfmend-").tempdir().expect("a directory").keep();
         // The second try is for a killed test, whose children may still be writing.
-        let keeper = Keeper::new(r#"rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#, &dir);
+        let reaper = Reaper::new(r#"rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#, &dir);
         fs::create_dir(dir.join("bin")).expect("a directory");
         let netns =
-            Self::create(Arc::new(Home { dir, files: AtomicUsize::new(0), _keeper: keeper }));
+            Self::create(Arc::new(Home { dir, files: AtomicUsize::new(0), _reaper: reaper }));
         netns.use_iptables(iptables);
         netns
     }

@@ -13,20 +13,20 @@ use rustix::process::{Pid, PidfdFlags, kill_process, pidfd_open};
 
 use super::wait::patience;
 
-/// A shell that runs its last words when this value is dropped or the test dies: either closes
+/// A shell that runs a clean-up script when this value is dropped or the test dies: either closes
 /// the pipe that it reads. It leads a process group of its own.
-pub(super) struct Keeper(Child);
+pub(super) struct Reaper(Child);
 
-impl Keeper {
-    pub(super) fn new(last_words: &str, argument: &Path) -> Self {
+impl Reaper {
+    pub(super) fn new(cleanup: &str, argument: &Path) -> Self {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", &format!("trap '' HUP INT TERM; read -r _; {last_words}"), "keeper"]);
+        shell.args(["-c", &format!("trap '' HUP INT TERM; read -r _; {cleanup}"), "reaper"]);
         shell.arg(argument).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         Self(shell.process_group(0).spawn().expect("starting /bin/sh"))
     }
 }
 
-impl Drop for Keeper {
+impl Drop for Reaper {
     fn drop(&mut self) {
         // Waiting closes the pipe first.
         let _ = self.0.wait();
@@ -59,18 +59,18 @@ pub struct Process {
     name: String,
     child: Child,
     log: PathBuf,
-    keeper: Option<Keeper>,
+    reaper: Option<Reaper>,
     pub(super) lines_on_failure: usize,
 }
 
 impl Process {
     pub(super) fn start(name: &str, mut command: Command, log: PathBuf) -> Self {
-        let keeper = Keeper::new("kill -s KILL 0", &log);
-        let child = command.process_group(keeper.0.id() as i32).spawn();
+        let reaper = Reaper::new("kill -s KILL 0", &log);
+        let child = command.process_group(reaper.0.id() as i32).spawn();
         let child = child.unwrap_or_else(|error| {
             panic!("cannot start {:?}: {error}; scripts/test installs it", command.get_program())
         });
-        Self { name: name.into(), child, log, keeper: Some(keeper), lines_on_failure: 12 }
+        Self { name: name.into(), child, log, reaper: Some(reaper), lines_on_failure: 12 }
     }
 
     pub fn pid(&self) -> u32 {
@@ -143,7 +143,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        drop(self.keeper.take());
+        drop(self.reaper.take());
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {
