@@ -7,8 +7,8 @@ use crate::scenario::in_modes;
 use crate::support::process::unpacked;
 use crate::support::traffic::Responder;
 use crate::support::{
-    Cluster, Daemon, Mode, NODE_PORT, Netns, Process, Rules, Signal, Twin, V4, eventually,
-    wait_for, wait_until,
+    Cluster, Daemon, Iptables, Mode, NODE_PORT, Netns, Process, Rules, Signal, Twin, V4,
+    eventually, wait_for, wait_until,
 };
 
 const PRIVATE_FILES: &str = r#"
@@ -19,13 +19,13 @@ for dir in usr etc; do
 done
 for dir in /run /var/log /var/lib /var/spool; do mount -t tmpfs tmpfs $dir; done
 # Some of these settings are the whole machine's.
-mount --bind /proc/sys /proc/sys; mount -o remount,bind,ro /proc/sys
+for dir in /proc/sys /sys; do mount --bind $dir $dir; mount -o remount,bind,ro $dir; done
 cp -r "$1"/usr/* /usr; cp -r "$1"/etc/* /etc
 for dir in lib sbin; do [ ! -d "$1"/$dir ] || cp -r "$1"/$dir/* /usr/$dir; done
 # Firewalls do not look in PATH.
 for tool in bin/*; do ln -sf "$(readlink "$tool")" /usr/s"$tool"; done
-# Modules are the whole machine's.
-for tool in modprobe rmmod; do ln -sf /bin/true /usr/sbin/$tool; done
+# Firewalls may not load modules, and must not stop at that.
+for tool in modprobe insmod rmmod; do ln -sf /bin/true /usr/sbin/$tool; done
 echo ready; exec sleep 600"#;
 
 const BUS: &str = r#"<busconfig><listen>unix:path=/run/dbus/system_bus_socket</listen>
@@ -47,11 +47,14 @@ impl Host {
         Self { files, netns: netns.clone() }
     }
 
-    fn argv(&self, script: &str) -> [String; 7] {
+    fn argv(&self, script: &str) -> Vec<String> {
         let pid = self.files.pid().to_string();
         // The private copies come first, since the unpacked ones would not find their files.
         let script = format!("PATH=/usr/sbin:/usr/bin; {script}");
-        ["nsenter", "--mount", "--target", &pid, "sh", "-ec", &script].map(String::from)
+        let enter = ["nsenter", "--mount", "--target", &pid];
+        // Without these, no firewall can load a module or make the settings writable again.
+        let confine = ["setpriv", "--bounding-set", "-sys_module,-sys_admin"];
+        enter.into_iter().chain(confine).chain(["sh", "-ec", &script]).map(String::from).collect()
     }
 
     #[track_caller]
@@ -138,6 +141,20 @@ impl Site {
     }
 }
 
+#[test]
+fn firewalls_cannot_change_the_whole_machine() {
+    const CAP_SYS_MODULE: u32 = 16;
+    const CAP_SYS_ADMIN: u32 = 21;
+    let host = Host::new(&Netns::new(Iptables::Nft));
+    for path in ["/proc/sys/net", "/sys/kernel"] {
+        let mounts = host.sh(&format!("findmnt --noheadings --output VFS-OPTIONS --target {path}"));
+        assert!(mounts.lines().last().is_some_and(|top| top.starts_with("ro")), "{path}: {mounts}");
+    }
+    let permitted = host.sh("awk '/^CapPrm/ { print $2 }' /proc/self/status");
+    let permitted = u64::from_str_radix(permitted.trim(), 16).expect("a mask");
+    assert_eq!(permitted & (1 << CAP_SYS_MODULE | 1 << CAP_SYS_ADMIN), 0);
+}
+
 fn firewalld(backend: &str) {
     let mut site = Site::new(Mode::IptablesNft);
     site.set_up(&format!(
@@ -178,10 +195,11 @@ fn a_repair_never_fails_a_restore_that_wipes_table_by_table() {
     let (daemon, rules) = (Daemon::start(&cluster), cluster.kube_rules());
     let wipe =
         ["raw", "mangle", "nat", "filter"].map(|table| format!("*{table}\n-F\n-X\nCOMMIT\n"));
+    cluster.write("wipe", wipe.concat());
+    // Like firewalld, and unlike this test's own process, it is idle between two reloads.
+    let mut firewall = cluster.resident("firewall");
     for _ in 0..25 {
-        for tool in ["iptables-restore", "ip6tables-restore"] {
-            cluster.feed(&[tool, "--noflush"], &wipe.concat());
-        }
+        firewall.sh("iptables-restore --noflush <wipe && ip6tables-restore --noflush <wipe");
         daemon.wait_in_sync();
     }
     cluster.wait_for_kube_rules(&rules, "the last repair");
