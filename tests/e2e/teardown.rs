@@ -118,7 +118,7 @@ fn what_was_put_back_after_a_wipe_goes_at_stand_down(mode: Mode) {
         eventually(&format!("stand-down; restarted: {restarts_nfmend}"), || twin.same_rules());
         assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
 
-        set_config(&cluster, &daemon, "");
+        set_config(&cluster, &daemon, "# The defaults.\n");
         cluster.start_proxy();
         wait_for_state(&daemon, mode, "guarding");
     }
@@ -127,12 +127,17 @@ fn what_was_put_back_after_a_wipe_goes_at_stand_down(mode: Mode) {
     cluster.stop_proxy();
     heals(&cluster, &daemon, wipe);
     cluster.start_proxy();
+    // On legacy iptables, a sync that writes the same rules again cannot be seen.
+    cluster.scale_web(&[0]);
     daemon.wait_in_sync();
     let rules = cluster.kube_rules();
     cluster.stop_proxy();
     set_config(&cluster, &daemon, "stand_down_after = \"1s\"\n");
     wait_for_state(&daemon, mode, "stood-down");
-    daemon.never_breaks("kube-proxy's own rules stay", || cluster.kube_rules() == rules);
+    daemon.never_breaks("kube-proxy's own rules stay", || {
+        rules.assert_same(&cluster.kube_rules(), "at stand-down");
+        true
+    });
 }
 
 fn the_back_end_that_kube_proxy_left_can_be_cleared(mode: Mode) {
@@ -186,6 +191,18 @@ fn a_k3s_that_runs_without_its_kube_proxy_is_not_kube_proxy() {
     wait_until("k3s", || k3s.log().contains("up"));
     daemon.never_breaks("kube-proxy is gone", || is_running(&daemon, mode) == false);
     cluster.sh(&filtered("grep -v KUBE"));
-    wait_until("the removal", || is_torn_down(&cluster));
-    daemon.never_breaks("the removal is followed", || is_torn_down(&cluster));
+    // k3s still runs kubelet, whose chain comes back. Nothing else may.
+    let is_removed = || {
+        let mut rules = cluster.rules();
+        let has_standby = rules.mention("nfmend");
+        rules.0.retain(|name, lines| {
+            lines.retain(|line| line != "-j KUBE-FIREWALL");
+            !name.ends_with(" KUBE-FIREWALL")
+        });
+        !has_standby
+            && rules.kube().is_empty()
+            && cluster.client.get(V4.node_port(NODE_PORT)).is_none()
+    };
+    wait_until("the removal", is_removed);
+    daemon.never_breaks("the removal is followed", is_removed);
 }
