@@ -51,3 +51,35 @@ fn kube_proxy_serves_every_shape_on_iptables() {
 fn kube_proxy_serves_every_shape_on_nftables() {
     kube_proxy_serves_every_shape(Mode::Nftables);
 }
+
+#[test]
+fn a_comparison_of_nftables_rules_misses_no_detail() {
+    const TABLE: &str = r#"flush ruleset
+        table ip t { comment "table";
+          chain a { comment "chain"; tcp dport 80 drop comment "rule"; udp dport 53 accept; }
+          chain b { type filter hook input priority 0; policy accept; }
+          set s { type ipv4_addr; size 9; flags timeout; comment "set"; }
+          map m { type ipv4_addr : verdict; elements = { 10.0.0.1 comment "element" : goto a }; }
+        }"#;
+    let netns = Netns::new(Iptables::Nft);
+    let load = |text: &str| {
+        netns.feed(&["nft", "-f", "-"], text);
+        netns.rules()
+    };
+    let original = load(TABLE);
+    original.assert_same(&load(TABLE), "the same table again");
+    for (old, new) in [
+        ("\"table\"", "\"other\""),
+        ("\"chain\"", "\"other\""),
+        ("\"rule\"", "\"other\""),
+        ("\"set\"", "\"other\""),
+        ("\"element\"", "\"other\""),
+        ("table ip t {", "table ip t { flags dormant;"),
+        ("flags timeout", "flags dynamic,timeout"),
+        ("policy accept", "policy drop"),
+        ("dport 53", "dport 54"),
+        ("goto a", "jump a"),
+    ] {
+        assert_ne!(load(&TABLE.replace(old, new)), original, "{old} became {new}");
+    }
+}
