@@ -131,7 +131,7 @@ impl Guard {
                 && self.rules.live.contains_key(key)
         });
         keys.retain(|key| self.rules.differs(key));
-self.decide(Reason::DroppedByOwner, &keys);
+        self.decide(Reason::DroppedByOwner, &keys);
         self.expect_as_live(&keys)
     }
 

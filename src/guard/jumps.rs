@@ -123,14 +123,23 @@ mod tests {
             let rules = subsequence(Vec::from_iter(rules.chars()), 0..=rules.len());
             rules.prop_shuffle().prop_map(String::from_iter)
         };
-        let result = TestRunner::deterministic().run(&(chain("JKLabc"), chain("JJKLabcxy")), |(layout, live)| {
-            let mut live = live;
-            live.retain(|rule| rule.is_lowercase() || layout.contains(rule));
-            let after = mended(&layout, &live, true);
-            assert_eq!(after.replace(char::is_lowercase, ""), layout.replace(char::is_lowercase, ""));
-            assert_eq!(after.replace(char::is_uppercase, ""), live.replace(char::is_uppercase, ""));
-            Ok(())
-        });
+        let result = TestRunner::deterministic().run(
+            &(chain("JKLabc"), chain("JJKLabcxy")),
+            |(layout, live)| {
+                let mut live = live;
+                live.retain(|rule| rule.is_lowercase() || layout.contains(rule));
+                let after = mended(&layout, &live, true);
+                assert_eq!(
+                    after.replace(char::is_lowercase, ""),
+                    layout.replace(char::is_lowercase, "")
+                );
+                assert_eq!(
+                    after.replace(char::is_uppercase, ""),
+                    live.replace(char::is_uppercase, "")
+                );
+                Ok(())
+            },
+        );
         result.unwrap();
     }
 

@@ -16,6 +16,7 @@ use super::nft::wire;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::Item;
 use crate::wire::netlink::attr::Attrs;
+use crate::wire::nftables::uapi::*;
 
 const NFTA_META_DREG: u16 = 1;
 const NFTA_META_KEY: u16 = 2;
@@ -130,7 +131,7 @@ fn read(family: Family, body: &[u8]) -> Option<Meaning<'_>> {
             _ => return None,
         }
     }
-    if let Some(userdata) = Attrs(body).get(wire::RULE_USERDATA) {
+    if let Some(userdata) = Attrs(body).get(NFTA_RULE_USERDATA) {
         let [NFTNL_UDATA_RULE_COMMENT, length, text @ ..] = userdata.data else { return None };
         if text.len() != usize::from(*length) {
             return None;
@@ -427,11 +428,11 @@ mod tests {
     /// `start` followed by an xtables match, as iptables 1.8.7 writes it.
     fn with_match(start: &Item, name: &str, revision: u32, info: &[u8]) -> Item {
         let mut body = Vec::new();
-        body.put_with(wire::RULE_EXPRESSIONS, |out| {
-            out.extend(Attrs(&start.body).inside(wire::RULE_EXPRESSIONS).0);
-            out.put_with(wire::LIST_ELEMENT, |out| {
-                out.put_text(wire::EXPRESSION_NAME, b"match");
-                out.put_with(wire::EXPRESSION_DATA, |out| {
+        body.put_with(NFTA_RULE_EXPRESSIONS, |out| {
+            out.extend(Attrs(&start.body).inside(NFTA_RULE_EXPRESSIONS).0);
+            out.put_with(NFTA_LIST_ELEM, |out| {
+                out.put_text(NFTA_EXPR_NAME, b"match");
+                out.put_with(NFTA_EXPR_DATA, |out| {
                     out.put_text(NFTA_MATCH_NAME, name.as_bytes());
                     out.put_be32(NFTA_MATCH_REV, revision);
                     out.put(NFTA_MATCH_INFO, info);

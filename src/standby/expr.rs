@@ -5,31 +5,13 @@ use ipnet::IpNet;
 use crate::model::key::Family;
 use crate::model::object::Item;
 use crate::rules::ir::{self, Condition, Side, Test};
-use crate::rules::nft::wire::{self, datatype, meta};
-use crate::rules::sets::octets;
+use crate::rules::nft::wire::datatype;
+use crate::wire::address::octets;
 use crate::wire::netlink::attr::Put;
+use crate::wire::nftables::uapi::*;
 
-const FIRST_REGISTER: u32 = 8;
-const VERDICT_REGISTER: u32 = 0;
-const NFTA_CT_DREG: u16 = 1;
-const NFTA_CT_KEY: u16 = 2;
-const NFTA_CT_DIRECTION: u16 = 3;
-const NFT_CT_STATUS: u32 = 2;
-const NFT_CT_PROTO_DST: u32 = 12;
-const NFT_CT_DST_IP: u32 = 20;
-const NFT_CT_DST_IP6: u32 = 22;
-const IP_CT_DIR_ORIGINAL: u8 = 0;
-const IPS_DST_NAT: u32 = 1 << 5;
-const NFTA_IMMEDIATE_DREG: u16 = 1;
-const NFTA_IMMEDIATE_DATA: u16 = 2;
-const NFTA_LOOKUP_SET: u16 = 1;
-const NFTA_LOOKUP_SREG: u16 = 2;
-const NFTA_LOOKUP_DREG: u16 = 3;
-const NFTA_DYNSET_SET_NAME: u16 = 1;
-const NFTA_DYNSET_OP: u16 = 3;
-const NFTA_DYNSET_SREG_KEY: u16 = 4;
-const NFT_DYNSET_OP_UPDATE: u32 = 1;
-const NFT_DYNSET_OP_DELETE: u32 = 2;
+/// Where each value is loaded. A key of several parts goes on into the next registers.
+const REGISTER: u32 = NFT_REG32_00;
 
 /// A part of a key or of a map's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,12 +42,13 @@ impl Part {
     }
 }
 
+/// Whether `Builder` can write this condition.
 pub fn can_test(condition: &Condition) -> bool {
     match &condition.test {
         Test::Address(..) | Test::Protocol(_) | Test::Port(..) | Test::Mark { .. } => true,
         // A backslash may be an escape, which stands for some other byte.
         Test::Interface { name, .. } => {
-            (1..16).contains(&name.len()) && name.is_ascii() && !name.contains('\\')
+            (1..libc::IFNAMSIZ).contains(&name.len()) && name.is_ascii() && !name.contains('\\')
         }
         Test::AddressType(_, types) => types.is_power_of_two(),
         Test::State(states) => states & (ir::STATE_SNAT | ir::STATE_DNAT) == 0,
@@ -74,8 +57,8 @@ pub fn can_test(condition: &Condition) -> bool {
 }
 
 /// Spreads conditions over rules that each test one network or port range, which needs no
-/// anonymous set. `None` if that takes more than `most`.
-pub fn alternatives(conditions: &[Condition], most: usize) -> Option<Vec<Vec<Condition>>> {
+/// anonymous set. `None` if that takes more than `max`.
+pub fn alternatives(conditions: &[Condition], max: usize) -> Option<Vec<Vec<Condition>>> {
     let mut rules = vec![Vec::new()];
     for Condition { test, negated } in conditions {
         let singles: Vec<_> = match test {
@@ -91,7 +74,7 @@ pub fn alternatives(conditions: &[Condition], most: usize) -> Option<Vec<Vec<Con
             singles.into_iter().map(|test| Condition { test, negated: *negated }).collect();
         if *negated {
             rules.iter_mut().for_each(|rule: &mut Vec<_>| rule.extend_from_slice(&singles));
-        } else if rules.len() * singles.len() > most {
+        } else if rules.len() * singles.len() > max {
             return None;
         } else {
             let with = |rule: &Vec<_>, single: &Condition| {
@@ -103,23 +86,36 @@ pub fn alternatives(conditions: &[Condition], most: usize) -> Option<Vec<Vec<Con
                 .collect();
         }
     }
-    (rules.len() <= most).then_some(rules)
+    (rules.len() <= max).then_some(rules)
 }
 
+fn address_offset(family: Family, side: Side) -> u32 {
+    match (family, side) {
+        (Family::Ipv6, Side::Source) => IPV6_SADDR,
+        (Family::Ipv6, Side::Destination) => IPV6_DADDR,
+        (_, Side::Source) => IPV4_SADDR,
+        (_, Side::Destination) => IPV4_DADDR,
+    }
+}
+
+/// Writes an attribute that holds plain bytes.
 pub fn put_value(out: &mut Vec<u8>, kind: u16, bytes: &[u8]) {
-    out.nest(kind, |out| out.put(wire::DATA_VALUE, bytes));
+    out.nest(kind, |out| out.put(NFTA_DATA_VALUE, bytes));
 }
 
+/// Writes an attribute that holds a verdict, with its chain if it is a jump.
 pub fn put_verdict(out: &mut Vec<u8>, kind: u16, code: i32, chain: Option<&[u8]>) {
     out.nest(kind, |out| {
-        out.nest(wire::DATA_VERDICT, |out| {
-            out.put_be32(1, code.cast_unsigned());
-            chain.into_iter().for_each(|chain| out.put_text(2, chain));
+        out.nest(NFTA_DATA_VERDICT, |out| {
+            out.put_be32(NFTA_VERDICT_CODE, code.cast_unsigned());
+            if let Some(chain) = chain {
+                out.put_text(NFTA_VERDICT_CHAIN, chain);
+            }
         });
     });
 }
 
-/// A rule under construction. Attribute numbers are those of `linux/netfilter/nf_tables.h`.
+/// A rule under construction.
 #[derive(Clone)]
 pub struct Builder {
     family: Family,
@@ -134,31 +130,35 @@ impl Builder {
 
     pub fn item(self) -> Item {
         let mut body = Vec::new();
-        body.nest(wire::RULE_EXPRESSIONS, |body| body.extend_from_slice(&self.out));
+        body.nest(NFTA_RULE_EXPRESSIONS, |body| body.extend_from_slice(&self.out));
         Item::rule(0, &body)
     }
 
-    fn add(mut self, name: &str, numbers: &[(u16, u32)], rest: impl FnOnce(&mut Vec<u8>)) -> Self {
-        self.out.nest(wire::LIST_ELEMENT, |out| {
-            out.put_text(wire::EXPRESSION_NAME, name.as_bytes());
-            out.nest(wire::EXPRESSION_DATA, |out| {
-                numbers.iter().for_each(|&(kind, number)| out.put_be32(kind, number));
+    fn add(mut self, name: &str, fields: &[(u16, u32)], rest: impl FnOnce(&mut Vec<u8>)) -> Self {
+        self.out.nest(NFTA_LIST_ELEM, |out| {
+            out.put_text(NFTA_EXPR_NAME, name.as_bytes());
+            out.nest(NFTA_EXPR_DATA, |out| {
+                fields.iter().for_each(|&(kind, number)| out.put_be32(kind, number));
                 rest(out);
             });
         });
         self
     }
 
-    fn plain(self, name: &str, numbers: &[(u16, u32)]) -> Self {
-        self.add(name, numbers, |_| {})
+    fn plain(self, name: &str, fields: &[(u16, u32)]) -> Self {
+        self.add(name, fields, |_| {})
     }
 
     fn meta(self, key: u32, register: u32) -> Self {
-        self.plain("meta", &[(1, register), (2, key)])
+        self.plain("meta", &[(NFTA_META_DREG, register), (NFTA_META_KEY, key)])
     }
 
     fn set_meta(self, key: u32) -> Self {
-        self.plain("meta", &[(2, key), (3, FIRST_REGISTER)])
+        self.plain("meta", &[(NFTA_META_KEY, key), (NFTA_META_SREG, REGISTER)])
+    }
+
+    fn ct(self, key: u32) -> Self {
+        self.plain("ct", &[(NFTA_CT_DREG, REGISTER), (NFTA_CT_KEY, key)])
     }
 
     fn original(self, key: u32, register: u32) -> Self {
@@ -170,22 +170,33 @@ impl Builder {
     fn load(self, part: Part, register: u32) -> Self {
         let (_, length) = part.datatype(self.family);
         let (header, offset) = match part {
-            Part::Protocol => return self.meta(meta::PROTOCOL, register),
-            Part::Slot => return self.meta(meta::PRIORITY, register),
+            Part::Protocol => return self.meta(NFT_META_L4PROTO, register),
+            Part::Slot => return self.meta(NFT_META_PRIORITY, register),
             Part::OriginalAddress if length == 4 => return self.original(NFT_CT_DST_IP, register),
             Part::OriginalAddress => return self.original(NFT_CT_DST_IP6, register),
             Part::OriginalPort => return self.original(NFT_CT_PROTO_DST, register),
-            Part::Address(side) => (1, if length == 4 { 12 } else { 8 } + side as u32 * length),
-            Part::Port(side) => (2, side as u32 * length),
+            Part::Address(side) => (NFT_PAYLOAD_NETWORK_HEADER, address_offset(self.family, side)),
+            Part::Port(Side::Source) => (NFT_PAYLOAD_TRANSPORT_HEADER, TH_SPORT),
+            Part::Port(Side::Destination) => (NFT_PAYLOAD_TRANSPORT_HEADER, TH_DPORT),
         };
-        self.plain("payload", &[(1, register), (2, header), (3, offset), (4, length)])
+        let fields = [
+            (NFTA_PAYLOAD_DREG, register),
+            (NFTA_PAYLOAD_BASE, header),
+            (NFTA_PAYLOAD_OFFSET, offset),
+            (NFTA_PAYLOAD_LEN, length),
+        ];
+        self.plain("payload", &fields)
     }
 
     fn bitwise(self, mask: &[u8], xor: &[u8]) -> Self {
-        let numbers = [(1, FIRST_REGISTER), (2, FIRST_REGISTER), (3, mask.len() as u32)];
-        self.add("bitwise", &numbers, |out| {
-            put_value(out, 4, mask);
-            put_value(out, 5, xor);
+        let fields = [
+            (NFTA_BITWISE_SREG, REGISTER),
+            (NFTA_BITWISE_DREG, REGISTER),
+            (NFTA_BITWISE_LEN, mask.len() as u32),
+        ];
+        self.add("bitwise", &fields, |out| {
+            put_value(out, NFTA_BITWISE_MASK, mask);
+            put_value(out, NFTA_BITWISE_XOR, xor);
         })
     }
 
@@ -198,46 +209,54 @@ impl Builder {
     }
 
     fn compare(self, bytes: &[u8], negated: bool) -> Self {
-        self.add("cmp", &[(1, FIRST_REGISTER), (2, negated.into())], |out| put_value(out, 3, bytes))
+        let operator = if negated { NFT_CMP_NEQ } else { NFT_CMP_EQ };
+        let fields = [(NFTA_CMP_SREG, REGISTER), (NFTA_CMP_OP, operator)];
+        self.add("cmp", &fields, |out| put_value(out, NFTA_CMP_DATA, bytes))
     }
 
     fn test(self, condition: &Condition) -> Self {
         let negated = condition.negated;
         match &condition.test {
             Test::Address(side, nets) => nets.iter().fold(self, |rule, net: &IpNet| {
-                let loaded = rule.load(Part::Address(*side), FIRST_REGISTER);
+                let loaded = rule.load(Part::Address(*side), REGISTER);
                 loaded.mask(&octets(net.netmask())).compare(&octets(net.network()), negated)
             }),
             Test::Port(side, ranges) => ranges.iter().fold(self, |rule, (low, high)| {
-                let loaded = rule.load(Part::Port(*side), FIRST_REGISTER);
+                let loaded = rule.load(Part::Port(*side), REGISTER);
                 if low == high {
                     return loaded.compare(&low.to_be_bytes(), negated);
                 }
-                loaded.add("range", &[(1, FIRST_REGISTER), (2, negated.into())], |out| {
-                    put_value(out, 3, &low.to_be_bytes());
-                    put_value(out, 4, &high.to_be_bytes());
+                let op = if negated { NFT_RANGE_NEQ } else { NFT_RANGE_EQ };
+                loaded.add("range", &[(NFTA_RANGE_SREG, REGISTER), (NFTA_RANGE_OP, op)], |out| {
+                    put_value(out, NFTA_RANGE_FROM_DATA, &low.to_be_bytes());
+                    put_value(out, NFTA_RANGE_TO_DATA, &high.to_be_bytes());
                 })
             }),
             Test::Protocol(number) => {
-                self.load(Part::Protocol, FIRST_REGISTER).compare(&[*number], negated)
+                self.load(Part::Protocol, REGISTER).compare(&[*number], negated)
             }
             Test::Interface { side, name, prefix } => {
                 let mut name = name.as_bytes().to_vec();
-                name.resize(if *prefix { name.len() } else { 16 }, 0);
-                self.meta(meta::IN_NAME + *side as u32, FIRST_REGISTER).compare(&name, negated)
+                name.resize(if *prefix { name.len() } else { libc::IFNAMSIZ }, 0);
+                let key = if *side == Side::Source { NFT_META_IIFNAME } else { NFT_META_OIFNAME };
+                self.meta(key, REGISTER).compare(&name, negated)
             }
             Test::Mark { value, mask } => {
-                let loaded = self.meta(meta::MARK, FIRST_REGISTER);
+                let loaded = self.meta(NFT_META_MARK, REGISTER);
                 loaded.mask(&mask.to_ne_bytes()).compare(&value.to_ne_bytes(), negated)
             }
             Test::AddressType(side, types) => {
-                let loaded =
-                    self.plain("fib", &[(1, FIRST_REGISTER), (2, 3), (3, 1 << *side as u32)]);
-                loaded.compare(&types.trailing_zeros().to_ne_bytes(), negated)
+                let flags = if *side == Side::Source { NFTA_FIB_F_SADDR } else { NFTA_FIB_F_DADDR };
+                let fields = [
+                    (NFTA_FIB_DREG, REGISTER),
+                    (NFTA_FIB_RESULT, NFT_FIB_RESULT_ADDRTYPE),
+                    (NFTA_FIB_FLAGS, flags),
+                ];
+                self.plain("fib", &fields).compare(&types.trailing_zeros().to_ne_bytes(), negated)
             }
             Test::State(states) => {
                 let bits = u32::from(states & 0xf | (states & ir::STATE_UNTRACKED) >> 2);
-                let loaded = self.plain("ct", &[(1, FIRST_REGISTER), (2, 0)]);
+                let loaded = self.ct(NFT_CT_STATE);
                 loaded.mask(&bits.to_ne_bytes()).compare(&[0; 4], !negated)
             }
             // The kernel refuses a nameless expression, so a slip here cannot widen a rule.
@@ -246,25 +265,28 @@ impl Builder {
     }
 
     pub fn verdict(self, code: i32) -> Self {
-        self.add("immediate", &[(1, VERDICT_REGISTER)], |out| put_verdict(out, 2, code, None))
+        let fields = [(NFTA_IMMEDIATE_DREG, NFT_REG_VERDICT)];
+        self.add("immediate", &fields, |out| put_verdict(out, NFTA_IMMEDIATE_DATA, code, None))
     }
 
     /// With port unreachable, as kube-proxy does.
     pub fn reject(self) -> Self {
-        let code = if self.family == Family::Ipv6 { 4 } else { 3 };
-        self.add("reject", &[(1, 0)], |out| out.put(2, &[code]))
+        let code =
+            if self.family == Family::Ipv6 { ICMPV6_PORT_UNREACH } else { ICMP_PORT_UNREACH };
+        let fields = [(NFTA_REJECT_TYPE, NFT_REJECT_ICMP_UNREACH)];
+        self.add("reject", &fields, |out| out.put(NFTA_REJECT_ICMP_CODE, &[code]))
     }
 
     /// `mark = (mark & keep) ^ flip`
     pub fn mark(self, keep: u32, flip: u32) -> Self {
-        let loaded = self.meta(meta::MARK, FIRST_REGISTER);
-        loaded.bitwise(&keep.to_ne_bytes(), &flip.to_ne_bytes()).set_meta(meta::MARK)
+        let loaded = self.meta(NFT_META_MARK, REGISTER);
+        loaded.bitwise(&keep.to_ne_bytes(), &flip.to_ne_bytes()).set_meta(NFT_META_MARK)
     }
 
     pub fn masquerade(self, flags: u32) -> Self {
         self.add("masq", &[], |out| {
             if flags != 0 {
-                out.put_be32(1, flags);
+                out.put_be32(NFTA_MASQ_FLAGS, flags);
             }
         })
     }
@@ -274,32 +296,41 @@ impl Builder {
         const SEED: u32 = 0x6e66;
         let (_, length) = Part::Address(Side::Source).datatype(self.family);
         let drawn = if sticky {
-            let registers = [(1, FIRST_REGISTER), (2, FIRST_REGISTER)];
-            let numbers =
-                [&registers[..], &[(3, length), (4, count), (5, SEED), (6, first)]].concat();
-            self.load(Part::Address(Side::Source), FIRST_REGISTER).plain("hash", &numbers)
+            let fields = [
+                (NFTA_HASH_SREG, REGISTER),
+                (NFTA_HASH_DREG, REGISTER),
+                (NFTA_HASH_LEN, length),
+                (NFTA_HASH_MODULUS, count),
+                (NFTA_HASH_SEED, SEED),
+                (NFTA_HASH_OFFSET, first),
+            ];
+            self.load(Part::Address(Side::Source), REGISTER).plain("hash", &fields)
         } else {
-            self.plain("numgen", &[(1, FIRST_REGISTER), (2, count), (3, 1), (4, first)])
+            let fields = [
+                (NFTA_NG_DREG, REGISTER),
+                (NFTA_NG_MODULUS, count),
+                (NFTA_NG_TYPE, NFT_NG_RANDOM),
+                (NFTA_NG_OFFSET, first),
+            ];
+            self.plain("numgen", &fields)
         };
-        drawn.set_meta(meta::PRIORITY)
+        drawn.set_meta(NFT_META_PRIORITY)
     }
 
     pub fn slot(self, slot: u32) -> Self {
-        let loaded = self.add("immediate", &[(NFTA_IMMEDIATE_DREG, FIRST_REGISTER)], |out| {
+        let loaded = self.add("immediate", &[(NFTA_IMMEDIATE_DREG, REGISTER)], |out| {
             put_value(out, NFTA_IMMEDIATE_DATA, &slot.to_ne_bytes());
         });
-        loaded.set_meta(meta::PRIORITY)
+        loaded.set_meta(NFT_META_PRIORITY)
     }
 
     /// `ct status dnat`
     pub fn if_translated(self) -> Self {
-        let loaded =
-            self.plain("ct", &[(NFTA_CT_DREG, FIRST_REGISTER), (NFTA_CT_KEY, NFT_CT_STATUS)]);
-        loaded.mask(&IPS_DST_NAT.to_ne_bytes()).compare(&[0; 4], true)
+        self.ct(NFT_CT_STATUS).mask(&IPS_DST_NAT.to_ne_bytes()).compare(&[0; 4], true)
     }
 
     fn load_key(mut self, key: &[Part]) -> Self {
-        let mut register = FIRST_REGISTER;
+        let mut register = REGISTER;
         for part in key {
             let (_, length) = part.datatype(self.family);
             self = self.load(*part, register);
@@ -309,21 +340,21 @@ impl Builder {
     }
 
     fn look_up(self, map: &str, key: &[Part], into: u32) -> Self {
-        let registers = [(NFTA_LOOKUP_SREG, FIRST_REGISTER), (NFTA_LOOKUP_DREG, into)];
+        let registers = [(NFTA_LOOKUP_SREG, REGISTER), (NFTA_LOOKUP_DREG, into)];
         self.load_key(key)
             .add("lookup", &registers, |out| out.put_text(NFTA_LOOKUP_SET, map.as_bytes()))
     }
 
     pub fn if_in(self, set: &str, key: &[Part]) -> Self {
-        self.load_key(key).add("lookup", &[(NFTA_LOOKUP_SREG, FIRST_REGISTER)], |out| {
+        self.load_key(key).add("lookup", &[(NFTA_LOOKUP_SREG, REGISTER)], |out| {
             out.put_text(NFTA_LOOKUP_SET, set.as_bytes());
         })
     }
 
     fn dynset(self, operation: u32, set: &str, key: &[Part]) -> Self {
-        let numbers = [(NFTA_DYNSET_OP, operation), (NFTA_DYNSET_SREG_KEY, FIRST_REGISTER)];
+        let fields = [(NFTA_DYNSET_OP, operation), (NFTA_DYNSET_SREG_KEY, REGISTER)];
         self.load_key(key)
-            .add("dynset", &numbers, |out| out.put_text(NFTA_DYNSET_SET_NAME, set.as_bytes()))
+            .add("dynset", &fields, |out| out.put_text(NFTA_DYNSET_SET_NAME, set.as_bytes()))
     }
 
     /// Adds to a dynamic set, or renews the element's timeout.
@@ -336,7 +367,7 @@ impl Builder {
     }
 
     pub fn verdict_from(self, map: &str, key: &[Part]) -> Self {
-        self.look_up(map, key, VERDICT_REGISTER)
+        self.look_up(map, key, NFT_REG_VERDICT)
     }
 
     pub fn dnat_from(self, map: &str, key: &[Part]) -> Self {
@@ -344,8 +375,12 @@ impl Builder {
             Family::Ipv6 => (libc::NFPROTO_IPV6, 4),
             _ => (libc::NFPROTO_IPV4, 1),
         };
-        let numbers =
-            [(1, 1), (2, family as u32), (3, FIRST_REGISTER), (5, FIRST_REGISTER + words)];
-        self.look_up(map, key, FIRST_REGISTER).plain("nat", &numbers)
+        let fields = [
+            (NFTA_NAT_TYPE, NFT_NAT_DNAT),
+            (NFTA_NAT_FAMILY, family as u32),
+            (NFTA_NAT_REG_ADDR_MIN, REGISTER),
+            (NFTA_NAT_REG_PROTO_MIN, REGISTER + words),
+        ];
+        self.look_up(map, key, REGISTER).plain("nat", &fields)
     }
 }

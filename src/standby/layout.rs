@@ -18,9 +18,10 @@ use crate::model::service::{Frontend, Protocol};
 use crate::rules::dialect::Hook;
 use crate::rules::ir::{Condition, LOCAL, STATE_NEW, Side, Test};
 use crate::rules::masquerade::Masquerade;
-use crate::rules::nft::wire::{chain, code, datatype, element, set, table};
-use crate::rules::sets::octets;
+use crate::rules::nft::wire::datatype;
+use crate::wire::address::octets;
 use crate::wire::netlink::attr::Put;
+use crate::wire::nftables::uapi::*;
 
 pub const POSTROUTING: HookPoint = HookPoint { hook: Hook::Postrouting, nat: true };
 /// The set by which a pod that reaches itself is recognised.
@@ -28,7 +29,6 @@ pub const HAIRPINS: &str = "hairpins";
 /// `nft` loads a comment of at most 128 bytes.
 const COMMENT: &str = "Temporary copy kept by nfmend. If you saved this ruleset, delete this \
                        table from the file, or the file may fail to load.";
-const NFTNL_UDATA_TABLE_COMMENT: u8 = 0;
 /// The longest session affinity that Kubernetes allows.
 const MAX_AFFINITY_SECONDS: u32 = 86_400;
 const CLIENT: Part = Part::Address(Side::Source);
@@ -81,11 +81,11 @@ impl SetId {
     pub fn object(self, family: Family) -> Object {
         let (data_type, data_length) = match self.role {
             Role::Endpoints => concatenation(family, &[DESTINATION, Part::Port(Side::Destination)]),
-            _ => (set::VERDICTS, 0),
+            _ => (NFT_DATA_VERDICT, 0),
         };
-        let mut attrs = set_attrs(family, &self.key(), set::MAP);
-        attrs.put_be32(set::DATA_TYPE, data_type);
-        attrs.put_be32(set::DATA_LENGTH, data_length);
+        let mut attrs = set_attrs(family, &self.key(), NFT_SET_MAP);
+        attrs.put_be32(NFTA_SET_DATA_TYPE, data_type);
+        attrs.put_be32(NFTA_SET_DATA_LEN, data_length);
         object(attrs)
     }
 }
@@ -100,16 +100,16 @@ fn concatenation(family: Family, parts: &[Part]) -> (u32, u32) {
 fn set_attrs(family: Family, key: &[Part], flags: u32) -> Vec<u8> {
     let (key_type, key_length) = concatenation(family, key);
     let mut attrs = Vec::new();
-    attrs.put_be32(set::KEY_TYPE, key_type);
-    attrs.put_be32(set::KEY_LENGTH, key_length);
-    attrs.put_be32(set::FLAGS, flags);
+    attrs.put_be32(NFTA_SET_KEY_TYPE, key_type);
+    attrs.put_be32(NFTA_SET_KEY_LEN, key_length);
+    attrs.put_be32(NFTA_SET_FLAGS, flags);
     attrs
 }
 
 /// A set that traffic fills.
 fn dynamic_set(family: Family, key: &[Part], seconds: u32) -> Object {
-    let mut attrs = set_attrs(family, key, set::DYNAMIC | set::TIMES_OUT);
-    attrs.put_be64(set::TIMEOUT, u64::from(seconds) * 1000);
+    let mut attrs = set_attrs(family, key, NFT_SET_EVAL | NFT_SET_TIMEOUT);
+    attrs.put_be64(NFTA_SET_TIMEOUT, u64::from(seconds) * 1000);
     object(attrs)
 }
 
@@ -137,9 +137,9 @@ fn object(attrs: Vec<u8>) -> Object {
 
 pub fn owned_table() -> Object {
     let mut attrs = Vec::new();
-    attrs.put_be32(table::FLAGS, table::OWNER);
+    attrs.put_be32(NFTA_TABLE_FLAGS, NFT_TABLE_F_OWNER);
     let header = [NFTNL_UDATA_TABLE_COMMENT, COMMENT.len() as u8 + 1];
-    attrs.put(table::USERDATA, &[&header, COMMENT.as_bytes(), &[0]].concat());
+    attrs.put(NFTA_TABLE_USERDATA, &[&header, COMMENT.as_bytes(), &[0]].concat());
     object(attrs)
 }
 
@@ -149,11 +149,11 @@ fn chain_name(point: HookPoint) -> String {
 
 fn hooked(point: HookPoint, priority: i32, items: Vec<Item>) -> Object {
     let mut attrs = Vec::new();
-    attrs.nest(chain::HOOK, |out| {
-        out.put_be32(chain::HOOK_NUMBER, point.hook as u32);
-        out.put_be32(chain::HOOK_PRIORITY, priority.cast_unsigned());
+    attrs.nest(NFTA_CHAIN_HOOK, |out| {
+        out.put_be32(NFTA_HOOK_HOOKNUM, point.hook as u32);
+        out.put_be32(NFTA_HOOK_PRIORITY, priority.cast_unsigned());
     });
-    attrs.put_text(chain::TYPE, if point.nat { b"nat" } else { b"filter" });
+    attrs.put_text(NFTA_CHAIN_TYPE, if point.nat { b"nat" } else { b"filter" });
     Object { is_base_chain: true, items, ..object(attrs) }
 }
 
@@ -177,12 +177,12 @@ fn is_not(test: Test) -> Condition {
 }
 
 fn exempting(family: Family, exempt: &[Vec<Condition>]) -> impl Iterator<Item = Item> {
-    exempt.iter().map(move |when| Builder::when(family, when).verdict(code::ACCEPT).item())
+    exempt.iter().map(move |when| Builder::when(family, when).verdict(NF_ACCEPT).item())
 }
 
 /// A filter chain sees every packet, not only the first.
 fn skip_old_connections(family: Family) -> Item {
-    Builder::when(family, &[is_not(Test::State(STATE_NEW))]).verdict(code::ACCEPT).item()
+    Builder::when(family, &[is_not(Test::State(STATE_NEW))]).verdict(NF_ACCEPT).item()
 }
 
 pub fn lookup_rules(
@@ -238,7 +238,7 @@ pub fn learning_rules(family: Family, copy: &FrontendRules) -> Vec<Item> {
         rules.push(Builder::when(family, &[is(there.clone())]).update(&set, &[CLIENT]));
         rules.push(Builder::when(family, &[is_not(there)]).delete(&set, &[CLIENT]));
     }
-    rules.push(Builder::when(family, &[]).verdict(code::ACCEPT));
+    rules.push(Builder::when(family, &[]).verdict(NF_ACCEPT));
     rules.into_iter().map(Builder::item).collect()
 }
 
@@ -256,9 +256,9 @@ pub fn shape_rules(family: Family, shape: &Shape, copy: &FrontendRules) -> Vec<I
     for (conditions, action) in &shape.cases {
         let when = Builder::when(family, conditions);
         match *action {
-            Action::Drop => rules.push(when.verdict(code::DROP)),
+            Action::Drop => rules.push(when.verdict(NF_DROP)),
             Action::Reject => rules.push(when.reject()),
-            Action::Pass => rules.push(when.verdict(code::RETURN)),
+            Action::Pass => rules.push(when.verdict(NFT_RETURN)),
             Action::Translate { first, count, mark, sticky } => {
                 let drawn = when.clone().draw(first, count, sticky);
                 rules.push(if mark == 0 { drawn } else { drawn.mark(!mark, mark) });
@@ -292,19 +292,19 @@ fn frontend_key(frontend: &Frontend) -> Vec<u8> {
 
 fn member(key: &[u8], data: impl FnOnce(&mut Vec<u8>)) -> Item {
     let mut body = Vec::with_capacity(96);
-    put_value(&mut body, element::KEY, key);
+    put_value(&mut body, NFTA_SET_ELEM_KEY, key);
     data(&mut body);
     Item::member(key, &body)
 }
 
 pub fn jump_element(frontend: &Frontend, chain: &Name) -> Item {
     let jump =
-        |out: &mut Vec<u8>| put_verdict(out, element::DATA, code::JUMP, Some(chain.as_bytes()));
+        |out: &mut Vec<u8>| put_verdict(out, NFTA_SET_ELEM_DATA, NFT_JUMP, Some(chain.as_bytes()));
     member(&frontend_key(frontend), jump)
 }
 
 pub fn endpoint_element(frontend: &Frontend, slot: u32, endpoint: &SocketAddr) -> Item {
     let key = [&frontend_key(frontend)[..], &slot.to_ne_bytes()].concat();
     let data = [&octets(endpoint.ip())[..], &padded_port(endpoint.port())].concat();
-    member(&key, |out| put_value(out, element::DATA, &data))
+    member(&key, |out| put_value(out, NFTA_SET_ELEM_DATA, &data))
 }

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use foldhash::quality::RandomState;
 
 use super::copy::{self, FrontendRules, HOOK_POINTS};
-use super::gates::ExemptionRules;
+use super::exemptions::ExemptionRules;
 use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
 use crate::model::HashMap;

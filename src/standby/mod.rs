@@ -2,12 +2,12 @@
 //! hooked just after the real rules, so it only ever sees what they failed to handle.
 //!
 //! This file is the guard loop's handle, and `worker` the thread behind it. `mirror` decides what
-//! changed, `copy` what a frontend does, `gates` what is exempt, `table`, `layout` and `expr` how
+//! changed, `copy` what a frontend does, `exemptions` what is exempt, `table`, `layout` and `expr` how
 //! that is written, and `loader` sends it. `outage` says what the tables did for an incident.
 
 mod copy;
+mod exemptions;
 mod expr;
-mod gates;
 mod layout;
 mod loader;
 mod mirror;
@@ -25,6 +25,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use self::shared::{Coverage, Request, Shared, Snapshot, State, lock};
+pub use crate::kernel::nftables::STANDBY_TABLE_PREFIX as TABLE_PREFIX;
 use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::Key;
 use crate::model::object::Ruleset;
@@ -32,9 +33,6 @@ use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 
-/// The rest of the name is new for each table, so that a saved ruleset that holds an earlier one
-/// can still be loaded.
-pub const TABLE_PREFIX: &str = "nfmend-standby-";
 const LEGACY_STORE: &str = "iptables-legacy";
 /// How long the loop waits for the kernel, beyond the time that a load should take.
 const MAX_WAIT: Duration = Duration::from_secs(1);

@@ -16,11 +16,15 @@ use super::netlink::socket::Socket;
 use crate::model::HashSet;
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
-use crate::wire::conntrack::Flow;
+use crate::wire::address;
+use crate::wire::conntrack::{Flow, deletion, put_dump};
 use crate::wire::netlink::message::{DUMP, Message};
+use crate::wire::nftables::uapi::*;
 
-const GET: u16 = 0x101;
-const DELETE: u16 = 0x102;
+const GET: u16 = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_GET;
+const DELETE: u16 = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_DELETE;
+/// A `struct ifaddrmsg` that selects every address.
+const IFADDRMSG: [u8; 8] = [0; 8];
 
 /// Deletes the entries of stuck TCP and UDP flows to `frontends`, and says how many there were.
 pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
@@ -42,13 +46,11 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
     let mut deleter = Socket::open(Some(netlink::NETFILTER), 0)?;
     let (mut released, mut failure) = (0, None);
     let each = |entry: Message<'_>| {
-        let attrs = entry.attrs(crate::wire::conntrack::HEADER);
-        let stuck =
-            Flow::parse(&attrs).is_some_and(|f| f.is_stuck() && f.is_for(frontends, is_local));
-        let family = entry.payload.first().filter(|_| stuck);
-        let Some(request) =
-            family.and_then(|&family| crate::wire::conntrack::deletion(family, &attrs))
-        else {
+        let attrs = entry.attrs(HEADER);
+        if !Flow::parse(&attrs).is_some_and(|f| f.is_stuck() && f.is_for(frontends, is_local)) {
+            return;
+        }
+        let Some(request) = entry.payload.first().and_then(|&it| deletion(it, &attrs)) else {
             return;
         };
         match deleter.request(DELETE, 0, |out| out.extend(request), |_| ()) {
@@ -58,15 +60,15 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
             Err(error) => failure = Some(error),
         }
     };
-    reader.request(GET, DUMP, |out| crate::wire::conntrack::put_dump(out, family as u8), each)?;
+    reader.request(GET, DUMP, |out| put_dump(out, family as u8), each)?;
     failure.map_or(Ok(released), Err)
 }
 
 fn own_addresses() -> io::Result<HashSet<IpAddr>> {
-    const GET_ADDRESS: u16 = 22;
     let mut addresses = HashSet::default();
     let each = |message: Message<'_>| addresses.extend(own_address(message));
-    match Socket::open(None, 0)?.request(GET_ADDRESS, DUMP, |out| out.extend([0; 8]), each) {
+    match Socket::open(None, 0)?.request(libc::RTM_GETADDR, DUMP, |out| out.extend(IFADDRMSG), each)
+    {
         // Whatever was listed is the node's own, even if a pod's link came or went meanwhile.
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
         _ => Ok(addresses),
@@ -74,21 +76,15 @@ fn own_addresses() -> io::Result<HashSet<IpAddr>> {
 }
 
 fn own_address(message: Message<'_>) -> Option<IpAddr> {
-    const ADDRESS: u16 = 1;
-    const LOCAL: u16 = 2;
-    // Where there are both, ADDRESS is the far end of a point-to-point link.
-    let attrs = message.attrs(8);
-    let address = attrs.get(LOCAL).or_else(|| attrs.get(ADDRESS))?;
-    address.array::<4>().map(IpAddr::from).or_else(|| address.array::<16>().map(IpAddr::from))
+    // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
+    let attrs = message.attrs(IFADDRMSG.len());
+    address::ip(attrs.get(libc::IFA_LOCAL).or_else(|| attrs.get(libc::IFA_ADDRESS))?.data)
 }
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
     let message = Message { kind: 0, flags: 0, sequence: 0, port: 0, payload: data };
-    let attrs = message.attrs(crate::wire::conntrack::HEADER);
-    let _ = (
-        Flow::parse(&attrs).map(|flow| flow.is_stuck()),
-        crate::wire::conntrack::deletion(2, &attrs),
-    );
+    let attrs = message.attrs(HEADER);
+    let _ = (Flow::parse(&attrs).map(|flow| flow.is_stuck()), deletion(2, &attrs));
     let _ = own_address(message);
 }

@@ -12,8 +12,7 @@ use crate::wire::netlink::attr::Attrs;
 use crate::wire::netlink::message;
 use crate::wire::netlink::message::Message;
 use crate::wire::nftables::codec;
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{element, msg, rule, set};
+use crate::wire::nftables::uapi::{self, *};
 
 #[derive(Default)]
 pub struct ChangesetBuilder {
@@ -119,20 +118,20 @@ impl ChangesetBuilder {
         };
         self.is_related = true;
         let understood = match operation {
-            msg::NEW_TABLE => self.declare(scope, Kind::Table, &attrs, live),
-            msg::NEW_CHAIN => self.declare(scope, Kind::Chain, &attrs, live),
-            msg::NEW_SET => self.declare(scope, Kind::Set, &attrs, live),
-            msg::NEW_OBJECT => self.declare(scope, Kind::Stateful, &attrs, live),
-            msg::NEW_FLOWTABLE => self.declare(scope, Kind::Flowtable, &attrs, live),
-            msg::DEL_TABLE => self.delete(scope, Kind::Table, &attrs, live),
-            msg::DEL_CHAIN => self.delete(scope, Kind::Chain, &attrs, live),
-            msg::DEL_SET => self.delete(scope, Kind::Set, &attrs, live),
-            msg::DEL_OBJECT => self.delete(scope, Kind::Stateful, &attrs, live),
-            msg::DEL_FLOWTABLE => self.delete(scope, Kind::Flowtable, &attrs, live),
-            msg::NEW_RULE => self.add_rule(scope, &attrs, message.flags, live),
-            msg::DEL_RULE => self.drop_rule(scope, &attrs, live),
-            msg::NEW_ELEMENTS => self.elements(scope, &attrs, true, live),
-            msg::DEL_ELEMENTS => self.elements(scope, &attrs, false, live),
+            NFT_MSG_NEWTABLE => self.declare(scope, Kind::Table, &attrs, live),
+            NFT_MSG_NEWCHAIN => self.declare(scope, Kind::Chain, &attrs, live),
+            NFT_MSG_NEWSET => self.declare(scope, Kind::Set, &attrs, live),
+            NFT_MSG_NEWOBJ => self.declare(scope, Kind::Stateful, &attrs, live),
+            NFT_MSG_NEWFLOWTABLE => self.declare(scope, Kind::Flowtable, &attrs, live),
+            NFT_MSG_DELTABLE => self.delete(scope, Kind::Table, &attrs, live),
+            NFT_MSG_DELCHAIN => self.delete(scope, Kind::Chain, &attrs, live),
+            NFT_MSG_DELSET => self.delete(scope, Kind::Set, &attrs, live),
+            NFT_MSG_DELOBJ => self.delete(scope, Kind::Stateful, &attrs, live),
+            NFT_MSG_DELFLOWTABLE => self.delete(scope, Kind::Flowtable, &attrs, live),
+            NFT_MSG_NEWRULE => self.add_rule(scope, &attrs, message.flags, live),
+            NFT_MSG_DELRULE => self.drop_rule(scope, &attrs, live),
+            NFT_MSG_NEWSETELEM => self.elements(scope, &attrs, true, live),
+            NFT_MSG_DELSETELEM => self.elements(scope, &attrs, false, live),
             _ => None,
         };
         self.incomplete |= understood.is_none();
@@ -168,7 +167,7 @@ impl ChangesetBuilder {
         self.incomplete |= Self::is_partial(&scope, kind);
         let key = Key { scope, kind, name: codec::key_name(kind, attrs)? };
         let mut declared = codec::object(kind, attrs);
-        if kind == Kind::Set && codec::set_flags(&declared) & set::FLAG_ANONYMOUS != 0 {
+        if kind == Kind::Set && codec::set_flags(&declared) & NFT_SET_ANONYMOUS != 0 {
             self.anonymous.insert(key, declared);
             return Some(());
         }
@@ -213,23 +212,23 @@ impl ChangesetBuilder {
         flags: u16,
         live: &Ruleset,
     ) -> Option<()> {
-        let key = self.key(scope, Kind::Chain, attrs.text(rule::CHAIN)?);
+        let key = self.key(scope, Kind::Chain, attrs.text(NFTA_RULE_CHAIN)?);
         self.scratch.clear();
         codec::put_rule(&mut self.scratch, attrs, |name| {
             self.anonymous.remove(&key.scope.key(Kind::Set, name))
         });
-        let item = Item::rule(attrs.be64(rule::HANDLE)?, &self.scratch);
+        let item = Item::rule(attrs.be64(NFTA_RULE_HANDLE)?, &self.scratch);
         let pending = self.pending(key, live);
         pending.object.as_ref()?;
-        pending.add_rule(item, attrs.be64(rule::POSITION), flags & message::APPEND != 0);
+        pending.add_rule(item, attrs.be64(NFTA_RULE_POSITION), flags & message::APPEND != 0);
         Some(())
     }
 
     fn drop_rule(&mut self, scope: Scope, attrs: &Attrs<'_>, live: &Ruleset) -> Option<()> {
-        let key = self.key(scope, Kind::Chain, attrs.text(rule::CHAIN)?);
+        let key = self.key(scope, Kind::Chain, attrs.text(NFTA_RULE_CHAIN)?);
         let pending = self.pending(key, live);
         pending.object.as_ref()?;
-        pending.drop_rule(attrs.be64(rule::HANDLE)?);
+        pending.drop_rule(attrs.be64(NFTA_RULE_HANDLE)?);
         Some(())
     }
 
@@ -240,8 +239,9 @@ impl ChangesetBuilder {
         added: bool,
         live: &Ruleset,
     ) -> Option<()> {
-        let key = self.key(scope, Kind::Set, attrs.text(element::LIST_SET)?);
-        let items = attrs.inside(element::LIST).map(|entry| codec::element(&entry.nested()));
+        let key = self.key(scope, Kind::Set, attrs.text(NFTA_SET_ELEM_LIST_SET)?);
+        let items =
+            attrs.inside(NFTA_SET_ELEM_LIST_ELEMENTS).map(|entry| codec::element(&entry.nested()));
         if let Some(set) = self.anonymous.get_mut(&key) {
             set.items.extend(items.filter(|_| added));
             return Some(());

@@ -13,8 +13,7 @@ use crate::wire::netlink::message::Message;
 use crate::wire::nftables::batch::Batch;
 use crate::wire::nftables::codec;
 use crate::wire::nftables::commit::{Commit, distance};
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{chain, msg};
+use crate::wire::nftables::uapi::{self, *};
 
 /// Beyond this many bytes of events, the loop had better take them before it repairs.
 const MAX_PEEKED_BYTES: usize = 64 << 20;
@@ -87,10 +86,10 @@ impl Scan {
         }
         match uapi::operation(message) {
             // An owner's jump is guarded in whichever chain it stands.
-            Some(msg::NEW_RULE | msg::DEL_RULE) => {
+            Some(NFT_MSG_NEWRULE | NFT_MSG_DELRULE) => {
                 let mut body = Vec::new();
                 codec::put_rule(&mut body, &attrs, |_| None);
-                let handle = attrs.be64(uapi::rule::HANDLE).unwrap_or(0);
+                let handle = attrs.be64(NFTA_RULE_HANDLE).unwrap_or(0);
                 // A replacement's events may not show the rule that it replaced.
                 let items = live.get(&key).map_or(&[][..], |chain| &chain.items);
                 let replaced = items.iter().filter(|item| item.handle == handle);
@@ -99,8 +98,8 @@ impl Scan {
                     .chain(replaced)
                     .any(|item| decoder.refs(&key, item).iter().any(matters))
             }
-            Some(msg::NEW_CHAIN) => {
-                let handle = attrs.be64(chain::HANDLE).unwrap_or(0);
+            Some(NFT_MSG_NEWCHAIN) => {
+                let handle = attrs.be64(NFTA_CHAIN_HANDLE).unwrap_or(0);
                 let is_known = live.get(&key).is_some_and(|chain| chain.handle == handle);
                 !is_known && renames.is_old_handle(&key.scope, handle)
             }

@@ -16,8 +16,7 @@ use crate::model::object::{Object, Ruleset};
 use crate::model::{HashMap, HashSet};
 use crate::wire::nftables::codec;
 use crate::wire::nftables::commit::distance;
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{chain, msg};
+use crate::wire::nftables::uapi::{self, *};
 
 /// A round reads only what changed during the one before, so a few are usual.
 const MAX_ROUNDS: usize = 100;
@@ -147,10 +146,10 @@ impl<'a> Dump<'a> {
             let Some((key, attrs)) = self.filter.object(message) else { return };
             self.is_related = true;
             let changes_more = match uapi::operation(message) {
-                Some(msg::DEL_TABLE) => true,
+                Some(NFT_MSG_DELTABLE) => true,
                 // A rename changes every jump to the chain, with no event.
-                Some(msg::NEW_CHAIN) => {
-                    let id = (key.scope.clone(), attrs.be64(chain::HANDLE).unwrap_or(0));
+                Some(NFT_MSG_NEWCHAIN) => {
+                    let id = (key.scope.clone(), attrs.be64(NFTA_CHAIN_HANDLE).unwrap_or(0));
                     self.chain_names.insert(id, key.name.clone()).is_some_and(|old| old != key.name)
                 }
                 _ => false,

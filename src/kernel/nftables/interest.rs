@@ -8,8 +8,7 @@ use crate::model::owner::{Claim, covered};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::netlink::message::Message;
 use crate::wire::nftables::codec;
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{element, msg, rule};
+use crate::wire::nftables::uapi::{self, *};
 
 /// Says whether a table is followed.
 pub type Interest = Arc<dyn Fn(&Scope) -> bool + Send + Sync>;
@@ -57,17 +56,17 @@ impl Filter {
     pub fn object<'a>(&mut self, message: &Message<'a>) -> Option<(Key, Attrs<'a>)> {
         let (scope, attrs) = self.table(message)?;
         let kind = match uapi::operation(message)? {
-            msg::NEW_RULE | msg::DEL_RULE => {
-                return Some((scope.key(Kind::Chain, attrs.text(rule::CHAIN)?), attrs));
+            NFT_MSG_NEWRULE | NFT_MSG_DELRULE => {
+                return Some((scope.key(Kind::Chain, attrs.text(NFTA_RULE_CHAIN)?), attrs));
             }
-            msg::NEW_ELEMENTS | msg::DEL_ELEMENTS => {
-                return Some((scope.key(Kind::Set, attrs.text(element::LIST_SET)?), attrs));
+            NFT_MSG_NEWSETELEM | NFT_MSG_DELSETELEM => {
+                return Some((scope.key(Kind::Set, attrs.text(NFTA_SET_ELEM_LIST_SET)?), attrs));
             }
-            msg::NEW_TABLE | msg::DEL_TABLE => Kind::Table,
-            msg::NEW_CHAIN | msg::DEL_CHAIN => Kind::Chain,
-            msg::NEW_SET | msg::DEL_SET => Kind::Set,
-            msg::NEW_OBJECT | msg::DEL_OBJECT => Kind::Stateful,
-            msg::NEW_FLOWTABLE | msg::DEL_FLOWTABLE => Kind::Flowtable,
+            NFT_MSG_NEWTABLE | NFT_MSG_DELTABLE => Kind::Table,
+            NFT_MSG_NEWCHAIN | NFT_MSG_DELCHAIN => Kind::Chain,
+            NFT_MSG_NEWSET | NFT_MSG_DELSET => Kind::Set,
+            NFT_MSG_NEWOBJ | NFT_MSG_DELOBJ => Kind::Stateful,
+            NFT_MSG_NEWFLOWTABLE | NFT_MSG_DELFLOWTABLE => Kind::Flowtable,
             _ => return None,
         };
         Some((Key { scope, kind, name: codec::key_name(kind, &attrs)? }, attrs))

@@ -21,7 +21,8 @@ pub use store::NftStore;
 
 use crate::model::object::Ruleset;
 
-/// How the names of the standby's tables start.
+/// How the names of the standby's tables start. The rest is new for each table, so that a saved
+/// ruleset that holds an earlier one can still be loaded.
 pub const STANDBY_TABLE_PREFIX: &str = "nfmend-standby-";
 
 /// Every table of this network namespace, as of one generation.
@@ -35,12 +36,12 @@ pub fn fuzz(data: &[u8]) {
     use crate::model::update::Edit;
 
     let live = Ruleset::default();
-    let mut draft = changeset::ChangesetBuilder::default();
+    let mut changeset = self::changeset::ChangesetBuilder::default();
     let mut filter = interest::Filter::new(interest::everything());
     for message in crate::wire::netlink::message::Messages(data) {
-        draft.take(&message, &live, &mut filter);
+        changeset.take(&message, &live, &mut filter);
     }
     let edit = |(key, want)| Edit { key, live: None, want };
-    let plan: Vec<_> = draft.finish(&live).into_iter().map(edit).collect();
+    let plan: Vec<_> = changeset.finish(&live).into_iter().map(edit).collect();
     crate::wire::nftables::batch::Batch::new(&plan, &live, &|_, _| Vec::new(), 1);
 }

@@ -12,15 +12,14 @@ use crate::model::{HashMap, HashSet};
 use crate::wire::netlink::attr::{Attrs, Put};
 use crate::wire::netlink::message::{DUMP, Message};
 use crate::wire::nftables::codec;
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{element, msg, object, rule, set, table};
+use crate::wire::nftables::uapi::{self, *};
 
 const GET_OPERATIONS: [(Kind, u16); 5] = [
-    (Kind::Table, msg::GET_TABLE),
-    (Kind::Chain, msg::GET_CHAIN),
-    (Kind::Set, msg::GET_SET),
-    (Kind::Stateful, msg::GET_OBJECT),
-    (Kind::Flowtable, msg::GET_FLOWTABLE),
+    (Kind::Table, NFT_MSG_GETTABLE),
+    (Kind::Chain, NFT_MSG_GETCHAIN),
+    (Kind::Set, NFT_MSG_GETSET),
+    (Kind::Stateful, NFT_MSG_GETOBJ),
+    (Kind::Flowtable, NFT_MSG_GETFLOWTABLE),
 ];
 
 pub struct Reader {
@@ -84,9 +83,9 @@ impl Reader {
     /// How many chains, sets, stateful objects and flowtables the kernel counts in each table.
     pub fn object_counts(&mut self, filter: &mut Filter) -> io::Result<HashMap<Scope, usize>> {
         let mut counts = HashMap::default();
-        self.ask(msg::GET_TABLE, DUMP, None, |reply| {
+        self.ask(NFT_MSG_GETTABLE, DUMP, None, |reply| {
             if let Some((key, attrs)) = filter.object(&reply) {
-                counts.insert(key.scope, attrs.be32(table::NFTA_TABLE_USE).unwrap_or(0) as usize);
+                counts.insert(key.scope, attrs.be32(NFTA_TABLE_USE).unwrap_or(0) as usize);
             }
         })?;
         Ok(counts)
@@ -119,8 +118,8 @@ impl Reader {
 
     fn elements(&mut self, set: &Key) -> io::Result<Vec<Item>> {
         let mut items = Vec::new();
-        self.ask(msg::GET_ELEMENTS, DUMP, Some((element::LIST_SET, set)), |reply| {
-            let entries = reply.attrs(uapi::HEADER).inside(element::LIST);
+        self.ask(NFT_MSG_GETSETELEM, DUMP, Some((NFTA_SET_ELEM_LIST_SET, set)), |reply| {
+            let entries = reply.attrs(uapi::HEADER).inside(NFTA_SET_ELEM_LIST_ELEMENTS);
             items.extend(entries.map(|entry| codec::element(&entry.nested())));
         })?;
         items.sort_by_key(|item| item.id);
@@ -137,9 +136,10 @@ impl Reader {
     ) -> io::Result<()> {
         // A transaction that is open meanwhile, and then fails, can have rules listed twice.
         let mut seen = HashSet::default();
-        self.ask(msg::GET_RULE, DUMP, Some((rule::CHAIN, chain)), |reply| {
+        self.ask(NFT_MSG_GETRULE, DUMP, Some((NFTA_RULE_CHAIN, chain)), |reply| {
             let attrs = reply.attrs(uapi::HEADER);
-            if let Some(handle) = attrs.be64(rule::HANDLE).filter(|&handle| seen.insert(handle)) {
+            if let Some(handle) = attrs.be64(NFTA_RULE_HANDLE).filter(|&handle| seen.insert(handle))
+            {
                 each(handle, attrs);
             }
         })
@@ -178,16 +178,16 @@ impl Reader {
 }
 
 fn is_anonymous(set: &Object) -> bool {
-    codec::set_flags(set) & set::FLAG_ANONYMOUS != 0
+    codec::set_flags(set) & NFT_SET_ANONYMOUS != 0
 }
 
 fn put_subject(out: &mut Vec<u8>, attribute: u16, key: &Key) {
     uapi::put_header(out, uapi::family_number(key.scope.family));
-    out.put_text(uapi::TABLE_NAME, key.scope.table.as_bytes());
+    out.put_text(NFTA_TABLE_NAME, key.scope.table.as_bytes());
     if key.kind != Kind::Table {
         out.put_text(attribute, codec::kernel_name(key.kind, &key.name));
     }
     if key.kind == Kind::Stateful {
-        out.put_be32(object::TYPE, codec::stateful_type_number(&key.name));
+        out.put_be32(NFTA_OBJ_TYPE, codec::stateful_type_number(&key.name));
     }
 }

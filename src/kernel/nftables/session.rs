@@ -7,8 +7,7 @@ use rustix::net::netlink::NETFILTER;
 use crate::kernel::netlink::socket::Socket;
 use crate::wire::nftables::batch::Batch;
 use crate::wire::nftables::commit::Commit;
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::msg;
+use crate::wire::nftables::uapi::{self, *};
 
 /// A refused batch brings one error per message; the first few hundred say enough.
 const ERROR_QUEUE: usize = 1 << 20;
@@ -29,7 +28,7 @@ impl Session {
     pub fn generation(&mut self) -> io::Result<u32> {
         let mut generation = None;
         self.0.request(
-            uapi::message_type(msg::GET_GENERATION),
+            uapi::message_type(NFT_MSG_GETGEN),
             0,
             |out| uapi::put_header(out, 0),
             |reply| generation = Commit::parse(&reply).map(|commit| commit.generation),

@@ -11,8 +11,7 @@ use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::owner::{Owner, covered};
 use crate::wire::netlink::message::Message;
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{msg, rule};
+use crate::wire::nftables::uapi::{self, *};
 
 /// A table with fewer chains and rules is back about as soon as the standby would be up.
 const MIN_TABLE_SIZE: usize = 200;
@@ -43,7 +42,7 @@ pub fn is_under_way(events: &mut Events, live: &Ruleset, owners: &[Owner], own_p
             if message.port == own_port {
                 return false;
             }
-            if uapi::operation(&message) == Some(msg::NEW_GENERATION) {
+            if uapi::operation(&message) == Some(NFT_MSG_NEWGEN) {
                 (commit, commits) = (None, commits + 1);
                 if commits == MAX_PEEKED_COMMITS {
                     return false;
@@ -80,11 +79,11 @@ impl Deletions {
         }
         let Some((scope, true)) = &self.table else { return None };
         match uapi::operation(message)? {
-            msg::DEL_RULE => {}
-            msg::NEW_RULE | msg::NEW_CHAIN => return Some(false),
+            NFT_MSG_DELRULE => {}
+            NFT_MSG_NEWRULE | NFT_MSG_NEWCHAIN => return Some(false),
             _ => return None,
         }
-        let chain = scope.key(Kind::Chain, attrs.text(rule::CHAIN)?);
+        let chain = scope.key(Kind::Chain, attrs.text(NFTA_RULE_CHAIN)?);
         // Only a request about the whole table deletes rules from two chains.
         if self.last.take().is_some_and(|last| last.1 == message.sequence && last.0 != chain) {
             return Some(true);

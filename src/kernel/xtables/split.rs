@@ -7,18 +7,17 @@ use rustix::net::netlink;
 use crate::kernel::netlink::socket::Socket;
 use crate::wire::netlink::attr::Put;
 use crate::wire::netlink::message::DUMP;
+use crate::wire::nftables::uapi::{self, *};
 
-const GET_TABLE: u16 = 10 << 8 | 1;
-const GET_RULE: u16 = 10 << 8 | 7;
-const TABLE_NAME: u16 = 1;
-const TABLE_USE: u16 = 3;
-const IP_FAMILIES: [u8; 2] = [2, 10];
+const IP_FAMILIES: [u8; 2] = [libc::NFPROTO_IPV4 as u8, libc::NFPROTO_IPV6 as u8];
+const MAX_BUILT_IN_CHAINS: u32 = 5;
 const TABLES: [&[u8]; 5] = [b"filter", b"nat", b"mangle", b"raw", b"security"];
 
 pub const WARNING: &str = "rules are split across iptables-legacy and iptables-nft, and packets \
     pass through both; compare iptables-legacy-save with iptables-nft-save, and make every program \
     on this node use the same back end";
 
+/// Asks nf_tables whether the tables of iptables-nft hold any rule.
 #[derive(Default)]
 pub struct NftProbe(Option<Socket>);
 
@@ -30,25 +29,27 @@ impl NftProbe {
         };
         let mut tables = Vec::new();
         socket.request(
-            GET_TABLE,
+            uapi::message_type(NFT_MSG_GETTABLE),
             DUMP,
-            |out| out.extend([0; 4]),
+            |out| uapi::put_header(out, libc::NFPROTO_UNSPEC as u8),
             |reply| {
                 let family = reply.payload.first().filter(|family| IP_FAMILIES.contains(family));
-                let attrs = reply.attrs(4);
-                let name = TABLES.into_iter().find(|name| attrs.text(TABLE_NAME) == Some(name));
-                tables.extend(family.copied().zip(name).zip(attrs.be32(TABLE_USE)));
+                let attrs = reply.attrs(uapi::HEADER);
+                let name =
+                    TABLES.into_iter().find(|name| attrs.text(NFTA_TABLE_NAME) == Some(name));
+                tables.extend(family.copied().zip(name).zip(attrs.be32(NFTA_TABLE_USE)));
             },
         )?;
         // More chains than the built-in ones settle it, without dumping a large table.
-        let mut found = tables.iter().any(|&(_, chains)| chains > 5);
+        let mut found = tables.iter().any(|&(_, chains)| chains > MAX_BUILT_IN_CHAINS);
         for ((family, name), _) in tables {
             if !found {
                 let fill = |out: &mut Vec<u8>| {
-                    out.extend([family, 0, 0, 0]);
-                    out.put_text(TABLE_NAME, name);
+                    uapi::put_header(out, family);
+                    out.put_text(NFTA_TABLE_NAME, name);
                 };
-                socket.request(GET_RULE, DUMP, fill, |_| found = true)?;
+                socket
+                    .request(uapi::message_type(NFT_MSG_GETRULE), DUMP, fill, |_| found = true)?;
             }
         }
         Ok(found)

@@ -1,16 +1,12 @@
 //! From nf_tables expressions to a `Rule`, by keeping track of what each register holds.
 
-use super::wire::{self, meta};
+use super::wire;
 use crate::model::key::{Backend, Family, Scope, printable};
 use crate::rules::ir::{self, Action, Condition, Field, Lookup, Rule, Set, Side, Step, Test};
 use crate::rules::xt;
+use crate::wire::address;
 use crate::wire::netlink::attr::Attrs;
-
-const EQUAL: u32 = 0;
-const UNEQUAL: u32 = 1;
-const AT_MOST: u32 = 3;
-const AT_LEAST: u32 = 5;
-const NFT_OBJECT_COUNTER: u32 = 1;
+use crate::wire::nftables::uapi::*;
 
 #[derive(Clone)]
 enum Value<'a> {
@@ -41,6 +37,7 @@ struct Decoder<'a> {
     steps: Vec<Step>,
 }
 
+/// Decodes a stored rule. What is not understood becomes an `Unknown` step.
 pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
     let (registers, steps) = (Vec::with_capacity(4), Vec::with_capacity(8));
     let mut decoder = Decoder { body, family: scope.family, registers, fresh: 0, steps };
@@ -61,9 +58,12 @@ pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
         }
     }
     let mut steps = decoder.steps;
-    if let Some(text) = wire::comment(&Attrs(body), wire::RULE_USERDATA, 0) {
+    if let Some(text) = wire::comment(&Attrs(body), NFTA_RULE_USERDATA, 0) {
         let target = steps.iter().position(|step| matches!(step, Step::Do(_)));
-        let at = target.filter(|_| scope.backend == Backend::IptablesNft).unwrap_or(steps.len());
+        let at = match target {
+            Some(at) if scope.backend == Backend::IptablesNft => at,
+            _ => steps.len(),
+        };
         steps.insert(at, Step::Comment(text));
     }
     Rule { steps }
@@ -72,8 +72,8 @@ pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
 /// The four old 128-bit registers overlay the sixteen 32-bit ones.
 fn word(register: u32) -> Option<usize> {
     match register {
-        1..=4 => Some((register as usize - 1) * 4),
-        8..=23 => Some(register as usize - 8),
+        NFT_REG_1..=NFT_REG_4 => Some((register - NFT_REG_1) as usize * 4),
+        NFT_REG32_00..=NFT_REG32_15 => Some((register - NFT_REG32_00) as usize),
         _ => None,
     }
 }
@@ -87,57 +87,76 @@ fn port(bytes: &[u8]) -> Option<u16> {
 }
 
 impl<'a> Decoder<'a> {
-    /// Attribute numbers are those of `linux/netfilter/nf_tables.h` for each expression.
+    /// Adds a step or loads a register. `None` if the expression is not understood.
     fn expression(&mut self, name: &[u8], attrs: &Attrs<'a>) -> Option<()> {
         let step = match name {
             b"payload" => return self.payload(attrs),
-            b"meta" if attrs.get(3).is_some() => self.set_meta(attrs)?,
+            b"meta" if attrs.get(NFTA_META_SREG).is_some() => self.set_meta(attrs)?,
             b"meta" | b"ct" | b"fib" | b"numgen" | b"rt" | b"socket" | b"exthdr" | b"osf" => {
                 let unknown = || Value::Field(Field::Unknown(printable(name), 4));
-                return self.load(attrs.be32(1)?, loaded(name, attrs).unwrap_or_else(unknown));
+                // All of these number their destination register as `meta` does.
+                return self.load(
+                    attrs.be32(NFTA_META_DREG)?,
+                    loaded(name, attrs).unwrap_or_else(unknown),
+                );
             }
             b"hash" | b"byteorder" => {
-                return self.load(attrs.be32(2)?, Value::Field(Field::Unknown(printable(name), 4)));
+                return self.load(
+                    attrs.be32(NFTA_HASH_DREG)?,
+                    Value::Field(Field::Unknown(printable(name), 4)),
+                );
             }
             b"bitwise" => return self.bitwise(attrs),
-            b"immediate" => match wire::value(attrs, 2) {
-                Some(bytes) => return self.load(attrs.be32(1)?, Value::Constant(bytes)),
-                None => Step::Do(Action::Verdict(wire::verdict(attrs, 2)?)),
+            b"immediate" => match wire::value(attrs, NFTA_IMMEDIATE_DATA) {
+                Some(bytes) => {
+                    return self.load(attrs.be32(NFTA_IMMEDIATE_DREG)?, Value::Constant(bytes));
+                }
+                None => Step::Do(Action::Verdict(wire::verdict(attrs, NFTA_IMMEDIATE_DATA)?)),
             },
             b"cmp" => self.compare(attrs)?,
             b"range" => {
-                let Value::Field(Field::Port(side)) = self.plain(attrs.be32(1)?)? else {
+                let Value::Field(Field::Port(side)) = self.plain(attrs.be32(NFTA_RANGE_SREG)?)?
+                else {
                     return None;
                 };
-                let range = (port(wire::value(attrs, 3)?)?, port(wire::value(attrs, 4)?)?);
-                Step::test(Test::Port(*side, vec![range]), attrs.be32(2)? == UNEQUAL)
+                let range = (
+                    port(wire::value(attrs, NFTA_RANGE_FROM_DATA)?)?,
+                    port(wire::value(attrs, NFTA_RANGE_TO_DATA)?)?,
+                );
+                let negated = attrs.be32(NFTA_RANGE_OP)? == NFT_RANGE_NEQ;
+                Step::test(Test::Port(*side, vec![range]), negated)
             }
             b"lookup" => {
                 let lookup = self.lookup(attrs)?;
-                match attrs.be32(3) {
-                    None => Step::test(Test::Member(lookup), attrs.be32(5).unwrap_or(0) & 1 != 0),
-                    Some(0) => Step::Do(Action::VerdictMap(lookup)),
+                let flags = attrs.be32(NFTA_LOOKUP_FLAGS).unwrap_or(0);
+                match attrs.be32(NFTA_LOOKUP_DREG) {
+                    None => Step::test(Test::Member(lookup), flags & NFT_LOOKUP_F_INV != 0),
+                    Some(NFT_REG_VERDICT) => Step::Do(Action::VerdictMap(lookup)),
                     Some(register) => return self.load(register, Value::Mapped(lookup)),
                 }
             }
             b"dynset" => Step::Do(Action::Remember {
-                verb: ["add", "update", "delete"].get(attrs.be32(3)? as usize)?,
-                key: self.key(attrs.be32(4)?)?,
-                set: attrs.text(1)?.into(),
+                verb: ["add", "update", "delete"].get(attrs.be32(NFTA_DYNSET_OP)? as usize)?,
+                key: self.key(attrs.be32(NFTA_DYNSET_SREG_KEY)?)?,
+                set: attrs.text(NFTA_DYNSET_SET_NAME)?.into(),
             }),
             b"nat" => Step::Do(self.dnat(attrs)?),
-            b"masq" if attrs.get(2).is_none() => {
-                Step::Do(Action::Masquerade { flags: attrs.be32(1).unwrap_or(0) })
+            b"masq" if attrs.get(NFTA_MASQ_REG_PROTO_MIN).is_none() => {
+                Step::Do(Action::Masquerade { flags: attrs.be32(NFTA_MASQ_FLAGS).unwrap_or(0) })
             }
-            b"reject" => Step::Do(Action::Reject(self.answer(attrs)?)),
+            b"reject" => Step::Do(Action::Reject(self.reject_with(attrs)?)),
             b"counter" => Step::Remark("counter".into()),
-            b"objref" if attrs.be32(1) == Some(NFT_OBJECT_COUNTER) => {
-                Step::Remark(format!("counter name \"{}\"", printable(attrs.text(2)?)))
+            b"objref" if attrs.be32(NFTA_OBJREF_IMM_TYPE) == Some(NFT_OBJECT_COUNTER) => {
+                Step::Remark(format!(
+                    "counter name \"{}\"",
+                    printable(attrs.text(NFTA_OBJREF_IMM_NAME)?)
+                ))
             }
             b"log" => Step::Remark("[log]".into()),
             b"match" | b"target" => {
-                let (module, data) = (attrs.text(1)?, attrs.get(3)?.data);
-                let revision = u8::try_from(attrs.be32(2)?).ok()?;
+                let (module, data) =
+                    (attrs.text(NFTA_MATCH_NAME)?, attrs.get(NFTA_MATCH_INFO)?.data);
+                let revision = u8::try_from(attrs.be32(NFTA_MATCH_REV)?).ok()?;
                 if name == b"match" {
                     xt::read_match(self.family, module, revision, data, &mut self.steps);
                     return Some(());
@@ -173,35 +192,38 @@ impl<'a> Decoder<'a> {
     }
 
     fn payload(&mut self, attrs: &Attrs<'a>) -> Option<()> {
-        const NETWORK: u32 = 1;
-        const TRANSPORT: u32 = 2;
+        use {NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
         let address = |side, v6| Field::Address { side, v6 };
-        let length = attrs.be32(4)?;
-        let field = match (attrs.be32(2)?, self.family, attrs.be32(3)?, length) {
-            (NETWORK, Family::Ipv4, 12, ..=4) => address(Side::Source, false),
-            (NETWORK, Family::Ipv4, 16, ..=4) => address(Side::Destination, false),
-            (NETWORK, Family::Ipv6, 8, ..=16) => address(Side::Source, true),
-            (NETWORK, Family::Ipv6, 24, ..=16) => address(Side::Destination, true),
-            (NETWORK, Family::Ipv4, 9, 1) | (NETWORK, Family::Ipv6, 6, 1) => Field::Protocol,
-            (TRANSPORT, _, 0, 2 | 4) => Field::Port(Side::Source),
-            (TRANSPORT, _, 2, 2) => Field::Port(Side::Destination),
+        let length = attrs.be32(NFTA_PAYLOAD_LEN)?;
+        let (base, offset) = (attrs.be32(NFTA_PAYLOAD_BASE)?, attrs.be32(NFTA_PAYLOAD_OFFSET)?);
+        let field = match (base, self.family, offset, length) {
+            (NETWORK, Family::Ipv4, IPV4_SADDR, ..=4) => address(Side::Source, false),
+            (NETWORK, Family::Ipv4, IPV4_DADDR, ..=4) => address(Side::Destination, false),
+            (NETWORK, Family::Ipv6, IPV6_SADDR, ..=16) => address(Side::Source, true),
+            (NETWORK, Family::Ipv6, IPV6_DADDR, ..=16) => address(Side::Destination, true),
+            (NETWORK, Family::Ipv4, IPV4_PROTOCOL, 1) => Field::Protocol,
+            (NETWORK, Family::Ipv6, IPV6_NEXTHDR, 1) => Field::Protocol,
+            (TRANSPORT, _, TH_SPORT, 2 | 4) => Field::Port(Side::Source),
+            (TRANSPORT, _, TH_DPORT, 2) => Field::Port(Side::Destination),
             _ => Field::Unknown("payload".into(), length.min(64) as usize),
         };
-        self.load(attrs.be32(1)?, Value::Field(field))
+        self.load(attrs.be32(NFTA_PAYLOAD_DREG)?, Value::Field(field))
     }
 
     fn bitwise(&mut self, attrs: &Attrs<'a>) -> Option<()> {
-        let value = self.plain(attrs.be32(1)?).cloned();
-        let bitwise = wire::value(attrs, 4).zip(wire::value(attrs, 5));
+        let value = self.plain(attrs.be32(NFTA_BITWISE_SREG)?).cloned();
+        let bitwise =
+            wire::value(attrs, NFTA_BITWISE_MASK).zip(wire::value(attrs, NFTA_BITWISE_XOR));
         let unknown = || Value::Field(Field::Unknown("bitwise".into(), 4));
-        let value = value.filter(|_| bitwise.is_some()).unwrap_or_else(unknown);
-        self.registers.push(Register { at: word(attrs.be32(2)?)?, value, bitwise });
+        let value = bitwise.and(value).unwrap_or_else(unknown);
+        self.registers.push(Register { at: word(attrs.be32(NFTA_BITWISE_DREG)?)?, value, bitwise });
         Some(())
     }
 
     fn set_meta(&self, attrs: &Attrs<'a>) -> Option<Step> {
-        let held = self.register(attrs.be32(3)?).filter(|_| attrs.be32(2) == Some(meta::MARK))?;
+        let held = self.register(attrs.be32(NFTA_META_SREG)?)?;
         let (keep, flip) = match (&held.value, held.bitwise) {
+            _ if attrs.be32(NFTA_META_KEY) != Some(NFT_META_MARK) => return None,
             (Value::Constant(bytes), None) => (0, host32(bytes)?),
             (Value::Field(Field::Mark), Some((mask, xor))) => (host32(mask)?, host32(xor)?),
             _ => return None,
@@ -210,19 +232,19 @@ impl<'a> Decoder<'a> {
     }
 
     fn compare(&mut self, attrs: &Attrs<'a>) -> Option<Step> {
-        let Register { value, bitwise, .. } = self.register(attrs.be32(1)?)?.clone();
-        let (operator, bytes) = (attrs.be32(2)?, wire::value(attrs, 3)?);
+        let Register { value, bitwise, .. } = self.register(attrs.be32(NFTA_CMP_SREG)?)?.clone();
+        let (operator, bytes) = (attrs.be32(NFTA_CMP_OP)?, wire::value(attrs, NFTA_CMP_DATA)?);
         if bitwise.is_some_and(|(_, xor)| xor.iter().any(|&byte| byte != 0)) {
             return None;
         }
         let mask = bitwise.map(|(mask, _)| mask);
-        if operator > UNEQUAL {
+        if operator > NFT_CMP_NEQ {
             let (Value::Field(Field::Port(side)), None, 2) = (value, mask, bytes.len()) else {
                 return None;
             };
             return self.port_bound(side, operator, port(bytes)?);
         }
-        let mut negated = operator != EQUAL;
+        let mut negated = operator != NFT_CMP_EQ;
         let test = match (value, mask) {
             (Value::Field(field @ Field::Address { side, .. }), _) => {
                 // A prefix of whole bytes is loaded and compared without a mask.
@@ -269,14 +291,14 @@ impl<'a> Decoder<'a> {
     /// `nft` writes a range as two comparisons.
     fn port_bound(&mut self, side: Side, operator: u32, bound: u16) -> Option<Step> {
         let mut range = match operator {
-            AT_LEAST => (bound, u16::MAX),
-            AT_MOST => (0, bound),
+            NFT_CMP_GTE => (bound, u16::MAX),
+            NFT_CMP_LTE => (0, bound),
             _ => return None,
         };
         if let Some(Step::If(Condition { test: Test::Port(earlier, ranges), negated: false })) =
             self.steps.last()
             && let [(low, u16::MAX)] = ranges[..]
-            && (*earlier, operator) == (side, AT_MOST)
+            && (*earlier, operator) == (side, NFT_CMP_LTE)
         {
             range.0 = low;
             self.steps.pop();
@@ -300,62 +322,75 @@ impl<'a> Decoder<'a> {
     }
 
     fn lookup(&self, attrs: &Attrs<'a>) -> Option<Lookup> {
-        let name = attrs.text(1)?;
+        let name = attrs.text(NFTA_LOOKUP_SET)?;
         let set = if wire::is_anonymous(name) {
-            Set::Inline(wire::inline_elements(self.body, attrs.be32(4)? as usize)?)
+            Set::Inline(wire::inline_elements(self.body, attrs.be32(NFTA_LOOKUP_SET_ID)? as usize)?)
         } else {
             Set::Named(name.into())
         };
-        Some(Lookup { key: self.key(attrs.be32(2)?)?, set })
+        Some(Lookup { key: self.key(attrs.be32(NFTA_LOOKUP_SREG)?)?, set })
     }
 
     fn dnat(&self, attrs: &Attrs<'a>) -> Option<Action> {
         let is_single =
             |low, high| attrs.get(high).is_none() || attrs.be32(high) == attrs.be32(low);
-        if attrs.be32(1)? != 1 || !is_single(3, 4) || !is_single(5, 6) {
+        if attrs.be32(NFTA_NAT_TYPE)? != NFT_NAT_DNAT
+            || !is_single(NFTA_NAT_REG_ADDR_MIN, NFTA_NAT_REG_ADDR_MAX)
+            || !is_single(NFTA_NAT_REG_PROTO_MIN, NFTA_NAT_REG_PROTO_MAX)
+        {
             return None;
         }
-        let address = match self.plain(attrs.be32(3)?)? {
+        let address = match self.plain(attrs.be32(NFTA_NAT_REG_ADDR_MIN)?)? {
             Value::Mapped(lookup) => return Some(Action::DnatMap(lookup.clone())),
-            Value::Constant(bytes) => ir::address(bytes)?,
+            Value::Constant(bytes) => address::ip(bytes)?,
             _ => return None,
         };
-        let port = match attrs.be32(5).map(|register| self.plain(register)) {
+        let port = match attrs.be32(NFTA_NAT_REG_PROTO_MIN).map(|register| self.plain(register)) {
             None => None,
             Some(Some(Value::Constant(bytes))) => Some(port(bytes)?),
             Some(_) => return None,
         };
-        Some(Action::Dnat { address, port, flags: attrs.be32(7).unwrap_or(0) & !3 })
+        let implied = NF_NAT_RANGE_MAP_IPS | NF_NAT_RANGE_PROTO_SPECIFIED;
+        let flags = attrs.be32(NFTA_NAT_FLAGS).unwrap_or(0) & !implied;
+        Some(Action::Dnat { address, port, flags })
     }
 
-    fn answer(&self, attrs: &Attrs<'a>) -> Option<String> {
-        let code = attrs.get(2).and_then(|attr| attr.data.first().copied());
-        Some(match (attrs.be32(1)?, self.family, code) {
-            (1, ..) => "tcp reset".into(),
-            (0, Family::Ipv4, Some(3)) | (0, Family::Ipv6, Some(4)) | (2, _, Some(1)) => {
-                String::new()
-            }
-            (0, Family::Ipv6, _) => format!("icmpv6 {}", code?),
-            (0, ..) => format!("icmp {}", code?),
+    fn reject_with(&self, attrs: &Attrs<'a>) -> Option<String> {
+        let code = attrs.get(NFTA_REJECT_ICMP_CODE).and_then(|attr| attr.data.first().copied());
+        Some(match (attrs.be32(NFTA_REJECT_TYPE)?, self.family, code) {
+            (NFT_REJECT_TCP_RST, ..) => "tcp reset".into(),
+            (NFT_REJECT_ICMP_UNREACH, Family::Ipv4, Some(ICMP_PORT_UNREACH))
+            | (NFT_REJECT_ICMP_UNREACH, Family::Ipv6, Some(ICMPV6_PORT_UNREACH))
+            | (NFT_REJECT_ICMPX_UNREACH, _, Some(NFT_REJECT_ICMPX_PORT_UNREACH)) => String::new(),
+            (NFT_REJECT_ICMP_UNREACH, Family::Ipv6, _) => format!("icmpv6 {}", code?),
+            (NFT_REJECT_ICMP_UNREACH, ..) => format!("icmp {}", code?),
             _ => format!("icmpx {}", code?),
         })
     }
 }
 
+/// What an expression that reads the packet or its connection puts in its register.
 fn loaded<'a>(name: &[u8], attrs: &Attrs<'a>) -> Option<Value<'a>> {
-    Some(match (name, attrs.be32(2)?, attrs.be32(3)) {
-        (b"meta", meta::MARK, _) => Value::Field(Field::Mark),
-        (b"meta", meta::IN_NAME, _) => Value::Field(Field::Interface(Side::Source)),
-        (b"meta", meta::OUT_NAME, _) => Value::Field(Field::Interface(Side::Destination)),
-        (b"meta", meta::PROTOCOL, _) => Value::Field(Field::Protocol),
-        (b"meta", meta::FAMILY, _) => Value::Family,
-        (b"ct", 0, _) => Value::State,
-        (b"ct", 2, _) => Value::Status,
-        (b"fib", 3, Some(1)) => Value::AddressType(Side::Source),
-        (b"fib", 3, Some(2)) => Value::AddressType(Side::Destination),
-        (b"numgen", modulus, Some(1)) if attrs.be32(4).unwrap_or(0) == 0 => {
-            Value::Field(Field::Random(modulus))
-        }
+    Some(match name {
+        b"meta" => match attrs.be32(NFTA_META_KEY)? {
+            NFT_META_MARK => Value::Field(Field::Mark),
+            NFT_META_IIFNAME => Value::Field(Field::Interface(Side::Source)),
+            NFT_META_OIFNAME => Value::Field(Field::Interface(Side::Destination)),
+            NFT_META_L4PROTO => Value::Field(Field::Protocol),
+            NFT_META_NFPROTO => Value::Family,
+            _ => return None,
+        },
+        b"ct" if attrs.be32(NFTA_CT_KEY)? == NFT_CT_STATE => Value::State,
+        b"ct" if attrs.be32(NFTA_CT_KEY)? == NFT_CT_STATUS => Value::Status,
+        b"fib" => match (attrs.be32(NFTA_FIB_RESULT)?, attrs.be32(NFTA_FIB_FLAGS)?) {
+            (NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_SADDR) => Value::AddressType(Side::Source),
+            (NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_DADDR) => Value::AddressType(Side::Destination),
+            _ => return None,
+        },
+        b"numgen" => match (attrs.be32(NFTA_NG_TYPE)?, attrs.be32(NFTA_NG_OFFSET).unwrap_or(0)) {
+            (NFT_NG_RANDOM, 0) => Value::Field(Field::Random(attrs.be32(NFTA_NG_MODULUS)?)),
+            _ => return None,
+        },
         _ => return None,
     })
 }

@@ -1,4 +1,4 @@
-//! The lens of nf_tables, for iptables-nft's tables and native ones alike.
+//! The decoder of nf_tables, for iptables-nft's tables and native ones alike.
 
 mod decode;
 mod rewrite;
@@ -7,7 +7,6 @@ pub mod wire;
 
 use std::net::SocketAddr;
 
-use self::wire::{chain, element, set, table};
 use super::dialect::{Dialect, Entry, Hook};
 use super::iptables;
 use super::ir::{Element, Rule};
@@ -16,14 +15,17 @@ use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, Version};
 use crate::model::service::{Frontend, ServicePaths};
 use crate::wire::netlink::attr::Attrs;
+use crate::wire::nftables::codec::INLINE_ELEMENT;
+use crate::wire::nftables::uapi::*;
 
+/// Gives meaning to the stored bytes of nf_tables objects.
 pub struct NftDecoder;
 
 impl RuleDecoder for NftDecoder {
     fn refs(&self, key: &Key, item: &Item) -> Vec<Key> {
         let to_chain = |name| key.scope.key(Kind::Chain, name);
         if key.kind == Kind::Set {
-            return wire::target(&Attrs(&item.body), element::DATA)
+            return wire::target(&Attrs(&item.body), NFTA_SET_ELEM_DATA)
                 .map(to_chain)
                 .into_iter()
                 .collect();
@@ -35,29 +37,30 @@ impl RuleDecoder for NftDecoder {
         for (name, attrs) in wire::expressions(&item.body) {
             let set = match name {
                 b"immediate" => {
-                    refs.extend(wire::target(&attrs, 2).map(to_chain));
+                    refs.extend(wire::target(&attrs, NFTA_IMMEDIATE_DATA).map(to_chain));
                     continue;
                 }
-                b"lookup" | b"dynset" => attrs.text(1),
-                b"objref" => attrs.text(4),
+                b"lookup" => attrs.text(NFTA_LOOKUP_SET),
+                b"dynset" => attrs.text(NFTA_DYNSET_SET_NAME),
+                b"objref" => attrs.text(NFTA_OBJREF_SET_NAME),
                 _ => continue,
             };
             let named = set.filter(|set| !wire::is_anonymous(set));
             refs.extend(named.map(|set| key.scope.key(Kind::Set, set)));
         }
-        for inline in Attrs(&item.body).filter(|attr| attr.kind == wire::INLINE_ELEMENT) {
-            refs.extend(wire::target(&inline.nested(), element::DATA).map(to_chain));
+        for inline in Attrs(&item.body).filter(|attr| attr.kind == INLINE_ELEMENT) {
+            refs.extend(wire::target(&inline.nested(), NFTA_SET_ELEM_DATA).map(to_chain));
         }
         refs
     }
 
     fn empty_accepting(&self, key: &Key, lost: &Object) -> Object {
         let attrs = match key.kind {
-            Kind::Table => rewrite::replace(&lost.attrs, table::FLAGS, |flags| {
-                (flags.be32().unwrap_or(0) & !table::DORMANT).to_be_bytes().into()
+            Kind::Table => rewrite::replace(&lost.attrs, NFTA_TABLE_FLAGS, |flags| {
+                (flags.be32().unwrap_or(0) & !NFT_TABLE_F_DORMANT).to_be_bytes().into()
             }),
             Kind::Chain => {
-                rewrite::replace(&lost.attrs, chain::POLICY, |_| chain::ACCEPT.to_be_bytes().into())
+                rewrite::replace(&lost.attrs, NFTA_CHAIN_POLICY, |_| NF_ACCEPT.to_be_bytes().into())
             }
             _ => lost.attrs.to_vec(),
         };
@@ -67,8 +70,8 @@ impl RuleDecoder for NftDecoder {
     fn blocks_traffic(&self, key: &Key, object: &Object) -> bool {
         let attrs = Attrs(&object.attrs);
         match key.kind {
-            Kind::Table => attrs.be32(table::FLAGS).unwrap_or(0) & table::DORMANT != 0,
-            Kind::Chain => attrs.be32(chain::POLICY) == Some(chain::DROP),
+            Kind::Table => attrs.be32(NFTA_TABLE_FLAGS).unwrap_or(0) & NFT_TABLE_F_DORMANT != 0,
+            Kind::Chain => attrs.be32(NFTA_CHAIN_POLICY) == Some(NF_DROP.cast_unsigned()),
             _ => false,
         }
     }
@@ -120,11 +123,11 @@ impl Dialect for NftDecoder {
 
     fn entry(&self, _key: &Key, object: &Object) -> Option<Entry> {
         let attrs = Attrs(&object.attrs);
-        let hook = attrs.inside(chain::HOOK);
+        let hook = attrs.inside(NFTA_CHAIN_HOOK);
         Some(Entry {
-            hook: *Hook::ALL.get(hook.be32(chain::HOOK_NUMBER)? as usize)?,
-            priority: hook.be32(chain::HOOK_PRIORITY)?.cast_signed(),
-            nat: attrs.text(chain::TYPE) == Some(b"nat"),
+            hook: *Hook::ALL.get(hook.be32(NFTA_HOOK_HOOKNUM)? as usize)?,
+            priority: hook.be32(NFTA_HOOK_PRIORITY)?.cast_signed(),
+            nat: attrs.text(NFTA_CHAIN_TYPE) == Some(b"nat"),
         })
     }
 
@@ -138,8 +141,8 @@ impl Dialect for NftDecoder {
 
     fn remembers_seconds(&self, object: &Object) -> Option<u32> {
         let attrs = Attrs(&object.attrs);
-        let seconds = attrs.be64(set::TIMEOUT).unwrap_or(0) / 1000;
-        let is_dynamic = attrs.be32(set::FLAGS)? & set::DYNAMIC != 0;
+        let seconds = attrs.be64(NFTA_SET_TIMEOUT).unwrap_or(0) / 1000;
+        let is_dynamic = attrs.be32(NFTA_SET_FLAGS)? & NFT_SET_EVAL != 0;
         is_dynamic.then(|| seconds.try_into().unwrap_or(u32::MAX))
     }
 

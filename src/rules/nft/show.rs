@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::wire::{self, chain, datatype, set, table};
+use super::wire::{self, datatype};
 use crate::model::key::{Key, Kind, printable};
 use crate::model::object::{Item, Object};
 use crate::rules::dialect::Hook;
@@ -13,6 +13,8 @@ use crate::rules::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Se
 use crate::rules::ir::{Step, Test, Verdict};
 use crate::rules::sets;
 use crate::wire::netlink::attr::Attrs;
+use crate::wire::nftables::codec::ends_interval;
+use crate::wire::nftables::uapi::*;
 
 /// A type's number and its length in bytes.
 type Type = (u32, usize);
@@ -272,13 +274,13 @@ fn types(attrs: &Attrs<'_>, kind: u16, length: u16) -> Vec<Type> {
 
 pub fn set_item(object: &Object, item: &Item) -> String {
     let attrs = Attrs(&object.attrs);
-    let key = types(&attrs, set::KEY_TYPE, set::KEY_LENGTH);
-    let data = types(&attrs, set::DATA_TYPE, set::DATA_LENGTH);
+    let key = types(&attrs, NFTA_SET_KEY_TYPE, NFTA_SET_KEY_LEN);
+    let data = types(&attrs, NFTA_SET_DATA_TYPE, NFTA_SET_DATA_LEN);
     let mut shown = wire::element(0, &item.body);
-    if wire::ends_interval(&item.body) {
+    if ends_interval(&item.body) {
         return format!("[end of a range, before {}]", element(&shown, &key, &data));
     }
-    if attrs.be32(set::FLAGS).unwrap_or(0) & set::INTERVAL != 0 && shown.last.is_none() {
+    if attrs.be32(NFTA_SET_FLAGS).unwrap_or(0) & NFT_SET_INTERVAL != 0 && shown.last.is_none() {
         let all = wire::elements(&attrs, object.items.iter().map(|item| &*item.body));
         shown.last = all.into_iter().find(|other| other.key == shown.key).and_then(|e| e.last);
     }
@@ -290,17 +292,17 @@ pub fn object(key: &Key, object: &Object) -> String {
     let mut kind = key.kind.label();
     let (mut parts, comment) = match key.kind {
         Kind::Table => {
-            let flags = attrs.be32(table::FLAGS).unwrap_or(0) as u16;
+            let flags = attrs.be32(NFTA_TABLE_FLAGS).unwrap_or(0) as u16;
             let flags = ir::bit_names(flags, &[(1, "dormant"), (2, "owner"), (4, "persist")]);
             let flags = (!flags.is_empty()).then(|| format!("flags {flags}"));
-            (Vec::from_iter(flags), wire::comment(&attrs, table::USERDATA, 0))
+            (Vec::from_iter(flags), wire::comment(&attrs, NFTA_TABLE_USERDATA, 0))
         }
         Kind::Chain => {
-            (hook(&attrs).unwrap_or_default(), wire::comment(&attrs, chain::USERDATA, 0))
+            (hook(&attrs).unwrap_or_default(), wire::comment(&attrs, NFTA_CHAIN_USERDATA, 0))
         }
         Kind::Set => {
-            kind = if attrs.get(set::DATA_TYPE).is_some() { "map" } else { "set" };
-            (declaration(&attrs), wire::comment(&attrs, set::USERDATA, 7))
+            kind = if attrs.get(NFTA_SET_DATA_TYPE).is_some() { "map" } else { "set" };
+            (declaration(&attrs), wire::comment(&attrs, NFTA_SET_USERDATA, NFTNL_UDATA_SET_COMMENT))
         }
         _ => (Vec::new(), None),
     };
@@ -313,12 +315,12 @@ pub fn object(key: &Key, object: &Object) -> String {
 }
 
 fn hook(attrs: &Attrs<'_>) -> Option<Vec<String>> {
-    let hook = attrs.inside(chain::HOOK);
-    let number = hook.be32(chain::HOOK_NUMBER)?;
+    let hook = attrs.inside(NFTA_CHAIN_HOOK);
+    let number = hook.be32(NFTA_HOOK_HOOKNUM)?;
     let name = Hook::ALL.get(number as usize).map_or("ingress", |hook| hook.name());
-    let priority = hook.be32(chain::HOOK_PRIORITY)?.cast_signed();
-    let kind = printable(attrs.text(chain::TYPE).unwrap_or(b"filter"));
-    let drops = attrs.be32(chain::POLICY) == Some(chain::DROP);
+    let priority = hook.be32(NFTA_HOOK_PRIORITY)?.cast_signed();
+    let kind = printable(attrs.text(NFTA_CHAIN_TYPE).unwrap_or(b"filter"));
+    let drops = attrs.be32(NFTA_CHAIN_POLICY) == Some(NF_DROP.cast_unsigned());
     Some(vec![
         format!("type {kind} hook {name} priority {priority}"),
         format!("policy {}", if drops { "drop" } else { "accept" }),
@@ -330,22 +332,24 @@ fn declaration(attrs: &Attrs<'_>) -> Vec<String> {
         let name = |(number, _): Type| known_type(number).map_or("[type]", |(name, _)| name);
         types(attrs, kind, length).into_iter().map(name).collect::<Vec<_>>().join(" . ")
     };
-    let data = match attrs.be32(set::DATA_TYPE) {
+    let data = match attrs.be32(NFTA_SET_DATA_TYPE) {
         None => String::new(),
-        Some(set::VERDICTS) => " : verdict".into(),
-        Some(_) => format!(" : {}", names(set::DATA_TYPE, set::DATA_LENGTH)),
+        Some(NFT_DATA_VERDICT) => " : verdict".into(),
+        Some(_) => format!(" : {}", names(NFTA_SET_DATA_TYPE, NFTA_SET_DATA_LEN)),
     };
-    let mut parts = vec![format!("type {}{data}", names(set::KEY_TYPE, set::KEY_LENGTH))];
-    parts.extend(attrs.inside(set::DESCRIPTION).be32(set::SIZE).map(|size| format!("size {size}")));
+    let mut parts = vec![format!("type {}{data}", names(NFTA_SET_KEY_TYPE, NFTA_SET_KEY_LEN))];
+    parts.extend(
+        attrs.inside(NFTA_SET_DESC).be32(NFTA_SET_DESC_SIZE).map(|size| format!("size {size}")),
+    );
     let flags = [
-        (set::CONSTANT as u16, "constant"),
-        (set::DYNAMIC as u16, "dynamic"),
-        (set::INTERVAL as u16, "interval"),
-        (set::TIMES_OUT as u16, "timeout"),
+        (NFT_SET_CONSTANT as u16, "constant"),
+        (NFT_SET_EVAL as u16, "dynamic"),
+        (NFT_SET_INTERVAL as u16, "interval"),
+        (NFT_SET_TIMEOUT as u16, "timeout"),
     ];
-    let flags = ir::bit_names(attrs.be32(set::FLAGS).unwrap_or(0) as u16, &flags);
+    let flags = ir::bit_names(attrs.be32(NFTA_SET_FLAGS).unwrap_or(0) as u16, &flags);
     parts.extend((!flags.is_empty()).then(|| format!("flags {flags}")));
-    let timeout = attrs.be64(set::TIMEOUT).map(Duration::from_millis);
+    let timeout = attrs.be64(NFTA_SET_TIMEOUT).map(Duration::from_millis);
     let timeout = timeout.map(|time| humantime::format_duration(time).to_string().replace(' ', ""));
     parts.extend(timeout.map(|time| format!("timeout {time}")));
     parts

@@ -3,58 +3,13 @@
 use crate::model::key::printable;
 use crate::rules::ir::{Element, Verdict};
 use crate::wire::netlink::attr::Attrs;
-pub use crate::wire::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
+use crate::wire::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
+use crate::wire::nftables::expr;
+use crate::wire::nftables::uapi::*;
 
-pub const RULE_EXPRESSIONS: u16 = 4;
-pub const RULE_USERDATA: u16 = 7;
-pub const LIST_ELEMENT: u16 = 1;
-pub const EXPRESSION_NAME: u16 = 1;
-pub const EXPRESSION_DATA: u16 = 2;
-pub const DATA_VALUE: u16 = 1;
-pub const DATA_VERDICT: u16 = 2;
-
+/// A table's flags, for `drill`.
 pub mod table {
-    pub const FLAGS: u16 = 2;
-    pub const USERDATA: u16 = 6;
-    pub const DORMANT: u32 = 1;
-    pub const OWNER: u32 = 2;
-}
-
-pub mod chain {
-    pub const HOOK: u16 = 4;
-    pub const POLICY: u16 = 5;
-    pub const TYPE: u16 = 7;
-    pub const USERDATA: u16 = 12;
-    pub const HOOK_NUMBER: u16 = 1;
-    pub const HOOK_PRIORITY: u16 = 2;
-    pub const DROP: u32 = 0;
-    pub const ACCEPT: u32 = 1;
-}
-
-pub mod set {
-    pub const FLAGS: u16 = 3;
-    pub const KEY_TYPE: u16 = 4;
-    pub const KEY_LENGTH: u16 = 5;
-    pub const DATA_TYPE: u16 = 6;
-    pub const DATA_LENGTH: u16 = 7;
-    pub const DESCRIPTION: u16 = 9;
-    pub const TIMEOUT: u16 = 11;
-    pub const USERDATA: u16 = 13;
-    pub const SIZE: u16 = 1;
-    pub const CONSTANT: u32 = 2;
-    pub const INTERVAL: u32 = 4;
-    pub const MAP: u32 = 8;
-    pub const TIMES_OUT: u32 = 16;
-    pub const DYNAMIC: u32 = 32;
-    pub const CONCATENATED: u32 = 128;
-    pub const VERDICTS: u32 = 0xffff_ff00;
-}
-
-pub mod element {
-    pub const KEY: u16 = 1;
-    pub const DATA: u16 = 2;
-    pub const USERDATA: u16 = 6;
-    pub const KEY_END: u16 = 10;
+    pub use crate::wire::nftables::uapi::{NFT_TABLE_F_OWNER as OWNER, NFTA_TABLE_FLAGS as FLAGS};
 }
 
 /// The numbers by which `nft` knows a set's types. A concatenation has `BITS` for each.
@@ -70,51 +25,34 @@ pub mod datatype {
     pub const INTERFACE: u32 = 41;
 }
 
-pub mod meta {
-    pub const PRIORITY: u32 = 2;
-    pub const MARK: u32 = 3;
-    pub const IN_NAME: u32 = 6;
-    pub const OUT_NAME: u32 = 7;
-    pub const FAMILY: u32 = 15;
-    pub const PROTOCOL: u32 = 16;
-}
-
-pub mod code {
-    pub const DROP: i32 = 0;
-    pub const ACCEPT: i32 = 1;
-    pub const CONTINUE: i32 = -1;
-    pub const JUMP: i32 = -3;
-    pub const GOTO: i32 = -4;
-    pub const RETURN: i32 = -5;
-}
-
 /// The name and the attributes of each of a rule's expressions.
 pub fn expressions(body: &[u8]) -> impl Iterator<Item = (&[u8], Attrs<'_>)> {
-    Attrs(body).inside(RULE_EXPRESSIONS).map(|expression| {
-        let parts = expression.nested();
-        (parts.text(EXPRESSION_NAME).unwrap_or_default(), parts.inside(EXPRESSION_DATA))
-    })
+    Attrs(body).inside(NFTA_RULE_EXPRESSIONS).map(expr::open)
 }
 
+/// The bytes that attribute `kind` holds, unless it holds a verdict.
 pub fn value<'a>(attrs: &Attrs<'a>, kind: u16) -> Option<&'a [u8]> {
-    Some(attrs.inside(kind).get(DATA_VALUE)?.data)
+    Some(attrs.inside(kind).get(NFTA_DATA_VALUE)?.data)
 }
 
 /// The chain that the verdict in attribute `kind` leads to.
 pub fn target<'a>(attrs: &Attrs<'a>, kind: u16) -> Option<&'a [u8]> {
-    attrs.inside(kind).inside(DATA_VERDICT).text(2)
+    attrs.inside(kind).inside(NFTA_DATA_VERDICT).text(NFTA_VERDICT_CHAIN)
 }
 
+/// The verdict that attribute `kind` holds.
 pub fn verdict(attrs: &Attrs<'_>, kind: u16) -> Option<Verdict> {
-    Some(match attrs.inside(kind).inside(DATA_VERDICT).be32(1)?.cast_signed() {
-        code::DROP => Verdict::Drop,
-        code::ACCEPT => Verdict::Accept,
-        code::CONTINUE => Verdict::Continue,
-        code::JUMP => Verdict::Jump(target(attrs, kind)?.into()),
-        code::GOTO => Verdict::Goto(target(attrs, kind)?.into()),
-        code::RETURN => Verdict::Return,
-        _ => return None,
-    })
+    Some(
+        match attrs.inside(kind).inside(NFTA_DATA_VERDICT).be32(NFTA_VERDICT_CODE)?.cast_signed() {
+            NF_DROP => Verdict::Drop,
+            NF_ACCEPT => Verdict::Accept,
+            NFT_CONTINUE => Verdict::Continue,
+            NFT_JUMP => Verdict::Jump(target(attrs, kind)?.into()),
+            NFT_GOTO => Verdict::Goto(target(attrs, kind)?.into()),
+            NFT_RETURN => Verdict::Return,
+            _ => return None,
+        },
+    )
 }
 
 /// The comment among the type-length-value notes that `nft` keeps in attribute `kind`.
@@ -130,14 +68,15 @@ pub fn comment(attrs: &Attrs<'_>, kind: u16, note: u8) -> Option<String> {
     }
 }
 
+/// Decodes the item at `index` of a set.
 pub fn element(index: usize, body: &[u8]) -> Element {
     let attrs = Attrs(body);
     Element {
-        key: value(&attrs, element::KEY).unwrap_or_default().into(),
-        last: value(&attrs, element::KEY_END).map(Vec::from),
-        verdict: verdict(&attrs, element::DATA),
-        data: value(&attrs, element::DATA).map(Vec::from),
-        comment: comment(&attrs, element::USERDATA, 0),
+        key: value(&attrs, NFTA_SET_ELEM_KEY).unwrap_or_default().into(),
+        last: value(&attrs, NFTA_SET_ELEM_KEY_END).map(Vec::from),
+        verdict: verdict(&attrs, NFTA_SET_ELEM_DATA),
+        data: value(&attrs, NFTA_SET_ELEM_DATA).map(Vec::from),
+        comment: comment(&attrs, NFTA_SET_ELEM_USERDATA, 0),
         index,
     }
 }
@@ -147,8 +86,8 @@ pub fn elements<'a>(declared: &Attrs<'_>, bodies: impl Iterator<Item = &'a [u8]>
     let mut all: Vec<_> =
         bodies.enumerate().map(|(at, body)| (element(at, body), !ends_interval(body))).collect();
     all.sort_by(|a, b| (&a.0.key, a.1).cmp(&(&b.0.key, b.1)));
-    let flags = declared.be32(set::FLAGS).unwrap_or(0);
-    let paired = flags & (set::INTERVAL | set::CONCATENATED) == set::INTERVAL;
+    let flags = declared.be32(NFTA_SET_FLAGS).unwrap_or(0);
+    let paired = flags & (NFT_SET_INTERVAL | NFT_SET_CONCAT) == NFT_SET_INTERVAL;
     let mut whole = Vec::with_capacity(all.len());
     let mut all = all.into_iter().peekable();
     while let Some((mut element, starts)) = all.next() {
@@ -156,7 +95,9 @@ pub fn elements<'a>(declared: &Attrs<'_>, bodies: impl Iterator<Item = &'a [u8]>
             let open_end = || vec![0xff; element.key.len()];
             element.last = Some(all.peek().map_or_else(open_end, |next| before(&next.0.key)));
         }
-        whole.extend(starts.then_some(element));
+        if starts {
+            whole.push(element);
+        }
     }
     whole
 }
@@ -180,6 +121,7 @@ pub fn inline_elements(body: &[u8], nth: usize) -> Option<Vec<Element>> {
     Some(elements(&declared.nested(), bodies))
 }
 
+/// Whether this is the name that the codec gives to a set inside a rule.
 pub fn is_anonymous(set: &[u8]) -> bool {
     set.starts_with(b"__") && set.ends_with(b"%d")
 }

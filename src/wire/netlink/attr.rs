@@ -132,7 +132,26 @@ impl Put for Vec<u8> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::{any, prop_assert_eq};
+    use proptest::test_runner::{Config, RngSeed, TestRunner};
+
     use super::*;
+
+    #[test]
+    fn any_nested_list_reads_back() {
+        let config =
+            Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+        let lists = vec((0..=TYPE_MASK, vec(any::<u8>(), 0..40)), 0..8);
+        let result = TestRunner::new(config).run(&lists, |list| {
+            let mut out = Vec::new();
+            out.nest(1, |out| list.iter().for_each(|(kind, data)| out.put(*kind, data)));
+            let read = Attrs(&out).inside(1).map(|attr| (attr.kind, attr.data.to_vec()));
+            prop_assert_eq!(Vec::from_iter(read), list);
+            Ok(())
+        });
+        result.unwrap();
+    }
 
     #[test]
     fn written_attributes_read_back() {

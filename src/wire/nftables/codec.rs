@@ -4,7 +4,7 @@
 //! An anonymous set lives and dies with its rule, so it is stored inside the rule's body.
 
 use super::expr;
-use super::uapi::{chain, element, flowtable, object, rule, set, table};
+use super::uapi::*;
 use crate::model::key::{Kind, Name};
 use crate::model::object::{Item, Object};
 use crate::wire::netlink::attr::{Attr, Attrs, Put};
@@ -17,18 +17,19 @@ pub const INLINE_ELEMENT: u16 = 0x3f01;
 /// The attribute in which a message about `kind` names its object.
 pub fn name_attribute(kind: Kind) -> u16 {
     match kind {
-        Kind::Chain => chain::NAME,
-        Kind::Stateful => object::NAME,
-        Kind::Flowtable => flowtable::NAME,
-        Kind::Set => set::NAME,
-        _ => crate::wire::nftables::uapi::TABLE_NAME,
+        Kind::Chain => NFTA_CHAIN_NAME,
+        Kind::Stateful => NFTA_OBJ_NAME,
+        Kind::Flowtable => NFTA_FLOWTABLE_NAME,
+        Kind::Set => NFTA_SET_NAME,
+        _ => NFTA_TABLE_NAME,
     }
 }
 
-const STATEFUL_TYPES: [(u32, &str); 3] = [(1, "counter"), (2, "quota"), (4, "limit")];
+const STATEFUL_TYPES: [(u32, &str); 3] =
+    [(NFT_OBJECT_COUNTER, "counter"), (NFT_OBJECT_QUOTA, "quota"), (NFT_OBJECT_LIMIT, "limit")];
 
 fn stateful_type(attrs: &Attrs<'_>) -> String {
-    let number = attrs.be32(object::TYPE).unwrap_or(0);
+    let number = attrs.be32(NFTA_OBJ_TYPE).unwrap_or(0);
     let known = STATEFUL_TYPES.iter().find(|(known, _)| *known == number);
     known.map_or_else(|| format!("type-{number}"), |(_, word)| (*word).into())
 }
@@ -65,31 +66,37 @@ pub fn object(kind: Kind, attrs: &Attrs<'_>) -> Object {
     };
     let handle = match kind {
         Kind::Chain => {
-            keep(&[chain::HOOK, chain::POLICY, chain::TYPE, chain::FLAGS, chain::USERDATA]);
-            chain::HANDLE
+            keep(&[
+                NFTA_CHAIN_HOOK,
+                NFTA_CHAIN_POLICY,
+                NFTA_CHAIN_TYPE,
+                NFTA_CHAIN_FLAGS,
+                NFTA_CHAIN_USERDATA,
+            ]);
+            NFTA_CHAIN_HANDLE
         }
         Kind::Flowtable => {
-            keep(&[flowtable::HOOK, flowtable::FLAGS]);
-            flowtable::HANDLE
+            keep(&[NFTA_FLOWTABLE_HOOK, NFTA_FLOWTABLE_FLAGS]);
+            NFTA_FLOWTABLE_HANDLE
         }
         Kind::Stateful => {
-            keep(&[object::TYPE, object::USERDATA]);
-            let (name, data) = (stateful_type(attrs), attrs.inside(object::DATA));
-            out.put_with(object::DATA, |out| expr::put_stateless_data(out, name.as_bytes(), data));
-            object::HANDLE
+            keep(&[NFTA_OBJ_TYPE, NFTA_OBJ_USERDATA]);
+            let (name, data) = (stateful_type(attrs), attrs.inside(NFTA_OBJ_DATA));
+            out.put_with(NFTA_OBJ_DATA, |out| expr::put_stateless_data(out, name.as_bytes(), data));
+            NFTA_OBJ_HANDLE
         }
         Kind::Set => {
             put_set(&mut out, attrs);
-            set::HANDLE
+            NFTA_SET_HANDLE
         }
         _ => {
-            keep(&[table::FLAGS, table::USERDATA]);
-            table::HANDLE
+            keep(&[NFTA_TABLE_FLAGS, NFTA_TABLE_USERDATA]);
+            NFTA_TABLE_HANDLE
         }
     };
     Object {
         handle: attrs.be64(handle).unwrap_or(0),
-        is_base_chain: kind == Kind::Chain && attrs.get(chain::HOOK).is_some(),
+        is_base_chain: kind == Kind::Chain && attrs.get(NFTA_CHAIN_HOOK).is_some(),
         attrs: out.into(),
         items: Vec::new(),
     }
@@ -99,46 +106,41 @@ fn put_set(out: &mut Vec<u8>, attrs: &Attrs<'_>) {
     /// The kernel gives a dynamic set this size, with no event, when a rule first updates it.
     const IMPLIED_SIZE: u32 = 0xffff;
 
-    let dynamic = attrs.be32(set::FLAGS).is_some_and(|flags| flags & set::FLAG_DYNAMIC != 0);
+    let dynamic = attrs.be32(NFTA_SET_FLAGS).is_some_and(|flags| flags & NFT_SET_EVAL != 0);
     let implied = |attr: &Attr<'_>| {
-        dynamic && attr.kind == set::DESCRIPTION_SIZE && attr.be32() == Some(IMPLIED_SIZE)
+        dynamic && attr.kind == NFTA_SET_DESC_SIZE && attr.be32() == Some(IMPLIED_SIZE)
     };
     for attr in attrs.clone() {
         match attr.kind {
-            set::FLAGS
-            | set::KEY_TYPE
-            | set::KEY_LENGTH
-            | set::DATA_TYPE
-            | set::DATA_LENGTH
-            | set::POLICY
-            | set::TIMEOUT
-            | set::GC_INTERVAL
-            | set::USERDATA
-            | set::OBJECT_TYPE => out.put_attr(attr),
-            set::DESCRIPTION => out.put_with(set::DESCRIPTION, |out| {
+            NFTA_SET_FLAGS | NFTA_SET_KEY_TYPE | NFTA_SET_KEY_LEN | NFTA_SET_DATA_TYPE
+            | NFTA_SET_DATA_LEN | NFTA_SET_POLICY | NFTA_SET_TIMEOUT | NFTA_SET_GC_INTERVAL
+            | NFTA_SET_USERDATA | NFTA_SET_OBJ_TYPE => out.put_attr(attr),
+            NFTA_SET_DESC => out.put_with(NFTA_SET_DESC, |out| {
                 attr.nested().filter(|part| !implied(part)).for_each(|part| out.put_attr(part));
             }),
-            set::EXPRESSION => expr::put_stateless(out, attr),
-            set::EXPRESSIONS => expr::put_stateless_list(out, attr),
+            NFTA_SET_EXPR => expr::put_stateless(out, attr),
+            NFTA_SET_EXPRESSIONS => expr::put_stateless_list(out, attr),
             _ => {}
         }
     }
 }
 
 pub fn set_flags(set: &Object) -> u32 {
-    Attrs(&set.attrs).be32(set::FLAGS).unwrap_or(0)
+    Attrs(&set.attrs).be32(NFTA_SET_FLAGS).unwrap_or(0)
 }
 
 /// Whether a set's elements come and go without commits, and so are not guarded.
 pub fn is_volatile(set: &Object) -> bool {
-    set_flags(set) & (set::FLAG_DYNAMIC | set::FLAG_TIMEOUT) != 0
+    set_flags(set) & (NFT_SET_EVAL | NFT_SET_TIMEOUT) != 0
 }
 
 /// The attributes that tell an element from the others in its set.
 pub fn element_key(attrs: &Attrs<'_>) -> Vec<u8> {
     let mut key = Vec::new();
-    for kind in [element::KEY, element::KEY_END, element::FLAGS] {
-        attrs.get(kind).into_iter().for_each(|attr| key.put_attr(attr));
+    for kind in [NFTA_SET_ELEM_KEY, NFTA_SET_ELEM_KEY_END, NFTA_SET_ELEM_FLAGS] {
+        if let Some(attr) = attrs.get(kind) {
+            key.put_attr(attr);
+        }
     }
     key
 }
@@ -148,9 +150,11 @@ pub fn element(attrs: &Attrs<'_>) -> Item {
     let mut body = key.clone();
     for attr in attrs.clone() {
         match attr.kind {
-            element::DATA | element::USERDATA | element::OBJECT => body.put_attr(attr),
-            element::EXPRESSION => expr::put_stateless(&mut body, attr),
-            element::EXPRESSIONS => expr::put_stateless_list(&mut body, attr),
+            NFTA_SET_ELEM_DATA | NFTA_SET_ELEM_USERDATA | NFTA_SET_ELEM_OBJREF => {
+                body.put_attr(attr)
+            }
+            NFTA_SET_ELEM_EXPR => expr::put_stateless(&mut body, attr),
+            NFTA_SET_ELEM_EXPRESSIONS => expr::put_stateless_list(&mut body, attr),
             _ => {}
         }
     }
@@ -158,13 +162,15 @@ pub fn element(attrs: &Attrs<'_>) -> Item {
 }
 
 pub fn ends_interval(body: &[u8]) -> bool {
-    Attrs(body).be32(element::FLAGS).is_some_and(|flags| flags & element::FLAG_INTERVAL_END != 0)
+    Attrs(body)
+        .be32(NFTA_SET_ELEM_FLAGS)
+        .is_some_and(|flags| flags & NFT_SET_ELEM_INTERVAL_END != 0)
 }
 
 /// Puts elements in the order that interval sets need: by key, an end before the next start.
 pub fn sort_elements(bodies: &mut [&[u8]]) {
     bodies.sort_by_cached_key(|&body| {
-        (Attrs(body).get(element::KEY).map(|key| key.data), !ends_interval(body), body)
+        (Attrs(body).get(NFTA_SET_ELEM_KEY).map(|key| key.data), !ends_interval(body), body)
     });
 }
 
@@ -180,13 +186,13 @@ pub fn put_rule(
     mut anonymous: impl FnMut(&[u8]) -> Option<Object>,
 ) {
     let mut inline: Vec<Object> = Vec::new();
-    out.put_with(rule::EXPRESSIONS, |out| {
-        expr::put_stored(out, attrs.inside(rule::EXPRESSIONS), |name| {
+    out.put_with(NFTA_RULE_EXPRESSIONS, |out| {
+        expr::put_stored(out, attrs.inside(NFTA_RULE_EXPRESSIONS), |name| {
             inline.push(anonymous(name)?);
             u32::try_from(inline.len() - 1).ok()
         });
     });
-    if let Some(userdata) = attrs.get(rule::USERDATA) {
+    if let Some(userdata) = attrs.get(NFTA_RULE_USERDATA) {
         out.put_attr(userdata);
     }
     for set in inline {

@@ -1,7 +1,6 @@
 //! The message that ends each commit.
 
-use super::uapi;
-use super::uapi::{generation, msg};
+use super::uapi::{self, *};
 use crate::wire::netlink::message::Message;
 
 pub struct Commit {
@@ -15,15 +14,15 @@ pub struct Commit {
 
 impl Commit {
     pub fn parse(message: &Message<'_>) -> Option<Self> {
-        if uapi::operation(message)? != msg::NEW_GENERATION {
+        if uapi::operation(message)? != NFT_MSG_NEWGEN {
             return None;
         }
         let attrs = message.attrs(uapi::HEADER);
         Some(Self {
-            generation: attrs.be32(generation::ID)?,
+            generation: attrs.be32(NFTA_GEN_ID)?,
             port: message.port,
-            thread: attrs.be32(generation::THREAD),
-            name: attrs.text(generation::NAME).map(<[u8]>::to_vec),
+            thread: attrs.be32(NFTA_GEN_PROC_PID),
+            name: attrs.text(NFTA_GEN_PROC_NAME).map(<[u8]>::to_vec),
         })
     }
 }

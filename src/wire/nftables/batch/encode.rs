@@ -5,8 +5,7 @@ use crate::model::key::{Family, Key, Kind};
 use crate::model::object::Item;
 use crate::wire::netlink::attr::{Attrs, Put};
 use crate::wire::netlink::message::{APPEND, CREATE, put_message};
-use crate::wire::nftables::uapi;
-use crate::wire::nftables::uapi::{chain, element, msg, object, rule, set};
+use crate::wire::nftables::uapi::{self, *};
 use crate::wire::nftables::{codec, expr};
 
 /// A list of elements is one attribute, so it must stay under 64 KiB.
@@ -21,9 +20,9 @@ pub struct Encoder {
 fn put_bracket(out: &mut Vec<u8>, kind: u16, generation: u32) {
     put_message(out, kind, 0, 0, |out| {
         out.extend_from_slice(&[0, 0]);
-        out.extend_from_slice(&uapi::SUBSYSTEM.to_be_bytes());
+        out.extend_from_slice(&NFNL_SUBSYS_NFTABLES.to_be_bytes());
         if generation != 0 {
-            out.put_be32(uapi::BATCH_GENERATION, generation);
+            out.put_be32(NFNL_BATCH_GENID, generation);
         }
     });
 }
@@ -31,18 +30,18 @@ fn put_bracket(out: &mut Vec<u8>, kind: u16, generation: u32) {
 /// Writes the first message of a batch again. Its length is the same for every generation but 0.
 pub fn set_generation(batch: &mut [u8], generation: u32) {
     let mut begin = Vec::new();
-    put_bracket(&mut begin, uapi::BATCH_BEGIN, generation);
+    put_bracket(&mut begin, NFNL_MSG_BATCH_BEGIN, generation);
     batch.iter_mut().zip(begin).for_each(|(old, new)| *old = new);
 }
 
 /// The operations that create and delete a kind.
 fn operations(kind: Kind) -> (u16, u16) {
     match kind {
-        Kind::Chain => (msg::NEW_CHAIN, msg::DEL_CHAIN),
-        Kind::Set => (msg::NEW_SET, msg::DEL_SET),
-        Kind::Stateful => (msg::NEW_OBJECT, msg::DEL_OBJECT),
-        Kind::Flowtable => (msg::NEW_FLOWTABLE, msg::DEL_FLOWTABLE),
-        _ => (msg::NEW_TABLE, msg::DEL_TABLE),
+        Kind::Chain => (NFT_MSG_NEWCHAIN, NFT_MSG_DELCHAIN),
+        Kind::Set => (NFT_MSG_NEWSET, NFT_MSG_DELSET),
+        Kind::Stateful => (NFT_MSG_NEWOBJ, NFT_MSG_DELOBJ),
+        Kind::Flowtable => (NFT_MSG_NEWFLOWTABLE, NFT_MSG_DELFLOWTABLE),
+        _ => (NFT_MSG_NEWTABLE, NFT_MSG_DELTABLE),
     }
 }
 
@@ -55,12 +54,12 @@ fn put_name(out: &mut Vec<u8>, key: &Key) {
 impl Encoder {
     pub fn begin(generation: u32, capacity: usize) -> Self {
         let mut out = Vec::with_capacity(capacity);
-        put_bracket(&mut out, uapi::BATCH_BEGIN, generation);
+        put_bracket(&mut out, NFNL_MSG_BATCH_BEGIN, generation);
         Self { out, generation, sets: 0 }
     }
 
     pub fn end(mut self) -> Vec<u8> {
-        put_bracket(&mut self.out, uapi::BATCH_END, 0);
+        put_bracket(&mut self.out, NFNL_MSG_BATCH_END, 0);
         self.out
     }
 
@@ -74,7 +73,7 @@ impl Encoder {
     ) {
         put_message(&mut self.out, uapi::message_type(operation), flags, sequence, |out| {
             uapi::put_header(out, uapi::family_number(key.scope.family));
-            out.put_text(uapi::TABLE_NAME, key.scope.table.as_bytes());
+            out.put_text(NFTA_TABLE_NAME, key.scope.table.as_bytes());
             fill(out);
         });
     }
@@ -94,13 +93,13 @@ impl Encoder {
         self.message(work.sequence, &work.key, operations(work.key.kind).0, CREATE, |out| {
             put_name(out, &work.key);
             out.extend_from_slice(&want.attrs);
-            id.into_iter().for_each(|id| out.put_be32(set::ID, id));
+            id.into_iter().for_each(|id| out.put_be32(NFTA_SET_ID, id));
         });
     }
 
     pub fn delete(&mut self, work: &Work) {
         let stateful = work.live.as_ref().filter(|_| work.key.kind == Kind::Stateful);
-        let object_type = stateful.and_then(|live| Attrs(&live.attrs).get(object::TYPE));
+        let object_type = stateful.and_then(|live| Attrs(&live.attrs).get(NFTA_OBJ_TYPE));
         self.message(work.sequence, &work.key, operations(work.key.kind).1, 0, |out| {
             put_name(out, &work.key);
             object_type.into_iter().for_each(|attr| out.put_attr(attr));
@@ -108,8 +107,8 @@ impl Encoder {
     }
 
     pub fn rename(&mut self, sequence: u32, key: &Key, handle: u64) {
-        self.message(sequence, key, msg::NEW_CHAIN, 0, |out| {
-            out.put_be64(chain::HANDLE, handle);
+        self.message(sequence, key, NFT_MSG_NEWCHAIN, 0, |out| {
+            out.put_be64(NFTA_CHAIN_HANDLE, handle);
             put_name(out, key);
         });
     }
@@ -117,8 +116,8 @@ impl Encoder {
     /// Empties a chain or a set.
     pub fn flush(&mut self, work: &Work) {
         let (operation, attribute) = match work.key.kind {
-            Kind::Chain => (msg::DEL_RULE, rule::CHAIN),
-            _ => (msg::DEL_ELEMENTS, element::LIST_SET),
+            Kind::Chain => (NFT_MSG_DELRULE, NFTA_RULE_CHAIN),
+            _ => (NFT_MSG_DELSETELEM, NFTA_SET_ELEM_LIST_SET),
         };
         self.message(work.sequence, &work.key, operation, 0, |out| {
             out.put_text(attribute, work.key.name.as_bytes())
@@ -126,9 +125,9 @@ impl Encoder {
     }
 
     pub fn delete_rule(&mut self, work: &Work, handle: u64) {
-        self.message(work.sequence, &work.key, msg::DEL_RULE, 0, |out| {
-            out.put_text(rule::CHAIN, work.key.name.as_bytes());
-            out.put_be64(rule::HANDLE, handle);
+        self.message(work.sequence, &work.key, NFT_MSG_DELRULE, 0, |out| {
+            out.put_text(NFTA_RULE_CHAIN, work.key.name.as_bytes());
+            out.put_be64(NFTA_RULE_HANDLE, handle);
         });
     }
 
@@ -140,20 +139,22 @@ impl Encoder {
 
         let sets = self.add_inline_sets(work, body);
         let attrs = Attrs(body);
-        let expressions = attrs.inside(rule::EXPRESSIONS);
+        let expressions = attrs.inside(NFTA_RULE_EXPRESSIONS);
         let flags = if before.is_some() { CREATE } else { CREATE | APPEND };
-        self.message(work.sequence, &work.key, msg::NEW_RULE, flags, |out| {
-            out.put_text(rule::CHAIN, work.key.name.as_bytes());
-            before.into_iter().for_each(|handle| out.put_be64(rule::POSITION, handle));
+        self.message(work.sequence, &work.key, NFT_MSG_NEWRULE, flags, |out| {
+            out.put_text(NFTA_RULE_CHAIN, work.key.name.as_bytes());
+            before.into_iter().for_each(|handle| out.put_be64(NFTA_RULE_POSITION, handle));
             if sets.is_empty() {
                 out.extend_from_slice(body);
             } else {
-                out.nest(rule::EXPRESSIONS, |out| expr::put_bound(out, expressions.clone(), &sets));
-                attrs.get(rule::USERDATA).into_iter().for_each(|attr| out.put_attr(attr));
+                out.nest(NFTA_RULE_EXPRESSIONS, |out| {
+                    expr::put_bound(out, expressions.clone(), &sets)
+                });
+                attrs.get(NFTA_RULE_USERDATA).into_iter().for_each(|attr| out.put_attr(attr));
             }
             let ipv6 = work.key.scope.family == Family::Ipv6;
             if let Some((protocol, negated)) = expr::xtables_protocol(expressions, ipv6) {
-                out.nest(rule::COMPAT, |out| {
+                out.nest(NFTA_RULE_COMPAT, |out| {
                     out.put_be32(COMPAT_PROTOCOL, protocol.into());
                     out.put_be32(COMPAT_FLAGS, if negated { COMPAT_NEGATED } else { 0 });
                 });
@@ -169,9 +170,9 @@ impl Encoder {
             let id = self.next_set();
             // Left to pick a name, the kernel parses those of all the table's other sets.
             let name = format!("__{id:x}_{:x}", self.generation);
-            self.message(work.sequence, &work.key, msg::NEW_SET, CREATE, |out| {
-                out.put_text(set::NAME, name.as_bytes());
-                out.put_be32(set::ID, id);
+            self.message(work.sequence, &work.key, NFT_MSG_NEWSET, CREATE, |out| {
+                out.put_text(NFTA_SET_NAME, name.as_bytes());
+                out.put_be32(NFTA_SET_ID, id);
                 out.extend_from_slice(declaration.data);
             });
             let elements =
@@ -184,27 +185,27 @@ impl Encoder {
     }
 
     pub fn add_elements(&mut self, work: &Work, set: &[u8], bodies: &[&[u8]]) {
-        self.elements(work, msg::NEW_ELEMENTS, CREATE, set, bodies);
+        self.elements(work, NFT_MSG_NEWSETELEM, CREATE, set, bodies);
     }
 
     pub fn delete_elements(&mut self, work: &Work, items: &[&Item]) {
         let keys: Vec<_> =
             items.iter().map(|item| codec::element_key(&Attrs(&item.body))).collect();
         let keys: Vec<_> = keys.iter().map(Vec::as_slice).collect();
-        self.elements(work, msg::DEL_ELEMENTS, 0, work.key.name.as_bytes(), &keys);
+        self.elements(work, NFT_MSG_DELSETELEM, 0, work.key.name.as_bytes(), &keys);
     }
 
     fn elements(&mut self, work: &Work, operation: u16, flags: u16, set: &[u8], bodies: &[&[u8]]) {
         let mut bodies = bodies.iter().peekable();
         while bodies.peek().is_some() {
             self.message(work.sequence, &work.key, operation, flags, |out| {
-                out.put_text(element::LIST_SET, set);
-                out.nest(element::LIST, |out| {
+                out.put_text(NFTA_SET_ELEM_LIST_SET, set);
+                out.nest(NFTA_SET_ELEM_LIST_ELEMENTS, |out| {
                     let limit = out.len() + ELEMENT_BYTES;
                     while let Some(body) =
                         bodies.next_if(|body| out.len() < limit || codec::ends_interval(body))
                     {
-                        out.nest(uapi::LIST_ENTRY, |out| out.extend_from_slice(body));
+                        out.nest(NFTA_LIST_ELEM, |out| out.extend_from_slice(body));
                     }
                 });
             });

@@ -7,7 +7,7 @@ use self::encode::Encoder;
 use self::widen::Work;
 
 use super::codec;
-use super::uapi::{chain, set};
+use super::uapi::*;
 use crate::model::HashMap;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Key, Kind};
@@ -120,15 +120,15 @@ fn declare_chains(
 fn is_bound(key: &Key, object: &Object) -> bool {
     key.kind == Kind::Chain
         && Attrs(&object.attrs)
-            .be32(chain::FLAGS)
-            .is_some_and(|flags| flags & chain::FLAG_BINDING != 0)
+            .be32(NFTA_CHAIN_FLAGS)
+            .is_some_and(|flags| flags & NFT_CHAIN_BINDING != 0)
 }
 
 fn diff(work: &Work) -> Vec<Step<'_>> {
     let (live, want) = (items_of(work.live.as_ref()), items_of(work.want.as_ref()));
     // The two ends of a plain interval are separate elements, which cannot be edited alone.
     let paired = |set: &Object| {
-        codec::set_flags(set) & (set::FLAG_INTERVAL | set::FLAG_CONCAT) == set::FLAG_INTERVAL
+        codec::set_flags(set) & (NFT_SET_INTERVAL | NFT_SET_CONCAT) == NFT_SET_INTERVAL
     };
     if work.recreate
         || work.refill

@@ -7,7 +7,7 @@ use crate::model::key::{Key, Kind};
 use crate::model::object::{Object, Ruleset, Version, items_of};
 use crate::model::update::Edit;
 use crate::wire::netlink::attr::Attrs;
-use crate::wire::nftables::uapi::{chain, table};
+use crate::wire::nftables::uapi::*;
 
 pub struct Work {
     pub sequence: u32,
@@ -32,8 +32,8 @@ impl Work {
 
 fn needs_recreating(kind: Kind, live: &Object, want: &Object) -> bool {
     let changeable = match kind {
-        Kind::Table => Some(table::FLAGS),
-        Kind::Chain => Some(chain::POLICY),
+        Kind::Table => Some(NFTA_TABLE_FLAGS),
+        Kind::Chain => Some(NFTA_CHAIN_POLICY),
         _ => None,
     };
     let fixed = |attrs| Attrs(attrs).filter(|attr| Some(attr.kind) != changeable);

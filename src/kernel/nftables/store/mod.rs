@@ -1,14 +1,15 @@
 //! Follows nf_tables commit by commit, and reads it again whenever events cannot be trusted.
 
+mod apply;
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::epoll;
 
 use super::changeset::ChangesetBuilder;
-use super::conflict::{Premises, Scan};
 use super::dump::{self, Snapshot};
 use super::events::{Events, is_overflow};
 use super::interest::{self, Filter, Interest};
@@ -23,14 +24,8 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{self, Ruleset, Version};
 use crate::model::owner::Owner;
-use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
-use crate::wire::nftables::batch::Batch;
+use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
 use crate::wire::nftables::commit::{Commit, distance};
-
-/// How often one batch is sent while unrelated commits get ahead of it.
-const MAX_SENDS: usize = 32;
-/// How long to wait for a steady writer's next commit, so as to send right behind it.
-const MAX_WAIT_FOR_GAP: Duration = Duration::from_millis(50);
 
 /// Names the writer behind a thread id and name.
 type Identify = Box<dyn Fn(u32, Option<&[u8]>) -> Writer + Send>;
@@ -57,8 +52,8 @@ pub struct NftStore {
     /// When `live` was last known to be the kernel's state.
     current_at: Instant,
     handed_over: Option<Instant>,
-    draft: ChangesetBuilder,
-    draft_began: Option<Instant>,
+    changeset: ChangesetBuilder,
+    changeset_began: Option<Instant>,
     renames: Renames,
     untracked: Untracked,
     owners: Vec<Owner>,
@@ -88,8 +83,8 @@ impl NftStore {
             rereads: 0,
             current_at: Instant::now(),
             handed_over: None,
-            draft: ChangesetBuilder::default(),
-            draft_began: None,
+            changeset: ChangesetBuilder::default(),
+            changeset_began: None,
             renames: Renames::default(),
             untracked: Untracked::default(),
             owners: Vec::new(),
@@ -101,11 +96,11 @@ impl NftStore {
         self.events.shrink_queue()
     }
 
-    /// Feeds waiting events to the draft, up to the end of a commit.
+    /// Feeds waiting events to the changeset, up to the end of a commit.
     fn receive_commit(&mut self, live: &Ruleset) -> io::Result<Option<Commit>> {
         self.events.take_commit(|message| {
-            self.draft_began.get_or_insert_with(Instant::now);
-            self.draft.take(message, live, &mut self.filter);
+            self.changeset_began.get_or_insert_with(Instant::now);
+            self.changeset.take(message, live, &mut self.filter);
         })
     }
 
@@ -121,21 +116,20 @@ impl NftStore {
                     self.lose_track();
                     if is_overflow(&error) {
                         break;
-                    } else {
-                        return Err(error);
                     }
+                    return Err(error);
                 }
             };
-            let draft = std::mem::take(&mut self.draft);
-            let since = self.draft_began.take().unwrap_or_else(Instant::now);
+            let changeset = std::mem::take(&mut self.changeset);
+            let since = self.changeset_began.take().unwrap_or_else(Instant::now);
             match distance(generation, commit.generation) {
                 // The last dump already had it.
                 ..=0 => {}
                 1 => {
                     // Whatever fails from here on, this commit's events are spent.
                     self.lost = true;
-                    let is_untracked = draft.is_untracked && !draft.is_related;
-                    let update = self.conclude(draft, &commit, since, live)?;
+                    let is_untracked = changeset.is_untracked && !changeset.is_related;
+                    let update = self.conclude(changeset, &commit, since, live)?;
                     if is_untracked {
                         self.untracked.note(commit);
                     }
@@ -151,17 +145,17 @@ impl NftStore {
 
     fn conclude(
         &mut self,
-        mut draft: ChangesetBuilder,
+        mut changeset: ChangesetBuilder,
         commit: &Commit,
         since: Instant,
         live: &Ruleset,
     ) -> io::Result<Update> {
         // A rename changes every jump to the chain, with no event.
-        if self.note_renames(&draft, commit, live) || draft.incomplete {
+        if self.note_renames(&changeset, commit, live) || changeset.incomplete {
             return self.catch_up(commit, since, live);
         }
-        draft.settle_order()?;
-        let mut changes = draft.finish(live);
+        changeset.settle_order()?;
+        let mut changes = changeset.finish(live);
         changes.retain(|(key, version)| version.is_some() || live.contains_key(key));
         let writer = if changes.is_empty() { Writer::Unknown(None) } else { self.writer(commit) };
         (self.generation, self.lost, self.current_at) = (Some(commit.generation), false, since);
@@ -183,29 +177,34 @@ impl NftStore {
         let snapshot = dump::snapshot(live, self.filter.interest())?;
         while reached != snapshot.generation {
             let Ok(Some(next)) = self.receive_commit(live) else { break };
-            let draft = std::mem::take(&mut self.draft);
+            let changeset = std::mem::take(&mut self.changeset);
             if distance(reached, next.generation) != 1 {
                 break;
             }
-            self.note_renames(&draft, &next, live);
+            self.note_renames(&changeset, &next, live);
             reached = next.generation;
-            if draft.is_related {
+            if changeset.is_related {
                 writers.push(self.writer(&next));
             }
         }
-        (self.draft, self.draft_began) = Default::default();
+        (self.changeset, self.changeset_began) = Default::default();
         let update = self.replace(live, &snapshot);
         self.lost = reached != snapshot.generation;
-        Ok(match common_writer(writers, &self.owners).filter(|_| !self.lost) {
-            Some(writer) => {
+        Ok(match common_writer(writers, &self.owners) {
+            Some(writer) if !self.lost => {
                 Update { writer, since, source: Source::Event, span: Span::One, ..update }
             }
-            None => update,
+            _ => update,
         })
     }
 
-    fn note_renames(&mut self, draft: &ChangesetBuilder, commit: &Commit, live: &Ruleset) -> bool {
-        self.renames.note(draft, live, commit.port != self.session.port())
+    fn note_renames(
+        &mut self,
+        changeset: &ChangesetBuilder,
+        commit: &Commit,
+        live: &Ruleset,
+    ) -> bool {
+        self.renames.note(changeset, live, commit.port != self.session.port())
     }
 
     fn lose_track(&mut self) {
@@ -216,7 +215,7 @@ impl NftStore {
     /// Starts afresh from a dump.
     fn reread(&mut self, live: &Ruleset) -> io::Result<Update> {
         self.events.discard()?;
-        (self.draft, self.draft_began) = Default::default();
+        (self.changeset, self.changeset_began) = Default::default();
         if let Some(interest) = self.next_interest.take() {
             self.filter = Filter::new(interest);
         }
@@ -307,12 +306,12 @@ impl NftStore {
         Ok(Some(self.found(changes)))
     }
 
-    fn next_update(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
+    fn next_update(&mut self, live: &Ruleset, mode: ReadMode) -> io::Result<Option<Update>> {
         let mut update = self.next_commit(live)?;
         if update.is_none() && !self.lost {
             update = self.change_interest(live)?;
         }
-        if update.is_none() && !self.lost && look != ReadMode::Events {
+        if update.is_none() && !self.lost && mode != ReadMode::Events {
             update = self.poll(live)?;
         }
         if update.is_none() && !self.lost {
@@ -322,67 +321,6 @@ impl NftStore {
             update = Some(self.reread(live)?);
         }
         Ok(update)
-    }
-
-    /// Sends a batch made at `generation`, again and again while only unrelated commits get ahead
-    /// of it. Returns the kernel's errors, or `None` if the plan is out of date.
-    fn send(
-        &mut self,
-        mut batch: Batch,
-        generation: u32,
-        plan: &Plan,
-        live: &Ruleset,
-    ) -> io::Result<Option<Vec<(u32, i32)>>> {
-        let mut scan = Scan::new(generation);
-        for sends in 0..MAX_SENDS {
-            let (owners, decoder, renames) = (&self.owners[..], self.decoder, &self.renames);
-            let premises = Premises { plan, batch: &batch, live, owners, decoder, renames };
-            let refused_at = scan.generation;
-            if scan.finds_conflict(&mut self.events, &mut self.filter, &premises)
-                || sends > 0 && scan.generation == refused_at
-            {
-                break;
-            }
-            // The kernel copies the batch before it looks at the generation, and for a large one
-            // that takes most of the time between two commits.
-            if sends > 1 && self.events.wait(MAX_WAIT_FOR_GAP) {
-                self.session.settle()?;
-                if scan.finds_conflict(&mut self.events, &mut self.filter, &premises) {
-                    break;
-                }
-            }
-            batch.set_generation(scan.generation);
-            self.handed_over = Some(Instant::now());
-            let errors = self.session.send(&batch)?;
-            if !errors.is_empty() {
-                // The commit that came first may not have sent its events yet.
-                self.session.settle()?;
-            }
-            if errors.first().is_none_or(|&(_, errno)| errno != libc::ERESTART) {
-                return Ok(Some(errors));
-            }
-        }
-        Ok(None)
-    }
-
-    /// What must be committed by itself, before the rest can be planned.
-    fn preliminary(&self, plan: &Plan, live: &Ruleset, generation: u32) -> Option<Batch> {
-        let renamed = self.renames.to_undo(plan, live);
-        if !renamed.is_empty() {
-            return Some(Batch::renaming(&renamed, generation));
-        }
-        // The kernel does not wake a dormant table and change its hooks in one transaction.
-        let is_table = |edit: &&Edit| edit.key.kind == Kind::Table;
-        let updates = |edit: &Edit| edit.live.is_some() && edit.want.is_some();
-        let tables: Vec<_> = plan.iter().take_while(is_table).cloned().collect();
-        (tables.len() < plan.len() && tables.iter().any(updates)).then(|| {
-            let keep = |edit: Edit| Edit {
-                want: edit.want.or_else(|| edit.live.as_ref().map(Arc::clone)),
-                ..edit
-            };
-            let tables: Vec<_> = tables.into_iter().map(keep).collect();
-            Batch::new(&tables, live, &|key, item| self.decoder.refs(key, item), generation)
-        })
     }
 }
 
@@ -398,24 +336,6 @@ fn common_writer(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
     let are_alike = writers[1..].iter().all(|other| first.is_some() && roles(other) == first);
     let named = writers.iter().position(|writer| *writer != Writer::Nfmend);
     are_alike.then(|| writers.swap_remove(named.unwrap_or(0)))
-}
-
-/// Finds whom to blame for a refused batch.
-fn refusal(plan: &Plan, errors: &[(u32, i32)], errno: i32) -> ApplyError {
-    let reason = format!("the kernel refused it: {}", io::Error::from_raw_os_error(errno));
-    let blamed =
-        errors.iter().filter_map(|(sequence, _)| plan.get((*sequence as usize).checked_sub(1)?));
-    let mut keys: Vec<_> = blamed.map(|edit| edit.key.clone()).collect();
-    keys.dedup();
-    match errno {
-        _ if !keys.is_empty() => ApplyError::Objects { keys, reason },
-        // The final check for loops names no message, so the plan is halved until it passes.
-        libc::ELOOP | libc::EMLINK | libc::EOPNOTSUPP | libc::EINVAL => {
-            let keys = plan[plan.len() / 2..].iter().map(|edit| edit.key.clone()).collect();
-            ApplyError::Objects { keys, reason }
-        }
-        _ => ApplyError::Whole(reason),
-    }
 }
 
 impl Store for NftStore {
@@ -442,12 +362,14 @@ impl Store for NftStore {
         Some(self.wakeup.as_fd())
     }
 
-    fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
-        if look == ReadMode::Full {
+    fn next(&mut self, live: &Ruleset, mode: ReadMode) -> io::Result<Option<Update>> {
+        if mode == ReadMode::Full {
             self.verifier.request();
         }
-        let update = self.next_update(live, look)?;
-        update.iter().for_each(|update| self.verifier.note_update(&update.changes));
+        let update = self.next_update(live, mode)?;
+        if let Some(update) = &update {
+            self.verifier.note_update(&update.changes);
+        }
         Ok(update)
     }
 
@@ -464,19 +386,7 @@ impl Store for NftStore {
     }
 
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
-        let generation = match self.generation {
-            // A draft holds the first events of a commit, which a scan would not see.
-            Some(generation) if !self.lost && !self.draft.is_related => generation,
-            _ => return Err(ApplyError::Conflict),
-        };
-        let batch = self.preliminary(plan, live, generation).unwrap_or_else(|| {
-            Batch::new(plan, live, &|key, item| self.decoder.refs(key, item), generation)
-        });
-        let errors = self
-            .send(batch, generation, plan, live)
-            .map_err(|error| ApplyError::Whole(format!("the repair could not be sent: {error}")))?
-            .ok_or(ApplyError::Conflict)?;
-        errors.first().map_or(Ok(()), |&(_, errno)| Err(refusal(plan, &errors, errno)))
+        self.commit_plan(plan, live)
     }
 
     fn handed_over(&self) -> Option<Instant> {
