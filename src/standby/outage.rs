@@ -1,4 +1,4 @@
-//! What some damage cut, and whether the standby carried all of it. In any doubt it did not.
+//! What some damage cut, and whether the standby carried all of it. If unsure, it did not.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::model::service::{Frontend, ServicePath, ServicePaths};
 use crate::owners::{KUBE_PROXY, is_kube_proxys};
 use crate::rules::dialect::Hook;
 use crate::rules::dispatch::doors;
-use crate::rules::ir::{Action, Step, Verdict};
+use crate::rules::ir::{Action, Verdict};
 use crate::rules::is_host_port;
 use crate::rules::masquerade::masquerade;
 use crate::rules::view::View;
@@ -22,7 +22,7 @@ use crate::rules::view::View;
 pub struct Damage<'a> {
     pub decoder: &'a dyn RuleDecoder,
     pub expected: &'a Ruleset,
-    /// The live base chains of the store.
+    /// The live base chains of the store, which may have been repaired already.
     pub base_chains: &'a Ruleset,
     pub drift: &'a [Drift],
     pub keys: &'a [Key],
@@ -117,8 +117,17 @@ impl Damage<'_> {
             cut.retain(|(frontend, route)| {
                 frontend.family == family && !route.endpoints.is_empty()
             });
-            let lost_masquerade = masquerade(&view)
-                .is_some_and(|it| damaged.contains(&it.jump.0) || damaged.contains(&it.chain));
+            let mut lost_masquerade = false;
+            if let Some(it) = masquerade(&view) {
+                let lost_jump = it.jump.0 != it.chain && is_lost(&damaged, &it.jump.0);
+                lost_masquerade = lost_jump || is_lost(&damaged, &it.chain);
+                // What is left of the chain may clear the mark ahead of the standby.
+                let is_whole =
+                    lost_jump || self.is_flush() || damaged.contains(&it.chain.scope.table_key());
+                if lost_masquerade && !is_whole {
+                    return false;
+                }
+            }
             if cut.is_empty() && !lost_masquerade {
                 continue;
             }
@@ -127,15 +136,12 @@ impl Damage<'_> {
             if dispatch.of.is_empty() {
                 continue;
             }
+            let marking =
+                dispatch.read.iter().filter(|key| sets_mark(&view, key)).cloned().collect();
             let is_carried = |(frontend, route): &(&Frontend, &ServicePath)| {
-                let mut lost = route.via.iter().filter(|key| {
-                    damaged.contains(key) || damaged.contains(&key.scope.table_key())
-                });
                 !is_host_port(route)
                     && !coverage.left_out.contains(frontend)
-                    && lost.any(|key| {
-                        dispatch.read.contains(key) || self.stops_translation(&view, key)
-                    })
+                    && self.is_untranslated(route, &damaged, &view, &dispatch.read, &marking)
             };
             if !coverage.families.contains(&family) || !cut.iter().all(is_carried) {
                 return false;
@@ -145,16 +151,65 @@ impl Damage<'_> {
         carried_any
     }
 
-    /// Whether the loss in one of a Service's own chains leaves its connections untranslated. If
-    /// only the rule that asks for masquerading went, they never come to the standby.
-    fn stops_translation(&self, view: &View<'_>, key: &Key) -> bool {
-        let Some(chain) = view.rules.get(key) else { return false };
-        let mut steps = chain.items.iter().flat_map(|item| view.dialect.rule(key, item).steps);
-        key.kind == Kind::Chain
-            && is_kube_proxys(key)
-            && self.drift.iter().all(|drift| drift.kind == DriftKind::Flushed)
-            && steps.any(
-                |step| matches!(step, Step::Do(action) if !matches!(action, Action::Mark { .. })),
-            )
+    fn is_flush(&self) -> bool {
+        self.drift.iter().all(|drift| drift.kind == DriftKind::Flushed)
     }
+
+    /// Whether every connection that the damage touched is left untranslated. One that lost only
+    /// its mark for masquerading is still translated, and so never comes to the standby.
+    fn is_untranslated(
+        &self,
+        route: &ServicePath,
+        damaged: &HashSet<&Key>,
+        view: &View<'_>,
+        dispatch: &HashSet<Key>,
+        marking: &HashSet<Key>,
+    ) -> bool {
+        let (lost, mut hooked): (Vec<_>, Vec<_>) =
+            route.via.iter().partition(|key| is_lost(damaged, key));
+        hooked.retain(|key| view.rules.get(*key).is_some_and(|it| it.is_base_chain));
+        !lost.is_empty()
+            && lost.into_iter().all(|key| {
+                // With the jump from every base chain gone, no rule of this table runs.
+                if !hooked.iter().any(|base| base.scope == key.scope) {
+                    true
+                } else if dispatch.contains(key) {
+                    self.is_flush() || !marking.contains(key)
+                } else {
+                    self.is_flush()
+                        && is_kube_proxys(key)
+                        && actions(view, key).iter().any(|it| !is_mark(it))
+                }
+            })
+    }
+}
+
+fn is_lost(damaged: &HashSet<&Key>, key: &Key) -> bool {
+    damaged.contains(key) || damaged.contains(&key.scope.table_key())
+}
+
+/// What the rules of a chain do. A set has no actions.
+fn actions(view: &View<'_>, key: &Key) -> Vec<Action> {
+    match view.rules.get(key) {
+        Some(chain) if key.kind == Kind::Chain => {
+            let rules = chain.items.iter().map(|item| view.dialect.rule(key, item));
+            rules.flat_map(|rule| Vec::from_iter(rule.actions().cloned())).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn is_mark(action: &Action) -> bool {
+    matches!(action, Action::Mark { .. })
+}
+
+/// Whether a chain marks packets itself, or through a chain such as KUBE-MARK-MASQ.
+fn sets_mark(view: &View<'_>, key: &Key) -> bool {
+    actions(view, key).iter().any(|action| match action {
+        Action::Verdict(Verdict::Jump(name)) => {
+            let target = actions(view, &key.scope.key(Kind::Chain, name.clone()));
+            !target.is_empty() && target.iter().all(is_mark)
+        }
+        _ => is_mark(action),
+    })
 }

@@ -287,17 +287,20 @@ fn outage_after(setup: &str, script: &str, kind: DriftKind) -> Outage {
     load(Layout::Iptables, &[service(&[1, 2]), service(&[3])]);
     run("iptables-nft -N KUBE-FORWARD; iptables-nft -A FORWARD -j KUBE-FORWARD");
     run(setup);
+    judge(Backend::IptablesNft, kind, || run(script))
+}
+
+fn judge(backend: Backend, kind: DriftKind, damage: impl FnOnce() -> String) -> Outage {
     let expected = read().unwrap();
     let standby = started(StandbyMode::KeptUp, &expected);
     let since = Instant::now();
-    run(script);
+    damage();
     let live = read().unwrap();
     let mut keys = moved(&expected, &live);
     keys.retain(|key| expected.contains_key(key));
     let mut routes = NftDecoder.paths(&expected);
     routes.retain(|_, route| route.via.iter().any(|key| keys.contains(key)));
-    let drift =
-        &[Drift { backend: Backend::IptablesNft, owner: "kube-proxy".into(), kind, objects: 1 }];
+    let drift = &[Drift { backend, owner: "kube-proxy".into(), kind, objects: 1 }];
     let (decoder, expected, base_chains, keys, routes) =
         (&NftDecoder, &expected, &live, &keys[..], &routes);
     let damage = Damage { decoder, expected, base_chains, drift, keys, routes, since, until: None };
@@ -334,11 +337,38 @@ fn it_claims_only_the_traffic_that_it_carried() {
             (UNEVEN, "nat -F", Flushed, UntilRepair),
             (HOST_PORT, "nat -F", Flushed, UntilRepair),
             ("nat -I KUBE-POSTROUTING -o eth9 -j RETURN", "nat -F", Flushed, UntilRepair),
+            ("", "nat -F; nat -X", Deleted, carried),
             ("", "nat -F KUBE-MARK-MASQ", Flushed, UntilRepair),
+            ("", "nat -F KUBE-MARK-MASQ; nat -F KUBE-SEP-0-1", Flushed, UntilRepair),
+            ("", "nat -D KUBE-POSTROUTING 3", Deleted, UntilRepair),
+            ("", "nat -D PREROUTING 1; nat -D KUBE-EXT-0 1", Deleted, UntilRepair),
+            (
+                "nat -I KUBE-SERVICES -d 10.96.0.1 -p tcp --dport 80 -j KUBE-MARK-MASQ",
+                "nat -D KUBE-SERVICES 1",
+                Deleted,
+                UntilRepair,
+            ),
             ("", "nat -D KUBE-EXT-0 1", Deleted, UntilRepair),
             ("", "nat -R KUBE-SEP-1-3 2 -j DNAT --to 10.0.0.1", Replaced, UntilRepair),
         ] {
             assert_eq!(outage_after(setup, script, kind), wanted, "{setup}; {script}");
         }
     });
+}
+
+#[test]
+fn it_claims_nothing_when_only_the_mark_rule_of_kube_proxy_1_36_is_lost() {
+    const DELETE_MARK_RULE: &str = "nft delete rule ip kube-proxy services handle \
+        $(nft -a list chain ip kube-proxy services | awk '/mark set/ { print $NF }')";
+    let carried = Outage::Carried(Duration::ZERO);
+    for (script, kind, wanted) in [
+        (DELETE_MARK_RULE, DriftKind::Deleted, Outage::UntilRepair),
+        ("nft flush chain ip kube-proxy services", DriftKind::Flushed, carried),
+        ("nft delete table ip kube-proxy", DriftKind::Deleted, carried),
+    ] {
+        in_namespace(move || {
+            feed("nft -f -", NEWER_NFTABLES);
+            assert_eq!(judge(Backend::Nftables, kind, || sh(script)), wanted, "{script}");
+        });
+    }
 }
