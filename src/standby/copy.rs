@@ -30,19 +30,19 @@ pub struct HookPoint {
 }
 
 impl HookPoint {
-    /// The doors that this hook point stands in for.
-    pub fn doors<'a>(
+    /// The dispatch rules that this hook point stands in for.
+    pub fn dispatch_rules<'a>(
         self,
         all: &'a DispatchRules,
         frontend: &Frontend,
     ) -> Vec<&'a dispatch::DispatchRule> {
-        let mut doors = all.at(frontend, self.hook, self.nat);
-        doors.retain(|door| !door.is_host_port());
+        let mut rules = all.at(frontend, self.hook, self.nat);
+        rules.retain(|rule| !rule.is_host_port());
         // Rules for all frontends matter only on the way to one of its own.
-        if doors.iter().all(|door| door.is_common) {
-            doors.clear();
+        if rules.iter().all(|rule| rule.is_common) {
+            rules.clear();
         }
-        doors
+        rules
     }
 }
 
@@ -92,14 +92,14 @@ impl FrontendRules {
 /// Copies a frontend, or says why it cannot. Either way `read` gains what the answer depends on.
 pub fn copy(
     view: &View<'_>,
-    doors: &DispatchRules,
+    dispatch: &DispatchRules,
     frontend: &Frontend,
     read: &mut Vec<Key>,
 ) -> Result<FrontendRules, String> {
     let mut copy = FrontendRules::default();
     let mut previous = Vec::new();
     for (index, point) in HOOK_POINTS.into_iter().enumerate() {
-        let met = point.doors(doors, frontend);
+        let met = point.dispatch_rules(dispatch, frontend);
         if met.is_empty() {
         } else if index == 1 && dispatch::same(&met, &previous) {
             copy.shapes[1] = copy.shapes[0].clone();

@@ -28,12 +28,12 @@ pub struct Mirror {
     pub table: Table,
     /// Whether the table notes which pod kube-proxy gives each client with session affinity.
     learns_affinity: bool,
-    doors: DispatchRules,
-    /// The fingerprints of what `doors` came from; `None` before the first look.
-    door_sources: Option<HashMap<Key, u64>>,
+    dispatch: DispatchRules,
+    /// The fingerprints of what `dispatch` came from; `None` before the first look.
+    dispatch_sources: Option<HashMap<Key, u64>>,
     masquerade: Option<Masquerade>,
-    gates: [ExemptionRules; HOOK_POINTS.len()],
-    masquerade_gate: ExemptionRules,
+    exemptions: [ExemptionRules; HOOK_POINTS.len()],
+    masquerade_exemptions: ExemptionRules,
     /// For the hash of each key that a frontend's copy came from, the object's fingerprint then.
     /// Hashes, because there is a key for every endpoint in the cluster.
     readers: BTreeMap<(u64, Frontend), u64>,
@@ -52,11 +52,11 @@ impl Mirror {
             family,
             table: Table::new(family),
             learns_affinity: false,
-            doors: DispatchRules::default(),
-            door_sources: None,
+            dispatch: DispatchRules::default(),
+            dispatch_sources: None,
             masquerade: None,
-            gates: Default::default(),
-            masquerade_gate: ExemptionRules::default(),
+            exemptions: Default::default(),
+            masquerade_exemptions: ExemptionRules::default(),
             readers: BTreeMap::new(),
             sources: HashMap::default(),
             hasher: RandomState::default(),
@@ -77,17 +77,17 @@ impl Mirror {
         let changed = || changed.iter().filter(|key| view.covers(key));
         let mut stale = BTreeSet::new();
         if std::mem::replace(&mut self.learns_affinity, learns_affinity) != learns_affinity {
-            stale.extend(self.doors.of.keys());
+            stale.extend(self.dispatch.of.keys());
         }
-        let moves_doors = |sources: &HashMap<Key, u64>| {
+        let moves_dispatch = |sources: &HashMap<Key, u64>| {
             changed().any(|key| match sources.get(key) {
                 Some(before) => *before != fingerprint(expected, key),
                 None => expected.get(key).is_some_and(|object| object.is_base_chain),
             })
         };
-        let doors_moved = self.door_sources.as_ref().is_none_or(moves_doors);
-        if doors_moved {
-            self.find_doors(&view, &mut stale);
+        let dispatch_moved = self.dispatch_sources.as_ref().is_none_or(moves_dispatch);
+        if dispatch_moved {
+            self.find_dispatch(&view, &mut stale);
         }
         for key in changed() {
             let hash = self.hasher.hash_one(key);
@@ -104,47 +104,48 @@ impl Mirror {
             self.copy(&view, frontend, &mut fingerprints);
         }
         let live = View::new(dialect, live);
-        for gate in self.gates.iter_mut().chain([&mut self.masquerade_gate]) {
-            if doors_moved || changed().any(|key| gate.depends_on(key)) {
-                gate.look(&live);
+        for rules in self.exemptions.iter_mut().chain([&mut self.masquerade_exemptions]) {
+            if dispatch_moved || changed().any(|key| rules.depends_on(key)) {
+                rules.look(&live);
             }
         }
         self.set_base_chains();
     }
 
-    fn find_doors(&mut self, view: &View<'_>, stale: &mut BTreeSet<Frontend>) {
-        let old = std::mem::replace(&mut self.doors, dispatch::doors(view));
+    fn find_dispatch(&mut self, view: &View<'_>, stale: &mut BTreeSet<Frontend>) {
+        let old = std::mem::replace(&mut self.dispatch, dispatch::doors(view));
         self.masquerade = masquerade(view);
-        self.masquerade_gate.aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
+        self.masquerade_exemptions
+            .aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
 
-        stale.extend(old.of.keys().filter(|frontend| !self.doors.of.contains_key(frontend)));
-        for (point, gate) in HOOK_POINTS.iter().zip(&mut self.gates) {
+        stale.extend(old.of.keys().filter(|frontend| !self.dispatch.of.contains_key(frontend)));
+        for (point, rules) in HOOK_POINTS.iter().zip(&mut self.exemptions) {
             let mut jumps = Vec::new();
-            for frontend in self.doors.of.keys() {
-                let met = point.doors(&self.doors, frontend);
-                if !dispatch::same(&met, &point.doors(&old, frontend)) {
+            for frontend in self.dispatch.of.keys() {
+                let met = point.dispatch_rules(&self.dispatch, frontend);
+                if !dispatch::same(&met, &point.dispatch_rules(&old, frontend)) {
                     stale.insert(*frontend);
                 }
-                for jump in met.iter().filter_map(|door| door.way.hops.first()) {
+                for jump in met.iter().filter_map(|rule| rule.way.hops.first()) {
                     if !jumps.contains(&jump) {
                         jumps.push(jump);
                     }
                 }
             }
-            gate.aim(view, &jumps);
+            rules.aim(view, &jumps);
         }
-        let read = std::mem::take(&mut self.doors.read);
+        let read = std::mem::take(&mut self.dispatch.read);
         let tables: Vec<_> = view.entry_tables();
         let sourced = |key: Key| {
             let fingerprint = fingerprint(view.rules, &key);
             (key, fingerprint)
         };
-        self.door_sources = Some(read.into_iter().chain(tables).map(sourced).collect());
+        self.dispatch_sources = Some(read.into_iter().chain(tables).map(sourced).collect());
     }
 
     fn copy(&mut self, view: &View<'_>, frontend: Frontend, known: &mut HashMap<u64, u64>) {
         let mut read = Vec::new();
-        let copy = copy::copy(view, &self.doors, &frontend, &mut read);
+        let copy = copy::copy(view, &self.dispatch, &frontend, &mut read);
         for hash in self.sources.remove(&frontend).unwrap_or_default() {
             self.readers.remove(&(hash, frontend));
         }
@@ -172,17 +173,20 @@ impl Mirror {
 
     fn set_base_chains(&mut self) {
         let mut chains = Vec::new();
-        for (index, (point, gate)) in HOOK_POINTS.into_iter().zip(&self.gates).enumerate() {
+        for (index, (point, rules)) in HOOK_POINTS.into_iter().zip(&self.exemptions).enumerate() {
             let roles = [Role::Shapes(index), Role::NatShapes];
             let maps = self.table.maps(if point.nat { &roles } else { &roles[..1] });
             if !maps.is_empty() {
-                let rules = layout::lookup_rules(self.family, point, &gate.exempt, &maps);
+                let rules = layout::lookup_rules(self.family, point, &rules.exempt, &maps);
                 chains.push(layout::base_chain(point, rules));
             }
         }
         if let Some(masquerade) = &self.masquerade {
-            let rules =
-                layout::masquerade_rules(self.family, masquerade, &self.masquerade_gate.exempt);
+            let rules = layout::masquerade_rules(
+                self.family,
+                masquerade,
+                &self.masquerade_exemptions.exempt,
+            );
             chains.push(layout::base_chain(POSTROUTING, rules));
         }
         let maps = self.table.maps(&[Role::Affinity]);
@@ -193,7 +197,7 @@ impl Mirror {
     }
 
     fn is_shut(&self) -> bool {
-        self.gates[0].is_shut() && self.gates[1].is_shut()
+        self.exemptions[0].is_shut() && self.exemptions[1].is_shut()
     }
 
     fn masquerades_alike(&self) -> bool {
@@ -202,8 +206,8 @@ impl Mirror {
 
     /// Whether the frontends that it holds are served for every client, as kube-proxy serves them.
     pub fn is_exact(&self) -> bool {
-        let gates = [&self.gates[0], &self.gates[1], &self.masquerade_gate];
-        self.masquerades_alike() && gates.into_iter().all(ExemptionRules::is_exact)
+        let exemptions = [&self.exemptions[0], &self.exemptions[1], &self.masquerade_exemptions];
+        self.masquerades_alike() && exemptions.into_iter().all(ExemptionRules::is_exact)
     }
 
     pub fn left_out(&self) -> impl Iterator<Item = &Frontend> {
@@ -216,12 +220,15 @@ impl Mirror {
 
     pub fn notes(&self) -> Vec<String> {
         let family = self.family;
-        let gates =
-            HOOK_POINTS.iter().zip(&self.gates).chain([(&POSTROUTING, &self.masquerade_gate)]);
-        let mut notes: Vec<_> = gates.filter_map(|(point, gate)| gate.note(*point)).collect();
+        let exemptions = HOOK_POINTS
+            .iter()
+            .zip(&self.exemptions)
+            .chain([(&POSTROUTING, &self.masquerade_exemptions)]);
+        let mut notes: Vec<_> =
+            exemptions.filter_map(|(point, rules)| rules.note(*point)).collect();
         for (frontend, reason) in self.left_out.iter().take(MAX_NAMED) {
-            let doors = self.doors.of.get(frontend).into_iter().flatten();
-            let service = doors.filter_map(|door| door.service.as_deref()).next();
+            let rules = self.dispatch.of.get(frontend).into_iter().flatten();
+            let service = rules.filter_map(|rule| rule.service.as_deref()).next();
             let service = service.map(|name| format!(" of {name}")).unwrap_or_default();
             notes.push(format!("leaves out {frontend}{service}: {reason}"));
         }

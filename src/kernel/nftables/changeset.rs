@@ -243,7 +243,9 @@ impl ChangesetBuilder {
         let items =
             attrs.inside(NFTA_SET_ELEM_LIST_ELEMENTS).map(|entry| codec::element(&entry.nested()));
         if let Some(set) = self.anonymous.get_mut(&key) {
-            set.items.extend(items.filter(|_| added));
+            if added {
+                set.items.extend(items);
+            }
             return Some(());
         }
         let pending = self.pending(key, live);

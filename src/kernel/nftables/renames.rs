@@ -34,16 +34,16 @@ impl Renames {
     }
 
     /// Whether a commit renamed a chain. With `remember`, that can be undone later.
-    pub fn note(&mut self, draft: &ChangesetBuilder, live: &Ruleset, remember: bool) -> bool {
+    pub fn note(&mut self, changeset: &ChangesetBuilder, live: &Ruleset, remember: bool) -> bool {
         // A table that is made anew counts from 1 again, and its chains may be anyone's.
-        for scope in &draft.dropped_tables {
+        for scope in &changeset.dropped_tables {
             self.newest.remove(scope);
             self.recent.retain(|(old, ..)| old.scope != *scope);
         }
         let mut reused: HashMap<(&Scope, u64), &Key> = HashMap::default();
-        for (key, handle) in &draft.named {
+        for (key, handle) in &changeset.named {
             let newest = self.newest.entry(key.scope.clone()).or_default();
-            if handle <= newest && !draft.dropped_tables.contains(&key.scope) {
+            if handle <= newest && !changeset.dropped_tables.contains(&key.scope) {
                 reused.insert((&key.scope, *handle), key);
             }
             *newest = (*newest).max(*handle);

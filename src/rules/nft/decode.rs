@@ -58,7 +58,7 @@ pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
         }
     }
     let mut steps = decoder.steps;
-    if let Some(text) = wire::comment(&Attrs(body), NFTA_RULE_USERDATA, 0) {
+    if let Some(text) = wire::comment(&Attrs(body), NFTA_RULE_USERDATA, NFTNL_UDATA_RULE_COMMENT) {
         let target = steps.iter().position(|step| matches!(step, Step::Do(_)));
         let at = match target {
             Some(at) if scope.backend == Backend::IptablesNft => at,

@@ -295,11 +295,15 @@ pub fn object(key: &Key, object: &Object) -> String {
             let flags = attrs.be32(NFTA_TABLE_FLAGS).unwrap_or(0) as u16;
             let flags = ir::bit_names(flags, &[(1, "dormant"), (2, "owner"), (4, "persist")]);
             let flags = (!flags.is_empty()).then(|| format!("flags {flags}"));
-            (Vec::from_iter(flags), wire::comment(&attrs, NFTA_TABLE_USERDATA, 0))
+            (
+                Vec::from_iter(flags),
+                wire::comment(&attrs, NFTA_TABLE_USERDATA, NFTNL_UDATA_TABLE_COMMENT),
+            )
         }
-        Kind::Chain => {
-            (hook(&attrs).unwrap_or_default(), wire::comment(&attrs, NFTA_CHAIN_USERDATA, 0))
-        }
+        Kind::Chain => (
+            hook(&attrs).unwrap_or_default(),
+            wire::comment(&attrs, NFTA_CHAIN_USERDATA, NFTNL_UDATA_CHAIN_COMMENT),
+        ),
         Kind::Set => {
             kind = if attrs.get(NFTA_SET_DATA_TYPE).is_some() { "map" } else { "set" };
             (declaration(&attrs), wire::comment(&attrs, NFTA_SET_USERDATA, NFTNL_UDATA_SET_COMMENT))

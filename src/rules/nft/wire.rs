@@ -76,7 +76,7 @@ pub fn element(index: usize, body: &[u8]) -> Element {
         last: value(&attrs, NFTA_SET_ELEM_KEY_END).map(Vec::from),
         verdict: verdict(&attrs, NFTA_SET_ELEM_DATA),
         data: value(&attrs, NFTA_SET_ELEM_DATA).map(Vec::from),
-        comment: comment(&attrs, NFTA_SET_ELEM_USERDATA, 0),
+        comment: comment(&attrs, NFTA_SET_ELEM_USERDATA, NFTNL_UDATA_SET_ELEM_COMMENT),
         index,
     }
 }

@@ -288,6 +288,9 @@ pub const TH_DPORT: u32 = 2;
 
 // The types of libnftnl's notes in user data.
 pub const NFTNL_UDATA_TABLE_COMMENT: u8 = 0;
+pub const NFTNL_UDATA_RULE_COMMENT: u8 = 0;
+pub const NFTNL_UDATA_SET_ELEM_COMMENT: u8 = 0;
+pub const NFTNL_UDATA_CHAIN_COMMENT: u8 = 0;
 pub const NFTNL_UDATA_SET_COMMENT: u8 = 7;
 
 /// The multicast group of events, as a mask for `bind`.
