@@ -3,27 +3,12 @@
 use std::net::IpAddr;
 
 use crate::kernel::xtables::LegacyDecoder;
-use crate::model::key::{Backend, Key, Kind, Name};
-use crate::model::object::{Item, Object};
-use crate::model::owner::Claim;
+use crate::model::key::{Backend, Key, Name};
+use crate::model::object::Item;
+use crate::owners::cni::{HOST_PORT_PREFIX, is_pods_chain};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 use crate::rules::ir::{Action, Side, Test};
-
-/// A pod's chain is a prefix, filled up to this length with a hash of its network and container.
-const CHAIN_NAME_LENGTH: usize = 28;
-const HEX: &str = "0123456789abcdef";
-const MASQUERADE_PREFIX: &str = "CNI-";
-const HOST_PORT_PREFIX: &str = "CNI-DN-";
-const HOST_PORT_TABLE: &str = "cni_hostport";
-/// The plugins' nftables tables.
-pub const TABLES: [&str; 2] = [HOST_PORT_TABLE, "cni_plugins_masquerade"];
-
-/// The pods' own chains. The AWS VPC CNI's `CNI-E4-…` and `CNI-E6-…` are as long, but not ours.
-pub fn pods_chains() -> [Claim; 2] {
-    [MASQUERADE_PREFIX, HOST_PORT_PREFIX]
-        .map(|prefix| Claim::hashed_chains(prefix, HEX, CHAIN_NAME_LENGTH - prefix.len()))
-}
 
 /// One pod's part in one plugin's rules.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,33 +17,6 @@ pub struct Attachment {
     pub id: Name,
     /// The pod's address, if this rule gives it.
     pub address: Option<IpAddr>,
-}
-
-/// Cheap enough to ask of every object.
-pub fn may_hold_pods(key: &Key, object: &Object) -> bool {
-    key.kind == Kind::Chain
-        && match key.scope.backend {
-            Backend::Nftables => TABLES.iter().any(|&table| key.scope.table == *table),
-            _ => {
-                key.scope.table == *"nat"
-                    && (object.is_base_chain || key.name.as_bytes().starts_with(b"CNI-"))
-            }
-        }
-}
-
-/// Whether [`pods_chains`] has this name.
-pub fn is_pods_chain(name: &Name) -> bool {
-    let name = name.as_bytes();
-    let hash = [HOST_PORT_PREFIX, MASQUERADE_PREFIX]
-        .iter()
-        .find_map(|prefix| name.strip_prefix(prefix.as_bytes()));
-    name.len() == CHAIN_NAME_LENGTH
-        && hash.is_some_and(|hash| hash.iter().all(|digit| HEX.as_bytes().contains(digit)))
-}
-
-/// Whether the attachment `id`, which has a rule in this chain, is `portmap`'s.
-pub fn is_host_port(key: &Key, id: &Name) -> bool {
-    key.scope.table == *HOST_PORT_TABLE || id.as_bytes().starts_with(HOST_PORT_PREFIX.as_bytes())
 }
 
 /// `None` for a rule that all pods share.

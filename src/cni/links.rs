@@ -9,25 +9,14 @@ use rustix::io::Errno;
 use super::tracker::Links;
 use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
-use crate::rules::ir;
+use crate::wire::address::ip;
 use crate::wire::netlink::attr::{Attrs, Put};
 use crate::wire::netlink::message::{DUMP, Message};
 
-const GET_LINK: u16 = 18;
-const LINK_HEADER: usize = 16;
-const LINK_PEER: u16 = 5;
-const LINK_FILTER: u16 = 29;
-const LINK_PEER_NAMESPACE: u16 = 37;
-const SKIP_STATISTICS: u32 = 1 << 3;
-
-const GET_ADDRESS: u16 = 22;
-const ADDRESS_HEADER: usize = 8;
-const ADDRESS: u16 = 1;
-const ADDRESS_LOCAL: u16 = 2;
-const ADDRESS_NAMESPACE: u16 = 10;
-
-const STRICT_CHECKS: libc::c_int = 12;
-const TRIES: usize = 4;
+const IFINFOMSG_LEN: usize = 16;
+const IFADDRMSG_LEN: usize = 8;
+const IFA_TARGET_NETNSID: u16 = 10;
+const MAX_DUMP_ATTEMPTS: usize = 4;
 
 /// A link whose other end is in another namespace.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +44,13 @@ fn open() -> io::Result<Socket> {
     let (fd, size) = (socket.as_fd().as_raw_fd(), size_of_val(&on) as libc::socklen_t);
     // SAFETY: the kernel reads `size` bytes from `on`.
     match unsafe {
-        libc::setsockopt(fd, libc::SOL_NETLINK, STRICT_CHECKS, (&raw const on).cast(), size)
+        libc::setsockopt(
+            fd,
+            libc::SOL_NETLINK,
+            libc::NETLINK_GET_STRICT_CHK,
+            (&raw const on).cast(),
+            size,
+        )
     } {
         0 => Ok(socket),
         _ => Err(io::Error::last_os_error()),
@@ -72,12 +67,12 @@ impl Links for NodeLinks {
     fn by_address(&mut self) -> HashMap<IpAddr, u32> {
         let mut links = HashMap::default();
         let Some(socket) = self.socket() else { return links };
-        let mut request = vec![0; LINK_HEADER];
-        request.put(LINK_FILTER, &SKIP_STATISTICS.to_ne_bytes());
-        for end in dump(socket, GET_LINK, &request, far_end) {
-            let mut request = vec![0; ADDRESS_HEADER];
-            request.put(ADDRESS_NAMESPACE, &end.namespace);
-            let addresses = dump(socket, GET_ADDRESS, &request, address).into_iter();
+        let mut request = vec![0; IFINFOMSG_LEN];
+        request.put(libc::IFLA_EXT_MASK, &libc::RTEXT_FILTER_SKIP_STATS.to_ne_bytes());
+        for end in dump(socket, libc::RTM_GETLINK, &request, far_end) {
+            let mut request = vec![0; IFADDRMSG_LEN];
+            request.put(IFA_TARGET_NETNSID, &end.namespace);
+            let addresses = dump(socket, libc::RTM_GETADDR, &request, address).into_iter();
             links.extend(addresses.filter(|(on, _)| *on == end.peer).map(|(_, ip)| (ip, end.link)));
         }
         links
@@ -87,7 +82,7 @@ impl Links for NodeLinks {
 /// As much as can be read: pods come and go meanwhile.
 fn dump<T>(socket: &mut Socket, kind: u16, request: &[u8], read: fn(&[u8]) -> Option<T>) -> Vec<T> {
     let mut found = Vec::new();
-    for _ in 0..TRIES {
+    for _ in 0..MAX_DUMP_ATTEMPTS {
         found.clear();
         let each = |reply: Message<'_>| found.extend(read(reply.payload));
         let result = socket.request(kind, DUMP, |out| out.extend(request), each);
@@ -104,14 +99,15 @@ fn index(payload: &[u8]) -> Option<u32> {
 }
 
 pub fn far_end(payload: &[u8]) -> Option<FarEnd> {
-    let (link, attrs) = (index(payload)?, Attrs(payload.get(LINK_HEADER..)?));
+    let (link, attrs) = (index(payload)?, Attrs(payload.get(IFINFOMSG_LEN..)?));
     // Old kernels leave the peer's index out where it equals the link's own.
-    let peer = attrs.get(LINK_PEER).and_then(|peer| peer.array()).map_or(link, u32::from_ne_bytes);
-    Some(FarEnd { link, peer, namespace: attrs.get(LINK_PEER_NAMESPACE)?.array()? })
+    let peer =
+        attrs.get(libc::IFLA_LINK).and_then(|peer| peer.array()).map_or(link, u32::from_ne_bytes);
+    Some(FarEnd { link, peer, namespace: attrs.get(libc::IFLA_LINK_NETNSID)?.array()? })
 }
 
 pub fn address(payload: &[u8]) -> Option<(u32, IpAddr)> {
-    let attrs = Attrs(payload.get(ADDRESS_HEADER..)?);
-    let address = attrs.get(ADDRESS_LOCAL).or_else(|| attrs.get(ADDRESS))?;
-    Some((index(payload)?, ir::address(address.data)?))
+    let attrs = Attrs(payload.get(IFADDRMSG_LEN..)?);
+    let address = attrs.get(libc::IFA_LOCAL).or_else(|| attrs.get(libc::IFA_ADDRESS))?;
+    Some((index(payload)?, ip(address.data)?))
 }

@@ -14,12 +14,12 @@ mod tracker;
 use std::path::PathBuf;
 use std::time::Instant;
 
-pub use self::attachment::is_pods_chain;
 pub use self::departed::{Departed, Reason};
 use self::links::NodeLinks;
 use self::saved::Saver;
 use self::tracker::PodTracker;
 use crate::model::object::Ruleset;
+pub use crate::owners::cni::is_pods_chain;
 
 /// The pods that have rules in one store.
 pub struct Pods {

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::attachment::{Attachment, attachment, is_host_port, is_pods_chain, may_hold_pods};
+use super::attachment::{Attachment, attachment};
 use super::departed::{Departed, Reason};
 use crate::model::key::{Key, Name};
 use crate::model::object::{Ruleset, items_of};
 use crate::model::{HashMap, HashSet};
+use crate::owners::cni::{is_host_port, is_pods_chain, may_hold_pods};
 
 /// A repair may fall between `portmap`'s DEL and the removal of the link by the next plugin.
 const WATCHED_FOR: Duration = Duration::from_secs(300);

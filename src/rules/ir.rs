@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::model::key::Name;
+pub use crate::wire::address::ip as address;
 
 /// A rule's steps in order. The first test that fails ends the rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -246,12 +247,6 @@ impl Action {
             _ => false,
         }
     }
-}
-
-/// An address from its 4 or 16 bytes.
-pub fn address(bytes: &[u8]) -> Option<IpAddr> {
-    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }
 
 /// The test of an address under a mask, which iptables allows to have holes.

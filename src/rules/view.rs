@@ -1,4 +1,4 @@
-//! A ruleset seen through its dialect, and the names that say whose a chain is.
+//! A ruleset seen through its dialect.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -8,6 +8,8 @@ use super::ir::{Element, Set};
 use crate::model::HashMap;
 use crate::model::key::{Family, Key, Kind, Scope};
 use crate::model::object::Ruleset;
+pub use crate::owners::cni::is_portmaps;
+pub use crate::owners::kube_proxy::service_named;
 
 /// Chains nest no deeper in the kernel.
 pub const MAX_DEPTH: usize = 16;
@@ -70,31 +72,4 @@ impl<'a> View<'a> {
         };
         self.sets.borrow_mut().entry(key).or_insert_with_key(decode).clone()
     }
-}
-
-pub fn is_portmaps(key: &Key) -> bool {
-    let name = key.name.as_bytes();
-    key.scope.table == *"cni_hostport"
-        || name.starts_with(b"CNI-HOSTPORT-")
-        || name.starts_with(b"CNI-DN-")
-}
-
-/// The `namespace/name` in a comment such as `default/web:http cluster IP`, or in a chain name
-/// such as `service-X546UWPH-default/web/tcp/http`.
-pub fn service_named(comment: Option<&str>, chain: Option<&[u8]>) -> Option<String> {
-    let is_label = |text: &str| {
-        let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
-        !text.is_empty() && text.bytes().all(is_allowed)
-    };
-    let named = |text: &str| {
-        let (namespace, rest) = text.split_once('/')?;
-        let name = rest.split([':', '/']).next()?;
-        (is_label(namespace) && is_label(name)).then(|| format!("{namespace}/{name}"))
-    };
-    let in_chain = || {
-        let text = str::from_utf8(chain?).ok()?.splitn(3, '-').nth(2)?;
-        // kube-proxy cuts long names short, and a cut one may be another Service's.
-        named(text).filter(|_| text.matches('/').count() > 1)
-    };
-    comment.and_then(|text| text.split(' ').find_map(named)).or_else(in_chain)
 }

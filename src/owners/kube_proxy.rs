@@ -1,0 +1,113 @@
+//! kube-proxy: the names that it gives in each mode, and how it writes.
+
+use std::sync::LazyLock;
+
+use super::{chains, kubelet};
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::owner::{Claim, Owner, Style, WriteProfile, covered};
+
+/// The name of the owner, of its program and of its nftables table.
+pub const KUBE_PROXY: &str = "kube-proxy";
+/// The chain whose absence from `mangle` makes kube-proxy write everything again.
+pub const CANARY: &str = "KUBE-PROXY-CANARY";
+
+/// The chains of one Service or endpoint, which end in a hash of its name.
+const PREFIXES: [&str; 6] =
+    ["KUBE-SEP-", "KUBE-SVC-", "KUBE-EXT-", "KUBE-SVL-", "KUBE-FW-", "KUBE-XLB-"];
+const BASE32: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
+
+/// Programs that hold both kube-proxy and kubelet.
+const EMBEDDERS: [&str; 5] = ["k3s", "k3s-server", "k3s-agent", "kubelite", "hyperkube"];
+
+fn chains_in(table: &str, names: &str) -> Vec<Claim> {
+    chains(names).into_iter().map(|claim| claim.in_table(table)).collect()
+}
+
+/// Claims in the table of nftables mode.
+fn native(kind: Kind, names: &str) -> Vec<Claim> {
+    let claim = |name| Claim { kind: Some(kind), ..Claim::named(Backend::Nftables, name) };
+    names.split_whitespace().map(|name| claim(name).in_table(KUBE_PROXY)).collect()
+}
+
+/// kube-proxy as an owner, with the `sysctls` that it sets.
+pub fn owner(sysctls: &[String]) -> Owner {
+    // Listed one by one, because kube-router's chains start with KUBE- as well.
+    let dispatch = chains(
+        "KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-POSTROUTING KUBE-MARK-MASQ \
+         KUBE-FORWARD KUBE-PROXY-FIREWALL KUBE-NODE-PORT KUBE-LOAD-BALANCER \
+         KUBE-SOURCE-RANGES-FIREWALL KUBE-IPVS-FILTER KUBE-IPVS-OUT-FILTER",
+    );
+    let per_service = PREFIXES.map(|prefix| Claim::chains(&format!("{prefix}*")));
+    let hashed = PREFIXES.map(|prefix| Claim::hashed_chains(prefix, BASE32, 16));
+    let userspace = chains("KUBE-PORTALS-* KUBE-NODEPORT-*");
+    let ipsets = "KUBE-LOOP-BACK KUBE-CLUSTER-IP KUBE-EXTERNAL-IP* KUBE-LOAD-BALANCER* KUBE-NODE-PORT-* \
+         KUBE-HEALTH-CHECK-NODE-PORT KUBE-IPVS-IPS KUBE-6-*";
+    let ipsets = ipsets.split_whitespace().map(|name| Claim::named(Backend::Ipset, name)).collect();
+    // These two stores hold nothing but kube-proxy's.
+    let ipvs = vec![Claim::named(Backend::Ipvs, "*"), Claim::named(Backend::Address, "*")];
+    let sysctls: Vec<_> = sysctls.iter().map(|name| Claim::named(Backend::Sysctl, name)).collect();
+    let table = vec![Claim::table(None, KUBE_PROXY)];
+    let plain = [dispatch, table, ipsets, ipvs, sysctls.clone()].concat();
+    Owner {
+        name: KUBE_PROXY.into(),
+        writers: [KUBE_PROXY].iter().chain(&EMBEDDERS).map(|&name| name.into()).collect(),
+        // Before 1.25 it writes KUBE-MARK-MASQ and KUBE-POSTROUTING too.
+        co_writers: vec![kubelet::NAME.into()],
+        claims: [&per_service[..], &plain, &userspace].concat(),
+        profile: WriteProfile {
+            style: Style::Rewrites,
+            edited: userspace,
+            resident: true,
+            direct: true,
+            jumps_first: true,
+            routes_services: true,
+            every_sync: [chains_in("filter", "KUBE-FORWARD"), chains_in("nat", "KUBE-SERVICES")]
+                .concat(),
+            full_sync: native(Kind::Chain, "services"),
+            rewritten_on_sync: [
+                chains("KUBE-SERVICES KUBE-EXTERNAL-SERVICES KUBE-NODEPORTS KUBE-PROXY-FIREWALL"),
+                chains("KUBE-NODE-PORT KUBE-LOAD-BALANCER KUBE-SOURCE-RANGES-FIREWALL KUBE-IPVS-*"),
+                native(Kind::Set, "cluster-ips nodeport-ips no-endpoint-* firewall* service-*"),
+            ]
+            .concat(),
+            static_objects: [
+                chains("KUBE-FORWARD KUBE-POSTROUTING KUBE-MARK-MASQ"),
+                native(Kind::Table, KUBE_PROXY),
+                native(Kind::Chain, "filter-* nat-* *-check services masquerading"),
+                native(Kind::Chain, "mark-for-masquerade reject-chain"),
+                native(Kind::Set, "nodeport-ips"),
+                sysctls,
+            ]
+            .concat(),
+            written_once: native(Kind::Chain, "endpoint-*"),
+            canaries: chains_in("mangle", CANARY),
+            exact_names: [&hashed[..], &plain].concat(),
+        },
+    }
+}
+
+/// Whether an object has a name that kube-proxy gives.
+pub fn is_kube_proxys(key: &Key) -> bool {
+    static CLAIMS: LazyLock<Vec<Claim>> = LazyLock::new(|| owner(&[]).claims);
+    covered(&CLAIMS, key)
+}
+
+/// The `namespace/name` in a comment such as `default/web:http cluster IP`, or in a chain name
+/// such as `service-X546UWPH-default/web/tcp/http`.
+pub fn service_named(comment: Option<&str>, chain: Option<&[u8]>) -> Option<String> {
+    let is_label = |text: &str| {
+        let is_allowed = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+        !text.is_empty() && text.bytes().all(is_allowed)
+    };
+    let named = |text: &str| {
+        let (namespace, rest) = text.split_once('/')?;
+        let name = rest.split([':', '/']).next()?;
+        (is_label(namespace) && is_label(name)).then(|| format!("{namespace}/{name}"))
+    };
+    let in_chain = || {
+        let text = str::from_utf8(chain?).ok()?.splitn(3, '-').nth(2)?;
+        // kube-proxy cuts long names short, and a cut one may be another Service's.
+        named(text).filter(|_| text.matches('/').count() > 1)
+    };
+    comment.and_then(|text| text.split(' ').find_map(named)).or_else(in_chain)
+}
