@@ -81,7 +81,16 @@ impl Pass<'_> {
                 self.check_program(member)?;
             } else {
                 let is_script = entry.is_some_and(|entry| runs_a_shell(&entry.image.who.process()));
-                self.check_ancestor(member, is_shell(&name) || is_script)?;
+                let channel = self.check_ancestor(member, is_shell(&name) || is_script)?;
+                // The program's parent may be a script that pauses between two `system` calls. A
+                // supervisor that enters the namespace for one command is no such script.
+                if index == program + 1
+                    && member.pid != INIT
+                    && is_timed_sleep(member.thread, &channel)
+                    && procfs::network(member.thread) == self.shared.network
+                {
+                    return Err(Working);
+                }
             }
             if index >= program {
                 break;
@@ -107,7 +116,8 @@ impl Pass<'_> {
     }
 
     /// An ancestor that is no shell may be a supervisor, with other children and other threads.
-    fn check_ancestor(&mut self, member: &Member, is_shell: bool) -> Result<(), Working> {
+    /// Returns what `check_asleep` does for its forking thread.
+    fn check_ancestor(&mut self, member: &Member, is_shell: bool) -> Result<Vec<u8>, Working> {
         for (pid, entry) in self.young_children(member.pid) {
             if let Some(name) = living(pid, entry.as_ref())?
                 && (is_shell || self.may_write(pid, &name, entry))
@@ -115,7 +125,7 @@ impl Pass<'_> {
                 return Err(Working);
             }
         }
-        self.check_asleep(member.thread).map(drop)
+        self.check_asleep(member.thread)
     }
 
     /// Returns the kernel function in which the thread sleeps, where that is shown.

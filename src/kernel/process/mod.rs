@@ -156,6 +156,13 @@ impl ProcessTracker {
         self.0.current().table.get(pid).is_none_or(|entry| entry.ended.is_some_and(|end| end < at))
     }
 
+    /// Whether the write came from a firewall tool that has not exited yet.
+    pub fn is_tool_running(&self, writer: &WriterProcess) -> bool {
+        procfs::status(writer.tool.pid).is_some_and(|status| {
+            !matches!(status.state, b'Z' | b'X') && names::is_firewall_tool(&status.name)
+        })
+    }
+
     /// Whether the operation that made a write at `since` may be about to write again.
     pub fn is_working(&self, culprit: &WriterProcess, since: Instant) -> bool {
         if culprit.tool.pid != 0 {

@@ -46,10 +46,12 @@ impl Operation {
     /// Asks without a pause until the first `false`, and says whether the last write came before.
     fn finishes_before_idle(mut self) -> bool {
         assert!(self.lineage.is_working(&self.culprit, self.since));
+        assert_eq!(self.lineage.is_tool_running(&self.culprit), self.culprit.tool.pid != 0);
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         while self.lineage.is_working(&self.culprit, self.since) {
             assert!(self.since.elapsed() < Duration::from_secs(60), "it never came to rest");
         }
+        assert!(!self.lineage.is_tool_running(&self.culprit));
         self.directory.path().join("done").exists()
     }
 }
@@ -73,6 +75,8 @@ fn a_script_works_without_a_gap_until_its_last_write() {
     let sleeper = "system 'nft', '-c', 'echo $$; read go'; sleep 1;
         select undef, undef, undef, 0.1;
         system 'nft', '-c', ': >done'; <STDIN>";
+    let pauser = "import os, time\nos.system(\"FIRST; :\")\ntime.sleep(0.1)
+os.system(\"nft -c ': >done'\")\ninput()";
     let nested = "sh -c \"nft -c 'echo \\$\\$; read go'; :\"; sleep 0.1; : >done; read rest";
     for best in [Attribution::Perf, Attribution::Proc] {
         for (interpreter, script) in [
@@ -82,6 +86,7 @@ fn a_script_works_without_a_gap_until_its_last_write() {
             ("perl", PERL),
             ("perl", sleeper),
             ("python3", PYTHON),
+            ("python3", pauser),
         ] {
             let done =
                 in_namespace(|| Operation::start(best, interpreter, script).finishes_before_idle());
@@ -93,9 +98,10 @@ fn a_script_works_without_a_gap_until_its_last_write() {
 #[test]
 fn a_lone_command_is_over_whatever_else_its_parent_does() {
     let prompt = "sleep 600 & sleep 0.3; FIRST; read rest";
-    let harness = "import os, subprocess, time\nos.system(\"FIRST; :\")
+    let harness = "import ctypes, os, subprocess, time\nos.system(\"FIRST; :\")
 subprocess.Popen(['sleep', '600'])
-subprocess.Popen(['unshare', '-n', 'sh', '-c', 'sleep 600; :'])\ntime.sleep(600)";
+subprocess.Popen(['unshare', '-n', 'sh', '-c', 'sleep 600; :'])
+CLONE_NEWNET = 0x40000000\nctypes.CDLL(None).unshare(CLONE_NEWNET)\ntime.sleep(600)";
     for best in [Attribution::Perf, Attribution::Proc] {
         for (interpreter, script) in [("bash", prompt), ("python3", harness)] {
             assert!(!in_namespace(
