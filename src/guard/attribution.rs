@@ -1,1 +1,119 @@
 //! Decides whose a write is when several programs may have made it.
+
+use std::collections::BTreeSet;
+
+use crate::model::key::{Backend, Key};
+use crate::model::owner::{Owner, covered};
+use crate::model::update::{Process, Writer, WriterProcess};
+
+/// How many programs are named when a write may be any of several's.
+const MAX_NAMES: usize = 3;
+
+/// Known only if one program is behind every run. The last one stands for them all.
+pub fn verdict(mut runs: Vec<WriterProcess>) -> Writer {
+    let Some(last) = runs.pop() else { return Writer::Unknown(None) };
+    let same = |run: &WriterProcess| {
+        let (one, other) = (&run.program, &last.program);
+        one.name == other.name && (one.pid == other.pid || one.exe == other.exe)
+    };
+    if runs.iter().all(same) {
+        Writer::Known(last.into())
+    } else {
+        Writer::Unknown(Some(last.tool.name))
+    }
+}
+
+/// The writer of an object that is the business of `holders`. Several suspects need not leave that
+/// open: if none is a holder the write is foreign, and owners keep to their own objects.
+pub fn verdict_for(runs: &[WriterProcess], holders: &[&Owner], owners: &[Owner]) -> Writer {
+    let open = verdict(runs.to_vec());
+    let Writer::Unknown(Some(tool)) = &open else { return open };
+    if !runs.iter().any(|run| holders.iter().any(|holder| holder.wrote(run))) {
+        return one_of_several(tool, runs);
+    }
+    let only_owners = runs.iter().all(|run| owners.iter().any(|owner| owner.wrote(run)));
+    let by_holders = runs.iter().rfind(|run| holders.iter().all(|holder| holder.wrote(run)));
+    match by_holders {
+        Some(run) if only_owners => Writer::Known(run.clone().into()),
+        _ => open,
+    }
+}
+
+/// A foreign writer that is one of the programs behind `runs`. It has no process id, and a name
+/// such as "cron or firewall".
+fn one_of_several(tool: &str, runs: &[WriterProcess]) -> Writer {
+    let names: BTreeSet<_> = runs.iter().map(|run| run.program.name.as_str()).collect();
+    let more = (names.len() > MAX_NAMES).then_some("another");
+    let names: Vec<_> = names.into_iter().take(MAX_NAMES).chain(more).collect();
+    let [tool, program] =
+        [tool.to_owned(), names.join(" or ")].map(|name| Process { name, ..Process::default() });
+    Writer::Known(Box::new(WriterProcess { tool, program, parent: None }))
+}
+
+/// The owner that claims `key`.
+pub fn holder<'a>(owners: &'a [Owner], key: &Key) -> Option<&'a Owner> {
+    owners.iter().find(|owner| covered(&owner.claims, key))
+}
+
+/// The owners that claim anything in `backend`.
+pub fn claimants(owners: &[Owner], backend: Backend) -> Vec<Owner> {
+    let claims =
+        |owner: &&Owner| owner.claims.iter().any(|claim| claim.backends.contains(&backend));
+    owners.iter().filter(claims).cloned().collect()
+}
+
+/// Whether the process is one of an owner's writers.
+pub fn writes_for(owners: &[Owner], process: &Process) -> bool {
+    owners.iter().flat_map(|owner| &owner.writers).any(|writer| process.is(writer))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn process(cmdline: &str) -> Process {
+        let name = cmdline.split(' ').next().unwrap().chars().take(15).collect();
+        Process { name, cmdline: Some(cmdline.into()), ..Process::default() }
+    }
+
+    #[test]
+    fn two_programs_in_one_window_name_nobody() {
+        let run = |program| WriterProcess {
+            tool: process("iptables"),
+            program: process(program),
+            parent: None,
+        };
+        assert_eq!(verdict(vec![run("bash"), run("bash")]), Writer::Known(run("bash").into()));
+        assert_eq!(
+            verdict(vec![run("kube-proxy"), run("bash")]),
+            Writer::Unknown(Some("iptables".into()))
+        );
+        assert_eq!(verdict(Vec::new()), Writer::Unknown(None));
+    }
+
+    #[test]
+    fn only_a_holder_together_with_a_foreign_writer_leaves_the_writer_open() {
+        let owners = [&["kube-proxy"][..], &["bridge", "portmap"]].map(|writers| Owner {
+            writers: writers.iter().map(|&writer| writer.into()).collect(),
+            ..Owner::default()
+        });
+        for (programs, holders, writer) in [
+            ("cron firewall", &[0][..], "cron or firewall"),
+            ("portmap firewall", &[0], "firewall or portmap"),
+            ("bridge portmap", &[1], "portmap"),
+            ("kube-proxy portmap", &[0], "kube-proxy"),
+            ("kube-proxy portmap", &[0, 1], "unknown"),
+            ("kube-proxy firewall", &[0], "unknown"),
+            ("", &[0], "unknown"),
+        ] {
+            let run = |name| WriterProcess {
+                tool: process("iptables"),
+                program: process(name),
+                parent: None,
+            };
+            let runs: Vec<_> = programs.split_whitespace().map(run).collect();
+            let holders: Vec<_> = holders.iter().map(|&index| &owners[index]).collect();
+            assert_eq!(verdict_for(&runs, &holders, &owners).name(), writer, "{programs}");
+        }
+    }
+}

@@ -1,10 +1,10 @@
 //! Routes, ip rules and addresses in the syntax of `ip`.
 
-use super::ir;
-use crate::kernel::route::links::IPVS_LINK;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind, printable};
 use crate::model::object::{Item, Object};
+use crate::owners::processes::IPVS_LINK;
+use crate::wire::address::ip;
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::route;
 use crate::wire::route::word;
@@ -28,7 +28,7 @@ impl RuleDecoder for RouteDecoder {
 }
 
 fn address(attrs: &Attrs<'_>, label: &str, kind: u16) -> Option<String> {
-    Some(format!("{label} {}", ir::address(attrs.get(kind)?.data)?))
+    Some(format!("{label} {}", ip(attrs.get(kind)?.data)?))
 }
 
 fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::address;
 use super::netlink::attr::{Attr, Attrs, Put};
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, printable};
@@ -93,7 +94,7 @@ fn member(data: Attr<'_>) -> Item {
 /// The parts of a member that name a listener. A set of bare ports has only the last.
 pub fn listener(member: &Item) -> Option<(Option<(IpAddr, u8)>, u16)> {
     let fields = Attrs(&member.body);
-    let address = fields.inside(IP).next().and_then(|ip| ir::address(ip.data));
+    let address = fields.inside(IP).next().and_then(|ip| address::ip(ip.data));
     let protocol = fields.get(PROTOCOL).and_then(Attr::array).map(|[number]| number);
     Some((address.zip(protocol), u16::from_be_bytes(fields.get(PORT)?.array()?)))
 }
@@ -119,7 +120,7 @@ impl RuleDecoder for IpsetDecoder {
         let fields = Attrs(&item.body);
         let byte = |kind| fields.get(kind).and_then(Attr::array).map(|[byte]| byte);
         let network = |ip, cidr| {
-            let address = ir::address(fields.inside(ip).next()?.data)?;
+            let address = address::ip(fields.inside(ip).next()?.data)?;
             Some(byte(cidr).map_or(address.to_string(), |length| format!("{address}/{length}")))
         };
         let port = fields.get(PORT).and_then(Attr::array).map(u16::from_be_bytes).map(|port| {
@@ -137,9 +138,13 @@ impl RuleDecoder for IpsetDecoder {
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
+    use crate::model::key::{Backend, Family, Kind, Scope};
+
     Listing::default().take(Attrs(data));
-    let (key, set) =
-        (crate::kernel::ipset::key(b"set"), Object { attrs: data.into(), ..Object::default() });
+    let (key, set) = (
+        Scope::new(Backend::Ipset, Family::Inet, "").key(Kind::Set, "set"),
+        Object { attrs: data.into(), ..Object::default() },
+    );
     IpsetDecoder.show_object(&key, &set);
     IpsetDecoder.show_item(&key, &set, &member(Attr { kind: DATA, flags: 0, data }));
 }

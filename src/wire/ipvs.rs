@@ -2,11 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::address::ip;
 use super::netlink::attr::{Attr, Attrs, Put};
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::Item;
 use crate::model::service::Protocol;
-use crate::rules::ir;
 
 const FAMILY: u16 = 1;
 const PROTOCOL: u16 = 2;
@@ -48,7 +48,7 @@ fn half(attrs: &Attrs<'_>, kind: u16) -> Option<u16> {
 
 fn socket_address(attrs: &Attrs<'_>, [family, address, port]: [u16; 3]) -> Option<SocketAddr> {
     let length = if i32::from(half(attrs, family)?) == libc::AF_INET6 { 16 } else { 4 };
-    let address = ir::address(attrs.get(address)?.data.get(..length)?)?;
+    let address = ip(attrs.get(address)?.data.get(..length)?)?;
     Some(SocketAddr::new(address, u16::from_be(half(attrs, port)?)))
 }
 

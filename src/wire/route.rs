@@ -6,9 +6,9 @@ use std::fmt::Write;
 
 use ipnet::IpNet;
 
+use super::address::ip;
 use super::netlink::attr::{Attr, Attrs, Put, align};
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
-use crate::rules::ir;
 
 /// `struct rtmsg` and `struct fib_rule_hdr`; `struct ifaddrmsg`; `struct rtnexthop`.
 pub const HEADER: usize = 12;
@@ -66,7 +66,7 @@ fn family(number: u8) -> Option<Family> {
 
 pub fn prefix(family: Family, attr: Option<Attr<'_>>, length: u8) -> Option<IpNet> {
     let any: &[u8] = if family == Family::Ipv6 { &[0; 16] } else { &[0; 4] };
-    IpNet::new(ir::address(attr.map_or(any, |attr| attr.data))?, length).ok()
+    IpNet::new(ip(attr.map_or(any, |attr| attr.data))?, length).ok()
 }
 
 /// `None` for a route that is the kernel's own business.

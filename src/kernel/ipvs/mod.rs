@@ -22,7 +22,7 @@ use super::polled::attribution;
 use super::polled::attribution::Tool;
 use super::polled::{Changes, Polled, Subsystem, counterpart, only_in};
 use super::process::ProcessTracker;
-use super::route::{IPVS_LINK, link_index};
+use super::route::link_index;
 use super::store::Store;
 use crate::config::Settings;
 use crate::model::decoder::RuleDecoder;
@@ -30,6 +30,7 @@ use crate::model::key::{Backend, Key};
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::update::{Edit, Writer, WriterProcess};
+use crate::owners::processes::IPVS_LINK;
 use crate::wire::ipvs::Listener;
 
 /// kube-proxy's cleanup clears the table and then deletes its link. This is the time between.

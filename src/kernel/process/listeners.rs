@@ -10,12 +10,11 @@ use super::procfs;
 use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
 use crate::model::owner::Presence;
+use crate::owners::processes::KUBE_PROXY_PORTS;
 use crate::wire::netlink::message::DUMP;
 
-/// Health and metrics.
-const PORTS: [u16; 2] = [10256, 10249];
-const DIAG_BY_FAMILY: u16 = 20;
-const LISTENING: u32 = 1 << 10;
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const TCPF_LISTEN: u32 = 1 << 10;
 const MAX_HOLDERS: usize = 256;
 const LONG_AGO: Duration = Duration::from_secs(24 * 3600);
 
@@ -71,11 +70,12 @@ fn inodes(socket: &mut Socket) -> io::Result<Vec<u32>> {
     for family in [libc::AF_INET, libc::AF_INET6] {
         let request = |out: &mut Vec<u8>| {
             out.extend([family as u8, libc::IPPROTO_TCP as u8, 0, 0]);
-            out.extend(LISTENING.to_ne_bytes());
+            out.extend(TCPF_LISTEN.to_ne_bytes());
             out.extend([0; 48]);
         };
-        socket
-            .request(DIAG_BY_FAMILY, DUMP, request, |reply| inodes.extend(inode(reply.payload)))?;
+        socket.request(SOCK_DIAG_BY_FAMILY, DUMP, request, |reply| {
+            inodes.extend(inode(reply.payload))
+        })?;
     }
     Ok(inodes)
 }
@@ -84,5 +84,5 @@ fn inodes(socket: &mut Socket) -> io::Result<Vec<u32>> {
 pub fn inode(message: &[u8]) -> Option<u32> {
     let port = u16::from_be_bytes(*message.get(4..)?.first_chunk()?);
     let inode = u32::from_ne_bytes(*message.get(68..)?.first_chunk()?);
-    PORTS.contains(&port).then_some(inode)
+    KUBE_PROXY_PORTS.contains(&port).then_some(inode)
 }

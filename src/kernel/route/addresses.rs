@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use super::authors::{self, Heard};
-use super::links::{self, DEL_LINK, IPVS_LINK, NEW_LINK, link_index};
+use super::links::{self, DEL_LINK, NEW_LINK, link_index};
 use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::polled::attribution;
@@ -18,6 +18,7 @@ use crate::model::key::{Backend, Key};
 use crate::model::object::{Object, Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::update::{Edit, Process, Writer};
+use crate::owners::processes::IPVS_LINK;
 use crate::rules::route::RouteDecoder;
 use crate::wire::netlink::message::{CREATE, DUMP, EXCL, Message};
 use crate::wire::route;

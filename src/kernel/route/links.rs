@@ -7,9 +7,6 @@ use crate::wire::netlink::attr::Put;
 use crate::wire::netlink::message::{CREATE, DUMP, EXCL, Message};
 use crate::wire::route::Link;
 
-/// The dummy link to which kube-proxy binds Service addresses in IPVS mode.
-pub const IPVS_LINK: &str = "kube-ipvs0";
-
 pub const NEW_LINK: u16 = 16;
 pub const DEL_LINK: u16 = 17;
 const GET_LINK: u16 = 18;

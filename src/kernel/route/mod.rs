@@ -11,7 +11,7 @@ use std::io;
 
 #[cfg(any(test, fuzzing))]
 pub use crate::rules::route::fuzz;
-pub use links::{IPVS_LINK, link_index};
+pub use links::link_index;
 
 use super::polled::Polled;
 use super::process::ProcessTracker;
