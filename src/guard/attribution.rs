@@ -50,6 +50,26 @@ fn one_of_several(tool: &str, runs: &[WriterProcess]) -> Writer {
     Writer::Known(Box::new(WriterProcess { tool, program, parent: None }))
 }
 
+/// The writer who can stand for several commits: the first, if every owner would take them all
+/// the same way.
+pub fn common_writer(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
+    let first = roles(writers.first()?, owners);
+    if !writers[1..].iter().all(|other| first.is_some() && roles(other, owners) == first) {
+        return None;
+    }
+    let named = writers.iter().position(|writer| *writer != Writer::Nfmend);
+    Some(writers.swap_remove(named.unwrap_or(0)))
+}
+
+/// For each owner, whether the write is its own. `None` for an unknown writer.
+fn roles(writer: &Writer, owners: &[Owner]) -> Option<Vec<bool>> {
+    match writer {
+        Writer::Known(process) => Some(owners.iter().map(|owner| owner.wrote(process)).collect()),
+        Writer::Nfmend => Some(vec![false; owners.len()]),
+        Writer::Unknown(_) => None,
+    }
+}
+
 /// The owner that claims `key`.
 pub fn holder<'a>(owners: &'a [Owner], key: &Key) -> Option<&'a Owner> {
     owners.iter().find(|owner| covered(&owner.claims, key))

@@ -1,5 +1,7 @@
 //! Where virtual servers lead, and how `ipvsadm --save` prints them.
 
+pub mod ipset;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 

@@ -32,9 +32,14 @@ fn address(attrs: &Attrs<'_>, label: &str, kind: u16) -> Option<String> {
 }
 
 fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {
-    const PREFERRED_SOURCE: u16 = 7;
     let (header, attrs) = route::split(body)?;
-    let kinds = [(2, "local"), (6, "blackhole"), (7, "unreachable"), (8, "prohibit"), (9, "throw")];
+    let kinds = [
+        (libc::RTN_LOCAL, "local"),
+        (libc::RTN_BLACKHOLE, "blackhole"),
+        (libc::RTN_UNREACHABLE, "unreachable"),
+        (libc::RTN_PROHIBIT, "prohibit"),
+        (libc::RTN_THROW, "throw"),
+    ];
     let kind = kinds.iter().find(|(number, _)| *number == header[7]);
     let mut words: Vec<_> = kind.map(|(_, name)| (*name).to_owned()).into_iter().collect();
     words.push(key.name.to_string());
@@ -49,17 +54,17 @@ fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {
     }
     words.extend(links);
     words.push(format!("proto {}", header[5]));
-    words.extend(address(&attrs, "src", PREFERRED_SOURCE));
+    words.extend(address(&attrs, "src", libc::RTA_PREFSRC));
     words.extend((route::flags(header) & u32::from(route::ONLINK) != 0).then(|| "onlink".into()));
     Some(words)
 }
 
 fn rule(key: &Key, body: &[u8]) -> Option<Vec<String>> {
-    const IN_LINK: u16 = 3;
-    const GOTO: u16 = 4;
-    const MARK: u16 = 10;
-    const MARK_MASK: u16 = 16;
-    const OUT_LINK: u16 = 17;
+    const FRA_IIFNAME: u16 = 3;
+    const FRA_GOTO: u16 = 4;
+    const FRA_FWMARK: u16 = 10;
+    const FRA_FWMASK: u16 = 16;
+    const FRA_OIFNAME: u16 = 17;
     let (header, attrs) = route::split(body)?;
     let mut words = vec![format!("{}:", key.name)];
     words.extend((route::flags(header) & route::INVERT != 0).then(|| "not".into()));
@@ -68,14 +73,14 @@ fn rule(key: &Key, body: &[u8]) -> Option<Vec<String>> {
         prefix(route::SOURCE, header[2]).map_or("from all".into(), |net| format!("from {net}")),
     );
     words.extend(prefix(route::DESTINATION, header[1]).map(|net| format!("to {net}")));
-    let mark = word(&attrs, MARK).unwrap_or(0);
-    words.extend(word(&attrs, MARK_MASK).map(|mask| format!("fwmark {mark:#x}/{mask:#x}")));
-    for (label, kind) in [("iif", IN_LINK), ("oif", OUT_LINK)] {
+    let mark = word(&attrs, FRA_FWMARK).unwrap_or(0);
+    words.extend(word(&attrs, FRA_FWMASK).map(|mask| format!("fwmark {mark:#x}/{mask:#x}")));
+    for (label, kind) in [("iif", FRA_IIFNAME), ("oif", FRA_OIFNAME)] {
         words.extend(attrs.text(kind).map(|name| format!("{label} {}", printable(name))));
     }
     words.push(match header[7] {
         1 => format!("lookup {}", word(&attrs, route::TABLE)?),
-        2 => format!("goto {}", word(&attrs, GOTO)?),
+        2 => format!("goto {}", word(&attrs, FRA_GOTO)?),
         6 => "blackhole".into(),
         7 => "unreachable".into(),
         8 => "prohibit".into(),

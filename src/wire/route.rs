@@ -5,6 +5,7 @@
 use std::fmt::Write;
 
 use ipnet::IpNet;
+use libc::{IFA_ADDRESS, IFA_BROADCAST, IFA_LOCAL, RTA_OIF, RTM_F_CLONED};
 
 use super::address::ip;
 use super::netlink::attr::{Attr, Attrs, Put, align};
@@ -17,7 +18,6 @@ const HOP_HEADER: usize = 8;
 
 pub const DESTINATION: u16 = 1;
 pub const SOURCE: u16 = 2;
-const OUT_LINK: u16 = 4;
 pub const GATEWAY: u16 = 5;
 pub const PRIORITY: u16 = 6;
 pub const MULTIPATH: u16 = 9;
@@ -28,14 +28,14 @@ const LINK_NAME: u16 = 0x3f00;
 /// The cache's statistics, the time left, and padding.
 const VOLATILE: [u16; 3] = [12, 23, 24];
 /// What a next-hop object supplies, and a request may not repeat.
-const FROM_NEXTHOP: [u16; 7] = [OUT_LINK, GATEWAY, MULTIPATH, 11, 18, 21, 22];
+const FROM_NEXTHOP: [u16; 7] = [RTA_OIF, GATEWAY, MULTIPATH, 11, 18, 21, 22];
 
 pub const MAIN_TABLE: u32 = 254;
 pub const ONLINK: u8 = 4;
 pub const INVERT: u32 = 2;
-const CLONED: u32 = 0x200;
+const RTPROT_RA: u8 = 9;
 /// Routes that the kernel derives from redirects, addresses and router advertisements.
-const KERNEL_PROTOCOLS: [u8; 3] = [1, 2, 9];
+const KERNEL_PROTOCOLS: [u8; 3] = [libc::RTPROT_REDIRECT, libc::RTPROT_KERNEL, RTPROT_RA];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
@@ -74,7 +74,7 @@ pub fn route_key(payload: &[u8]) -> Option<Key> {
     let (header, attrs) = split(payload)?;
     let &[number, to_length, from_length, tos, table, protocol, ..] = header;
     let family = family(number)?;
-    if flags(header) & CLONED != 0 || KERNEL_PROTOCOLS.contains(&protocol) {
+    if flags(header) & RTM_F_CLONED != 0 || KERNEL_PROTOCOLS.contains(&protocol) {
         return None;
     }
     let mut name = prefix(family, attrs.get(DESTINATION), to_length)?.to_string();
@@ -125,7 +125,7 @@ pub fn route_body(payload: &[u8], links: &[Link]) -> Option<Vec<u8>> {
     for attr in attrs {
         match attr.kind {
             kind if VOLATILE.contains(&kind) || by_object && FROM_NEXTHOP.contains(&kind) => {}
-            OUT_LINK => indexes.push(u32::from_ne_bytes(attr.array()?)),
+            RTA_OIF => indexes.push(u32::from_ne_bytes(attr.array()?)),
             MULTIPATH => put_hops(&mut body, attr, |index| {
                 indexes.push(index);
                 0
@@ -162,7 +162,7 @@ pub fn route_request(body: &[u8], links: &[Link]) -> Result<Vec<u8>, String> {
         }
     }
     if let Some(index) = indexes.next() {
-        request.put(OUT_LINK, &index.to_ne_bytes());
+        request.put(RTA_OIF, &index.to_ne_bytes());
     }
     Ok(request)
 }
@@ -181,21 +181,21 @@ pub fn rule_body(payload: &[u8]) -> Option<Vec<u8>> {
 
 /// An address's link, its key, and its request with a link index of zero.
 pub fn address(payload: &[u8]) -> Option<(u32, Key, Vec<u8>)> {
-    const ADDRESS: u16 = 1;
-    const LOCAL: u16 = 2;
-    const BROADCAST: u16 = 4;
-    const FLAGS: u16 = 8;
+    const IFA_FLAGS: u16 = 8;
     /// `nodad` and `noprefixroute`. The other flags are state.
     const CHOSEN: u32 = 0x2 | 0x200;
     let (&[number, length, _, scope, index @ ..], attrs) =
         payload.split_first_chunk::<ADDRESS_HEADER>()?;
     let (family, attrs) = (family(number)?, Attrs(attrs));
-    let name = prefix(family, Some(attrs.get(LOCAL).or(attrs.get(ADDRESS))?), length)?.to_string();
+    let name =
+        prefix(family, Some(attrs.get(IFA_LOCAL).or(attrs.get(IFA_ADDRESS))?), length)?.to_string();
     let mut body = vec![number, length, 0, scope, 0, 0, 0, 0];
-    for attr in attrs.clone().filter(|attr| [ADDRESS, LOCAL, BROADCAST].contains(&attr.kind)) {
+    for attr in
+        attrs.clone().filter(|attr| [IFA_ADDRESS, IFA_LOCAL, IFA_BROADCAST].contains(&attr.kind))
+    {
         body.put_attr(attr);
     }
-    body.put(FLAGS, &(word(&attrs, FLAGS).unwrap_or(0) & CHOSEN).to_ne_bytes());
+    body.put(IFA_FLAGS, &(word(&attrs, IFA_FLAGS).unwrap_or(0) & CHOSEN).to_ne_bytes());
     let key = Scope::new(Backend::Address, family, "").key(Kind::Address, name.as_str());
     Some((u32::from_ne_bytes(index), key, body))
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 #[cfg(any(test, fuzzing))]
-pub use crate::wire::ipset::fuzz;
+pub use crate::rules::ipvs::ipset::fuzz;
 pub use crate::wire::ipset::listener;
 pub use client::Client;
 
@@ -104,7 +104,7 @@ impl Subsystem for Ipsets {
     const IDLE_SHARE: u32 = 50;
 
     fn decoder(&self) -> &'static dyn RuleDecoder {
-        &crate::wire::ipset::IpsetDecoder
+        &crate::rules::ipvs::ipset::IpsetDecoder
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
