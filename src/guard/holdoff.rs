@@ -33,6 +33,16 @@ struct Operation {
     is_over: bool,
 }
 
+/// A named writer that a repair is waiting for.
+#[derive(Debug)]
+pub struct AwaitedWriter {
+    pub process: WriterProcess,
+    /// The time of its first damage.
+    pub since: Instant,
+    /// Only its running tool is waited for, because the program itself never stops.
+    pub is_tool_only: bool,
+}
+
 /// The operations that a repair is waiting for.
 #[derive(Default)]
 pub struct RepairHoldoff {
@@ -123,7 +133,7 @@ impl RepairHoldoff {
         }
         self.persistent
             .take_if(|it| Some(it.pid) == operation.pid() && now > it.repaired + TIMEOUT_MEMORY);
-        operation.is_over = self.is_persistent(&operation);
+
         if self.operations.len() < MAX_OPERATIONS {
             self.operations.push(operation);
         }
@@ -193,12 +203,17 @@ impl RepairHoldoff {
         self.is_wrapped || self.awaited(now).next().is_some()
     }
 
-    /// The named writers that are being waited for, each with the time of its first damage.
-    pub fn writers(&self, now: Instant) -> Vec<(Box<WriterProcess>, Instant)> {
+    /// The named writers that are being waited for. Under `nfmend wrap` it says when they are done.
+    pub fn writers(&self, now: Instant) -> Vec<AwaitedWriter> {
         let mut writers = Vec::new();
         for operation in self.awaited(now) {
             if let (Writer::Known(process), false) = (&operation.writer, self.is_wrapped) {
-                writers.push((process.clone(), operation.began));
+                let (process, since) = ((**process).clone(), operation.began);
+                writers.push(AwaitedWriter {
+                    process,
+                    since,
+                    is_tool_only: self.is_persistent(operation),
+                });
             }
         }
         writers

@@ -53,6 +53,7 @@ use self::change::Change;
 pub use self::drift::DriftReport;
 use self::drift::DriftTracker;
 use self::fights::Fights;
+pub use self::holdoff::AwaitedWriter;
 use self::holdoff::RepairHoldoff;
 pub use self::inspect::DriftSnapshot;
 use self::mismatch::Reversal;
@@ -131,8 +132,8 @@ pub enum Input<'a> {
 pub enum Action {
     /// Send this to the kernel as one transaction, and answer with `Input::Applied`.
     Apply(Plan),
-    /// See whether this writer, whose operation began then, is still working.
-    WatchWriter(Box<WriterProcess>, Instant),
+    /// See whether this writer is still working.
+    WatchWriter(Box<AwaitedWriter>),
     Report(DriftReport),
     /// Log this, for an operator who asks why.
     Decided(Decision),
@@ -283,7 +284,7 @@ impl Guard {
         self.decide_on_standby(now);
         if is_waiting {
             let writers = self.holdoff.writers(now).into_iter();
-            self.actions.extend(writers.map(|(writer, since)| Action::WatchWriter(writer, since)));
+            self.actions.extend(writers.map(|writer| Action::WatchWriter(writer.into())));
             return;
         }
         let mut plan = self.plan(now);

@@ -11,6 +11,7 @@ mod post_repair;
 mod reconciler;
 mod resync;
 mod saver;
+mod scheduling;
 pub mod state_file;
 
 use std::io;
@@ -168,7 +169,9 @@ pub fn start(
     let reconcilers = stores.into_iter().map(reconciler).collect();
     let (post_repair, api_check) =
         (PostRepairWorker::start(&channels)?, ApiConsistencyCheck::start(&channels, now)?);
+    let checks = Checks::start(&channels)?;
     let watch = move || -> io::Result<Watch> {
+        scheduling::request_short_slice();
         Ok(Watch {
             reconcilers,
             liveness: OwnerLiveness { processes, presence: Vec::new() },
@@ -177,7 +180,7 @@ pub fn start(
             post_repair,
             api_check,
             resync: ResyncQueue::default(),
-            checks: Checks::start(&channels)?,
+            checks,
             wraps: 0,
             standby_source,
             saver,

@@ -8,7 +8,8 @@ use super::pods::PodWatch;
 use super::state_file::SavedStore;
 use crate::channel::{RepairResult, Report, Reporter};
 use crate::config::Settings;
-use crate::guard::{Action, Guard, Input, Policy};
+use crate::guard::{Action, AwaitedWriter, Guard, Input, Policy};
+use crate::kernel::process::ProcessTracker;
 use crate::kernel::store::{ReadMode, Store};
 use crate::model::HashSet;
 use crate::model::key::{Backend, Key};
@@ -265,10 +266,10 @@ impl StoreReconciler {
             for action in self.guard.handle(input, Instant::now()) {
                 match action {
                     Action::Apply(edits) => plan = Some(edits),
-                    Action::WatchWriter(writer, since) => {
+                    Action::WatchWriter(writer) => {
                         self.update_standby(context);
-                        if !context.liveness.processes.is_working(&writer, since) {
-                            self.tell(Input::WriterIdle(&writer), Instant::now());
+                        if !is_working(&context.liveness.processes, &writer) {
+                            self.tell(Input::WriterIdle(&writer.process), Instant::now());
                             is_released = true;
                         }
                     }
@@ -315,6 +316,14 @@ impl StoreReconciler {
         let is_current = self.is_ready() && self.guard.can_serve(Instant::now());
         context.standby.follow(is_current.then_some(source));
         context.standby.set_raised(self.guard.needs_standby());
+    }
+}
+
+fn is_working(processes: &ProcessTracker, writer: &AwaitedWriter) -> bool {
+    if writer.is_tool_only {
+        processes.is_tool_running(&writer.process)
+    } else {
+        processes.is_working(&writer.process, writer.since)
     }
 }
 

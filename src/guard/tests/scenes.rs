@@ -181,9 +181,9 @@ fn a_writer_that_outlasts_three_waits_is_not_waited_for_again() {
     let (mut world, mut watcher) = node(&Settings::default());
     for round in 1..=5 {
         world.begin_script("nat");
-        watcher.knows_script = false;
         while watcher.read_one(&mut world) {}
-        assert_eq!(watcher.guard.is_waiting(world.now), round <= 3, "round {round}");
+        watcher.knows_script = false;
+        assert_eq!(watcher.plan(&world), round > 3, "round {round}");
         world.now += Duration::from_secs(1);
         watcher.work(&mut world);
     }

@@ -90,9 +90,11 @@ impl Watcher {
         for action in self.guard.handle(input, world.now) {
             match action {
                 Action::Apply(plan) => self.planned = Some((plan, self.generation)),
-                Action::WatchWriter(writer, _) => {
-                    if world.script.is_none() || writer.program.name != "firewall" {
-                        self.tell(Input::WriterIdle(&writer), world);
+                Action::WatchWriter(writer) => {
+                    let is_script =
+                        world.script.is_some() && writer.process.program.name == "firewall";
+                    if !is_script || writer.is_tool_only {
+                        self.tell(Input::WriterIdle(&writer.process), world);
                         is_released = true;
                     }
                 }
