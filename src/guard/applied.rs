@@ -32,7 +32,10 @@ impl Guard {
         let all = plan.iter().map(|edit| &edit.key);
         match answer {
             Ok(()) => self.note_repair(plan, sent, now),
-            Err(ApplyError::Conflict) => self.decide(Reason::Conflict, all),
+            Err(ApplyError::Conflict) => {
+                self.part_size.note_conflict(plan);
+                self.decide(Reason::Conflict, all);
+            }
             Err(ApplyError::Locked(reason)) => {
                 all.for_each(|key| self.await_lock(key, reason, now))
             }
@@ -93,6 +96,7 @@ impl Guard {
 
     fn note_repair(&mut self, plan: &Plan, sent: Instant, now: Instant) {
         self.holdoff.note_repair(now);
+        self.part_size.note_success();
         let mut new_fights: BTreeMap<_, Vec<Key>> = BTreeMap::new();
         let mut unmended = Vec::new();
         for edit in plan {

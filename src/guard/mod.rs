@@ -35,6 +35,7 @@ mod observe;
 mod obstructions;
 mod owner_state;
 mod ownership;
+mod parts;
 mod plan;
 pub mod resync;
 mod ruleset_state;
@@ -59,6 +60,7 @@ pub use self::inspect::DriftSnapshot;
 use self::mismatch::Reversal;
 use self::owner_state::OwnerState;
 pub use self::owner_state::Suspension;
+use self::parts::PartSize;
 use self::ruleset_state::{OwnerId, RulesetState};
 pub use self::saved::{Saved, SavedRules};
 use self::standby::StandbyDemand;
@@ -172,6 +174,7 @@ pub struct Guard {
     drift: DriftTracker,
     fights: Fights,
     holdoff: RepairHoldoff,
+    part_size: PartSize,
     standby: StandbyDemand,
     unverified: HashMap<Key, UnverifiedChange>,
     /// When to try to delete the canary chains, while that is wanted.
@@ -191,6 +194,7 @@ impl Guard {
             drift: DriftTracker::default(),
             fights: Fights::default(),
             holdoff: RepairHoldoff::default(),
+            part_size: PartSize::default(),
             standby: StandbyDemand::default(),
             unverified: HashMap::default(),
             is_initial_read: true,
@@ -287,8 +291,9 @@ impl Guard {
             self.actions.extend(writers.map(|writer| Action::WatchWriter(writer.into())));
             return;
         }
-        let mut plan = self.plan(now);
+        let mut plan = self.first_part(self.plan(now));
         if plan.is_empty() {
+            self.part_size = PartSize::default();
             self.holdoff.clear();
             self.report_held(now);
             plan = self.plan_canary_deletion(now);

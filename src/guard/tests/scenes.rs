@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::kernel::texts;
+use super::promises::served;
 use super::proxy::{Mode, Services, chain};
 use super::watcher::Watcher;
 use super::world::{World, program};
@@ -187,6 +188,30 @@ fn a_writer_that_outlasts_three_waits_is_not_waited_for_again() {
         world.now += Duration::from_secs(1);
         watcher.work(&mut world);
     }
+}
+
+#[test]
+fn a_repair_that_keeps_losing_the_race_goes_in_parts_with_its_jumps_last() {
+    let mut world =
+        World::new(Mode::Nftables, (0..9).map(|service| (service, [0, 1].into())).collect());
+    let mut watcher = Watcher::start(&mut world, &Settings::default(), false);
+    world.tamper(|kernel| kernel.clear());
+    for _ in 0..2 {
+        while watcher.read_one(&mut world) {}
+        watcher.plan(&world);
+        world.write_as("neighbour", |kernel| kernel.insert(&chain("filter", "MINE"), 0, "x"));
+        watcher.apply(&mut world);
+    }
+    let mut served_after_each = Vec::new();
+    while watcher.reports.is_empty() {
+        watcher.plan(&world);
+        watcher.apply(&mut world);
+        while watcher.read_one(&mut world) {}
+        served_after_each.push(served(&world.kernel.rules).len());
+    }
+    assert_eq!(served_after_each.pop(), Some(18));
+    assert!(served_after_each.len() > 2 && served_after_each.iter().all(|&count| count == 0));
+    assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
 }
 
 #[test]
