@@ -138,6 +138,12 @@ impl Guard {
     /// Notes where an owner has just synced. It uses one back end at a time, so its rules on the
     /// others are going stale.
     pub(super) fn note_backend(&mut self, owner: OwnerId, backend: Backend) {
+        // kube-proxy needs kubelet's KUBE-FIREWALL too, and does not write what it finds in place.
+        for name in &self.policy.owners[owner].co_writers {
+            if let Some(other) = self.owner_named(name) {
+                self.owner_states[other].restored.retain(|key, _| key.scope.backend != backend);
+            }
+        }
         let (profile, state) = (&self.policy.owners[owner].profile, &mut self.owner_states[owner]);
         state
             .restored
