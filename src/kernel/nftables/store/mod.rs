@@ -19,6 +19,7 @@ use super::untracked::Untracked;
 use super::verify::Verifier;
 use super::wipe;
 use crate::config::Settings;
+use crate::guard::attribution::common_writer;
 use crate::kernel::store::{ReadMode, Store};
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
@@ -322,20 +323,6 @@ impl NftStore {
         }
         Ok(update)
     }
-}
-
-/// The writer who can stand for several commits: the first, if every owner would take them all
-/// the same way.
-fn common_writer(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Writer> {
-    let roles = |writer: &Writer| match writer {
-        Writer::Known(culprit) => Some(owners.iter().map(|owner| owner.wrote(culprit)).collect()),
-        Writer::Nfmend => Some(vec![false; owners.len()]),
-        Writer::Unknown(_) => None,
-    };
-    let first = roles(writers.first()?);
-    let are_alike = writers[1..].iter().all(|other| first.is_some() && roles(other) == first);
-    let named = writers.iter().position(|writer| *writer != Writer::Nfmend);
-    are_alike.then(|| writers.swap_remove(named.unwrap_or(0)))
 }
 
 impl Store for NftStore {
