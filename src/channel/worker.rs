@@ -1,41 +1,93 @@
-//! A thread that does slow work for the guard loop, which never waits for it.
+//! Threads that do slow or blocking work for a caller that never waits for it.
 
 use std::io;
-use std::sync::mpsc::{Receiver, SyncSender, TrySendError, channel, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
-pub struct Worker<Job, Done> {
-    jobs: Option<SyncSender<Job>>,
-    /// One result for each job, and the loop collects them on every turn, so this is bounded too.
-    done: Receiver<Done>,
-    thread: Option<JoinHandle<()>>,
+const MAX_DRAIN_TIME: Duration = Duration::from_secs(2);
+const DRAIN_RETRY: Duration = Duration::from_millis(10);
+
+enum Message<Job> {
+    Job(Job),
+    /// Answered once every earlier job is done.
+    Drain(SyncSender<()>),
 }
 
-impl<Job: Send + 'static, Done: Send + 'static> Worker<Job, Done> {
-    /// `ring` wakes the loop after each job.
+/// A thread behind a bounded queue.
+pub struct Queue<Job> {
+    messages: SyncSender<Message<Job>>,
+    thread: JoinHandle<()>,
+}
+
+impl<Job: Send + 'static> Queue<Job> {
     pub fn start(
         name: &str,
         backlog: usize,
-        mut work: impl FnMut(Job) -> Done + Send + 'static,
-        ring: impl Fn() + Send + 'static,
+        mut work: impl FnMut(Job) + Send + 'static,
     ) -> io::Result<Self> {
-        let (jobs, queue) = sync_channel(backlog);
-        let (results, done) = channel();
+        let (messages, queue) = sync_channel(backlog);
         let thread = thread::Builder::new().name(name.into()).spawn(move || {
-            for job in queue {
-                if results.send(work(job)).is_ok() {
-                    ring();
+            for message in queue {
+                match message {
+                    Message::Job(job) => work(job),
+                    Message::Drain(done) => drop(done.send(())),
                 }
             }
         })?;
-        Ok(Self { jobs: Some(jobs), done, thread: Some(thread) })
+        Ok(Self { messages, thread })
     }
 
     /// Hands the job back if the queue is full.
     pub fn offer(&self, job: Job) -> Result<(), Job> {
-        let Some(jobs) = &self.jobs else { return Err(job) };
-        jobs.try_send(job)
-            .map_err(|(TrySendError::Full(job) | TrySendError::Disconnected(job))| job)
+        use std::sync::mpsc::TrySendError::{Disconnected, Full};
+        match self.messages.try_send(Message::Job(job)) {
+            Err(Full(Message::Job(job)) | Disconnected(Message::Job(job))) => Err(job),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for the queued jobs, but not for ever: the thread may be stuck in a write.
+    pub fn drain(&self) {
+        let deadline = Instant::now() + MAX_DRAIN_TIME;
+        let (done, answer) = sync_channel(1);
+        while self.messages.try_send(Message::Drain(done.clone())).is_err()
+            && Instant::now() < deadline
+        {
+            thread::sleep(DRAIN_RETRY);
+        }
+        let _ = answer.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+    }
+}
+
+/// A [`Queue`] whose jobs have results.
+pub struct Worker<Job, Done> {
+    queue: Option<Queue<Job>>,
+    /// One result for each job, and the loop collects them on every turn, so this is bounded too.
+    done: Receiver<Done>,
+}
+
+impl<Job: Send + 'static, Done: Send + 'static> Worker<Job, Done> {
+    /// `wake` wakes the caller's loop after each job.
+    pub fn start(
+        name: &str,
+        backlog: usize,
+        mut work: impl FnMut(Job) -> Done + Send + 'static,
+        wake: impl Fn() + Send + 'static,
+    ) -> io::Result<Self> {
+        let (results, done) = channel();
+        let queue = Queue::start(name, backlog, move |job| {
+            if results.send(work(job)).is_ok() {
+                wake();
+            }
+        })?;
+        Ok(Self { queue: Some(queue), done })
+    }
+
+    /// Hands the job back if the queue is full.
+    pub fn offer(&self, job: Job) -> Result<(), Job> {
+        let Some(queue) = &self.queue else { return Err(job) };
+        queue.offer(job)
     }
 
     pub fn collect(&self) -> impl Iterator<Item = Done> {
@@ -44,8 +96,9 @@ impl<Job: Send + 'static, Done: Send + 'static> Worker<Job, Done> {
 
     /// Waits for the jobs that are queued. Their results can still be collected.
     pub fn finish(&mut self) {
-        self.jobs = None;
+        let Some(Queue { messages, thread }) = self.queue.take() else { return };
+        drop(messages);
         // The panic hook has already logged whatever ended the thread early.
-        let _ = self.thread.take().map(JoinHandle::join);
+        let _ = thread.join();
     }
 }

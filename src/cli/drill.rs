@@ -16,7 +16,7 @@ use crate::daemon::control::client;
 use crate::drill::prompt;
 use crate::drill::report::{LEGEND, Outcome, Report, Skipped};
 use crate::drill::rollback_helper;
-use crate::drill::rollback_helper::Keeper;
+use crate::drill::rollback_helper::RollbackHelper;
 use crate::drill::rounds::Rounds;
 use crate::drill::scenario::Scenario;
 use crate::model::status::Status;
@@ -52,8 +52,8 @@ pub struct Args {
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
-    #[arg(long, hide = true)]
-    keeper: bool,
+    #[arg(long, alias = "keeper", hide = true)]
+    rollback_helper: bool,
     #[arg(long, hide = true)]
     prompt: bool,
 }
@@ -63,7 +63,7 @@ fn names() -> PossibleValuesParser {
 }
 
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
-    if args.keeper {
+    if args.rollback_helper {
         return rollback_helper::serve().map(|()| ExitCode::SUCCESS);
     }
     if args.prompt {
@@ -74,8 +74,8 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     }
     let named = |name: &str| args.scenarios.iter().any(|given| given == name);
     let wanted = Scenario::ALL.iter().filter(|scenario| named(ALL) || named(scenario.label()));
-    let mut keeper = Keeper::start()?;
-    let agenda = keeper.plan(wanted.copied().collect(), args.probe)?;
+    let mut rollback_helper = RollbackHelper::start()?;
+    let agenda = rollback_helper.plan(wanted.copied().collect(), args.probe)?;
     let (mut planned, mut skipped) = (Vec::new(), Vec::new());
     for (scenario, command) in agenda.scenarios {
         match command {
@@ -93,7 +93,8 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     }
 
     let journal = daemon.is_some().then_some(state_dir);
-    let mut rounds = Rounds::start(keeper, agenda.probe, args.rate, args.timeout, journal)?;
+    let mut rounds =
+        Rounds::start(rollback_helper, agenda.probe, args.rate, args.timeout, journal)?;
     let scenarios = run_all(&args, &mut rounds, planned)?;
     let report = Report {
         passed: scenarios.iter().all(|outcome| outcome.passed),

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use kube::core::params::ListParams;
 
 use crate::cluster::Connector;
 use crate::cluster::objects::{Page, Service, family_of};
@@ -17,6 +18,7 @@ use crate::kernel::{ipset, ipvs, nftables};
 use crate::model::key::Kind;
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
+use crate::owners::kube_proxy;
 use crate::rules::NftDecoder;
 use crate::rules::explain::{Ipsets, Node, Report, Target, explain};
 use crate::rules::view::View;
@@ -57,9 +59,9 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
 
     let target = &args.target;
     let asks_api = args.kubeconfig.is_some() || !servers.is_empty();
-    let listed = match target.service().filter(|_| asks_api) {
-        Some(service) => listed(service, args.kubeconfig.clone())?,
-        None => Vec::new(),
+    let listed = match target.service() {
+        Some(service) if asks_api => listed(service, args.kubeconfig.clone())?,
+        _ => Vec::new(),
     };
     let views = vec![View::new(&NftDecoder, &nft), View::new(&LegacyDecoder, &legacy)];
     let node = Node { views, ipvs: &servers, ipsets: &ipsets, is_local: &is_local };
@@ -96,7 +98,7 @@ fn is_local(address: IpAddr) -> bool {
 
 fn ipsets() -> io::Result<Ipsets> {
     let (mut client, mut all) = (ipset::Client::open()?, Ipsets::new());
-    for name in client.names()?.iter().filter(|name| name.as_bytes().starts_with(b"KUBE-")) {
+    for name in client.names()?.iter().filter(|name| kube_proxy::has_kube_prefix(name)) {
         if let Some(set) = client.set(name)?
             && let Some(index) = set.handle.checked_sub(1).and_then(|it| it.try_into().ok())
         {
@@ -120,10 +122,10 @@ fn listed(service: &str, kubeconfig: Option<PathBuf>) -> anyhow::Result<Vec<Fron
     };
     // A list, since kube-proxy's role may not get a single Service.
     let (namespace, name) = service.split_once('/').unwrap_or_default();
-    let path =
-        format!("/api/v1/namespaces/{namespace}/services?fieldSelector=metadata.name%3D{name}");
+    let services = kube::core::Request::new(format!("/api/v1/namespaces/{namespace}/services"));
+    let request = services.list(&ListParams::default().fields(&format!("metadata.name={name}")))?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let page = runtime.block_on(connector.get::<Page<Service>>(&path, API_TIME));
+    let page = runtime.block_on(connector.list::<Page<Service>>(request, API_TIME));
     runtime.shutdown_background();
     let page = page.with_context(|| format!("cannot ask the Kubernetes API for {service}"))?;
     Ok(page.items.iter().flat_map(frontends).collect())

@@ -15,6 +15,7 @@ use crate::model::service::{Frontend, Wanted};
 /// `namespace/name`.
 type Name = Arc<str>;
 
+/// The Services, slices and Node as last heard of, and the frontends that they make.
 #[derive(Default)]
 pub struct Cache {
     node: Option<Node>,

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use http::{Method, Request};
-use http_body_util::{BodyExt, Limited};
+use http::Request;
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
@@ -20,8 +19,8 @@ use crate::config::ApiAccess;
 use crate::report::metrics::ApiFailure;
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
-pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 
+/// Why a request failed, with the label for metrics.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{detail}")]
 pub struct Failure {
@@ -55,12 +54,31 @@ impl From<ApiError> for Failure {
     }
 }
 
+impl From<kube::Error> for Failure {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => {
+                ApiError { code: status.code, message: status.message }.into()
+            }
+            kube::Error::SerdeError(error) => error.into(),
+            other => Self::new(ApiFailure::Unreachable, &other),
+        }
+    }
+}
+
+impl From<kube::core::request::Error> for Failure {
+    fn from(error: kube::core::request::Error) -> Self {
+        Self::new(ApiFailure::Server, &error)
+    }
+}
+
 impl From<serde_json::Error> for Failure {
     fn from(error: serde_json::Error) -> Self {
         Self::new(ApiFailure::Server, &error)
     }
 }
 
+/// The way to the API server.
 pub struct Connector {
     access: Arc<ApiAccess>,
     pub node: String,
@@ -106,47 +124,58 @@ impl Connector {
         Ok(slot.insert(client).clone())
     }
 
-    /// The body of a successful answer, still to be read. The caller bounds the time.
-    pub async fn open(&self, method: Method, path: &str, body: &Value) -> Result<Body, Failure> {
-        let kind = if method == Method::PATCH { "merge-patch+json" } else { "json" };
-        let bytes = if body.is_null() { Vec::new() } else { serde_json::to_vec(body)? };
-        let request = (Request::builder().method(method).uri(path))
-            .header("content-type", format!("application/{kind}"))
-            .header("user-agent", concat!("nfmend/", env!("CARGO_PKG_VERSION")))
-            .body(Body::from(bytes))
-            .map_err(|error| Failure::new(ApiFailure::Server, &error))?;
-        let failure = match self.client().await?.send(request).await {
-            Ok(response) if response.status().is_success() => return Ok(response.into_body()),
-            Ok(response) => {
-                let code = response.status().as_u16();
-                let said: ApiError = read(response.into_body()).await.unwrap_or_default();
-                ApiError { code, ..said }.into()
-            }
-            Err(error) => Failure::new(ApiFailure::Unreachable, &error),
-        };
-        if matches!(failure.kind, ApiFailure::Unreachable | ApiFailure::Unauthorized) {
+    /// Runs one exchange within a time limit.
+    async fn exchange<T, F: Future<Output = Result<T, Failure>>>(
+        &self,
+        limit: Duration,
+        run: impl FnOnce(kube::Client) -> F,
+    ) -> Result<T, Failure> {
+        let outcome = timeout(limit, async { run(self.client().await?).await }).await;
+        let outcome = outcome.map_err(|_| Failure::timeout())?;
+        if let Err(Failure { kind: ApiFailure::Unreachable | ApiFailure::Unauthorized, .. }) =
+            outcome
+        {
             *self.client.lock().await = None;
         }
-        Err(failure)
+        outcome
     }
 
-    pub async fn request<T: DeserializeOwned>(
+    /// One page of a list, decoded into one of our own small types.
+    pub async fn list<T: DeserializeOwned>(
         &self,
-        method: Method,
-        path: &str,
-        body: &Value,
+        request: Request<Vec<u8>>,
         limit: Duration,
     ) -> Result<T, Failure> {
-        let exchange = async { read(self.open(method, path, body).await?).await };
-        timeout(limit, exchange).await.map_err(|_| Failure::timeout())?
+        self.exchange(limit, |client| async move { Ok(client.request(request).await?) }).await
     }
 
-    pub async fn get<T: DeserializeOwned>(
+    /// Opens a watch, whose body the caller reads. `Api::watch` is of no use for that: it takes a
+    /// cut connection for a clean end, which would pass for a proof of freshness.
+    pub async fn watch(&self, request: Request<Vec<u8>>, limit: Duration) -> Result<Body, Failure> {
+        let open = |client: kube::Client| async move {
+            let response = client.send(request.map(Body::from)).await?;
+            if response.status().is_success() {
+                return Ok(response.into_body());
+            }
+            let code = response.status().as_u16();
+            let text = response.into_body().collect_bytes().await.unwrap_or_default();
+            Err(ApiError { code, ..serde_json::from_slice(&text).unwrap_or_default() }.into())
+        };
+        self.exchange(limit, open).await
+    }
+
+    /// Runs one request on the Events of objects without a namespace, such as Nodes.
+    pub async fn on_events<F: Future<Output = kube::Result<DynamicObject>>>(
         &self,
-        path: &str,
         limit: Duration,
-    ) -> Result<T, Failure> {
-        self.request(Method::GET, path, &Value::Null, limit).await
+        request: impl FnOnce(Api<DynamicObject>) -> F,
+    ) -> Result<(), Failure> {
+        let events = ApiResource::from_gvk(&GroupVersionKind::gvk("", "v1", "Event"));
+        let run = |client: kube::Client| async move {
+            request(Api::namespaced_with(client, "default", &events)).await?;
+            Ok(())
+        };
+        self.exchange(limit, run).await
     }
 }
 
@@ -165,20 +194,7 @@ async fn build(access: &ApiAccess) -> anyhow::Result<kube::Client> {
     if let Some(server) = &access.server {
         config.cluster_url = server.clone();
     }
+    let agent = concat!("nfmend/", env!("CARGO_PKG_VERSION"));
+    config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));
     super::transport::client(&config)
-}
-
-async fn read<T: DeserializeOwned>(body: Body) -> Result<T, Failure> {
-    let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
-    let body = body.map_err(|error| Failure::new(ApiFailure::Unreachable, &*error))?;
-    Ok(serde_json::from_slice(&body.to_bytes())?)
-}
-
-/// Makes any text safe as a value in a URL's query.
-pub fn escape(text: &str) -> String {
-    let one = |byte: u8| match byte {
-        b'-' | b'.' | b'_' | b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' => char::from(byte).into(),
-        _ => format!("%{byte:02X}"),
-    };
-    text.bytes().map(one).collect()
 }

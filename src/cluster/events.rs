@@ -3,12 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use http::Method;
-use serde::de::IgnoredAny;
+use kube::api::{DynamicObject, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::client::Failure;
+use super::client::{Connector, Failure};
 use super::{Shared, locked};
 use crate::model::incident::{Incident, Outcome};
 use crate::model::key::Backend;
@@ -16,8 +15,6 @@ use crate::report::log;
 use crate::report::metrics::ApiFailure;
 use crate::report::summary::{is_obstruction, summary};
 
-/// Events of objects without a namespace live here.
-pub const PATH: &str = "/api/v1/namespaces/default/events";
 /// A series ends after this long without a like incident.
 const SERIES_GAP: Duration = Duration::from_secs(600);
 const MAX_SERIES: usize = 16;
@@ -122,6 +119,7 @@ impl Series {
     }
 }
 
+/// Posts the outbox's Events for as long as the daemon runs.
 pub async fn post_all(shared: Arc<Shared>) {
     let (mut wait, mut failing) = (FIRST_WAIT, false);
     loop {
@@ -135,7 +133,7 @@ pub async fn post_all(shared: Arc<Shared>) {
         };
         let outcome = post(&shared, &series).await;
         match &outcome {
-            Ok(IgnoredAny) => {
+            Ok(()) => {
                 shared.metrics.api_events.inc();
                 locked(&shared.outbox).posted(&series);
             }
@@ -156,20 +154,27 @@ pub async fn post_all(shared: Arc<Shared>) {
 
 /// The Event may have expired, or a create whose answer was lost may have worked, so each way
 /// falls back on the other.
-async fn post(shared: &Shared, series: &Series) -> Result<IgnoredAny, Failure> {
-    let event = series.event(&shared.api.node);
-    let path = format!("{PATH}/{}", series.name(&shared.api.node));
-    let mut ways = [(Method::POST, PATH), (Method::PATCH, &path)];
-    if series.posted > 0 {
-        ways.reverse();
-    }
-    let [first, second] = ways;
-    match shared.api.request(first.0, first.1, &event, REQUEST_TIME).await {
+async fn post(shared: &Shared, series: &Series) -> Result<(), Failure> {
+    let event = serde_json::from_value(series.event(&shared.api.node))?;
+    let exists = series.posted > 0;
+    match send(&shared.api, &event, exists).await {
         Err(failure) if failure.kind == ApiFailure::Server => {
-            shared.api.request(second.0, second.1, &event, REQUEST_TIME).await
+            send(&shared.api, &event, !exists).await
         }
         outcome => outcome,
     }
+}
+
+async fn send(api: &Connector, event: &DynamicObject, exists: bool) -> Result<(), Failure> {
+    let name = event.metadata.name.as_deref().unwrap_or_default();
+    api.on_events(REQUEST_TIME, |events| async move {
+        if exists {
+            events.patch(name, &PatchParams::default(), &Patch::Merge(event)).await
+        } else {
+            events.create(&PostParams::default(), event).await
+        }
+    })
+    .await
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Keeps one kind of object in the cache current, and knows up to when it is.
 //!
 //! A silent watch proves nothing: the server may be cut off from etcd, or the connection dead.
-//! So the feed vouches only for moments that it has proved. A proof is a consistent read, which
+//! So the feed calls itself current only as of a proof. A proof is a consistent read, which
 //! gives the newest version, and then a short watch that reaches that version or runs dry.
 
 use std::convert::Infallible;
@@ -10,20 +10,20 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::Method;
 use http_body_util::BodyExt;
 use kube::client::Body;
 use serde::de::IgnoredAny;
-use serde_json::Value;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::Shared;
 use super::cache::Resource;
-use super::client::{Failure, MAX_ANSWER_BYTES, escape};
+use super::client::Failure;
+use super::collection::Collection;
 use super::objects::{Change, Page, change};
+use super::transport::MAX_ANSWER_BYTES;
 use crate::report::metrics::ApiFailure;
 
-const PAGE: usize = 100;
+const PAGE: u32 = 100;
 const PAGE_TIME: Duration = Duration::from_secs(30);
 const PROOF_TIME: Duration = Duration::from_secs(8);
 /// The least time between two proofs.
@@ -36,12 +36,10 @@ const WATCH_TIME: Duration = Duration::from_secs(600);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
 
+/// Lists and watches one collection.
 pub struct Feed<T> {
     shared: Arc<Shared>,
-    /// A collection's path, with the start of a query.
-    path: String,
-    /// The same kind's, chosen to be nearly empty.
-    probe: String,
+    collection: Collection,
     /// The version that the cache is at; `None` until it is listed.
     version: Option<String>,
     kind: PhantomData<fn() -> T>,
@@ -57,8 +55,8 @@ fn number(version: Option<&str>) -> Option<u64> {
 }
 
 impl<T: Resource> Feed<T> {
-    pub fn new(shared: &Arc<Shared>, path: String, probe: String) -> Self {
-        Self { shared: shared.clone(), path, probe, version: None, kind: PhantomData }
+    pub fn new(shared: &Arc<Shared>, collection: Collection) -> Self {
+        Self { shared: shared.clone(), collection, version: None, kind: PhantomData }
     }
 
     pub async fn run(mut self) {
@@ -90,7 +88,7 @@ impl<T: Resource> Feed<T> {
             }
             // Only once the watch is open: the right to list is not the right to watch.
             let mut watch = self.watch(jitter(WATCH_TIME)).await?;
-            self.shared.vouch(T::PLURAL, as_of);
+            self.shared.mark_current(T::PLURAL, as_of);
 
             let proof_due = async {
                 let _ = asked.wait_for(|&asked| asked >= as_of).await;
@@ -114,8 +112,8 @@ impl<T: Resource> Feed<T> {
         self.shared.edit(T::clear);
         let mut next_page = String::new();
         loop {
-            let path = format!("{}&limit={PAGE}&continue={}", self.path, escape(&next_page));
-            let page: Page<T> = self.shared.api.get(&path, PAGE_TIME).await?;
+            let request = self.collection.page(PAGE, &next_page)?;
+            let page: Page<T> = self.shared.api.list(request, PAGE_TIME).await?;
             self.shared.edit(|cache| page.items.into_iter().for_each(|item| item.put(cache)));
             next_page = page.metadata.next_page;
             if next_page.is_empty() {
@@ -127,8 +125,8 @@ impl<T: Resource> Feed<T> {
 
     /// Returns once the cache holds every change that the API accepted before the call.
     async fn prove(&mut self) -> Result<(), Failure> {
-        let path = format!("{}&limit=1", self.probe);
-        let page: Page<IgnoredAny> = self.shared.api.get(&path, PROOF_TIME).await?;
+        let page: Page<IgnoredAny> =
+            self.shared.api.list(self.collection.probe()?, PROOF_TIME).await?;
         let newest = number(Some(&page.metadata.resource_version));
         let versions = |feed: &Self| number(feed.version.as_deref()).zip(newest);
         if versions(self).is_some_and(|(ours, newest)| ours > newest) {
@@ -151,14 +149,8 @@ impl<T: Resource> Feed<T> {
     }
 
     async fn watch(&self, length: Duration) -> Result<Lines, Failure> {
-        let path = format!(
-            "{}&watch=true&allowWatchBookmarks=true&timeoutSeconds={}&resourceVersion={}",
-            self.path,
-            length.as_secs(),
-            escape(self.version.as_deref().unwrap_or_default()),
-        );
-        let opening = timeout(PROOF_TIME, self.shared.api.open(Method::GET, &path, &Value::Null));
-        let body = opening.await.map_err(|_| Failure::timeout())??;
+        let request = self.collection.watch(self.version.as_deref().unwrap_or_default(), length)?;
+        let body = self.shared.api.watch(request, PROOF_TIME).await?;
         Ok(Lines { body, unfinished: Vec::new() })
     }
 

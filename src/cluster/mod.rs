@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod collection;
 mod events;
 mod feed;
 pub mod objects;
@@ -20,7 +21,8 @@ use tokio::time::sleep;
 
 use self::cache::Cache;
 pub use self::client::Connector;
-use self::client::{Failure, escape};
+use self::client::Failure;
+use self::collection::Collection;
 use self::feed::Feed;
 use self::objects::{Node, Service, Slice};
 pub use self::rights::{Rights, try_rights};
@@ -36,12 +38,13 @@ const COALESCE: Duration = Duration::from_millis(20);
 /// After working out a view, rest this many times as long, which bounds the CPU under churn.
 const REST: u32 = 20;
 
+/// The API's part of `status`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ApiStatus {
     pub node: String,
     pub synced: bool,
     pub frontends: usize,
-    /// Why the API is no evidence.
+    /// Why the API is unavailable.
     pub error: Option<String>,
 }
 
@@ -53,7 +56,7 @@ struct Shared {
     api: Connector,
     metrics: Arc<Metrics>,
     cache: Mutex<Cache>,
-    /// For each feed, the moment that it vouches for, or why it cannot.
+    /// For each feed, the moment as of which it is current, or why it is not.
     feeds: Mutex<BTreeMap<&'static str, Result<Instant, Failure>>>,
     changed: Notify,
     /// When a proof of freshness was last asked for.
@@ -67,17 +70,6 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The collections of Services, EndpointSlices and this Node, as kube-proxy narrows them.
-fn collections(node: &str) -> [String; FEEDS] {
-    let without =
-        |label| format!("labelSelector={}", escape(&format!("!service.kubernetes.io/{label}")));
-    [
-        format!("/api/v1/services?{}", without("service-proxy-name")),
-        format!("/apis/discovery.k8s.io/v1/endpointslices?{}", without("headless")),
-        format!("/api/v1/nodes?fieldSelector={}", escape(&format!("metadata.name={node}"))),
-    ]
-}
-
 impl ApiWatcher {
     pub fn start(
         api: Connector,
@@ -85,7 +77,7 @@ impl ApiWatcher {
         metrics: &Arc<Metrics>,
         tasks: &mut JoinSet<()>,
     ) -> Self {
-        let [services, slices, node] = collections(&api.node);
+        let node = Collection::node(&api.node);
         let shared = Arc::new(Shared {
             api,
             metrics: metrics.clone(),
@@ -96,12 +88,9 @@ impl ApiWatcher {
             outbox: Mutex::default(),
             announced: Notify::new(),
         });
-        // A namespace that holds nothing makes for the cheapest consistent read.
-        let probe = |group, plural| format!("{group}/v1/namespaces/nfmend-none/{plural}?");
-        tasks.spawn(Feed::<Service>::new(&shared, services, probe("/api", "services")).run());
-        let slice_probe = probe("/apis/discovery.k8s.io", "endpointslices");
-        tasks.spawn(Feed::<Slice>::new(&shared, slices, slice_probe).run());
-        tasks.spawn(Feed::<Node>::new(&shared, node.clone(), node).run());
+        tasks.spawn(Feed::<Service>::new(&shared, Collection::services()).run());
+        tasks.spawn(Feed::<Slice>::new(&shared, Collection::slices()).run());
+        tasks.spawn(Feed::<Node>::new(&shared, node).run());
         tasks.spawn(events::post_all(shared.clone()));
         tasks.spawn(publish(shared.clone(), commander.clone()));
         Self(shared)
@@ -138,7 +127,7 @@ impl Shared {
         self.changed.notify_one();
     }
 
-    fn vouch(&self, feed: &'static str, as_of: Instant) {
+    fn mark_current(&self, feed: &'static str, as_of: Instant) {
         locked(&self.feeds).insert(feed, Ok(as_of));
         self.changed.notify_one();
     }
@@ -152,7 +141,7 @@ impl Shared {
             .any(|old| old.kind == failure.kind)
         {
             log::warning(format!(
-                "the Kubernetes API is no evidence for now, and repairs go on: {feed}: {failure}"
+                "Kubernetes API unavailable; skipping endpoint checks, and repairs go on: {feed}: {failure}"
             ));
         }
         feeds.insert(feed, Err(failure));
@@ -178,12 +167,14 @@ impl Shared {
 
     fn as_of(&self) -> Option<Instant> {
         let feeds = locked(&self.feeds);
-        let moments = feeds.values().map(|state| state.as_ref().ok().copied());
+        if feeds.len() < FEEDS {
+            return None;
+        }
         // `None` is the least, so one failing feed decides.
-        moments.min().flatten().filter(|_| feeds.len() == FEEDS)
+        feeds.values().map(|state| state.as_ref().ok().copied()).min().flatten()
     }
 
-    fn wants(&self) -> Option<DesiredState> {
+    fn desired(&self) -> Option<DesiredState> {
         let as_of = self.as_of()?;
         Some(DesiredState { as_of, frontends: locked(&self.cache).frontends(Instant::now()) })
     }
@@ -195,21 +186,24 @@ async fn publish(shared: Arc<Shared>, commander: Commander) {
     loop {
         shared.changed.notified().await;
         let started = Instant::now();
-        let wants = shared.wants();
+        let desired = shared.desired();
         let rest = COALESCE.max(started.elapsed().min(Duration::from_millis(50)) * REST);
-        let identity = |wants: &DesiredState| (wants.as_of, Arc::as_ptr(&wants.frontends).addr());
-        if wants.as_ref().map(identity) == sent.as_ref().map(identity) {
+        let identity =
+            |desired: &DesiredState| (desired.as_of, Arc::as_ptr(&desired.frontends).addr());
+        if desired.as_ref().map(identity) == sent.as_ref().map(identity) {
             continue;
         }
-        if commander.send(Command::DesiredState(wants.clone())) {
-            let frontends = wants.as_ref().map_or(0, |wants| wants.frontends.len());
+        if commander.send(Command::DesiredState(desired.clone())) {
+            let frontends = desired.as_ref().map_or(0, |desired| desired.frontends.len());
             shared.metrics.api_frontends.set(frontends as i64);
-            shared.metrics.api_synced.set(wants.is_some().into());
+            shared.metrics.api_synced.set(desired.is_some().into());
             if sent.is_none() {
                 log::info(format!("in step with the Kubernetes API; frontends: {frontends}"));
-                shared.warning().into_iter().for_each(log::warning);
+                if let Some(warning) = shared.warning() {
+                    log::warning(warning);
+                }
             }
-            sent = wants;
+            sent = desired;
         } else {
             shared.changed.notify_one();
         }

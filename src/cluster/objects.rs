@@ -135,6 +135,7 @@ pub struct Ingress {
     pub ip_mode: Option<Box<str>>,
 }
 
+/// An EndpointSlice.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Slice {
@@ -185,6 +186,7 @@ pub struct Node {
     pub metadata: Metadata,
 }
 
+/// One page of a list.
 #[derive(Deserialize)]
 #[serde(bound = "T: DeserializeOwned")]
 pub struct Page<T> {
@@ -202,6 +204,7 @@ pub enum Change<T> {
     Failed(ApiError),
 }
 
+/// The API server's account of a failed request.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ApiError {
@@ -209,6 +212,7 @@ pub struct ApiError {
     pub message: String,
 }
 
+/// Decodes one line of a watch.
 pub fn change<T: DeserializeOwned>(line: &[u8]) -> serde_json::Result<Change<T>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "UPPERCASE")]

@@ -2,43 +2,42 @@
 
 use std::time::Duration;
 
-use http::Method;
+use kube::api::PostParams;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
-use tokio::time::timeout;
+use serde_json::json;
 
 use super::client::{Connector, Failure};
+use super::collection::Collection;
 use super::objects::Page;
-use super::{collections, events};
 
 const REQUEST_TIME: Duration = Duration::from_secs(8);
 
+/// What `doctor` found out about the daemon's access.
 pub struct Rights {
     pub node_exists: bool,
     /// Why Events cannot be posted.
     pub events: Option<Failure>,
 }
 
-/// The error is why the API could not be a witness.
+/// The error is why the rules could not be compared with the API.
 pub async fn try_rights(api: &Connector) -> Result<Rights, Failure> {
-    let [services, slices, node] = collections(&api.node);
-    try_collection(api, &services).await?;
-    try_collection(api, &slices).await?;
-    let node_exists = try_collection(api, &node).await?;
-    let event = json!({
+    try_collection(api, Collection::services()).await?;
+    try_collection(api, Collection::slices()).await?;
+    let node_exists = try_collection(api, Collection::node(&api.node)).await?;
+    let event = &serde_json::from_value(json!({
         "metadata": { "generateName": "nfmend-" },
         "involvedObject": { "kind": "Node", "name": api.node },
-    });
-    let path = format!("{}?dryRun=All", events::PATH);
-    let posted = api.request::<IgnoredAny>(Method::POST, &path, &event, REQUEST_TIME).await;
-    Ok(Rights { node_exists, events: posted.err() })
+    }))?;
+    let dry_run = &PostParams { dry_run: true, field_manager: None };
+    let posted =
+        api.on_events(REQUEST_TIME, |events| async move { events.create(dry_run, event).await });
+    Ok(Rights { node_exists, events: posted.await.err() })
 }
 
 /// Whether it has any object.
-async fn try_collection(api: &Connector, path: &str) -> Result<bool, Failure> {
-    let page: Page<IgnoredAny> = api.get(&format!("{path}&limit=1"), REQUEST_TIME).await?;
-    let watch = format!("{path}&watch=true&resourceVersion={}", page.metadata.resource_version);
-    let opening = timeout(REQUEST_TIME, api.open(Method::GET, &watch, &Value::Null));
-    opening.await.map_err(|_| Failure::timeout())??;
+async fn try_collection(api: &Connector, collection: Collection) -> Result<bool, Failure> {
+    let page: Page<IgnoredAny> = api.list(collection.page(1, "")?, REQUEST_TIME).await?;
+    api.watch(collection.watch(&page.metadata.resource_version, REQUEST_TIME)?, REQUEST_TIME)
+        .await?;
     Ok(!page.items.is_empty())
 }

@@ -14,6 +14,7 @@ pub struct Here<'a> {
     pub zone: Option<&'a str>,
 }
 
+/// The endpoints of one frontend.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Choice {
     /// What the newest kube-proxy picks.

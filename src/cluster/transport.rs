@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http_body_util::Limited;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -17,6 +18,8 @@ use rustls::{
 };
 use tower::{BoxError, ServiceBuilder};
 
+/// The largest answer, and the largest object in a watch.
+pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 
 /// Unlike kube's own client, this uses no proxy, since HTTPS_PROXY on a node is meant for image
@@ -37,12 +40,26 @@ pub fn client(config: &kube::Config) -> anyhow::Result<kube::Client> {
     tcp.enforce_http(false);
     tcp.set_connect_timeout(Some(CONNECT_TIME));
     let connector = https.enable_http1().wrap_connector(tcp);
+    let http = Client::builder(TokioExecutor::new()).build::<_, Body>(connector);
+    let bounded = tower::service_fn(move |request: http::Request<Body>| {
+        let is_watch = request.uri().query().is_some_and(|query| query.contains("watch=true"));
+        let answer = http.request(request);
+        async move {
+            let answer = answer.await?;
+            // A running watch has no end; its reader bounds each object.
+            let limit = if is_watch && answer.status().is_success() {
+                usize::MAX
+            } else {
+                MAX_ANSWER_BYTES
+            };
+            Ok::<_, BoxError>(answer.map(|body| Limited::new(body, limit)))
+        }
+    });
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(Client::builder(TokioExecutor::new()).build::<_, Body>(connector));
+        .service(bounded);
     Ok(kube::Client::new(service, &config.default_namespace))
 }
 

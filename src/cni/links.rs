@@ -11,7 +11,7 @@ use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
 use crate::wire::address::ip;
 use crate::wire::netlink::attr::{Attrs, Put};
-use crate::wire::netlink::message::{DUMP, Message};
+use crate::wire::netlink::message::{Message, NLM_F_DUMP};
 
 const IFINFOMSG_LEN: usize = 16;
 const IFADDRMSG_LEN: usize = 8;
@@ -26,6 +26,7 @@ pub struct FarEnd {
     namespace: [u8; 4],
 }
 
+/// Asks the kernel about the node's links, on a socket opened at the first question.
 #[derive(Default)]
 pub struct NodeLinks(Option<Socket>);
 
@@ -85,7 +86,7 @@ fn dump<T>(socket: &mut Socket, kind: u16, request: &[u8], read: fn(&[u8]) -> Op
     for _ in 0..MAX_DUMP_ATTEMPTS {
         found.clear();
         let each = |reply: Message<'_>| found.extend(read(reply.payload));
-        let result = socket.request(kind, DUMP, |out| out.extend(request), each);
+        let result = socket.request(kind, NLM_F_DUMP, |out| out.extend(request), each);
         if !result.is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
             break;
         }

@@ -45,7 +45,9 @@ impl Pods {
         let before = self.tracker.pod_links();
         let departed = self.tracker.review(expected, live, &mut self.links, now);
         let after = self.tracker.pod_links();
-        if let Some(saver) = self.saver.as_mut().filter(|_| after != before) {
+        if after != before
+            && let Some(saver) = &mut self.saver
+        {
             saver.save(after);
         }
         departed

@@ -4,12 +4,12 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
 use super::tracker::PodLinks;
+use crate::channel::worker::Worker;
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 4 << 20;
@@ -26,6 +26,7 @@ pub fn decode(bytes: &[u8]) -> Option<PodLinks> {
     (saved.version == VERSION).then_some(saved.pods)
 }
 
+/// A missing or bad file reads as no pods.
 pub fn load(file: &Path) -> PodLinks {
     let mut bytes = Vec::new();
     let read = File::open(file).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
@@ -36,35 +37,37 @@ pub fn load(file: &Path) -> PodLinks {
 pub struct Saver {
     file: PathBuf,
     latest: Arc<Mutex<Option<PodLinks>>>,
-    wakeup_fd: Option<SyncSender<()>>,
+    worker: Option<Worker<(), ()>>,
 }
 
 impl Saver {
     pub fn new(file: PathBuf) -> Self {
-        Self { file, latest: Arc::default(), wakeup_fd: None }
+        Self { file, latest: Arc::default(), worker: None }
     }
 
     pub fn save(&mut self, pods: PodLinks) {
         if let Ok(mut latest) = self.latest.lock() {
             *latest = Some(pods);
         }
-        if self.wakeup_fd.is_none() {
-            let ((wakeup_fd, rings), file, latest) =
-                (sync_channel(1), self.file.clone(), self.latest.clone());
-            let work = move || {
-                let take = |()| latest.lock().ok()?.take();
-                rings.iter().filter_map(take).for_each(|pods| _ = write(&file, pods));
+        if self.worker.is_none() {
+            let (file, latest) = (self.file.clone(), self.latest.clone());
+            let work = move |()| {
+                if let Some(pods) = latest.lock().ok().and_then(|mut latest| latest.take()) {
+                    let _ = write(&file, pods);
+                }
             };
-            self.wakeup_fd =
-                std::thread::Builder::new().name("pods".into()).spawn(work).ok().map(|_| wakeup_fd);
+            self.worker = Worker::start("pods", 1, work, || {}).ok();
         }
-        // A bell that has already rung will do.
-        let _ = self.wakeup_fd.as_ref().map(|wakeup_fd| wakeup_fd.try_send(()));
+        if let Some(worker) = &self.worker {
+            worker.collect().for_each(drop);
+            // A job that is already queued writes the latest links too.
+            let _ = worker.offer(());
+        }
     }
 }
 
 fn write(file: &Path, pods: PodLinks) -> std::io::Result<()> {
-    let draft = file.with_extension("new");
-    fs::write(&draft, serde_json::to_vec(&Saved { version: VERSION, pods })?)?;
-    fs::rename(draft, file)
+    let temporary = file.with_extension("new");
+    fs::write(&temporary, serde_json::to_vec(&Saved { version: VERSION, pods })?)?;
+    fs::rename(temporary, file)
 }

@@ -188,7 +188,7 @@ impl Lookup<'_> {
 }
 
 impl Pod {
-    /// A pod whose rules are older than this run. They vouch for the holder of their address only
+    /// A pod whose rules are older than this run. They speak for the holder of their address only
     /// if they are still in the kernel, where a DEL would have found them.
     fn from_before(
         id: &str,

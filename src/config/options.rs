@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use clap::builder::BoolishValueParser;
+use tracing::level_filters::LevelFilter;
 
 use super::{Settings, file};
 use crate::model::status::StandbyMode;
@@ -32,7 +33,7 @@ pub struct Options {
     /// Serve /metrics, /healthz and /readyz here [default: 127.0.0.1:10293]
     #[arg(long, env = "NFMEND_LISTEN", value_name = "ADDR", value_parser = file::listen)]
     pub listen: Option<SocketAddr>,
-    /// Use the Kubernetes API as a second witness; in a pod, the default is its service account
+    /// Check the rules against the Kubernetes API; in a pod, the default is its service account
     #[arg(long, env = "NFMEND_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// Reach the API here, instead of where the kubeconfig or the pod's environment says
@@ -51,9 +52,17 @@ pub struct Options {
     #[arg(long, env = "NFMEND_STANDBY", value_name = "MODE", value_parser = file::standby)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub standby: Option<StandbyMode>,
+    /// The least severe lines to log: error, warn, info or debug, which gives the reason for every
+    /// decision [default: as RUST_LOG says, or info]
+    #[arg(long, env = "NFMEND_LOG_LEVEL", value_name = "LEVEL", value_parser = log_level)]
+    pub log_level: Option<LevelFilter>,
     /// Filled from the flag that all commands share.
     #[arg(skip)]
     pub state_dir_flag: Option<PathBuf>,
+}
+
+fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
+    text.trim().parse().map_err(|_| "write error, warn, info or debug")
 }
 
 impl Options {

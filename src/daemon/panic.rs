@@ -26,7 +26,7 @@ mod tests {
     #[test]
     fn a_panic_in_a_worker_is_logged_and_ends_the_process() {
         if std::env::var_os(IN_CHILD).is_some() {
-            log::start().unwrap();
+            log::start(None).unwrap();
             exit_on_any();
             let worker = thread::Builder::new().name("saver".into()).spawn(|| panic!("on purpose"));
             // As in the daemon, nobody looks at how the worker ended.

@@ -48,7 +48,7 @@ struct Daemon {
 /// An error means that it never started. Later failures go to the log, which cannot block the exit.
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    log::start()?;
+    log::start(options.log_level)?;
     panic::exit_on_any();
     let outcome = runtime.block_on(async {
         let mut daemon = start(options).await?;

@@ -10,6 +10,7 @@ use crate::model::key::{Backend, Kind};
 use crate::model::object::Ruleset;
 use crate::model::update::Process;
 use crate::owners::KUBE_PROXY;
+use crate::owners::kube_proxy;
 
 /// Which back ends hold what.
 #[derive(Default)]
@@ -25,8 +26,8 @@ impl Usage {
         let mut usage = Self::default();
         for (key, object) in rules {
             let backend = key.scope.backend;
-            let userspace = key.name == *"KUBE-PORTALS-HOST";
-            let dispatches = key.name == *"KUBE-SERVICES" || key.scope.table == *KUBE_PROXY;
+            let userspace = key.name == *kube_proxy::USERSPACE_CHAIN;
+            let dispatches = key.name == *kube_proxy::SERVICES || key.scope.table == *KUBE_PROXY;
             if userspace || dispatches || key.kind == Kind::VirtualServer {
                 usage.proxy.insert(backend);
             }

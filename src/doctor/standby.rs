@@ -7,6 +7,7 @@ use crate::model::key::{Backend, Kind};
 use crate::model::object::Ruleset;
 use crate::model::status::StandbyMode;
 use crate::owners::KUBE_PROXY;
+use crate::owners::kube_proxy;
 
 /// Above this outage, the standby is worth keeping up.
 const MAX_OUTAGE_MILLIS: f64 = 100.0;
@@ -27,7 +28,7 @@ impl ServiceTable {
         }
         let mut sizes = BTreeMap::new();
         for (key, object) in rules {
-            let is_in_nat = key.scope.table == *"nat" && key.name.as_bytes().starts_with(b"KUBE-");
+            let is_in_nat = key.scope.table == *"nat" && kube_proxy::has_kube_prefix(&key.name);
             if is_in_nat || key.scope.table == *KUBE_PROXY {
                 *sizes.entry(&key.scope).or_insert(0) += object.items.len();
             }

@@ -2,17 +2,20 @@
 
 use std::net::SocketAddr;
 
+use super::call::{Call, iptables_program};
+use super::nft_calls;
 use super::scenario::Scenario;
 use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Item, Ruleset, items_of};
 use crate::model::service::{Frontend, Protocol, ServicePath, ServicePaths};
 use crate::owners::KUBE_PROXY;
+use crate::owners::kube_proxy::{self as proxy, SERVICES_JUMP_COMMENT};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 use crate::rules::ir::{Action, Rule, Verdict};
-use crate::rules::nft::wire::table;
 use crate::wire::netlink::attr::Attrs;
+use crate::wire::nftables::uapi::{NFT_TABLE_F_OWNER, NFTA_TABLE_FLAGS};
 
 /// The comment on the one rule that a drill ever adds.
 pub const MARK: &str = "nfmend-drill";
@@ -33,8 +36,7 @@ pub enum Effect {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
-    pub command: Vec<String>,
-    pub input: String,
+    pub call: Call,
     pub backend: Backend,
     pub effect: Effect,
 }
@@ -56,20 +58,8 @@ impl Effect {
 }
 
 impl Fault {
-    fn new(backend: Backend, words: &str, effect: Effect) -> Self {
-        let command = words.split(' ').map(String::from).collect();
-        Self { command, input: String::new(), backend, effect }
-    }
-
-    /// As one would type it.
-    pub fn show(&self) -> String {
-        let quoted =
-            |word: &String| if word.contains(' ') { format!("'{word}'") } else { word.clone() };
-        let command = self.command.iter().map(quoted).collect::<Vec<_>>().join(" ");
-        match self.input.replace('\n', "\\n") {
-            input if input.is_empty() => command,
-            input => format!("printf '{input}' | {command}"),
-        }
+    fn new(backend: Backend, call: Call, effect: Effect) -> Self {
+        Self { call, backend, effect }
     }
 }
 
@@ -89,10 +79,10 @@ pub struct Target<'a> {
 
 impl Target<'_> {
     /// The error says why the scenario does not fit this node.
-    pub fn aim(&self, scenario: Scenario) -> Result<Fault, String> {
+    pub fn fault_for(&self, scenario: Scenario) -> Result<Fault, String> {
         match scenario {
             Scenario::FlushFilter => {
-                let table = self.iptables("filter", &["KUBE-FORWARD", "KUBE-FIREWALL"]);
+                let table = self.iptables("filter", &proxy::FILTER_CHAINS);
                 Ok(flush(table.ok_or("iptables' filter table holds no Kubernetes rules")?))
             }
             Scenario::FlushNat => Ok(flush(self.services()?)),
@@ -103,17 +93,21 @@ impl Target<'_> {
             Scenario::FlushRuleset => {
                 let backends = [Backend::IptablesNft, Backend::Nftables];
                 let tables = self.tables(|it| backends.contains(&it.backend) && !self.is_owned(it));
-                Ok(Fault::new(Backend::Nftables, "nft flush ruleset", Effect::Wipe(tables)))
+                Ok(Fault::new(Backend::Nftables, nft_calls::flush_ruleset(), Effect::Wipe(tables)))
             }
             Scenario::DeleteJump => self.delete_jump(&self.services()?),
             Scenario::ChangeDnat => self.change_dnat(),
             Scenario::ClearIpvs if self.rules.keys().any(|key| key.kind == Kind::VirtualServer) => {
-                Ok(Fault::new(Backend::Ipvs, "ipvsadm -C", Effect::NoVirtualServers))
+                Ok(Fault::new(
+                    Backend::Ipvs,
+                    Call::other("ipvsadm -C", String::new()),
+                    Effect::NoVirtualServers,
+                ))
             }
             Scenario::ClearIpvs => Err("kube-proxy has no IPVS virtual servers here".into()),
             Scenario::ClearForwarding => {
-                let command = "sysctl -w net.ipv4.ip_forward=0";
-                Ok(Fault::new(Backend::Sysctl, command, Effect::NoForwarding))
+                let call = Call::other("sysctl -w net.ipv4.ip_forward=0", String::new());
+                Ok(Fault::new(Backend::Sysctl, call, Effect::NoForwarding))
             }
         }
     }
@@ -138,8 +132,8 @@ impl Target<'_> {
     /// The table in which kube-proxy dispatches to Services.
     fn services(&self) -> Result<Scope, String> {
         let native = Scope::new(Backend::Nftables, self.family(), KUBE_PROXY);
-        let native = Some(native).filter(|scope| self.size(scope, "services") > 0);
-        native.or_else(|| self.iptables("nat", &["KUBE-SERVICES"])).ok_or_else(|| {
+        let native = Some(native).filter(|scope| self.size(scope, proxy::NFT_SERVICES) > 0);
+        native.or_else(|| self.iptables("nat", &[proxy::SERVICES])).ok_or_else(|| {
             format!(
                 "this node has no rules of kube-proxy's for the address family of {}",
                 self.probe
@@ -154,47 +148,50 @@ impl Target<'_> {
 
     /// A flush skips a table that belongs to a process, such as the standby or firewalld's.
     fn is_owned(&self, scope: &Scope) -> bool {
-        let flags =
-            self.rules.get(&scope.table_key()).and_then(|it| Attrs(&it.attrs).be32(table::FLAGS));
-        flags.is_some_and(|flags| flags & table::OWNER != 0)
+        let flags = self
+            .rules
+            .get(&scope.table_key())
+            .and_then(|it| Attrs(&it.attrs).be32(NFTA_TABLE_FLAGS));
+        flags.is_some_and(|flags| flags & NFT_TABLE_F_OWNER != 0)
     }
 
     /// In one command, so that a repair cannot come between the flush and the deletion.
     fn wipe(&self, like: Scope) -> Fault {
         if like.backend == Backend::Nftables {
-            let command = format!("nft delete table {} {KUBE_PROXY}", like.family);
-            return Fault::new(like.backend, &command, Effect::Wipe(vec![like]));
+            return Fault::new(
+                like.backend,
+                nft_calls::delete_table(&like),
+                Effect::Wipe(vec![like]),
+            );
         }
         let tables =
             self.tables(|scope| (scope.backend, scope.family) == (like.backend, like.family));
         let input = tables.iter().map(|scope| format!("*{}\nCOMMIT\n", scope.table)).collect();
-        let command = format!("{}-restore -w 5", iptables(&like));
-        Fault { input, ..Fault::new(like.backend, &command, Effect::Wipe(tables)) }
+        let call = Call::other(&format!("{}-restore -w 5", iptables_program(&like)), input);
+        Fault::new(like.backend, call, Effect::Wipe(tables))
     }
 
     fn delete_jump(&self, table: &Scope) -> Result<Fault, String> {
         let native = table.backend == Backend::Nftables;
-        let (from, to) =
-            if native { ("nat-output", "services") } else { ("OUTPUT", "KUBE-SERVICES") };
+        let (from, to) = if native {
+            (proxy::NFT_OUTPUT, proxy::NFT_SERVICES)
+        } else {
+            ("OUTPUT", proxy::SERVICES)
+        };
         let key = table.key(Kind::Chain, from);
         let leads_there = |action: &Action| *action == Action::Verdict(Verdict::Jump(to.into()));
         let mut items = items_of(self.rules.get(&key)).iter();
         let jump = items.find(|item| read_rule(&key, item).actions().any(leads_there));
         let jump = jump.ok_or_else(|| format!("{key} has no jump to {to}"))?;
-        let effect = Effect::Rule(key, jump.hash);
-        if native {
-            let command = format!(
-                "nft delete rule {} {KUBE_PROXY} {from} handle {}",
-                table.family, jump.handle
-            );
-            return Ok(Fault::new(table.backend, &command, effect));
-        }
-        // By content: in a shared chain, a position may be someone else's by now.
-        let command =
-            format!("{} -w 5 -t nat -D {from} -j {to} -m comment --comment", iptables(table));
-        let mut blow = Fault::new(table.backend, &command, effect);
-        blow.command.push("kubernetes service portals".into());
-        Ok(blow)
+        let call = if native {
+            nft_calls::delete_rule(&key, jump.handle)
+        } else {
+            // By content: in a shared chain, a position may be someone else's by now.
+            let arguments =
+                format!("-D {from} -j {to} -m comment --comment '{SERVICES_JUMP_COMMENT}'");
+            Call::Iptables { scope: table.clone(), arguments }
+        };
+        Ok(Fault::new(table.backend, call, Effect::Rule(key, jump.hash)))
     }
 
     fn route(&self) -> Option<&ServicePath> {
@@ -210,8 +207,7 @@ impl Target<'_> {
         // The name goes into a command.
         let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./".contains(byte);
         let chains = route.via.iter().filter(|key| {
-            let proxys =
-                key.scope.table == *KUBE_PROXY || key.name.as_bytes().starts_with(b"KUBE-SEP-");
+            let proxys = key.scope.table == *KUBE_PROXY || proxy::is_endpoint_chain(key);
             key.kind == Kind::Chain && proxys && key.name.as_bytes().iter().all(is_plain)
         });
         let translates =
@@ -223,34 +219,25 @@ impl Target<'_> {
             .find(|(key, (item, _))| read_rule(key, item).actions().any(translates))
             .ok_or_else(unfit)?;
         let (Key { scope, name, .. }, to) = (key, SocketAddr::new(pod.ip(), CLOSED_PORT));
-        let command = match scope.backend {
-            Backend::Nftables => format!(
-                "nft replace rule {} {KUBE_PROXY} {name} handle {} meta l4proto tcp dnat to {to} \
-                 comment {MARK}",
-                scope.family, item.handle
-            ),
-            _ => format!(
-                "{} -w 5 -t nat -R {name} {position} -p tcp -m comment --comment {MARK} -j DNAT \
-                 --to-destination {to}",
-                iptables(scope)
-            ),
+        let call = if scope.backend == Backend::Nftables {
+            nft_calls::replace_with_dnat(key, item.handle, to, MARK)
+        } else {
+            let rule = format!("-p tcp -m comment --comment {MARK} -j DNAT --to-destination {to}");
+            Call::Iptables {
+                scope: scope.clone(),
+                arguments: format!("-R {name} {position} {rule}"),
+            }
         };
-        Ok(Fault::new(scope.backend, &command, Effect::Rule(key.clone(), item.hash)))
+        Ok(Fault::new(scope.backend, call, Effect::Rule(key.clone(), item.hash)))
     }
 }
 
-/// By its full name, since plain `iptables` may mean the other back end.
-fn iptables(scope: &Scope) -> String {
-    let tool = if scope.family == Family::Ipv6 { "ip6tables" } else { "iptables" };
-    format!("{tool}-{}", if scope.backend == Backend::IptablesLegacy { "legacy" } else { "nft" })
-}
-
 fn flush(table: Scope) -> Fault {
-    let command = match table.backend {
-        Backend::Nftables => format!("nft flush table {} {KUBE_PROXY}", table.family),
-        _ => format!("{} -w 5 -t {} -F", iptables(&table), table.table),
+    let call = match table.backend {
+        Backend::Nftables => nft_calls::flush_table(&table),
+        _ => Call::Iptables { scope: table.clone(), arguments: "-F".into() },
     };
-    Fault::new(table.backend, &command, Effect::Flush(vec![table]))
+    Fault::new(table.backend, call, Effect::Flush(vec![table]))
 }
 
 /// A cluster IP to probe where the user names none: DNS if there is one, the API server last.

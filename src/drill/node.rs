@@ -1,4 +1,4 @@
-//! The keeper's view of the kernel: every store that a scenario can strike.
+//! The rollback helper's view of the kernel: every store that a scenario can damage.
 
 use std::fs;
 use std::path::PathBuf;

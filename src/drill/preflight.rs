@@ -1,4 +1,4 @@
-//! Why a blow must not be struck on this node. No I/O.
+//! Why a fault must not be injected on this node. No I/O.
 
 use super::fault::{Effect, Fault, read_rule};
 use crate::model::decoder::RuleDecoder;
@@ -11,18 +11,18 @@ use crate::rules::ir::{Action, Side, Test};
 
 const SSH: u16 = 22;
 
-/// `decoder` reads the store that the blow strikes.
-pub fn hazard(blow: &Fault, rules: &Ruleset, decoder: &dyn RuleDecoder) -> Option<String> {
-    if matches!(blow.effect, Effect::Rule(..)) {
+/// `decoder` reads the store that the fault damages.
+pub fn objection(fault: &Fault, rules: &Ruleset, decoder: &dyn RuleDecoder) -> Option<String> {
+    if matches!(fault.effect, Effect::Rule(..)) {
         return None;
     }
-    let hit = rules.iter().filter(|(key, _)| blow.effect.hits(key));
-    hit.filter_map(|(key, object)| harm(blow, key, object, decoder)).min()
+    let hit = rules.iter().filter(|(key, _)| fault.effect.hits(key));
+    hit.filter_map(|(key, object)| harm(fault, key, object, decoder)).min()
 }
 
-fn harm(blow: &Fault, key: &Key, object: &Object, decoder: &dyn RuleDecoder) -> Option<String> {
+fn harm(fault: &Fault, key: &Key, object: &Object, decoder: &dyn RuleDecoder) -> Option<String> {
     // nft takes a chain's policy away with it; iptables may leave the policy and take the rules.
-    let keeps_policy = blow.backend != Backend::Nftables;
+    let keeps_policy = fault.backend != Backend::Nftables;
     let is_set = key.kind == Kind::Set && key.scope.table != *KUBE_PROXY;
     if keeps_policy
         && object.is_base_chain

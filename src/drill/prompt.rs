@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::Context;
 
+use super::call::Call;
 use super::peer::Peer;
 use super::tools;
 
@@ -17,7 +18,8 @@ impl Prompt {
     /// `nfmend` is a command for nfmend's own executable, without arguments.
     pub fn start(mut nfmend: Command) -> anyhow::Result<Self> {
         let lost = "the process that runs the drill's commands has died";
-        let peer = Peer::start(nfmend.args(["drill", "--prompt"]), lost);
+        nfmend.args(["drill", "--prompt"]).env("PATH", tools::search_path());
+        let peer = Peer::start(&mut nfmend, lost);
         Ok(Self(peer.context("cannot start the process that runs the drill's commands")?))
     }
 
@@ -26,17 +28,16 @@ impl Prompt {
         self.0.pid()
     }
 
-    /// Runs `words` to their end with a short `input`.
-    pub fn run(&mut self, words: &[impl serde::Serialize], input: &str) -> anyhow::Result<()> {
-        self.0.ask(&(words, input))
+    pub fn run(&mut self, call: &Call) -> anyhow::Result<()> {
+        self.0.ask(call)
     }
 }
 
 /// The process's own end.
 pub fn serve() -> anyhow::Result<()> {
     for line in io::stdin().lines() {
-        let (words, input): (Vec<String>, String) = serde_json::from_str(&line?)?;
-        let answer = tools::run(&words, &input).map_err(|error| format!("{error:#}"));
+        let call: Call = serde_json::from_str(&line?)?;
+        let answer = call.run().map_err(|error| format!("{error:#}"));
         writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?;
     }
     Ok(())

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 
 use super::probe::Probe;
 use super::report::Round;
-use super::rollback_helper::Keeper;
+use super::rollback_helper::RollbackHelper;
 use super::scenario::Scenario;
 use crate::model::incident::{Incident, Outcome};
 use crate::report::journal::Tail;
@@ -22,7 +22,7 @@ const LEAD: Duration = Duration::from_millis(50);
 const CELLS: u32 = 40;
 
 pub struct Rounds {
-    keeper: Keeper,
+    rollback_helper: RollbackHelper,
     address: SocketAddr,
     probe: Probe,
     journal: Option<Tail>,
@@ -32,7 +32,7 @@ pub struct Rounds {
 impl Rounds {
     /// `state_dir` is that of the daemon, if one answers.
     pub fn start(
-        keeper: Keeper,
+        rollback_helper: RollbackHelper,
         address: SocketAddr,
         rate: u32,
         patience: Duration,
@@ -44,39 +44,41 @@ impl Rounds {
             "connections to {address} fail even before any damage; name a working TCP Service \
              with --probe"
         );
-        Ok(Self { keeper, address, probe, journal: state_dir.map(Tail::new), patience })
+        Ok(Self { rollback_helper, address, probe, journal: state_dir.map(Tail::new), patience })
     }
 
     pub fn run(&mut self, scenario: Scenario) -> anyhow::Result<Round> {
         self.repairs();
         let began = Instant::now();
         std::thread::sleep(LEAD);
-        let struck = self.keeper.strike(scenario, self.address, self.patience)?;
+        let recovery = self.rollback_helper.inject(scenario, self.address, self.patience)?;
         let traffic_recovered = self.probe.await_health(TRAFFIC_TIME);
         let traffic = self.probe.take(began, Instant::now());
 
         let (deadline, mut repairs) = (Instant::now() + JOURNAL_TIME, self.repairs());
-        let is_due = struck.healed_within.is_some() && self.journal.is_some();
+        let is_due = recovery.healed_within.is_some() && self.journal.is_some();
         while is_due && repairs.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(20));
             repairs = self.repairs();
         }
         let reported = longest(&repairs, |repair| repair.recovery_seconds);
         let outage = traffic.outage();
-        let rules = struck.healed_within.map(|bound| reported.unwrap_or(bound.as_secs_f64()));
+        let rules = recovery.healed_within.map(|bound| reported.unwrap_or(bound.as_secs_f64()));
         let (timeline, step) = traffic.around_outage(CELLS);
         Ok(Round {
             healed: rules.is_some(),
             traffic_recovered,
-            recovery_seconds: rules
-                .filter(|_| traffic_recovered)
-                .map(|rules| rules.max(outage.as_secs_f64())),
+            recovery_seconds: if traffic_recovered {
+                rules.map(|rules| rules.max(outage.as_secs_f64()))
+            } else {
+                None
+            },
             reported_seconds: reported,
             reported_outage_seconds: longest(&repairs, |repair| repair.outage_seconds),
             outage_seconds: outage.as_secs_f64(),
             connections: traffic.attempts.len(),
             failed_connections: traffic.failed(),
-            objects_put_back: struck.put_back,
+            objects_put_back: recovery.put_back,
             timeline,
             timeline_step_seconds: step.as_secs_f64(),
         })

@@ -1,4 +1,4 @@
-//! What is left to put back after a blow, given that others have been writing since. No I/O.
+//! What is left to put back after a fault, given that others have been writing since. No I/O.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use crate::model::diff::{Step, steps};
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, items_of};
 use crate::model::owner::{Owner, Style, covered};
-use crate::model::update::{Edit, Plan};
+use crate::model::update::{Edit, Plan, sort_for_kernel};
 use crate::model::{HashMap, HashSet};
 
 pub struct Undo<'a> {
@@ -37,7 +37,7 @@ impl Undo<'_> {
                         || key.kind == Kind::VirtualServer;
                     let rewritten =
                         rewritten_on_sync && *synced.entry(&key.scope).or_insert_with(has_synced);
-                    if !rewritten && self.is_as_struck(was, now) {
+                    if !rewritten && self.is_unchanged_since_fault(was, now) {
                         if_reached.insert(key.clone(), was.clone());
                     }
                 }
@@ -55,9 +55,7 @@ impl Undo<'_> {
             differs.then(|| Edit { key: key.clone(), live, want: Some(Arc::new(want)) })
         };
         let mut plan: Plan = wanted.iter().filter_map(edit).collect();
-        plan.sort_by_key(|edit| {
-            (edit.key.kind != Kind::Table, edit.want.as_ref().map(|want| want.handle))
-        });
+        sort_for_kernel(&mut plan);
         plan
     }
 
@@ -96,13 +94,13 @@ impl Undo<'_> {
         self.live.iter().filter(|(key, _)| is_near(key)).any(is_sign)
     }
 
-    /// Whether nobody has written the object since the blow.
-    fn is_as_struck(&self, was: &Object, now: Option<&Arc<Object>>) -> bool {
+    /// Whether nobody has written the object since the fault.
+    fn is_unchanged_since_fault(&self, was: &Object, now: Option<&Arc<Object>>) -> bool {
         match (self.effect, now) {
-            (Effect::Rule(_, struck), Some(now)) => {
+            (Effect::Rule(_, damaged), Some(now)) => {
                 let marked =
                     |item: &Item| item.body.windows(MARK.len()).any(|part| part == MARK.as_bytes());
-                let left = was.items.iter().map(|item| item.hash).filter(|hash| hash != struck);
+                let left = was.items.iter().map(|item| item.hash).filter(|hash| hash != damaged);
                 now.items.iter().filter(|item| !marked(item)).map(|item| item.hash).eq(left)
             }
             (_, Some(now)) => now.items.is_empty() && !was.items.is_empty(),

@@ -13,7 +13,7 @@ use crate::model::object::{Object, Ruleset};
 use crate::report::summary::sample;
 use crate::rules::fixtures::*;
 use crate::wire::netlink::attr::Put;
-use crate::wire::netlink::message::DUMP;
+use crate::wire::netlink::message::NLM_F_DUMP;
 
 const NFTABLES_EVENTS: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
 const GET_FLOWS: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
@@ -71,7 +71,7 @@ fn attributes(all: &[(u16, &[u8])]) -> Vec<u8> {
 fn dump(protocol: Option<Protocol>, kind: u16, request: &[u8]) -> Vec<Vec<u8>> {
     let (mut socket, mut payloads) = (Socket::open(protocol, 0).unwrap(), Vec::new());
     let fill = |out: &mut Vec<u8>| out.extend(request);
-    socket.request(kind, DUMP, fill, |reply| payloads.push(reply.payload.to_vec())).unwrap();
+    socket.request(kind, NLM_F_DUMP, fill, |reply| payloads.push(reply.payload.to_vec())).unwrap();
     assert!(!payloads.is_empty(), "nothing of type {kind}");
     payloads
 }

@@ -10,7 +10,7 @@ use crate::model::update::{Process, Writer, WriterProcess};
 const MAX_NAMES: usize = 3;
 
 /// Known only if one program is behind every run. The last one stands for them all.
-pub fn verdict(mut runs: Vec<WriterProcess>) -> Writer {
+pub fn sole_writer(mut runs: Vec<WriterProcess>) -> Writer {
     let Some(last) = runs.pop() else { return Writer::Unknown(None) };
     let same = |run: &WriterProcess| {
         let (one, other) = (&run.program, &last.program);
@@ -23,10 +23,10 @@ pub fn verdict(mut runs: Vec<WriterProcess>) -> Writer {
     }
 }
 
-/// The writer of an object that is the business of `holders`. Several suspects need not leave that
+/// The writer of an object that is the business of `holders`. Several candidates need not leave that
 /// open: if none is a holder the write is foreign, and owners keep to their own objects.
-pub fn verdict_for(runs: &[WriterProcess], holders: &[&Owner], owners: &[Owner]) -> Writer {
-    let open = verdict(runs.to_vec());
+pub fn writer_for(runs: &[WriterProcess], holders: &[&Owner], owners: &[Owner]) -> Writer {
+    let open = sole_writer(runs.to_vec());
     let Writer::Unknown(Some(tool)) = &open else { return open };
     if !runs.iter().any(|run| holders.iter().any(|holder| holder.wrote(run))) {
         return one_of_several(tool, runs);
@@ -103,12 +103,12 @@ mod tests {
             program: process(program),
             parent: None,
         };
-        assert_eq!(verdict(vec![run("bash"), run("bash")]), Writer::Known(run("bash").into()));
+        assert_eq!(sole_writer(vec![run("bash"), run("bash")]), Writer::Known(run("bash").into()));
         assert_eq!(
-            verdict(vec![run("kube-proxy"), run("bash")]),
+            sole_writer(vec![run("kube-proxy"), run("bash")]),
             Writer::Unknown(Some("iptables".into()))
         );
-        assert_eq!(verdict(Vec::new()), Writer::Unknown(None));
+        assert_eq!(sole_writer(Vec::new()), Writer::Unknown(None));
     }
 
     #[test]
@@ -133,7 +133,7 @@ mod tests {
             };
             let runs: Vec<_> = programs.split_whitespace().map(run).collect();
             let holders: Vec<_> = holders.iter().map(|&index| &owners[index]).collect();
-            assert_eq!(verdict_for(&runs, &holders, &owners).name(), writer, "{programs}");
+            assert_eq!(writer_for(&runs, &holders, &owners).name(), writer, "{programs}");
         }
     }
 }

@@ -16,7 +16,7 @@ impl RulesetState {
         let mut waiting: Vec<_> = roots.map(|(key, _)| key.clone()).collect();
         let mut reached: HashSet<_> = waiting.iter().cloned().collect();
         while let Some(key) = waiting.pop() {
-            let object = self.expected().get(&key).filter(|_| !emptied.contains(&&key));
+            let object = if emptied.contains(&&key) { None } else { self.expected().get(&key) };
             let targets = self.refs(&key, items_of(object));
             waiting.extend(targets.filter(|target| reached.insert(target.clone())));
         }

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use super::hold::Hold;
 use super::{Guard, jumps};
-use crate::model::key::{Key, Kind};
+use crate::model::key::Key;
 use crate::model::object::{Item, Version, items_of};
-use crate::model::update::{Edit, Plan};
+use crate::model::update::{Edit, Plan, sort_for_kernel};
 use crate::model::{HashMap, HashSet};
 
 impl Guard {
@@ -48,9 +48,7 @@ impl Guard {
             }
         }
         plan.extend(extra);
-        plan.sort_by_cached_key(|edit| {
-            (edit.key.kind != Kind::Table, edit.want.as_ref().map(|want| want.handle))
-        });
+        sort_for_kernel(&mut plan);
         plan
     }
 

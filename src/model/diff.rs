@@ -3,6 +3,7 @@
 use super::HashMap;
 use super::object::Item;
 
+/// What happens to one item on the way from the live list to the wanted one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step<'a> {
     /// The live item, which stays.

@@ -59,6 +59,7 @@ labelled! {
     }
 }
 
+/// The guard loop's part of `status`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub audit: bool,
@@ -91,6 +92,7 @@ pub struct OwnerStatus {
     pub fighting_with: Option<String>,
 }
 
+/// The health of one store's reads.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WatcherStatus {
     pub name: String,
@@ -100,6 +102,7 @@ pub struct WatcherStatus {
     pub rereads: u64,
 }
 
+/// The standby's part of `status`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StandbyStatus {
     pub state: StandbyState,
@@ -121,6 +124,7 @@ pub struct Check {
     pub disagreements: Vec<String>,
 }
 
+/// How one object differs from what is expected.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Difference {
     pub owner: String,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::key::{Key, labelled};
+use super::key::{Key, Kind, labelled};
 use super::object::Version;
 
 /// New versions of the objects that changed.
@@ -86,6 +86,14 @@ pub struct Process {
 
 /// One transaction. Tables come before their contents, and objects in order of creation.
 pub type Plan = Vec<Edit>;
+
+/// Tables first, then every object in the order in which it was first made, so that the tools list
+/// a repaired ruleset as they did before.
+pub fn sort_for_kernel(plan: &mut Plan) {
+    plan.sort_by_cached_key(|edit| {
+        (edit.key.kind != Kind::Table, edit.want.as_ref().map(|want| want.handle))
+    });
+}
 
 /// Turns one object from `live` into `want`. In a shared chain, `want` includes other people's
 /// rules; `diff::steps` tells which items to touch.

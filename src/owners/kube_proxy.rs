@@ -3,13 +3,29 @@
 use std::sync::LazyLock;
 
 use super::{chains, kubelet};
-use crate::model::key::{Backend, Key, Kind};
+use crate::model::key::{Backend, Key, Kind, Name};
 use crate::model::owner::{Claim, Owner, Style, WriteProfile, covered};
 
 /// The name of the owner, of its program and of its nftables table.
 pub const KUBE_PROXY: &str = "kube-proxy";
 /// The chain whose absence from `mangle` makes kube-proxy write everything again.
 pub const CANARY: &str = "KUBE-PROXY-CANARY";
+/// Where all Service traffic enters, in the iptables and IPVS modes.
+pub const SERVICES: &str = "KUBE-SERVICES";
+pub const SERVICES_JUMP_COMMENT: &str = "kubernetes service portals";
+/// The same in nftables mode, and the base chain that leads the node's own traffic there.
+pub const NFT_SERVICES: &str = "services";
+pub const NFT_OUTPUT: &str = "nat-output";
+/// Chains of the filter table that always hold rules.
+pub const FILTER_CHAINS: [&str; 2] = ["KUBE-FORWARD", "KUBE-FIREWALL"];
+/// The sign of the userspace mode, which nfmend cannot guard.
+pub const USERSPACE_CHAIN: &str = "KUBE-PORTALS-HOST";
+const PREFIX: &[u8] = b"KUBE-";
+
+/// Whether a chain or an ipset has a name of the kind that Kubernetes gives.
+pub fn has_kube_prefix(name: &Name) -> bool {
+    name.as_bytes().starts_with(PREFIX)
+}
 
 /// The chains of one Service or endpoint, which end in a hash of its name.
 const PREFIXES: [&str; 6] =
@@ -92,6 +108,24 @@ pub fn is_kube_proxys(key: &Key) -> bool {
     covered(&CLAIMS, key)
 }
 
+/// Whether it is one of kube-proxy's chains in a table that translates.
+pub fn is_nat_chain(key: &Key) -> bool {
+    let table = &key.scope.table;
+    key.kind == Kind::Chain
+        && (*table == *"nat" || *table == *"kube-proxy")
+        && super::is_kube_proxys(key)
+}
+
+/// Whether it is the chain that looks every Service up.
+pub fn lists_services(key: &Key) -> bool {
+    key.name == *"KUBE-SERVICES" || key.name == *"services"
+}
+
+pub fn is_endpoint_chain(key: &Key) -> bool {
+    let name = key.name.as_bytes();
+    name.starts_with(b"KUBE-SEP-") || name.starts_with(b"endpoint-")
+}
+
 /// The `namespace/name` in a comment such as `default/web:http cluster IP`, or in a chain name
 /// such as `service-X546UWPH-default/web/tcp/http`.
 pub fn service_named(comment: Option<&str>, chain: Option<&[u8]>) -> Option<String> {
@@ -107,7 +141,7 @@ pub fn service_named(comment: Option<&str>, chain: Option<&[u8]>) -> Option<Stri
     let in_chain = || {
         let text = str::from_utf8(chain?).ok()?.splitn(3, '-').nth(2)?;
         // kube-proxy cuts long names short, and a cut one may be another Service's.
-        named(text).filter(|_| text.matches('/').count() > 1)
+        if text.matches('/').count() > 1 { named(text) } else { None }
     };
     comment.and_then(|text| text.split(' ').find_map(named)).or_else(in_chain)
 }

@@ -3,7 +3,7 @@
 pub mod cni;
 pub mod kube_proxy;
 pub mod kubelet;
-pub mod layout;
+
 pub mod processes;
 
 pub use self::kube_proxy::{CANARY, KUBE_PROXY, is_kube_proxys};

@@ -9,13 +9,14 @@ use prometheus::IntCounter;
 use serde::{Deserialize, Serialize};
 
 use super::log;
-use super::worker::Worker;
+use crate::channel::worker::Queue;
 use crate::model::incident::Incident;
 
 const CURRENT: &str = "incidents.jsonl";
 const OLDER: &str = "incidents.1.jsonl";
 const VERSION: u32 = 1;
-const FILE_BYTES: u64 = 2 << 20;
+const MAX_QUEUED: usize = 1024;
+const MAX_FILE_BYTES: u64 = 2 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Record<T> {
@@ -25,15 +26,15 @@ struct Record<T> {
 }
 
 pub struct Journal {
-    writer: Worker<Incident>,
+    writer: Queue<Incident>,
     failures: IntCounter,
 }
 
 impl Journal {
     pub fn start(state_dir: &Path, failures: IntCounter) -> io::Result<Self> {
         let (folder, counter, mut failing) = (state_dir.to_owned(), failures.clone(), false);
-        let writer = Worker::spawn("journal", move |incident| {
-            let outcome = append(&folder, &incident, FILE_BYTES);
+        let writer = Queue::start("journal", MAX_QUEUED, move |incident| {
+            let outcome = append(&folder, &incident, MAX_FILE_BYTES);
             if let Err(error) = &outcome {
                 counter.inc();
                 if !failing {
@@ -50,7 +51,7 @@ impl Journal {
     }
 
     pub fn add(&self, incident: Incident) {
-        if !self.writer.offer(incident) {
+        if self.writer.offer(incident).is_err() {
             self.failures.inc();
         }
     }
@@ -127,7 +128,7 @@ impl Tail {
 
     fn read_on(&mut self, incidents: &mut Vec<Incident>) -> io::Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
-        file.take(4 * FILE_BYTES).read_to_end(&mut self.unfinished)?;
+        file.take(4 * MAX_FILE_BYTES).read_to_end(&mut self.unfinished)?;
         let whole = self.unfinished.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         for line in self.unfinished[..whole].split(|&byte| byte == b'\n') {
             match decode(line) {
@@ -191,7 +192,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let newer = serde_json::to_string(&Record { version: 2, incident: sample() }).unwrap();
         fs::write(folder.path().join(CURRENT), format!("{newer}\n{{\"version\":1,\"ti")).unwrap();
-        append(folder.path(), &numbered(1), FILE_BYTES).unwrap();
+        append(folder.path(), &numbered(1), MAX_FILE_BYTES).unwrap();
         let mut tail = Tail::new(folder.path());
         assert_eq!((numbers(tail.more()), tail.skipped), (vec![1], 2));
     }

@@ -4,49 +4,88 @@ use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tracing::Dispatch;
+use tracing::level_filters::LevelFilter;
+use tracing::{Dispatch, Level, Metadata};
 use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
+use super::log_filter;
 use super::summary::summary;
-use super::worker::Worker;
+use crate::channel::worker::Queue;
 use crate::model::incident::Incident;
 use crate::model::key::printable;
 
 const THREAD: &str = "log";
+const MAX_QUEUED: usize = 1024;
 
-static WRITER: OnceLock<Worker<Line>> = OnceLock::new();
+static WRITER: OnceLock<Queue<Line>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 enum Line {
-    Info(String),
-    Warning(String),
-    Error(String),
+    Text(Level, String),
+    /// Kept whole, so that journald gets its fields one by one.
     Incident(Box<Incident>),
 }
 
-/// Lines logged before this are discarded.
-pub fn start() -> io::Result<()> {
-    // Not the global subscriber: a library's own event would block the thread that it came from.
+/// Takes the events of every thread to the log's queue, each as one formatted write.
+struct Enqueue(Level);
+
+impl MakeWriter<'_> for Enqueue {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        Self(self.0)
+    }
+
+    fn make_writer_for(&self, event: &Metadata<'_>) -> Self {
+        Self(*event.level())
+    }
+}
+
+impl Write for Enqueue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        queue(Line::Text(self.0, printable(line.trim_ascii())));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Lines logged before this are discarded. `level` is that of `--log-level`.
+pub fn start(level: Option<LevelFilter>) -> anyhow::Result<()> {
+    // Only the log's own thread uses this subscriber, whose writes can block.
     let output = journald().unwrap_or_else(|| {
         let lines = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false);
-        lines.log_internal_errors(false).finish().into()
+        lines.with_max_level(Level::TRACE).log_internal_errors(false).finish().into()
     });
     let write = move |line| tracing::dispatcher::with_default(&output, || write(line));
-    let _ = WRITER.set(Worker::spawn(THREAD, write)?);
-    Ok(())
+    let _ = WRITER.set(Queue::start(THREAD, MAX_QUEUED, write)?);
+
+    let directives = std::env::var("RUST_LOG").unwrap_or_default();
+    let filter = log_filter::parse(level, &directives).unwrap_or_else(|error| {
+        let text = format!("ignoring RUST_LOG: {error}; write it like `debug` or `nfmend=debug`");
+        queue(Line::Text(Level::WARN, printable(text.as_bytes())));
+        log_filter::own(level)
+    });
+    let events = tracing_subscriber::fmt::layer().without_time().with_level(false);
+    let events = events.with_target(false).with_writer(Enqueue(Level::INFO));
+    let subscriber = tracing_subscriber::registry().with(filter).with(events);
+    Ok(tracing::subscriber::set_global_default(subscriber)?)
 }
 
 pub fn info(text: impl Into<String>) {
-    queue(Line::Info(text.into()));
+    tracing::info!("{}", printable(text.into().as_bytes()));
 }
 
 pub fn warning(text: impl Into<String>) {
-    queue(Line::Warning(text.into()));
+    tracing::warn!("{}", printable(text.into().as_bytes()));
 }
 
 pub fn error(text: impl Into<String>) {
-    queue(Line::Error(text.into()));
+    tracing::error!("{}", printable(text.into().as_bytes()));
 }
 
 /// Logs an error just before an exit, and waits a bounded time for it to be written.
@@ -63,7 +102,9 @@ pub fn last_error(text: String) {
 }
 
 pub fn incident(incident: &Incident) {
-    queue(Line::Incident(Box::new(incident.clone())));
+    if tracing::enabled!(Level::WARN) {
+        queue(Line::Incident(Box::new(incident.clone())));
+    }
 }
 
 pub fn dropped() -> u64 {
@@ -71,11 +112,11 @@ pub fn dropped() -> u64 {
 }
 
 pub fn drain() {
-    WRITER.get().map(Worker::drain);
+    WRITER.get().map(Queue::drain);
 }
 
 fn queue(line: Line) {
-    if WRITER.get().is_some_and(|writer| !writer.offer(line)) {
+    if WRITER.get().is_some_and(|writer| writer.offer(line).is_err()) {
         DROPPED.fetch_add(1, Ordering::Relaxed);
     }
 }
@@ -93,15 +134,17 @@ fn journald() -> Option<Dispatch> {
 
 fn write(line: Line) {
     match line {
-        Line::Info(text) => tracing::info!("{}", printable(text.as_bytes())),
-        Line::Warning(text) => tracing::warn!("{}", printable(text.as_bytes())),
-        Line::Error(text) => tracing::error!("{}", printable(text.as_bytes())),
+        Line::Text(Level::ERROR, text) => tracing::error!("{text}"),
+        Line::Text(Level::WARN, text) => tracing::warn!("{text}"),
+        Line::Text(Level::INFO, text) => tracing::info!("{text}"),
+        Line::Text(_, text) => tracing::debug!("{text}"),
         Line::Incident(incident) => write_incident(&incident),
     }
 }
 
 fn write_incident(incident: &Incident) {
     let Incident { program, parent, tool, .. } = incident;
+    let decisions: Vec<_> = incident.decisions.iter().map(|reason| reason.label()).collect();
     tracing::warn!(
         outcome = incident.outcome.label(),
         backend = incident.backend.label(),
@@ -124,6 +167,7 @@ fn write_incident(incident: &Incident) {
         flows_released = incident.flows_released,
         standby = incident.standby,
         follow_up = incident.follow_up,
+        decisions = decisions.join(", "),
         "incident {}",
         summary(incident),
     );

@@ -5,7 +5,7 @@ pub mod health;
 pub mod http;
 pub mod journal;
 pub mod log;
+mod log_filter;
 pub mod metrics;
 pub mod summary;
 pub mod systemd;
-mod worker;

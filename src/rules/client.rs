@@ -24,7 +24,7 @@ pub fn ask(
     chain: &Key,
     frontend: &Frontend,
     known: &[Condition],
-    is_door: bool,
+    is_dispatch: bool,
     condition: &Condition,
 ) -> Answer {
     let is_host = |net: &IpNet| net.prefix_len() == net.max_prefix_len();
@@ -37,7 +37,9 @@ pub fn ask(
             nets.iter().any(|net| net.contains(&address))
         }
         // A Service's chain asks for its cluster IP, which is never a node's address.
-        (Test::Address(Side::Destination, nets), None) if !is_door && nets.iter().all(is_host) => {
+        (Test::Address(Side::Destination, nets), None)
+            if !is_dispatch && nets.iter().all(is_host) =>
+        {
             false
         }
         (Test::State(states), _) => states & ir::STATE_NEW != 0,

@@ -1,4 +1,4 @@
-//! The first half of every path: from the entry chains to the rule or map element that picks out
+//! The first half of every path: from the base chains to the rule or map element that picks out
 //! one frontend. It is found once for all frontends, which keeps the walk linear.
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use crate::model::service::{Frontend, Protocol};
 use crate::model::{HashMap, HashSet};
 use crate::owners::is_kube_proxys;
 
-/// How often one entry chain's walk may enter a chain: once for each node port address.
+/// How often one base chain's walk may enter a chain: once for each node port address.
 const MAX_VISITS: usize = 64;
 /// Where kube-proxy lists frontends. They are read even if nothing leads to them.
 const LISTS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "services"];
@@ -23,7 +23,7 @@ const LISTS: [&str; 3] = ["KUBE-SERVICES", "KUBE-NODEPORTS", "services"];
 /// How packets come to a chain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JumpPath {
-    /// `None` where no entry chain leads here.
+    /// `None` where no base chain leads here.
     pub entry: Option<Entry>,
     /// Each chain before this one, with the place of the rule that leads on.
     pub hops: Vec<(Key, usize)>,
@@ -49,7 +49,7 @@ pub struct DispatchRule {
     /// What is left of the rule once the frontend is known to match.
     pub steps: Vec<Step>,
     pub service: Option<String>,
-    /// Doors are met in this order.
+    /// Dispatch rules are met in this order.
     pub order: usize,
     /// It is one of `DispatchRules::common`.
     pub is_common: bool,
@@ -61,35 +61,41 @@ impl DispatchRule {
     }
 }
 
+/// Each frontend's dispatch rules.
 #[derive(Default)]
 pub struct DispatchRules {
     pub of: BTreeMap<Frontend, Vec<DispatchRule>>,
     /// Rules in kube-proxy's NAT lists that apply to any frontend, such as a blanket RETURN.
     pub common: Vec<DispatchRule>,
-    /// Every object that was looked for. Only these and new entry chains can change the doors.
+    /// Every object that was looked for. Only these and new base chains can change the result.
     pub read: HashSet<Key>,
 }
 
 impl DispatchRules {
-    /// The doors that a connection to a frontend meets at one hook, in order: with `nat`, those
-    /// up to its translation, and otherwise those of the filters after it.
+    /// The dispatch rules that a connection to a frontend meets at one hook, in order: with `nat`,
+    /// those up to its translation, and otherwise those of the filters after it.
     pub fn at(&self, frontend: &Frontend, hook: Hook, nat: bool) -> Vec<&DispatchRule> {
         let translates_here = matches!(hook, Hook::Prerouting | Hook::Output);
         let is_early = |entry: Entry| translates_here && (entry.nat || entry.priority < -100);
-        let is_met = |door: &&DispatchRule| {
-            door.way.entry.is_some_and(|it| it.hook == hook && is_early(it) == nat)
+        let is_met = |dispatch_rule: &&DispatchRule| {
+            dispatch_rule.way.entry.is_some_and(|it| it.hook == hook && is_early(it) == nat)
         };
         let own = self.of.get(frontend).into_iter().flatten();
-        let mut doors: Vec<_> = own.filter(is_met).collect();
-        if let Some(last) = doors.last().map(|door| door.order) {
-            doors.extend(self.common.iter().filter(is_met).filter(|door| door.order < last));
-            doors.sort_by_key(|door| door.order);
+        let mut dispatch_rules: Vec<_> = own.filter(is_met).collect();
+        if let Some(last) = dispatch_rules.last().map(|dispatch_rule| dispatch_rule.order) {
+            dispatch_rules.extend(
+                self.common
+                    .iter()
+                    .filter(is_met)
+                    .filter(|dispatch_rule| dispatch_rule.order < last),
+            );
+            dispatch_rules.sort_by_key(|dispatch_rule| dispatch_rule.order);
         }
-        doors
+        dispatch_rules
     }
 }
 
-/// Whether two runs of doors do the same to a packet.
+/// Whether two runs of dispatch rules do the same to a packet.
 pub fn same(a: &[&DispatchRule], b: &[&DispatchRule]) -> bool {
     let alike = |(a, b): (&&DispatchRule, &&DispatchRule)| {
         (&a.way.chain, &a.way.guards, &a.steps) == (&b.way.chain, &b.way.guards, &b.steps)
@@ -99,14 +105,19 @@ pub fn same(a: &[&DispatchRule], b: &[&DispatchRule]) -> bool {
 
 struct Walk<'a> {
     view: &'a View<'a>,
-    doors: DispatchRules,
+    dispatch_rules: DispatchRules,
     visits: HashMap<Key, usize>,
     order: usize,
 }
 
-pub fn doors(view: &View<'_>) -> DispatchRules {
-    let mut walk =
-        Walk { view, doors: DispatchRules::default(), visits: HashMap::default(), order: 0 };
+/// Walks from the base chains to the rules that pick out a frontend.
+pub fn find(view: &View<'_>) -> DispatchRules {
+    let mut walk = Walk {
+        view,
+        dispatch_rules: DispatchRules::default(),
+        visits: HashMap::default(),
+        order: 0,
+    };
     let start = |entry, chain| JumpPath { entry, hops: Vec::new(), chain, guards: Vec::new() };
     for (entry, key) in view.entries() {
         walk.visits.clear();
@@ -116,11 +127,11 @@ pub fn doors(view: &View<'_>) -> DispatchRules {
     let mut lists: Vec<_> = view.rules.keys().filter(is_list).collect();
     lists.sort_unstable_by(|a, b| b.cmp(a));
     for key in lists {
-        if view.covers(key) && key.kind == Kind::Chain && !walk.doors.read.contains(key) {
+        if view.covers(key) && key.kind == Kind::Chain && !walk.dispatch_rules.read.contains(key) {
             walk.chain(start(None, key.clone()));
         }
     }
-    walk.doors
+    walk.dispatch_rules
 }
 
 impl Walk<'_> {
@@ -134,7 +145,7 @@ impl Walk<'_> {
         if loops || *visits > if is_ours { MAX_VISITS } else { 1 } || way.hops.len() > MAX_DEPTH {
             return false;
         }
-        self.doors.read.insert(way.chain.clone());
+        self.dispatch_rules.read.insert(way.chain.clone());
         let Some(chain) = self.view.rules.get(&way.chain) else { return false };
         let way = Rc::new(way);
         for (index, item) in chain.items.iter().enumerate() {
@@ -152,8 +163,10 @@ impl Walk<'_> {
                     next.guards.extend(rule.conditions().cloned());
                     swallows = self.chain(next);
                 } else if is_kube_proxys(&way.chain) && way.entry.is_some_and(|it| it.nat) {
-                    let door = self.door(&way, index, rule.steps.clone(), None);
-                    self.doors.common.push(DispatchRule { is_common: true, ..door });
+                    let dispatch_rule = self.dispatch_rule(&way, index, rule.steps.clone(), None);
+                    self.dispatch_rules
+                        .common
+                        .push(DispatchRule { is_common: true, ..dispatch_rule });
                     if !(always && action.is_final()) {
                         break;
                     }
@@ -166,7 +179,7 @@ impl Walk<'_> {
         false
     }
 
-    fn door(
+    fn dispatch_rule(
         &mut self,
         way: &Rc<JumpPath>,
         rule: usize,
@@ -177,7 +190,8 @@ impl Walk<'_> {
             Step::Do(Action::Verdict(verdict)) => Some(verdict.chain()?.as_bytes()),
             _ => None,
         });
-        let service = view::service_named(name, target).filter(|_| !view::is_portmaps(&way.chain));
+        let service =
+            if view::is_portmaps(&way.chain) { None } else { view::service_named(name, target) };
         self.order += 1;
         DispatchRule {
             way: way.clone(),
@@ -204,16 +218,17 @@ impl Walk<'_> {
                 Set::Named(name) => Some(scope.key(Kind::Set, name.clone())),
                 Set::Inline(_) => None,
             };
-            self.doors.read.extend(set.clone());
+            self.dispatch_rules.read.extend(set.clone());
             for element in self.view.elements(scope, &lookup.set).iter() {
                 let Some(frontend) = frontend_of(scope.family, &lookup.key, element) else {
                     continue;
                 };
                 let mut steps = rest(&|place, _| place == at);
                 steps.extend(element.verdict.clone().map(Action::Verdict).map(Step::Do));
-                let mut door = self.door(way, index, steps, element.comment.as_deref());
-                door.element = set.clone().map(|set| (set, element.index));
-                self.doors.of.entry(frontend).or_default().push(door);
+                let mut dispatch_rule =
+                    self.dispatch_rule(way, index, steps, element.comment.as_deref());
+                dispatch_rule.element = set.clone().map(|set| (set, element.index));
+                self.dispatch_rules.of.entry(frontend).or_default().push(dispatch_rule);
             }
             return true;
         }
@@ -233,8 +248,8 @@ impl Walk<'_> {
         // A health check port is let in, and is no frontend.
         if steps != [Step::Do(Action::Verdict(Verdict::Accept))] || way.chain.scope.table == *"nat"
         {
-            let door = self.door(way, index, steps, rule.comment());
-            self.doors.of.entry(frontend).or_default().push(door);
+            let dispatch_rule = self.dispatch_rule(way, index, steps, rule.comment());
+            self.dispatch_rules.of.entry(frontend).or_default().push(dispatch_rule);
         }
         true
     }

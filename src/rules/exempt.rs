@@ -9,6 +9,7 @@ use crate::owners::is_kube_proxys;
 const MAX_EXEMPTIONS: usize = 64;
 const MAX_RULES: usize = 4096;
 
+/// Traffic that a foreign rule keeps from kube-proxy's jump.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exemption {
     pub when: Vec<Condition>,
@@ -26,7 +27,7 @@ pub struct Exemptions {
     rules_seen: usize,
 }
 
-/// Reads the first `count` rules of an entry chain.
+/// Reads the first `count` rules of an base chain.
 pub fn exemptions(view: &View<'_>, entry: &Key, count: usize) -> Exemptions {
     let mut all = Exemptions::default();
     let start = Exemption { when: Vec::new(), chain: entry.clone(), exact: true };

@@ -13,18 +13,30 @@ use crate::wire::ipvs;
 use crate::wire::ipvs::Listener;
 use crate::wire::netlink::attr::Attrs;
 
+/// Decodes virtual servers and their real servers.
 pub struct IpvsDecoder;
 
+/// The Service address or node port that a virtual server stands for.
 pub fn frontend(server: &Object) -> Option<Frontend> {
     let listener = Listener::of(&server.attrs)?;
     let Listener { protocol, address } = listener;
-    let own = Some(address.ip()).filter(|_| !ipvs::is_node_port(&server.attrs));
+    let own = if ipvs::is_node_port(&server.attrs) { None } else { Some(address.ip()) };
     Some(Frontend { family: listener.family(), protocol, address: own, port: address.port() })
 }
 
 /// A real server's address and weight, unless it is being drained.
 pub fn serving(real: &Item) -> Option<(SocketAddr, u32)> {
     ipvs::endpoint(&real.body).zip(Some(ipvs::weight(&real.body)).filter(|&weight| weight > 0))
+}
+
+pub fn scheduler(server: &Object) -> String {
+    printable(Attrs(&server.attrs).text(ipvs::IPVS_SVC_ATTR_SCHED_NAME).unwrap_or_default())
+}
+
+/// For how many seconds a client keeps its real server, if at all.
+pub fn persistence(server: &Object) -> Option<u32> {
+    let is_persistent = ipvs::flags(&server.attrs) & ipvs::IP_VS_SVC_F_PERSISTENT != 0;
+    is_persistent.then(|| ipvs::word(&server.attrs, ipvs::IPVS_SVC_ATTR_TIMEOUT).unwrap_or(0))
 }
 
 fn servers(rules: &Ruleset) -> impl Iterator<Item = (&Key, &Object, Frontend)> {
@@ -68,12 +80,11 @@ impl RuleDecoder for IpvsDecoder {
     }
 
     fn show_object(&self, _key: &Key, server: &Object) -> String {
-        let scheduler = printable(Attrs(&server.attrs).text(ipvs::SCHEDULER).unwrap_or_default());
-        let mut line = format!("-A {} -s {scheduler}", selector(server));
-        let flags = ipvs::flags(&server.attrs);
-        if flags & ipvs::PERSISTENT != 0 {
-            line += &format!(" -p {}", ipvs::word(&server.attrs, ipvs::TIMEOUT).unwrap_or(0));
+        let mut line = format!("-A {} -s {}", selector(server), scheduler(server));
+        if let Some(seconds) = persistence(server) {
+            line += &format!(" -p {seconds}");
         }
+        let flags = ipvs::flags(&server.attrs);
         for (bit, option) in [(4, " -o"), (8, " -b flag-1"), (16, " -b flag-2"), (32, " -b flag-3")]
         {
             line += if flags & bit != 0 { option } else { "" };
@@ -83,7 +94,7 @@ impl RuleDecoder for IpvsDecoder {
 
     fn show_item(&self, _key: &Key, server: &Object, real: &Item) -> String {
         let to = ipvs::endpoint(&real.body).map_or("[malformed]".into(), |to| to.to_string());
-        let method = match ipvs::word(&real.body, ipvs::METHOD) {
+        let method = match ipvs::word(&real.body, ipvs::IPVS_DEST_ATTR_FWD_METHOD) {
             Some(0) => "-m",
             Some(2) => "-i",
             _ => "-g",

@@ -13,6 +13,7 @@ pub struct Rule {
     pub steps: Vec<Step>,
 }
 
+/// One match or action of a rule, in the order in which the kernel evaluates them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     If(Condition),
@@ -20,7 +21,7 @@ pub enum Step {
     Comment(String),
     /// `-m NAME`: the tests that follow are this xtables match's.
     Module(String),
-    /// Changes no packet's fate, such as a counter. It is kept as its tool prints it.
+    /// Changes no packet's verdict, such as a counter. It is kept as its tool prints it.
     Remark(String),
 }
 
@@ -30,6 +31,7 @@ impl Step {
     }
 }
 
+/// A test, or its negation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Condition {
     pub test: Test,
@@ -63,6 +65,7 @@ pub const STATE_SNAT: u16 = 1 << 6;
 pub const STATE_DNAT: u16 = 1 << 7;
 pub const STATE_UNTRACKED: u16 = 1 << 8;
 
+/// What a match asks of a packet.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Test {
     /// In any of these networks.
@@ -103,6 +106,7 @@ pub enum Test {
     Unknown(String),
 }
 
+/// What a rule does to a packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     Verdict(Verdict),
@@ -141,6 +145,7 @@ pub const NAT_RANDOM: u32 = 4;
 pub const NAT_PERSISTENT: u32 = 8;
 pub const NAT_RANDOM_FULLY: u32 = 16;
 
+/// Where a packet goes next.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Verdict {
     Accept,
@@ -201,6 +206,7 @@ pub enum Set {
     Inline(Vec<Element>),
 }
 
+/// One member of a set or map.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Element {
     /// The fields one after another, each padded to four bytes.

@@ -17,6 +17,7 @@ use crate::wire::xtables::entry::{Entry, before_nul};
 
 const INTERFACE: usize = 16;
 
+/// Decodes the entries of legacy iptables.
 pub struct LegacyDecoder;
 
 /// The tests in `struct ipt_ip` or `ip6t_ip6`. Returns whether a jump is a goto.

@@ -6,9 +6,10 @@ use super::view::View;
 use crate::model::key::{Key, Kind};
 use crate::owners::is_kube_proxys;
 
+/// How kube-proxy masquerades marked packets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Masquerade {
-    /// The entry chain, and the place in it of the jump.
+    /// The base chain, and the place in it of the jump.
     pub jump: (Key, usize),
     pub mark: u32,
     pub flags: u32,

@@ -42,7 +42,8 @@ pub fn fuzz(data: &[u8]) {
         let object = Object { attrs: data.into(), items: vec![item.clone()], ..Object::default() };
         let mut rules = Ruleset::default();
         for kind in [Kind::Table, Kind::Chain, Kind::Set] {
-            let key = Scope::new(backend, family, "nat").key(kind, "KUBE-SERVICES");
+            let key =
+                Scope::new(backend, family, "nat").key(kind, crate::owners::kube_proxy::SERVICES);
             let shown =
                 [NftDecoder.show_item(&key, &object, &item), NftDecoder.show_object(&key, &object)];
             assert!(!shown.concat().contains(char::is_control));
@@ -53,8 +54,8 @@ pub fn fuzz(data: &[u8]) {
             rules.insert(key, object.clone().into());
         }
         let view = view::View::new(&NftDecoder, &rules);
-        for (frontend, doors) in dispatch::doors(&view).of {
-            trace::trace(&view, &frontend, &Vec::from_iter(&doors));
+        for (frontend, dispatch_rules) in dispatch::find(&view).of {
+            trace::trace(&view, &frontend, &Vec::from_iter(&dispatch_rules));
         }
         routes(&NftDecoder, &rules);
     }

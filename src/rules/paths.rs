@@ -1,10 +1,10 @@
-//! The second half of every path: all that lies behind a frontend's doors, for any client.
+//! The second half of every path: all that lies behind a frontend's dispatch rules, for any client.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::dialect::Dialect;
-use super::dispatch::{DispatchRule, doors};
+use super::dispatch::{self, DispatchRule};
 use super::ir::{Action, Condition, Lookup, Set, Step, Test, Verdict};
 use super::sets;
 use super::view;
@@ -84,7 +84,7 @@ impl<'a> Reach<'a> {
         let view = self.view;
         let read = |key: &Key| {
             let mut leads = Targets::default();
-            let chain = view.rules.get(key).filter(|_| key.kind == Kind::Chain);
+            let chain = if key.kind == Kind::Chain { view.rules.get(key) } else { None };
             for item in chain.iter().flat_map(|chain| &chain.items) {
                 if leads.add(view, &key.scope, &view.dialect.rule(key, item).steps) {
                     break;
@@ -106,16 +106,16 @@ impl<'a> Reach<'a> {
         start
     }
 
-    /// What lies behind the doors that packets come to.
-    pub fn behind(&mut self, doors: &[DispatchRule], port: u16) -> Targets {
+    /// What lies behind the dispatch rules that packets come to.
+    pub fn behind(&mut self, dispatch_rules: &[DispatchRule], port: u16) -> Targets {
         let mut leads = Targets::default();
         let mut shut = Vec::new();
-        for door in doors {
-            let Some(entry) = door.way.entry.filter(|entry| !shut.contains(entry)) else {
+        for dispatch_rule in dispatch_rules {
+            let Some(entry) = dispatch_rule.way.entry.filter(|entry| !shut.contains(entry)) else {
                 continue;
             };
-            if leads.add(self.view, &door.way.chain.scope, &door.steps)
-                && door.way.guards.is_empty()
+            if leads.add(self.view, &dispatch_rule.way.chain.scope, &dispatch_rule.steps)
+                && dispatch_rule.way.guards.is_empty()
             {
                 shut.push(entry);
             }
@@ -124,15 +124,17 @@ impl<'a> Reach<'a> {
     }
 }
 
-/// Every Service frontend and hostPort. Those that no entry chain leads to have no endpoints.
+/// Every Service frontend and hostPort. Those that no base chain leads to have no endpoints.
 pub fn routes(dialect: &dyn Dialect, rules: &Ruleset) -> ServicePaths {
     let view = View::new(dialect, rules);
     let mut reach = Reach::new(&view);
-    let route = |(frontend, doors): (Frontend, Vec<DispatchRule>)| {
-        let behind = reach.behind(&doors, frontend.port);
+    let route = |(frontend, dispatch_rules): (Frontend, Vec<DispatchRule>)| {
+        let behind = reach.behind(&dispatch_rules, frontend.port);
         let mut via: Vec<Key> = Vec::new();
-        for door in &doors {
-            for key in door.way.chains().chain(door.element.iter().map(|(set, _)| set)) {
+        for dispatch_rule in &dispatch_rules {
+            for key in
+                dispatch_rule.way.chains().chain(dispatch_rule.element.iter().map(|(set, _)| set))
+            {
                 if !via.contains(key) {
                     via.push(key.clone());
                 }
@@ -144,10 +146,10 @@ pub fn routes(dialect: &dyn Dialect, rules: &Ruleset) -> ServicePaths {
                 via.push(key);
             }
         }
-        let service = doors.into_iter().find_map(|door| door.service);
+        let service = dispatch_rules.into_iter().find_map(|dispatch_rule| dispatch_rule.service);
         (frontend, ServicePath { service, endpoints: BTreeSet::from_iter(behind.endpoints), via })
     };
-    doors(&view).of.into_iter().map(route).collect()
+    dispatch::find(&view).of.into_iter().map(route).collect()
 }
 
 /// Whether a route is a pod's hostPort, of which the Services in the API know nothing.

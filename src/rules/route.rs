@@ -9,6 +9,7 @@ use crate::wire::netlink::attr::Attrs;
 use crate::wire::route;
 use crate::wire::route::word;
 
+/// Decodes routes, ip rules and addresses.
 pub struct RouteDecoder;
 
 impl RuleDecoder for RouteDecoder {
@@ -43,19 +44,21 @@ fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {
     let kind = kinds.iter().find(|(number, _)| *number == header[7]);
     let mut words: Vec<_> = kind.map(|(_, name)| (*name).to_owned()).into_iter().collect();
     words.push(key.name.to_string());
-    words.extend(word(&attrs, route::NEXTHOP_ID).map(|id| format!("nhid {id}")));
-    words.extend(address(&attrs, "via", route::GATEWAY));
+    words.extend(word(&attrs, route::RTA_NH_ID).map(|id| format!("nhid {id}")));
+    words.extend(address(&attrs, "via", route::RTA_GATEWAY));
     let mut links = route::link_names(body).map(|name| format!("dev {name}"));
-    for (hop, more) in route::hops(attrs.get(route::MULTIPATH).map_or(&[], |attr| attr.data)) {
+    for (hop, more) in route::hops(attrs.get(route::RTA_MULTIPATH).map_or(&[], |attr| attr.data)) {
         words.push("nexthop".into());
-        words.extend(address(&Attrs(more), "via", route::GATEWAY));
+        words.extend(address(&Attrs(more), "via", route::RTA_GATEWAY));
         words.extend(links.next());
         words.push(format!("weight {}", u16::from(hop[3]) + 1));
     }
     words.extend(links);
     words.push(format!("proto {}", header[5]));
     words.extend(address(&attrs, "src", libc::RTA_PREFSRC));
-    words.extend((route::flags(header) & u32::from(route::ONLINK) != 0).then(|| "onlink".into()));
+    words.extend(
+        (route::flags(header) & u32::from(route::RTNH_F_ONLINK) != 0).then(|| "onlink".into()),
+    );
     Some(words)
 }
 
@@ -67,19 +70,19 @@ fn rule(key: &Key, body: &[u8]) -> Option<Vec<String>> {
     const FRA_OIFNAME: u16 = 17;
     let (header, attrs) = route::split(body)?;
     let mut words = vec![format!("{}:", key.name)];
-    words.extend((route::flags(header) & route::INVERT != 0).then(|| "not".into()));
+    words.extend((route::flags(header) & route::FIB_RULE_INVERT != 0).then(|| "not".into()));
     let prefix = |kind, length| route::prefix(key.scope.family, Some(attrs.get(kind)?), length);
     words.push(
-        prefix(route::SOURCE, header[2]).map_or("from all".into(), |net| format!("from {net}")),
+        prefix(route::RTA_SRC, header[2]).map_or("from all".into(), |net| format!("from {net}")),
     );
-    words.extend(prefix(route::DESTINATION, header[1]).map(|net| format!("to {net}")));
+    words.extend(prefix(route::RTA_DST, header[1]).map(|net| format!("to {net}")));
     let mark = word(&attrs, FRA_FWMARK).unwrap_or(0);
     words.extend(word(&attrs, FRA_FWMASK).map(|mask| format!("fwmark {mark:#x}/{mask:#x}")));
     for (label, kind) in [("iif", FRA_IIFNAME), ("oif", FRA_OIFNAME)] {
         words.extend(attrs.text(kind).map(|name| format!("{label} {}", printable(name))));
     }
     words.push(match header[7] {
-        1 => format!("lookup {}", word(&attrs, route::TABLE)?),
+        1 => format!("lookup {}", word(&attrs, route::RTA_TABLE)?),
         2 => format!("goto {}", word(&attrs, FRA_GOTO)?),
         6 => "blackhole".into(),
         7 => "unreachable".into(),

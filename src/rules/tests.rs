@@ -71,7 +71,7 @@ fn what_is_unknown_prints_by_name() {
     });
 }
 
-/// Everything that the entry chains refer to, however indirectly.
+/// Everything that the base chains refer to, however indirectly.
 fn reachable(rules: &Ruleset) -> Ruleset {
     let mut waiting: Vec<Key> =
         rules.iter().filter(|(_, it)| it.is_base_chain).map(|(key, _)| key.clone()).collect();

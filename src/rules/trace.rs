@@ -17,6 +17,7 @@ use crate::model::service::Frontend;
 const MAX_STEPS: usize = 500_000;
 const MAX_TESTS: usize = 256;
 
+/// Where a traced connection ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum End {
     Endpoint(SocketAddr),
@@ -30,6 +31,7 @@ pub enum End {
     Unclear(String),
 }
 
+/// One way that a connection can take, and the clients that take it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Path {
     /// What is true of the clients that take it.
@@ -40,11 +42,12 @@ pub struct Path {
     pub mark: u32,
     /// The bits set as well if the endpoint is the client itself.
     pub hairpin: u32,
-    /// The chains behind the door that it ends in.
+    /// The chains behind the dispatch rule that it ends in.
     pub chains: Vec<Key>,
     pub end: End,
 }
 
+/// Every path of one frontend.
 #[derive(Debug, Default)]
 pub struct Trace {
     /// Where a test splits them, those that pass it come first.
@@ -53,7 +56,7 @@ pub struct Trace {
     pub affinity: Option<u32>,
     /// Chains that are empty, or that were picked to translate and did not.
     pub broken: Vec<Key>,
-    /// Every object behind the doors that it depends on.
+    /// Every object behind the dispatch rules that it depends on.
     pub read: Vec<Key>,
 }
 
@@ -64,7 +67,7 @@ impl Trace {
     }
 }
 
-/// The doors make a chain with no key, in which each rule has the table of its own door.
+/// The dispatch rules make a chain with no key, in which each rule has the table of its own dispatch rule.
 struct Chain {
     key: Option<Key>,
     rules: Vec<Vec<Step>>,
@@ -89,7 +92,7 @@ struct Branch {
 struct Tracer<'a> {
     view: &'a View<'a>,
     frontend: &'a Frontend,
-    doors: &'a [&'a DispatchRule],
+    dispatch_rules: &'a [&'a DispatchRule],
     chains: HashMap<Key, Rc<Chain>>,
     /// Before the first rule, with nothing known of the client.
     start: Branch,
@@ -97,17 +100,25 @@ struct Tracer<'a> {
     trace: Trace,
 }
 
-pub fn trace(view: &View<'_>, frontend: &Frontend, doors: &[&DispatchRule]) -> Trace {
-    let rule = |door: &&DispatchRule| {
-        door.way.guards.iter().cloned().map(Step::If).chain(door.steps.iter().cloned()).collect()
+/// Follows a new connection to a frontend from its dispatch rules on.
+pub fn trace(view: &View<'_>, frontend: &Frontend, dispatch_rules: &[&DispatchRule]) -> Trace {
+    let rule = |dispatch_rule: &&DispatchRule| {
+        dispatch_rule
+            .way
+            .guards
+            .iter()
+            .cloned()
+            .map(Step::If)
+            .chain(dispatch_rule.steps.iter().cloned())
+            .collect()
     };
-    let chain = Rc::new(Chain { key: None, rules: doors.iter().map(rule).collect() });
+    let chain = Rc::new(Chain { key: None, rules: dispatch_rules.iter().map(rule).collect() });
     let (client, chains, end) = (Vec::new(), Vec::new(), End::Untranslated);
     let path = Path { client, share: 1.0, mark: 0, hairpin: 0, chains, end };
     let stack = vec![Frame { chain, next: 0, picked: false, left: false }];
     let start = Branch { stack, path };
     let (chains, waiting, trace) = (HashMap::default(), vec![start.clone()], Trace::default());
-    let mut tracer = Tracer { view, frontend, doors, chains, start, waiting, trace };
+    let mut tracer = Tracer { view, frontend, dispatch_rules, chains, start, waiting, trace };
     let mut steps = 0;
     while let Some(mut branch) = tracer.waiting.pop() {
         branch.path.end = loop {
@@ -131,12 +142,12 @@ impl Tracer<'_> {
     fn step(&mut self, branch: &mut Branch) -> Option<End> {
         let Some(frame) = branch.stack.last_mut() else { return Some(End::Untranslated) };
         let (chain, index) = (frame.chain.clone(), frame.next);
-        let Some(steps) = chain.rules.get(index).filter(|_| !frame.left) else {
+        let (Some(steps), false) = (chain.rules.get(index), frame.left) else {
             self.leave(branch);
             return None;
         };
         frame.next += 1;
-        let from = chain.key.as_ref().unwrap_or_else(|| &self.doors[index].way.chain);
+        let from = chain.key.as_ref().unwrap_or_else(|| &self.dispatch_rules[index].way.chain);
         if is_hairpin(&chain, steps) {
             branch.path.hairpin |= self.marks(from, steps, true);
             return None;
@@ -148,24 +159,24 @@ impl Tracer<'_> {
             if let Test::Member(Lookup { set: Set::Named(name), .. }) = &condition.test {
                 self.trace.read.push(from.scope.key(Kind::Set, name.clone()));
             }
-            let (known, is_door) = (&branch.path.client, chain.key.is_none());
-            let holds = match client::ask(self.view, from, self.frontend, known, is_door, condition)
-            {
-                Answer::Known(holds) => holds,
-                Answer::Remembered(seconds) => {
-                    self.trace.affinity = Some(seconds);
-                    false
-                }
-                Answer::Chance(times) => {
-                    let odds = f64::from(times.min(CERTAIN)) / f64::from(CERTAIN);
-                    chance *= if condition.negated { 1.0 - odds } else { odds };
-                    continue;
-                }
-                Answer::Open(test) => {
-                    open.get_or_insert(test);
-                    continue;
-                }
-            };
+            let (known, is_dispatch) = (&branch.path.client, chain.key.is_none());
+            let holds =
+                match client::ask(self.view, from, self.frontend, known, is_dispatch, condition) {
+                    Answer::Known(holds) => holds,
+                    Answer::Remembered(seconds) => {
+                        self.trace.affinity = Some(seconds);
+                        false
+                    }
+                    Answer::Chance(times) => {
+                        let odds = f64::from(times.min(CERTAIN)) / f64::from(CERTAIN);
+                        chance *= if condition.negated { 1.0 - odds } else { odds };
+                        continue;
+                    }
+                    Answer::Open(test) => {
+                        open.get_or_insert(test);
+                        continue;
+                    }
+                };
             if holds == condition.negated {
                 return None;
             }
@@ -310,7 +321,9 @@ impl Tracer<'_> {
 
     fn leave(&mut self, branch: &mut Branch) {
         let Some(Frame { chain, picked, .. }) = branch.stack.pop() else { return };
-        self.trace.broken.extend(chain.key.clone().filter(|_| picked));
+        if picked {
+            self.trace.broken.extend(chain.key.clone());
+        }
         // A path that runs out of rules keeps its chains, to show where.
         let goes_on = |frame: &Frame| !frame.left && frame.next < frame.chain.rules.len();
         if branch.stack.iter().any(goes_on)

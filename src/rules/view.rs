@@ -14,6 +14,7 @@ pub use crate::owners::kube_proxy::service_named;
 /// Chains nest no deeper in the kernel.
 pub const MAX_DEPTH: usize = 16;
 
+/// A ruleset and the dialect that decodes it.
 pub struct View<'a> {
     pub dialect: &'a dyn Dialect,
     pub rules: &'a Ruleset,
@@ -58,7 +59,7 @@ impl<'a> View<'a> {
             self.rules.get(key).filter(|chain| chain.is_base_chain && key.kind == Kind::Chain)?;
         let table = key.scope.table_key();
         let sleeps = self.rules.get(&table).is_some_and(|it| self.dialect.is_dormant(&table, it));
-        self.dialect.entry(key, chain).filter(|_| self.covers(key) && !sleeps)
+        if self.covers(key) && !sleeps { self.dialect.entry(key, chain) } else { None }
     }
 
     /// Sorted by key. A set that is missing has none.

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::dialect::Dialect;
-use super::dispatch::{DispatchRule, doors};
+use super::dispatch::{self, DispatchRule};
 use super::ir::{Action, Element, Field, Rule, Set, Test};
 use super::paths::{Reach, Targets};
 use super::view::View;
@@ -26,15 +26,17 @@ pub fn without(
     let mut shut: BTreeMap<Key, BTreeSet<usize>> = BTreeMap::new();
     let mut users: BTreeMap<Key, Vec<Frontend>> = BTreeMap::new();
     let mut suspects = BTreeSet::new();
-    for (frontend, mut doors) in doors(&view).of {
-        doors.retain(|door| !door.is_host_port());
-        let behind = reach.behind(&doors, frontend.port);
+    for (frontend, mut dispatch_rules) in dispatch::find(&view).of {
+        dispatch_rules.retain(|dispatch_rule| !dispatch_rule.is_host_port());
+        let behind = reach.behind(&dispatch_rules, frontend.port);
         let gone = behind.endpoints.iter().filter(|endpoint| stale(&frontend, endpoint)).count();
         if gone > 0 && gone == behind.endpoints.len() {
-            let translates = |door: &&DispatchRule| door.way.entry.is_some_and(|entry| entry.nat);
-            for door in doors.iter().filter(translates) {
-                let own_rule = || (door.way.chain.clone(), door.rule);
-                let (key, index) = door.element.clone().unwrap_or_else(own_rule);
+            let translates = |dispatch_rule: &&DispatchRule| {
+                dispatch_rule.way.entry.is_some_and(|entry| entry.nat)
+            };
+            for dispatch_rule in dispatch_rules.iter().filter(translates) {
+                let own_rule = || (dispatch_rule.way.chain.clone(), dispatch_rule.rule);
+                let (key, index) = dispatch_rule.element.clone().unwrap_or_else(own_rule);
                 shut.entry(key).or_default().insert(index);
             }
             continue;

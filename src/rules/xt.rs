@@ -198,8 +198,8 @@ fn nat(family: Family, name: &[u8], revision: u8, blob: Blob<'_>) -> Option<Acti
     if address(0)? != address(1)? || port(0)? != port(1)? {
         return None;
     }
-    let address = address(0).filter(|_| flags & HAS_ADDRESS != 0);
-    let port = port(0).filter(|_| flags & HAS_PORT != 0);
+    let address = if flags & HAS_ADDRESS != 0 { address(0) } else { None };
+    let port = if flags & HAS_PORT != 0 { port(0) } else { None };
     let flags = flags & !(HAS_ADDRESS | HAS_PORT);
     let other =
         |text| Some(Action::OtherNat(format!("{text}{}", super::iptables::nat_flags(flags))));

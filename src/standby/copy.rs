@@ -23,6 +23,7 @@ pub const HOOK_POINTS: [HookPoint; 5] = [
 ];
 const MAX_CASES: usize = 1024;
 
+/// A netfilter hook, and whether the chain there translates or filters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HookPoint {
     pub hook: Hook,
@@ -46,6 +47,7 @@ impl HookPoint {
     }
 }
 
+/// What the standby does with one class of client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     /// To one of `count` slots from `first` on.
@@ -67,6 +69,7 @@ pub struct Shape {
     pub cases: Vec<(Vec<Condition>, Action)>,
 }
 
+/// What the standby holds for one frontend.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct FrontendRules {
     pub shapes: [Option<Shape>; HOOK_POINTS.len()],

@@ -13,7 +13,7 @@ const MAX_RULES: usize = 256;
 /// What stands ahead of the last of kube-proxy's jumps that one hook point stands in for.
 #[derive(Default)]
 pub struct ExemptionRules {
-    /// The entry chain and the fingerprints of those jumps.
+    /// The base chain and the fingerprints of those jumps.
     jumps: Option<(Key, Vec<u64>)>,
     seen: Option<Exemptions>,
     /// The standby lets a packet be if all the conditions of any of these hold.
@@ -23,7 +23,7 @@ pub struct ExemptionRules {
 }
 
 impl ExemptionRules {
-    /// `jumps` are entry chains of `expected` with places in them.
+    /// `jumps` are base chains of `expected` with places in them.
     pub fn aim(&mut self, expected: &View<'_>, jumps: &[&(Key, usize)]) {
         // An accept in a table of its own skips nothing in kube-proxy's.
         let shared = || jumps.iter().filter(|(key, _)| !is_kube_proxys(key));

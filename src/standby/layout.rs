@@ -135,6 +135,7 @@ fn object(attrs: Vec<u8>) -> Object {
     Object { attrs: attrs.into(), ..Object::default() }
 }
 
+/// A table that only the socket which made it can change.
 pub fn owned_table() -> Object {
     let mut attrs = Vec::new();
     attrs.put_be32(NFTA_TABLE_FLAGS, NFT_TABLE_F_OWNER);

@@ -40,6 +40,7 @@ pub struct FamilyStandby {
     scope: Scope,
 }
 
+/// The standby's tables in the kernel, for both families.
 pub struct Loader {
     pub families: [FamilyStandby; 2],
     /// The kernel removes the tables when this socket closes.
@@ -52,6 +53,7 @@ pub struct Loader {
 /// Each refused message's place in the plan, from 1, and its error.
 type Errors = Vec<(usize, io::Error)>;
 
+/// A table name that no saved ruleset holds.
 pub fn new_scope(family: Family) -> Scope {
     let name = format!("{TABLE_PREFIX}{:08x}", RandomState::new().hash_one(family) as u32);
     Scope::new(Backend::Nftables, family, name.as_str())

@@ -23,6 +23,7 @@ const MAX_NAMED: usize = 8;
 const MIN_FRONTEND: Frontend =
     Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port: 0 };
 
+/// One family's copy of kube-proxy's forwarding.
 pub struct Mirror {
     pub family: Family,
     pub table: Table,
@@ -113,7 +114,7 @@ impl Mirror {
     }
 
     fn find_dispatch(&mut self, view: &View<'_>, stale: &mut BTreeSet<Frontend>) {
-        let old = std::mem::replace(&mut self.dispatch, dispatch::doors(view));
+        let old = std::mem::replace(&mut self.dispatch, dispatch::find(view));
         self.masquerade = masquerade(view);
         self.masquerade_exemptions
             .aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));

@@ -12,7 +12,7 @@ use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, ServicePath, ServicePaths};
 use crate::owners::{KUBE_PROXY, is_kube_proxys};
 use crate::rules::dialect::Hook;
-use crate::rules::dispatch::doors;
+use crate::rules::dispatch;
 use crate::rules::ir::{Action, Verdict};
 use crate::rules::is_host_port;
 use crate::rules::masquerade::masquerade;
@@ -44,6 +44,7 @@ pub enum Outage {
     UntilRepair,
 }
 
+/// What the standby did for the traffic that this damage cut.
 pub fn outage(damage: &Damage<'_>, history: &History) -> Outage {
     if !damage.drift.iter().all(is_loss_of_service_rules) {
         return Outage::UntilRepair;
@@ -131,7 +132,7 @@ impl Damage<'_> {
             if cut.is_empty() && !lost_masquerade {
                 continue;
             }
-            let dispatch = doors(&view);
+            let dispatch = dispatch::find(&view);
             // kube-proxy writes both families, also where one has no Service.
             if dispatch.of.is_empty() {
                 continue;

@@ -40,6 +40,7 @@ pub struct Coverage {
     pub left_out: BTreeSet<Frontend>,
 }
 
+/// What the loop asks of the standby's thread, and what that answers.
 pub struct State {
     pub request: Request,
     /// The number of the last request, and of the last that the thread has carried out.

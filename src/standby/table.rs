@@ -38,6 +38,7 @@ struct Entry {
     is_sticky: bool,
 }
 
+/// The contents of one family's standby table.
 pub struct Table {
     family: Family,
     entries: BTreeMap<Frontend, Entry>,

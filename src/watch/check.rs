@@ -14,6 +14,7 @@ use crate::model::status::Check;
 const MAX_DIFFERENCES: usize = 500;
 const MAX_QUEUED: usize = 4;
 
+/// Where one caller's answer goes.
 pub type Answer = oneshot::Sender<Result<Check, String>>;
 
 struct Job {

@@ -233,7 +233,11 @@ impl Watch {
         let wakeups: Vec<_> = self
             .reconcilers
             .iter()
-            .map(|reconciler| reconciler.store.wakeup().filter(|_| reconciler.error.is_none()))
+            .map(
+                |reconciler| {
+                    if reconciler.error.is_none() { reconciler.store.wakeup() } else { None }
+                },
+            )
             .collect();
         let descriptors = wakeups.iter().flatten().copied().chain([self.channels.wakeup_fd()]);
         let mut polled: Vec<_> =

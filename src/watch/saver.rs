@@ -32,6 +32,7 @@ enum Job {
     Touch,
 }
 
+/// Decides when the state is saved, and has a worker write it.
 pub struct Saver {
     /// A save answers with the time that it took, unless it failed.
     worker: Worker<Job, Option<Duration>>,
@@ -176,12 +177,12 @@ fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedSt
         Err(error) => (error.to_string(), false),
     };
     let aside = path.with_extension("unusable");
-    let fate = match fs::rename(path, &aside) {
+    let outcome = match fs::rename(path, &aside) {
         Ok(()) => format!("set it aside as {}", aside.display()),
         Err(error) => format!("could not set it aside ({error})"),
     };
     let text = format!(
-        "cannot use the saved state {}: {why}; {fate}, and took the live rules as expected",
+        "cannot use the saved state {}: {why}; {outcome}, and took the live rules as expected",
         path.display()
     );
     reporter.send(if is_routine { Report::Info(text) } else { Report::Warning(text) });
@@ -190,15 +191,15 @@ fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedSt
 
 /// The file is of no use after a reboot, so it need not reach the disk: there is no `fsync`.
 fn save(path: &Path, identity: &Identity, stores: &[SavedStore]) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let _ = fs::remove_file(&draft);
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let temporary = path.with_extension("new");
+    let _ = fs::remove_file(&temporary);
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
     // Unlike renaming over a file, an exchange does not make ext4 write it out at once.
     let result = state_file::write(file, identity, stores).and_then(|()| {
-        renameat_with(CWD, &draft, CWD, path, RenameFlags::EXCHANGE)
-            .or_else(|_| fs::rename(&draft, path))
+        renameat_with(CWD, &temporary, CWD, path, RenameFlags::EXCHANGE)
+            .or_else(|_| fs::rename(&temporary, path))
     });
-    let _ = fs::remove_file(&draft);
+    let _ = fs::remove_file(&temporary);
     result
 }
 

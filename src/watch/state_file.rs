@@ -20,6 +20,7 @@ pub struct Identity {
     pub namespace_cookie: u64,
 }
 
+/// One store's part of the file.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct SavedStore<G = Saved> {
     pub name: String,
@@ -27,6 +28,7 @@ pub struct SavedStore<G = Saved> {
     pub guard: G,
 }
 
+/// Why a state file cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unusable {
     #[error("it is not an nfmend state file")]
@@ -67,6 +69,7 @@ pub fn write(to: impl Write, identity: &Identity, stores: &[SavedStore]) -> io::
     to.write_all(&sum.digest().to_le_bytes())
 }
 
+/// Decodes a file of any released version, if it is from this boot and namespace.
 pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> {
     let unrecognised = if MAGIC.starts_with(bytes) { Unusable::Corrupt } else { Unusable::NotOurs };
     let (version, rest) = bytes

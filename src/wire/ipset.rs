@@ -6,11 +6,11 @@ use super::address;
 use super::netlink::attr::{Attr, Attrs, Put};
 use crate::model::object::Item;
 
-pub const SET_NAME: u16 = 2;
+pub const IPSET_ATTR_SETNAME: u16 = 2;
 pub const IPSET_ATTR_TYPENAME: u16 = 3;
 const IPSET_ATTR_REVISION: u16 = 4;
 pub const IPSET_ATTR_FAMILY: u16 = 5;
-pub const DATA: u16 = 7;
+pub const IPSET_ATTR_DATA: u16 = 7;
 const IPSET_ATTR_ADT: u16 = 8;
 const IPSET_ATTR_INDEX: u16 = 11;
 
@@ -54,13 +54,16 @@ impl Listing {
                 IPSET_ATTR_TYPENAME | IPSET_ATTR_REVISION | IPSET_ATTR_FAMILY => {
                     self.attrs.put_attr(attr)
                 }
-                DATA => {
+                IPSET_ATTR_DATA => {
                     self.expires = attr.nested().get(IPSET_ATTR_TIMEOUT).is_some();
                     let kept = attr.nested().filter(|field| !VOLATILE_IN_SET.contains(&field.kind));
-                    self.attrs.nest(DATA, |out| kept.for_each(|field| put_field(out, field)));
+                    self.attrs
+                        .nest(IPSET_ATTR_DATA, |out| kept.for_each(|field| put_field(out, field)));
                 }
                 IPSET_ATTR_ADT if !self.expires => {
-                    self.members.extend(attr.nested().filter(|attr| attr.kind == DATA).map(member));
+                    self.members.extend(
+                        attr.nested().filter(|attr| attr.kind == IPSET_ATTR_DATA).map(member),
+                    );
                 }
                 _ => {}
             }

@@ -8,28 +8,38 @@ use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::Item;
 use crate::model::service::Protocol;
 
-const FAMILY: u16 = 1;
-const PROTOCOL: u16 = 2;
-const ADDRESS: u16 = 3;
-const PORT: u16 = 4;
-pub const SCHEDULER: u16 = 6;
-const FLAGS: u16 = 7;
-pub const TIMEOUT: u16 = 8;
-const NETMASK: u16 = 9;
-const PERSISTENCE_ENGINE: u16 = 11;
+const IPVS_SVC_ATTR_AF: u16 = 1;
+const IPVS_SVC_ATTR_PROTOCOL: u16 = 2;
+const IPVS_SVC_ATTR_ADDR: u16 = 3;
+const IPVS_SVC_ATTR_PORT: u16 = 4;
+pub const IPVS_SVC_ATTR_SCHED_NAME: u16 = 6;
+const IPVS_SVC_ATTR_FLAGS: u16 = 7;
+pub const IPVS_SVC_ATTR_TIMEOUT: u16 = 8;
+const IPVS_SVC_ATTR_NETMASK: u16 = 9;
+const IPVS_SVC_ATTR_PE_NAME: u16 = 11;
 /// nfmend's own mark on a virtual server that stands for a node port.
 const NODE_PORT: u16 = 0x3f00;
-pub const PERSISTENT: u32 = 1;
+pub const IP_VS_SVC_F_PERSISTENT: u32 = 1;
 /// The kernel's note that the server is in its table.
-const HASHED: u32 = 2;
+const IP_VS_SVC_F_HASHED: u32 = 2;
 
-const REAL_ADDRESS: u16 = 1;
-const REAL_PORT: u16 = 2;
-pub const METHOD: u16 = 3;
-const WEIGHT: u16 = 4;
-const REAL_FAMILY: u16 = 11;
+const IPVS_DEST_ATTR_ADDR: u16 = 1;
+const IPVS_DEST_ATTR_PORT: u16 = 2;
+pub const IPVS_DEST_ATTR_FWD_METHOD: u16 = 3;
+const IPVS_DEST_ATTR_WEIGHT: u16 = 4;
+const IPVS_DEST_ATTR_ADDR_FAMILY: u16 = 11;
 /// Besides its address: port, method, weight, thresholds, family and tunnel.
-const REAL_SETTINGS: [u16; 9] = [REAL_PORT, METHOD, WEIGHT, 5, 6, REAL_FAMILY, 13, 14, 15];
+const REAL_SETTINGS: [u16; 9] = [
+    IPVS_DEST_ATTR_PORT,
+    IPVS_DEST_ATTR_FWD_METHOD,
+    IPVS_DEST_ATTR_WEIGHT,
+    5,
+    6,
+    IPVS_DEST_ATTR_ADDR_FAMILY,
+    13,
+    14,
+    15,
+];
 
 /// What a virtual server answers on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,8 +76,15 @@ impl Listener {
     /// `None` for a server that goes by a firewall mark, which kube-proxy never makes.
     pub fn of(service: &[u8]) -> Option<Self> {
         let attrs = Attrs(service);
-        let protocol = Protocol::from_number(half(&attrs, PROTOCOL)?.try_into().ok()?)?;
-        Some(Self { protocol, address: socket_address(&attrs, [FAMILY, ADDRESS, PORT])? })
+        let protocol =
+            Protocol::from_number(half(&attrs, IPVS_SVC_ATTR_PROTOCOL)?.try_into().ok()?)?;
+        Some(Self {
+            protocol,
+            address: socket_address(
+                &attrs,
+                [IPVS_SVC_ATTR_AF, IPVS_SVC_ATTR_ADDR, IPVS_SVC_ATTR_PORT],
+            )?,
+        })
     }
 
     pub fn family(&self) -> Family {
@@ -83,10 +100,21 @@ impl Listener {
 /// A dumped virtual server's settings, without its statistics.
 pub fn service(listener: &Listener, dumped: &[u8], node_port: bool) -> Vec<u8> {
     let mut out = Vec::new();
-    put_address(&mut out, ADDRESS, listener.address.ip());
-    let kept = [FAMILY, PROTOCOL, PORT, SCHEDULER, TIMEOUT, NETMASK, PERSISTENCE_ENGINE];
+    put_address(&mut out, IPVS_SVC_ATTR_ADDR, listener.address.ip());
+    let kept = [
+        IPVS_SVC_ATTR_AF,
+        IPVS_SVC_ATTR_PROTOCOL,
+        IPVS_SVC_ATTR_PORT,
+        IPVS_SVC_ATTR_SCHED_NAME,
+        IPVS_SVC_ATTR_TIMEOUT,
+        IPVS_SVC_ATTR_NETMASK,
+        IPVS_SVC_ATTR_PE_NAME,
+    ];
     Attrs(dumped).filter(|attr| kept.contains(&attr.kind)).for_each(|attr| out.put_attr(attr));
-    out.put(FLAGS, [flags(dumped) & !HASHED, u32::MAX].map(u32::to_ne_bytes).as_flattened());
+    out.put(
+        IPVS_SVC_ATTR_FLAGS,
+        [flags(dumped) & !IP_VS_SVC_F_HASHED, u32::MAX].map(u32::to_ne_bytes).as_flattened(),
+    );
     if node_port {
         out.put(NODE_PORT, &[]);
     }
@@ -94,7 +122,7 @@ pub fn service(listener: &Listener, dumped: &[u8], node_port: bool) -> Vec<u8> {
 }
 
 pub fn flags(service: &[u8]) -> u32 {
-    word(service, FLAGS).unwrap_or(0)
+    word(service, IPVS_SVC_ATTR_FLAGS).unwrap_or(0)
 }
 
 pub fn is_node_port(service: &[u8]) -> bool {
@@ -109,11 +137,11 @@ pub fn for_kernel(service: &[u8]) -> impl Iterator<Item = Attr<'_>> {
 /// A dumped real server's settings, without its statistics.
 pub fn real_server(dumped: &[u8]) -> Option<Item> {
     let mut body = Vec::new();
-    put_address(&mut body, REAL_ADDRESS, endpoint(dumped)?.ip());
+    put_address(&mut body, IPVS_DEST_ATTR_ADDR, endpoint(dumped)?.ip());
     let mut key = body.clone();
     for attr in Attrs(dumped).filter(|attr| REAL_SETTINGS.contains(&attr.kind)) {
         body.put_attr(attr);
-        if matches!(attr.kind, REAL_PORT | REAL_FAMILY) {
+        if matches!(attr.kind, IPVS_DEST_ATTR_PORT | IPVS_DEST_ATTR_ADDR_FAMILY) {
             key.put_attr(attr);
         }
     }
@@ -121,10 +149,13 @@ pub fn real_server(dumped: &[u8]) -> Option<Item> {
 }
 
 pub fn endpoint(real_server: &[u8]) -> Option<SocketAddr> {
-    socket_address(&Attrs(real_server), [REAL_FAMILY, REAL_ADDRESS, REAL_PORT])
+    socket_address(
+        &Attrs(real_server),
+        [IPVS_DEST_ATTR_ADDR_FAMILY, IPVS_DEST_ATTR_ADDR, IPVS_DEST_ATTR_PORT],
+    )
 }
 
 /// Zero while kube-proxy drains the server.
 pub fn weight(real_server: &[u8]) -> u32 {
-    word(real_server, WEIGHT).unwrap_or(0)
+    word(real_server, IPVS_DEST_ATTR_WEIGHT).unwrap_or(0)
 }

@@ -16,23 +16,23 @@ pub const HEADER: usize = 12;
 pub const ADDRESS_HEADER: usize = 8;
 const HOP_HEADER: usize = 8;
 
-pub const DESTINATION: u16 = 1;
-pub const SOURCE: u16 = 2;
-pub const GATEWAY: u16 = 5;
-pub const PRIORITY: u16 = 6;
-pub const MULTIPATH: u16 = 9;
-pub const TABLE: u16 = 15;
-pub const NEXTHOP_ID: u16 = 30;
+pub const RTA_DST: u16 = 1;
+pub const RTA_SRC: u16 = 2;
+pub const RTA_GATEWAY: u16 = 5;
+pub const RTA_PRIORITY: u16 = 6;
+pub const RTA_MULTIPATH: u16 = 9;
+pub const RTA_TABLE: u16 = 15;
+pub const RTA_NH_ID: u16 = 30;
 /// nfmend's own: the name of the route's link, or of each next hop's in turn.
 const LINK_NAME: u16 = 0x3f00;
 /// The cache's statistics, the time left, and padding.
 const VOLATILE: [u16; 3] = [12, 23, 24];
 /// What a next-hop object supplies, and a request may not repeat.
-const FROM_NEXTHOP: [u16; 7] = [RTA_OIF, GATEWAY, MULTIPATH, 11, 18, 21, 22];
+const FROM_NEXTHOP: [u16; 7] = [RTA_OIF, RTA_GATEWAY, RTA_MULTIPATH, 11, 18, 21, 22];
 
-pub const MAIN_TABLE: u32 = 254;
-pub const ONLINK: u8 = 4;
-pub const INVERT: u32 = 2;
+pub const RT_TABLE_MAIN: u32 = 254;
+pub const RTNH_F_ONLINK: u8 = 4;
+pub const FIB_RULE_INVERT: u32 = 2;
 const RTPROT_RA: u8 = 9;
 /// Routes that the kernel derives from redirects, addresses and router advertisements.
 const KERNEL_PROTOCOLS: [u8; 3] = [libc::RTPROT_REDIRECT, libc::RTPROT_KERNEL, RTPROT_RA];
@@ -77,14 +77,14 @@ pub fn route_key(payload: &[u8]) -> Option<Key> {
     if flags(header) & RTM_F_CLONED != 0 || KERNEL_PROTOCOLS.contains(&protocol) {
         return None;
     }
-    let mut name = prefix(family, attrs.get(DESTINATION), to_length)?.to_string();
+    let mut name = prefix(family, attrs.get(RTA_DST), to_length)?.to_string();
     if from_length != 0 {
-        write!(name, " from {}", prefix(family, attrs.get(SOURCE), from_length)?).ok()?;
+        write!(name, " from {}", prefix(family, attrs.get(RTA_SRC), from_length)?).ok()?;
     }
-    let table = word(&attrs, TABLE).unwrap_or(table.into());
-    let metric = word(&attrs, PRIORITY).unwrap_or(0);
+    let table = word(&attrs, RTA_TABLE).unwrap_or(table.into());
+    let metric = word(&attrs, RTA_PRIORITY).unwrap_or(0);
     for (label, value, usual) in
-        [("tos", tos.into(), 0), ("table", table, MAIN_TABLE), ("metric", metric, 0)]
+        [("tos", tos.into(), 0), ("table", table, RT_TABLE_MAIN), ("metric", metric, 0)]
     {
         if value != usual {
             write!(name, " {label} {value}").ok()?;
@@ -107,7 +107,7 @@ pub fn hops(mut data: &[u8]) -> impl Iterator<Item = (&[u8; HOP_HEADER], &[u8])>
 fn put_hops(out: &mut Vec<u8>, attr: Attr<'_>, mut swap: impl FnMut(u32) -> u32) {
     out.put_with(attr.kind, |out| {
         for (&[l0, l1, flags, weight, index @ ..], attrs) in hops(attr.data) {
-            out.extend([l0, l1, flags & ONLINK, weight]);
+            out.extend([l0, l1, flags & RTNH_F_ONLINK, weight]);
             out.extend(swap(u32::from_ne_bytes(index)).to_ne_bytes());
             out.extend(attrs);
             out.resize(align(out.len()), 0);
@@ -118,15 +118,15 @@ fn put_hops(out: &mut Vec<u8>, attr: Attr<'_>, mut swap: impl FnMut(u32) -> u32)
 /// `None` if the route has a link that `links` lacks.
 pub fn route_body(payload: &[u8], links: &[Link]) -> Option<Vec<u8>> {
     let (header, attrs) = split(payload)?;
-    let by_object = attrs.get(NEXTHOP_ID).is_some();
-    let kept = if by_object { 0 } else { flags(header) & u32::from(ONLINK) };
+    let by_object = attrs.get(RTA_NH_ID).is_some();
+    let kept = if by_object { 0 } else { flags(header) & u32::from(RTNH_F_ONLINK) };
     let mut body = [&header[..8], &kept.to_ne_bytes()].concat();
     let mut indexes = Vec::new();
     for attr in attrs {
         match attr.kind {
             kind if VOLATILE.contains(&kind) || by_object && FROM_NEXTHOP.contains(&kind) => {}
             RTA_OIF => indexes.push(u32::from_ne_bytes(attr.array()?)),
-            MULTIPATH => put_hops(&mut body, attr, |index| {
+            RTA_MULTIPATH => put_hops(&mut body, attr, |index| {
                 indexes.push(index);
                 0
             }),
@@ -157,7 +157,7 @@ pub fn route_request(body: &[u8], links: &[Link]) -> Result<Vec<u8>, String> {
     for attr in attrs {
         match attr.kind {
             LINK_NAME => {}
-            MULTIPATH => put_hops(&mut request, attr, |_| indexes.next().unwrap_or(0)),
+            RTA_MULTIPATH => put_hops(&mut request, attr, |_| indexes.next().unwrap_or(0)),
             _ => request.put_attr(attr),
         }
     }
@@ -169,14 +169,14 @@ pub fn route_request(body: &[u8], links: &[Link]) -> Result<Vec<u8>, String> {
 
 pub fn rule_key(payload: &[u8]) -> Option<Key> {
     let (header, attrs) = split(payload)?;
-    let priority = word(&attrs, PRIORITY).unwrap_or(0).to_string();
+    let priority = word(&attrs, RTA_PRIORITY).unwrap_or(0).to_string();
     Some(Scope::new(Backend::Route, family(header[0])?, "").key(Kind::IpRule, priority.as_str()))
 }
 
 /// Leaves out the flags that only say whether the rule's links and its target exist just now.
 pub fn rule_body(payload: &[u8]) -> Option<Vec<u8>> {
     let (header, attrs) = split(payload)?;
-    Some([&header[..8], &(flags(header) & INVERT).to_ne_bytes(), attrs.0].concat())
+    Some([&header[..8], &(flags(header) & FIB_RULE_INVERT).to_ne_bytes(), attrs.0].concat())
 }
 
 /// An address's link, its key, and its request with a link index of zero.

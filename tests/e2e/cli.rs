@@ -255,6 +255,27 @@ fn a_full_disk_stops_no_repair() {
 }
 
 #[test]
+fn the_debug_log_says_why_a_write_was_followed_or_undone() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let logged = |launch: Launch| {
+        let daemon = launch.start();
+        crate::scenario::heals(&cluster, &daemon, "iptables -t nat -F");
+        daemon.wait_for_log("incident repaired");
+        daemon.log()
+    };
+    let has_decisions =
+        |log: &str| log.lines().any(|it| it.contains("DEBUG") && it.contains("reason="));
+
+    let log = logged(Daemon::on(&cluster).args(&["--log-level", "debug"]));
+    assert!(has_decisions(&log), "{log}");
+    let log = logged(Daemon::on(&cluster).env("RUST_LOG", "nfmend=debug"));
+    assert!(has_decisions(&log), "{log}");
+    let log = logged(Daemon::on(&cluster).env("RUST_LOG", "nfmend=loud"));
+    assert!(log.contains("ignoring RUST_LOG") && !has_decisions(&log), "{log}");
+    assert!(log.contains("decisions=\"foreign-write"), "{log}");
+}
+
+#[test]
 fn a_log_that_nobody_reads_stalls_nothing() {
     let host = host();
     let fill = "dd if=/dev/zero of=pipe bs=1 count=1M oflag=nonblock 2>/dev/null || true";

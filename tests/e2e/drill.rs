@@ -9,7 +9,7 @@ use crate::support::{
     wait_for, wait_until,
 };
 
-/// Other people's rules, in every table that a drill strikes.
+/// Other people's rules, in every table that a drill damages.
 const OTHERS: &str = "
 iptables -P FORWARD DROP; iptables -A FORWARD -m comment --comment 'theirs, last' -j ACCEPT
 iptables -I INPUT -s 203.0.113.7 -j DROP

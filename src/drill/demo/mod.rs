@@ -11,15 +11,17 @@ use anyhow::ensure;
 
 use self::node::{NODE_PORT, Node};
 use self::sandbox::Sandbox;
+use super::call::Call;
 use super::probe::Probe;
 use super::prompt::Prompt;
 use super::timeline::{LEGEND, Traffic, show_seconds};
 use super::tools;
 use crate::model::incident::{Incident, Outcome};
+use crate::model::key::{Backend, Family, Scope};
 use crate::report::journal;
 
 const RATE: u32 = 1000;
-const FLUSH: [&str; 4] = ["iptables-nft", "-t", "nat", "-F"];
+
 /// The picture: its cells, how long each is, and how many come before the flush.
 const CELLS: u32 = 70;
 const STEP: Duration = Duration::from_millis(50);
@@ -61,7 +63,10 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     let _daemon = node.start_daemon(&program)?;
     writeln!(out, "\nWith nfmend")?;
     let (traffic, flushed) = flush(&mut prompt, &probe, out)?;
-    let repair = await_repair(flushed + PATIENCE).filter(|_| probe.await_health(PATIENCE));
+    let mut repair = await_repair(flushed + PATIENCE);
+    if repair.is_some() && !probe.await_health(PATIENCE) {
+        repair = None;
+    }
     let (failed, all) = (traffic.failed(), traffic.attempts.len());
     let Some((incident, recovery)) = repair else {
         writeln!(
@@ -96,7 +101,8 @@ fn flush(
     writeln!(out, "  {:1$}v iptables -t nat -F", "", LEAD as usize)?;
     sleep(STEP * LEAD);
     let flushed = Instant::now();
-    prompt.run(&FLUSH, "")?;
+    let scope = Scope::new(Backend::IptablesNft, Family::Ipv4, "nat");
+    prompt.run(&Call::Iptables { scope, arguments: "-F".into() })?;
     let (start, end) = (flushed - STEP * LEAD, flushed + STEP * (CELLS - LEAD));
     let traffic = probe.take(start, end);
     writeln!(out, "  {}", traffic.strip(start, STEP, CELLS))?;

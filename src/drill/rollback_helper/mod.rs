@@ -3,8 +3,8 @@
 //! It takes one request a line, and answers only once the node is whole again. The end of its
 //! input, as when the drill is killed, only makes it put things back sooner.
 
+mod inject;
 mod serve;
-mod strike;
 
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
@@ -19,12 +19,12 @@ use super::peer::Peer;
 use super::scenario::Scenario;
 use super::tools;
 
-const LOST: &str = "the drill's keeper has died; see what is missing with `nfmend check`";
+const LOST: &str = "the drill's rollback helper has died; see what is missing with `nfmend check`";
 
 #[derive(Serialize, Deserialize)]
 enum Request {
     Plan { scenarios: Vec<Scenario>, probe: Option<SocketAddr> },
-    Strike { scenario: Scenario, probe: SocketAddr, patience: Duration },
+    Inject { scenario: Scenario, probe: SocketAddr, patience: Duration },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,21 +35,21 @@ pub struct Agenda {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Struck {
+pub struct Recovery {
     /// From the start of the command until the guarded objects were seen to be back, unless the
-    /// keeper had to restore them itself.
+    /// rollback helper had to restore them itself.
     pub healed_within: Option<Duration>,
-    /// The objects that the keeper wrote.
+    /// The objects that the rollback helper wrote.
     pub put_back: usize,
 }
 
 /// The drill's end of the conversation.
-pub struct Keeper(Peer);
+pub struct RollbackHelper(Peer);
 
-impl Keeper {
+impl RollbackHelper {
     pub fn start() -> anyhow::Result<Self> {
         let mut command = Command::new(tools::nfmend()?);
-        command.args(["drill", "--keeper"]);
+        command.args(["drill", "--rollback-helper"]);
         let detach = || {
             for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM] {
                 // SAFETY: ignoring a signal installs no code.
@@ -59,7 +59,7 @@ impl Keeper {
         };
         // SAFETY: the closure makes only system calls, and allocates nothing.
         let peer = Peer::start(unsafe { command.pre_exec(detach) }, LOST);
-        Ok(Self(peer.context("cannot start the drill's keeper")?))
+        Ok(Self(peer.context("cannot start the drill's rollback helper")?))
     }
 
     pub fn plan(
@@ -71,12 +71,12 @@ impl Keeper {
     }
 
     /// Does the damage, and waits up to `patience` for someone else to mend it.
-    pub fn strike(
+    pub fn inject(
         &mut self,
         scenario: Scenario,
         probe: SocketAddr,
         patience: Duration,
-    ) -> anyhow::Result<Struck> {
-        self.0.ask(&Request::Strike { scenario, probe, patience })
+    ) -> anyhow::Result<Recovery> {
+        self.0.ask(&Request::Inject { scenario, probe, patience })
     }
 }

@@ -1,4 +1,4 @@
-//! The keeper's end of the conversation.
+//! The rollback helper's end of the conversation.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -9,11 +9,11 @@ use std::process::Command;
 use anyhow::{Context, anyhow};
 use serde_json::{Value, to_value};
 
-use super::{Agenda, Request, strike};
+use super::{Agenda, Request, inject};
 use crate::drill::fault::{Effect, Fault, Target, default_probe};
 use crate::drill::node;
 use crate::drill::node::Node;
-use crate::drill::preflight::hazard;
+use crate::drill::preflight;
 use crate::drill::prompt::Prompt;
 use crate::drill::scenario::Scenario;
 use crate::drill::tools;
@@ -57,31 +57,32 @@ fn answer(node: &mut Node, prompt: &mut Prompt, request: Request) -> anyhow::Res
                 "found no TCP Service with endpoints in this node's rules; is kube-proxy running? \
                  Name an address with --probe",
             )?;
-            let planned = |scenario| (scenario, prepare(scenario, probe).map(|blow| blow.show()));
+            let planned =
+                |scenario| (scenario, prepare(scenario, probe).map(|fault| fault.call.show()));
             Ok(to_value(Agenda { probe, scenarios: scenarios.into_iter().map(planned).collect() })?)
         }
         // The node may have changed since the plan, so every check is made again.
-        Request::Strike { scenario, probe, patience } => {
-            let blow =
+        Request::Inject { scenario, probe, patience } => {
+            let fault =
                 prepare(scenario, probe).map_err(|why| anyhow!("cannot run {scenario}: {why}"))?;
-            Ok(to_value(strike::strike(node, prompt, &blow, patience)?)?)
+            Ok(to_value(inject::inject(node, prompt, &fault, patience)?)?)
         }
     }
 }
 
 fn prepare(node: &mut Node, target: &Target<'_>, scenario: Scenario) -> Result<Fault, String> {
-    let blow = target.aim(scenario)?;
+    let fault = target.fault_for(scenario)?;
     let guarded_servers = target.rules.keys().filter(|key| key.kind == Kind::VirtualServer);
-    let objection = match blow.effect {
+    let objection = match fault.effect {
         Effect::NoForwarding => {
             (!node::is_forwarding()).then(|| "forwarding is already off".into())
         }
         Effect::NoVirtualServers => (node::virtual_servers() > guarded_servers.count())
             .then(|| "some virtual servers are not kube-proxy's, and could not be put back".into()),
-        _ => {
-            node.view(blow.backend).and_then(|view| hazard(&blow, &view.live, view.store.decoder()))
-        }
+        _ => node
+            .view(fault.backend)
+            .and_then(|view| preflight::objection(&fault, &view.live, view.store.decoder())),
     };
-    let missing = || tools::locate(blow.command.first()?).err().map(|error| error.to_string());
-    objection.or_else(missing).map_or(Ok(blow), Err)
+    let missing = || tools::locate(fault.call.program()).err().map(|error| error.to_string());
+    objection.or_else(missing).map_or(Ok(fault), Err)
 }

@@ -8,6 +8,7 @@ use crate::model::key::{Key, Kind};
 use crate::model::owner::{Style, covered};
 use crate::model::reason::Reason;
 
+/// What one change shows by itself. `strays` is from `stray_objects`.
 pub fn classify(evidence: &Evidence<'_>, change: &Change, strays: &HashSet<&Key>) -> ChangeClass {
     if strays.contains(&change.key) {
         return ChangeClass::Tampering(Reason::StrayObject);

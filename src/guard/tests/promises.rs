@@ -47,10 +47,10 @@ fn check_additions(edit: &Edit, watcher: &Watcher, world: &World) {
     let [before, after, meant] =
         [edit.live.as_ref(), edit.want.as_ref(), world.meant.rules.get(key)].map(texts);
     for added in after.iter().filter(|rule| !before.contains(rule) && !rule.starts_with('x')) {
-        // The API vouches for endpoints alone; a resync is asked for to set the rest right.
-        let is_vouched = !added.starts_with(">KUBE-SEP-")
-            || target(added).is_some_and(|target| watcher.vouched.contains(&target));
-        let is_excused = watcher.was_blind && watcher.has_api() && is_vouched;
+        // The API confirms endpoints alone; a resync is asked for to set the rest right.
+        let is_confirmed = !added.starts_with(">KUBE-SEP-")
+            || target(added).is_some_and(|target| watcher.confirmed.contains(&target));
+        let is_excused = watcher.was_blind && watcher.has_api() && is_confirmed;
         assert!(meant.contains(added) || is_excused, "stale restore of `{added}` in {key}");
     }
 }
@@ -101,7 +101,7 @@ pub fn check_standby(watcher: &Watcher, world: &World) {
     let (standby, live) = (served(guard.expected()), served(&world.kernel.rules));
     let meant = served(&world.meant.rules);
     for target in standby.difference(&live) {
-        let is_known = meant.contains(target) || watcher.vouched.contains(target);
+        let is_known = meant.contains(target) || watcher.confirmed.contains(target);
         assert!(is_known, "the standby serves the removed {target:?}");
     }
     if watcher.knows_script && live.is_empty() && !standby.is_empty() {

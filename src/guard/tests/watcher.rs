@@ -37,8 +37,8 @@ pub struct Watcher {
     pub reverts: usize,
     /// Someone else's write was read without its writer, or kube-proxy's was.
     pub was_blind: bool,
-    /// The pods that the API has vouched for at some time, by Service.
-    pub vouched: BTreeSet<(u16, std::net::SocketAddr)>,
+    /// The pods that the API has confirmed at some time, by Service.
+    pub confirmed: BTreeSet<(u16, std::net::SocketAddr)>,
     /// It has seen the running script's flush and its writer.
     pub knows_script: bool,
 }
@@ -71,7 +71,7 @@ impl Watcher {
             resyncs: 0,
             reverts: 0,
             was_blind: false,
-            vouched: BTreeSet::new(),
+            confirmed: BTreeSet::new(),
             knows_script: false,
         };
         watcher.reread(world);
@@ -209,7 +209,7 @@ impl Watcher {
         if self.policy.has_api {
             let desired = world.desired();
             for (frontend, wanted) in desired.frontends.iter() {
-                self.vouched.extend(wanted.allowed.iter().map(|&pod| (frontend.port, pod)));
+                self.confirmed.extend(wanted.allowed.iter().map(|&pod| (frontend.port, pod)));
             }
             self.desired = Some(desired);
         }

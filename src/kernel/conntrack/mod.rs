@@ -18,7 +18,7 @@ use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
 use crate::wire::address;
 use crate::wire::conntrack::{Flow, deletion, put_dump};
-use crate::wire::netlink::message::{DUMP, Message};
+use crate::wire::netlink::message::{Message, NLM_F_DUMP};
 use crate::wire::nftables::uapi::*;
 
 const GET: u16 = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_GET;
@@ -60,15 +60,19 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
             Err(error) => failure = Some(error),
         }
     };
-    reader.request(GET, DUMP, |out| put_dump(out, family as u8), each)?;
+    reader.request(GET, NLM_F_DUMP, |out| put_dump(out, family as u8), each)?;
     failure.map_or(Ok(released), Err)
 }
 
 fn own_addresses() -> io::Result<HashSet<IpAddr>> {
     let mut addresses = HashSet::default();
     let each = |message: Message<'_>| addresses.extend(own_address(message));
-    match Socket::open(None, 0)?.request(libc::RTM_GETADDR, DUMP, |out| out.extend(IFADDRMSG), each)
-    {
+    match Socket::open(None, 0)?.request(
+        libc::RTM_GETADDR,
+        NLM_F_DUMP,
+        |out| out.extend(IFADDRMSG),
+        each,
+    ) {
         // Whatever was listed is the node's own, even if a pod's link came or went meanwhile.
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
         _ => Ok(addresses),

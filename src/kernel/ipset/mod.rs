@@ -137,7 +137,7 @@ impl Subsystem for Ipsets {
         let runs = attribution::writers(&self.processes, Tool::Ipset, since).unwrap_or_default();
         let writer = |(key, _): &(Key, Version)| {
             let holder = attribution::holder(&self.owners, key);
-            attribution::verdict_for(&runs, holder.as_slice(), &self.owners)
+            attribution::writer_for(&runs, holder.as_slice(), &self.owners)
         };
         changes.iter().map(writer).collect()
     }

@@ -10,8 +10,9 @@ use crate::model::key::Family;
 use crate::model::object::Item;
 use crate::wire::ipvs;
 use crate::wire::netlink::attr::{Attrs, Put};
-use crate::wire::netlink::message::DUMP;
+use crate::wire::netlink::message::NLM_F_DUMP;
 
+/// The kernel's `IPVS_CMD_*` numbers.
 #[derive(Clone, Copy)]
 pub enum Command {
     AddService = 1,
@@ -24,15 +25,16 @@ pub enum Command {
     GetReal = 8,
 }
 
-const SERVICE: u16 = 1;
-const REAL: u16 = 2;
-const SO_GET_INFO: i32 = 64 + 1024 + 64 + 1;
+const IPVS_CMD_ATTR_SERVICE: u16 = 1;
+const IPVS_CMD_ATTR_DEST: u16 = 2;
+const IP_VS_SO_GET_INFO: i32 = 64 + 1024 + 64 + 1;
 
-const CONTROLLER: u16 = 0x10;
-const GET_FAMILY: u8 = 3;
-const FAMILY_ID: u16 = 1;
-const FAMILY_NAME: u16 = 2;
+const GENL_ID_CTRL: u16 = 0x10;
+const CTRL_CMD_GETFAMILY: u8 = 3;
+const CTRL_ATTR_FAMILY_ID: u16 = 1;
+const CTRL_ATTR_FAMILY_NAME: u16 = 2;
 
+/// Reads and writes IPVS over generic netlink.
 pub struct Client {
     probe: OptionSocket,
     /// With the number that the IPVS family has for as long as its module is loaded.
@@ -42,11 +44,11 @@ pub struct Client {
 fn connect() -> io::Result<(Socket, u16)> {
     let (mut socket, mut id) = (Socket::open(Some(netlink::GENERIC), 0)?, None);
     let fill = |out: &mut Vec<u8>| {
-        out.extend([GET_FAMILY, 1, 0, 0]);
-        out.put_text(FAMILY_NAME, b"IPVS");
+        out.extend([CTRL_CMD_GETFAMILY, 1, 0, 0]);
+        out.put_text(CTRL_ATTR_FAMILY_NAME, b"IPVS");
     };
-    socket.request(CONTROLLER, 0, fill, |reply| {
-        id = reply.attrs(4).get(FAMILY_ID).and_then(|id| id.array())
+    socket.request(GENL_ID_CTRL, 0, fill, |reply| {
+        id = reply.attrs(4).get(CTRL_ATTR_FAMILY_ID).and_then(|id| id.array())
     })?;
     Ok((socket, u16::from_ne_bytes(id.ok_or(io::ErrorKind::InvalidData)?)))
 }
@@ -59,7 +61,7 @@ impl Client {
     /// How many virtual servers there are. It costs next to nothing and never loads the module.
     pub fn count(&mut self) -> io::Result<u32> {
         let mut info = [[0; 4]; 3];
-        self.probe.get_if_loaded(SO_GET_INFO, info.as_flattened_mut())?;
+        self.probe.get_if_loaded(IP_VS_SO_GET_INFO, info.as_flattened_mut())?;
         Ok(u32::from_ne_bytes(info[2]))
     }
 
@@ -74,12 +76,12 @@ impl Client {
         let fill = |out: &mut Vec<u8>| {
             out.extend([command as u8, 1, 0, 0]);
             if let Some(service) = service {
-                out.nest(SERVICE, |out| {
+                out.nest(IPVS_CMD_ATTR_SERVICE, |out| {
                     ipvs::for_kernel(service).for_each(|attr| out.put_attr(attr))
                 });
             }
             if let Some(real) = real {
-                out.nest(REAL, |out| out.extend_from_slice(&real.body));
+                out.nest(IPVS_CMD_ATTR_DEST, |out| out.extend_from_slice(&real.body));
             }
         };
         // After any failure the family is looked up again.
@@ -92,16 +94,18 @@ impl Client {
     pub fn services(&mut self) -> io::Result<Vec<Vec<u8>>> {
         let mut services = Vec::new();
         if self.count()? > 0 {
-            let each = |reply: Attrs<'_>| services.push(reply.inside(SERVICE).0.to_vec());
-            self.request(Command::GetService, DUMP, (None, None), each)?;
+            let each =
+                |reply: Attrs<'_>| services.push(reply.inside(IPVS_CMD_ATTR_SERVICE).0.to_vec());
+            self.request(Command::GetService, NLM_F_DUMP, (None, None), each)?;
         }
         Ok(services)
     }
 
     pub fn real_servers(&mut self, service: &[u8]) -> io::Result<Vec<Item>> {
         let mut reals = Vec::new();
-        let each = |reply: Attrs<'_>| reals.extend(ipvs::real_server(reply.inside(REAL).0));
-        self.request(Command::GetReal, DUMP, (Some(service), None), each)?;
+        let each =
+            |reply: Attrs<'_>| reals.extend(ipvs::real_server(reply.inside(IPVS_CMD_ATTR_DEST).0));
+        self.request(Command::GetReal, NLM_F_DUMP, (Some(service), None), each)?;
         Ok(reals)
     }
 

@@ -11,9 +11,9 @@ mod tests;
 use std::io;
 use std::time::{Duration, Instant};
 
+pub use crate::rules::ipvs::IpvsDecoder;
 #[cfg(any(test, fuzzing))]
 pub use crate::rules::ipvs::fuzz;
-pub use crate::rules::ipvs::{IpvsDecoder, frontend, serving};
 
 use self::client::Command;
 use self::reader::Reader;
@@ -82,7 +82,7 @@ impl Ipvs {
             std::thread::sleep(CLEANUP_GAP);
         }
         if self.has_link() {
-            attribution::verdict(runs)
+            attribution::sole_writer(runs)
         } else {
             attribution::cleanup(&self.processes, &self.owners, since)
         }
@@ -149,7 +149,7 @@ impl Subsystem for Ipvs {
             (Some(writer), None) => writer.clone(),
             _ => {
                 let listener = live.get(key).and_then(|server| Listener::of(&server.attrs));
-                attribution::verdict(
+                attribution::sole_writer(
                     runs.iter().filter(|run| names(run, listener)).cloned().collect(),
                 )
             }

@@ -16,6 +16,7 @@ use crate::model::service::Protocol;
 use crate::wire::ipvs;
 use crate::wire::ipvs::Listener;
 
+/// Reads kube-proxy's virtual servers.
 pub struct Reader {
     pub ipvs: Client,
     ipset: ipset::Client,

@@ -15,6 +15,7 @@ use crate::wire::netlink::message::{Message, Messages, put_message};
 /// Dumps come in datagrams of up to 32 KiB; an error may quote a 64 KiB request.
 const MAX_DATAGRAM_BYTES: usize = 128 << 10;
 
+/// A netlink socket with its receive buffer.
 pub struct Socket {
     fd: OwnedFd,
     port: u32,
@@ -91,12 +92,12 @@ impl Socket {
     ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence;
-        let is_dump = flags & message::DUMP == message::DUMP;
+        let is_dump = flags & message::NLM_F_DUMP == message::NLM_F_DUMP;
         let mut request = Vec::new();
         put_message(
             &mut request,
             kind,
-            if is_dump { flags } else { flags | message::ACK },
+            if is_dump { flags } else { flags | message::NLM_F_ACK },
             sequence,
             fill,
         );
@@ -106,7 +107,7 @@ impl Socket {
         let mut interrupted = false;
         while let Some(replies) = self.receive()? {
             for reply in replies.filter(|reply| reply.sequence == sequence) {
-                interrupted |= reply.flags & message::DUMP_INTERRUPTED != 0;
+                interrupted |= reply.flags & message::NLM_F_DUMP_INTR != 0;
                 match reply.errno() {
                     None => each(reply),
                     Some(0) if interrupted => return Err(io::ErrorKind::Interrupted.into()),

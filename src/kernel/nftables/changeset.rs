@@ -14,6 +14,7 @@ use crate::wire::netlink::message::Message;
 use crate::wire::nftables::codec;
 use crate::wire::nftables::uapi::{self, *};
 
+/// Turns the events of a commit, or the messages of a dump, into new versions of objects.
 #[derive(Default)]
 pub struct ChangesetBuilder {
     objects: HashMap<Key, Pending>,
@@ -220,7 +221,7 @@ impl ChangesetBuilder {
         let item = Item::rule(attrs.be64(NFTA_RULE_HANDLE)?, &self.scratch);
         let pending = self.pending(key, live);
         pending.object.as_ref()?;
-        pending.add_rule(item, attrs.be64(NFTA_RULE_POSITION), flags & message::APPEND != 0);
+        pending.add_rule(item, attrs.be64(NFTA_RULE_POSITION), flags & message::NLM_F_APPEND != 0);
         Some(())
     }
 

@@ -10,7 +10,7 @@ use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Item, Object};
 use crate::model::{HashMap, HashSet};
 use crate::wire::netlink::attr::{Attrs, Put};
-use crate::wire::netlink::message::{DUMP, Message};
+use crate::wire::netlink::message::{Message, NLM_F_DUMP};
 use crate::wire::nftables::codec;
 use crate::wire::nftables::uapi::{self, *};
 
@@ -22,6 +22,7 @@ const GET_OPERATIONS: [(Kind, u16); 5] = [
     (Kind::Flowtable, NFT_MSG_GETFLOWTABLE),
 ];
 
+/// Reads whole tables while other programs keep committing.
 pub struct Reader {
     socket: Socket,
     /// The sets of the last listing. The kernel finds a set by name only by walking them all.
@@ -60,7 +61,7 @@ impl Reader {
     pub fn list(&mut self, filter: &mut Filter) -> io::Result<Vec<(Key, Object)>> {
         let mut listed = Vec::new();
         for (kind, operation) in GET_OPERATIONS {
-            self.ask(operation, DUMP, None, |reply| {
+            self.ask(operation, NLM_F_DUMP, None, |reply| {
                 if let Some((key, attrs)) = filter.object(&reply) {
                     listed.push((key, codec::object(kind, &attrs)));
                 }
@@ -83,7 +84,7 @@ impl Reader {
     /// How many chains, sets, stateful objects and flowtables the kernel counts in each table.
     pub fn object_counts(&mut self, filter: &mut Filter) -> io::Result<HashMap<Scope, usize>> {
         let mut counts = HashMap::default();
-        self.ask(NFT_MSG_GETTABLE, DUMP, None, |reply| {
+        self.ask(NFT_MSG_GETTABLE, NLM_F_DUMP, None, |reply| {
             if let Some((key, attrs)) = filter.object(&reply) {
                 counts.insert(key.scope, attrs.be32(NFTA_TABLE_USE).unwrap_or(0) as usize);
             }
@@ -118,7 +119,7 @@ impl Reader {
 
     fn elements(&mut self, set: &Key) -> io::Result<Vec<Item>> {
         let mut items = Vec::new();
-        self.ask(NFT_MSG_GETSETELEM, DUMP, Some((NFTA_SET_ELEM_LIST_SET, set)), |reply| {
+        self.ask(NFT_MSG_GETSETELEM, NLM_F_DUMP, Some((NFTA_SET_ELEM_LIST_SET, set)), |reply| {
             let entries = reply.attrs(uapi::HEADER).inside(NFTA_SET_ELEM_LIST_ELEMENTS);
             items.extend(entries.map(|entry| codec::element(&entry.nested())));
         })?;
@@ -136,7 +137,7 @@ impl Reader {
     ) -> io::Result<()> {
         // A transaction that is open meanwhile, and then fails, can have rules listed twice.
         let mut seen = HashSet::default();
-        self.ask(NFT_MSG_GETRULE, DUMP, Some((NFTA_RULE_CHAIN, chain)), |reply| {
+        self.ask(NFT_MSG_GETRULE, NLM_F_DUMP, Some((NFTA_RULE_CHAIN, chain)), |reply| {
             let attrs = reply.attrs(uapi::HEADER);
             if let Some(handle) = attrs.be64(NFTA_RULE_HANDLE).filter(|&handle| seen.insert(handle))
             {

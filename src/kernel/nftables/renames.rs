@@ -10,6 +10,7 @@ use crate::model::update::Plan;
 
 const MAX_REMEMBERED: usize = 1024;
 
+/// The chains that were renamed, so that a repair can rename them back.
 #[derive(Default)]
 pub struct Renames {
     /// The highest chain handle of each table.

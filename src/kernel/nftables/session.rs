@@ -12,6 +12,7 @@ use crate::wire::nftables::uapi::{self, *};
 /// A refused batch brings one error per message; the first few hundred say enough.
 const ERROR_QUEUE: usize = 1 << 20;
 
+/// A socket for requests and batches.
 pub struct Session(Socket);
 
 impl Session {

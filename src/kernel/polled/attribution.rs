@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-pub use crate::guard::attribution::{claimants, holder, verdict, verdict_for, writes_for};
+pub use crate::guard::attribution::{claimants, holder, sole_writer, writer_for, writes_for};
 use crate::kernel::process::ProcessTracker;
 pub use crate::kernel::process::tool::{Tool, arguments};
 use crate::model::owner::Owner;

@@ -23,6 +23,7 @@ use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
 use crate::wire::netlink::message::Message;
 
+/// New versions of objects; `None` for one that is gone.
 pub type Changes = Vec<(Key, Version)>;
 
 /// What differs from one such back end to the next.
@@ -99,6 +100,7 @@ pub fn only_in<'a>(version: &'a Version, other: &'a Version) -> impl Iterator<It
     items_of(version.as_ref()).iter().filter(differs)
 }
 
+/// The `Store` for any `Subsystem`.
 pub struct Polled<S> {
     system: S,
     queue: VecDeque<Update>,

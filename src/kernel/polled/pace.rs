@@ -9,6 +9,7 @@ const HURRIED_SHARE: u32 = 10;
 /// A read that costs less than this is never put off once called for.
 const TRIFLE: Duration = Duration::from_millis(5);
 
+/// When something was last read, and what that cost.
 pub struct Pace {
     share: u32,
     read_at: Instant,

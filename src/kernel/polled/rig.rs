@@ -67,7 +67,7 @@ impl Rig {
         assert_eq!(self.live, *want);
     }
 
-    /// Every object and item as the lens prints it, objects in order of their keys.
+    /// Every object and item as the decoder prints it, objects in order of their keys.
     pub fn lines(&self) -> Vec<String> {
         let decoder = self.store.decoder();
         let mut objects: Vec<_> = self.live.iter().collect();

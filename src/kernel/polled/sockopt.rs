@@ -7,6 +7,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::model::key::Family;
 
+/// A socket that exists only for its socket options.
 pub struct OptionSocket {
     fd: OwnedFd,
     level: i32,
@@ -46,7 +47,7 @@ impl OptionSocket {
     pub unsafe fn set(&self, option: i32, request: &[u8]) -> io::Result<()> {
         let length = libc::socklen_t::try_from(request.len()).map_err(io::Error::other)?;
         let (fd, data) = (self.fd.as_raw_fd(), request.as_ptr().cast());
-        // SAFETY: the kernel reads `length` bytes, and the caller vouches for the rest.
+        // SAFETY: the kernel reads `length` bytes, and the caller answers for the rest.
         checked(unsafe { libc::setsockopt(fd, self.level, option, data, length) })
     }
 }

@@ -38,27 +38,33 @@ struct Pass<'a> {
     sleepers: Vec<(u32, u64)>,
 }
 
-pub fn is_working(shared: &Shared, culprit: &WriterProcess, since: Instant) -> bool {
+/// Whether the operation that first wrote at `since` may write again.
+pub fn is_working(shared: &Shared, writer_process: &WriterProcess, since: Instant) -> bool {
     let young_since = since.checked_sub(MAX_HEAD_START).unwrap_or(since);
-    let line = line(shared, culprit);
-    let Ok(first) = Pass { shared, young_since, sleepers: Vec::new() }.run(culprit, &line) else {
+    let line = line(shared, writer_process);
+    let Ok(first) = Pass { shared, young_since, sleepers: Vec::new() }.run(writer_process, &line)
+    else {
         return true;
     };
-    let second = Pass { shared, young_since, sleepers: Vec::new() }.run(culprit, &line);
+    let second = Pass { shared, young_since, sleepers: Vec::new() }.run(writer_process, &line);
     !second.is_ok_and(|second| second == first)
 }
 
 /// The tool and its ancestors as they were at its birth, nearest first.
-fn line(shared: &Shared, culprit: &WriterProcess) -> Vec<Member> {
+fn line(shared: &Shared, writer_process: &WriterProcess) -> Vec<Member> {
     let state = shared.current();
-    let mut line = vec![Member { pid: culprit.tool.pid, thread: culprit.tool.pid }];
+    let mut line = vec![Member { pid: writer_process.tool.pid, thread: writer_process.tool.pid }];
     while line.len() < MAX_ANCESTORS
         && let Some(birth) = line.last().and_then(|last| state.table.get(last.pid)?.birth)
     {
         line.push(Member { pid: birth.parent, thread: birth.thread });
     }
     // The records may not reach back that far.
-    for pid in [Some(&culprit.program), culprit.parent.as_ref()].iter().flatten().map(|p| p.pid) {
+    for pid in [Some(&writer_process.program), writer_process.parent.as_ref()]
+        .iter()
+        .flatten()
+        .map(|p| p.pid)
+    {
         if line.iter().all(|member| member.pid != pid) {
             line.push(Member { pid, thread: pid });
         }
@@ -68,8 +74,13 @@ fn line(shared: &Shared, culprit: &WriterProcess) -> Vec<Member> {
 
 impl Pass<'_> {
     /// Looks at the line up to its program, or else up to the nearest ancestor that lives.
-    fn run(mut self, culprit: &WriterProcess, line: &[Member]) -> Result<Vec<(u32, u64)>, Working> {
-        let program = line.iter().position(|member| member.pid == culprit.program.pid).unwrap_or(0);
+    fn run(
+        mut self,
+        writer_process: &WriterProcess,
+        line: &[Member],
+    ) -> Result<Vec<(u32, u64)>, Working> {
+        let program =
+            line.iter().position(|member| member.pid == writer_process.program.pid).unwrap_or(0);
         for (index, member) in line.iter().enumerate() {
             let entry = self.shared.current().table.get(member.pid).cloned();
             let Some(name) = living(member.pid, entry.as_ref())? else { continue };

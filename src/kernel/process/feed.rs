@@ -11,12 +11,13 @@ use super::procfs;
 use super::record::{Event, Record, decode_connector, is_consent};
 use crate::kernel::netlink::socket::Socket;
 use crate::model::status::Attribution;
-use crate::wire::netlink::message::{DONE, put_message};
+use crate::wire::netlink::message::{NLMSG_DONE, put_message};
 
 /// Bounds one drain, however fast the records come.
 const MAX_PASSES: usize = 16;
 const MAX_MESSAGES: usize = 1 << 14;
 
+/// Where records of forks, execs and exits come from.
 pub enum Feed {
     Perf { cpus: Vec<u32>, rings: Vec<Ring> },
     Connector(Socket),
@@ -40,15 +41,15 @@ impl Feed {
     }
 
     fn connector(epoll: &OwnedFd) -> io::Result<Self> {
-        const PROCESSES: u32 = 1;
-        const LISTEN: u32 = 1;
-        let mut socket = Socket::open(Some(netlink::CONNECTOR), PROCESSES)?;
+        const CN_IDX_PROC: u32 = 1;
+        const PROC_CN_MCAST_LISTEN: u32 = 1;
+        let mut socket = Socket::open(Some(netlink::CONNECTOR), CN_IDX_PROC)?;
         socket.enlarge_queue(2 << 20)?;
         let mut request = Vec::new();
-        put_message(&mut request, DONE, 0, 0, |out| {
-            out.extend([PROCESSES, PROCESSES, 0, 0].iter().flat_map(|word| word.to_ne_bytes()));
+        put_message(&mut request, NLMSG_DONE, 0, 0, |out| {
+            out.extend([CN_IDX_PROC, CN_IDX_PROC, 0, 0].iter().flat_map(|word| word.to_ne_bytes()));
             out.extend([4u16, 0].iter().flat_map(|half| half.to_ne_bytes()));
-            out.extend(LISTEN.to_ne_bytes());
+            out.extend(PROC_CN_MCAST_LISTEN.to_ne_bytes());
         });
         socket.send(&request)?;
         // From another user namespace the request is ignored without an error.

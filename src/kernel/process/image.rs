@@ -22,6 +22,7 @@ pub struct Details {
 /// Filled in once, some time after the exec; forks share it.
 pub type Slot = Arc<OnceLock<Details>>;
 
+/// A process's id and name, and what `/proc` has told of it.
 #[derive(Clone, Debug, Default)]
 pub struct ProcessInfo {
     pub pid: u32,
@@ -52,6 +53,7 @@ struct Program {
     parent: Option<ProcessInfo>,
 }
 
+/// A process between two execs, with the program that started it.
 #[derive(Clone, Debug, Default)]
 pub struct Image {
     pub who: ProcessInfo,
@@ -103,7 +105,7 @@ impl Image {
         }
     }
 
-    pub fn culprit(&self) -> Option<WriterProcess> {
+    pub fn writer_process(&self) -> Option<WriterProcess> {
         let Program { who, parent } = self.program()?;
         let parent = parent.as_ref().map(ProcessInfo::process);
         Some(WriterProcess { tool: self.who.process(), program: who.process(), parent })

@@ -11,13 +11,14 @@ use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
 use crate::model::owner::Presence;
 use crate::owners::processes::KUBE_PROXY_PORTS;
-use crate::wire::netlink::message::DUMP;
+use crate::wire::netlink::message::NLM_F_DUMP;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const TCPF_LISTEN: u32 = 1 << 10;
 const MAX_HOLDERS: usize = 256;
 const LONG_AGO: Duration = Duration::from_secs(24 * 3600);
 
+/// Finds kube-proxy's health and metrics sockets.
 pub struct Listeners {
     socket: Socket,
     inodes: Vec<u32>,
@@ -73,7 +74,7 @@ fn inodes(socket: &mut Socket) -> io::Result<Vec<u32>> {
             out.extend(TCPF_LISTEN.to_ne_bytes());
             out.extend([0; 48]);
         };
-        socket.request(SOCK_DIAG_BY_FAMILY, DUMP, request, |reply| {
+        socket.request(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, request, |reply| {
             inodes.extend(inode(reply.payload))
         })?;
     }

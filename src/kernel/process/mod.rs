@@ -2,7 +2,7 @@
 //!
 //! The kernel names a thread that is usually gone a millisecond later. So its records of forks,
 //! execs and exits are followed all the time, and a question first takes in those that are still
-//! queued. Where they cannot be had, `/proc` answers. Any doubt gives an unknown writer.
+//! queued. Where they cannot be had, `/proc` answers. Any uncertainty gives an unknown writer.
 
 mod activity;
 mod feed;
@@ -63,7 +63,7 @@ struct Shared {
 struct State {
     feed: Feed,
     table: Table,
-    roll: LivenessCache,
+    liveness: LivenessCache,
     listeners: Option<Listeners>,
 }
 
@@ -84,9 +84,10 @@ impl ProcessTracker {
         let isolated = best == Attribution::Evidence;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).ok();
         let feed = epoll.as_ref().map_or(Feed::None, |epoll| Feed::open(best, epoll));
-        let epoll = epoll.filter(|_| !matches!(feed, Feed::None));
+        let epoll = if matches!(feed, Feed::None) { None } else { epoll };
         let listeners = Listeners::open().ok();
-        let state = State { feed, table: Table::new(), roll: LivenessCache::default(), listeners };
+        let state =
+            State { feed, table: Table::new(), liveness: LivenessCache::default(), listeners };
         let (to_read, requests) = sync_channel(QUEUED_READS);
         let (network, network_inode) = (procfs::network("thread-self"), procfs::network_inode());
         let state = Mutex::new(state);
@@ -94,12 +95,12 @@ impl ProcessTracker {
 
         // Should a thread fail to start, each question still drains the records itself.
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
-        let (for_reader, for_keeper) = (Arc::downgrade(&shared), Arc::downgrade(&shared));
+        let (for_reader, for_follower) = (Arc::downgrade(&shared), Arc::downgrade(&shared));
         let _ = thread("cmdlines").spawn(move || threads::read_details(&for_reader, &requests));
         shared.list(&procfs::pids());
         let _ = thread("processes").spawn(move || match epoll {
-            Some(epoll) => threads::follow_records(&for_keeper, &epoll),
-            None => threads::follow_listings(&for_keeper),
+            Some(epoll) => threads::follow_records(&for_follower, &epoll),
+            None => threads::follow_listings(&for_follower),
         });
         shared.await_reads();
         Self(shared)
@@ -120,12 +121,12 @@ impl ProcessTracker {
             Feed::None => Lookup::Unseen,
             _ => state.table.writer(tid, name.as_deref(), Instant::now()),
         };
-        let culprit = match recorded {
-            Lookup::Found(culprit) => Some(culprit),
+        let writer_process = match recorded {
+            Lookup::Found(writer_process) => Some(writer_process),
             Lookup::Unseen => state.trace(tid, name.as_deref()).map(Box::new),
-            Lookup::Doubtful => None,
+            Lookup::Ambiguous => None,
         };
-        culprit.map_or(Writer::Unknown(name), Writer::Known)
+        writer_process.map_or(Writer::Unknown(name), Writer::Known)
     }
 
     /// The processes that `is_tool` picks among those alive at any time since `since`, less those
@@ -148,7 +149,7 @@ impl ProcessTracker {
         since: Instant,
         is_tool: &dyn Fn(&Process) -> bool,
     ) -> Option<Vec<WriterProcess>> {
-        Some(self.runs_since(since, is_tool)?.into_iter().map(|run| run.culprit).collect())
+        Some(self.runs_since(since, is_tool)?.into_iter().map(|run| run.writer_process).collect())
     }
 
     /// False only for a process that is known to have lived until `at`.
@@ -164,34 +165,35 @@ impl ProcessTracker {
     }
 
     /// Whether the operation that made a write at `since` may be about to write again.
-    pub fn is_working(&self, culprit: &WriterProcess, since: Instant) -> bool {
-        if culprit.tool.pid != 0 {
-            return activity::is_working(&self.0, culprit, since);
+    pub fn is_working(&self, writer_process: &WriterProcess, since: Instant) -> bool {
+        if writer_process.tool.pid != 0 {
+            return activity::is_working(&self.0, writer_process, since);
         }
-        // The write is known only to be one of several programs', whose names the culprit lists.
+        // The write is known only to be one of several programs', whose names the writer lists.
         let is_writer =
             |run: &Process| names::is_firewall_tool(&run.name) && !tool::only_reads(run);
         let runs = self.writers_since(since.checked_sub(RECENT_RUNS).unwrap_or(since), &is_writer);
         let mut programs = HashSet::default();
         runs.unwrap_or_default().iter().rev().any(|run| {
-            culprit.program.name.contains(&run.program.name)
+            writer_process.program.name.contains(&run.program.name)
                 && programs.insert(run.program.pid)
                 && activity::is_working(&self.0, run, since)
         })
     }
 
     pub fn presence(&self, owner: &Owner) -> Presence {
-        let State { table, roll, listeners, .. } = &mut *self.0.current();
+        let State { table, liveness, listeners, .. } = &mut *self.0.current();
         let is_here = |pid| procfs::network(pid).is_some_and(|n| Some(n) == self.0.network);
         // k3s runs on with its kube-proxy switched off, and hides its arguments.
         let needs_proof = |writer: &str| owner.name == KUBE_PROXY && writer.starts_with("k3s");
         let counts = |pid, writer: &str| {
             !needs_proof(writer) || listeners.as_mut().is_none_or(|all| all.are_held_by(pid))
         };
-        let seen = roll.call(owner, table, Instant::now(), is_here, counts);
+        let seen = liveness.call(owner, table, Instant::now(), is_here, counts);
         let is_proxy = owner.writers.iter().any(|writer| writer == KUBE_PROXY);
         // Asked even when the process is seen, so that a restart is dated when it happens.
-        match listeners.as_mut().filter(|_| is_proxy && self.0.isolated).map(Listeners::presence) {
+        let listeners = if is_proxy && self.0.isolated { listeners.as_mut() } else { None };
+        match listeners.map(Listeners::presence) {
             Some(heard) if seen == Presence::Gone => heard,
             _ => seen,
         }
@@ -259,7 +261,7 @@ impl State {
             let known = known.filter(|who| *who.name == *status.name);
             known.cloned().unwrap_or_else(|| ProcessInfo::new(status.pid, &status.name))
         };
-        status::trace(thread.pid, &procfs::status, &who)?.culprit()
+        status::trace(thread.pid, &procfs::status, &who)?.writer_process()
     }
 }
 

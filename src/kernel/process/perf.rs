@@ -1,10 +1,16 @@
 //! One CPU's ring of fork, exec and exit records.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use perf_event_open_sys::bindings::{
+    PERF_COUNT_SW_DUMMY, PERF_FLAG_FD_CLOEXEC, PERF_SAMPLE_TIME, PERF_TYPE_SOFTWARE,
+    perf_event_attr, perf_event_mmap_page,
+};
+use perf_event_open_sys::perf_event_open;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use super::record::{Event, Record, decode_perf};
@@ -14,35 +20,10 @@ const MIN_RING_BYTES: usize = 64 << 10;
 /// Few CPUs get larger rings, because a burst of processes is no smaller there.
 const ALL_RINGS_BYTES: usize = 512 << 10;
 const MAX_RECORD_BYTES: usize = 192;
-/// Offsets of `data_head` and `data_tail` in the ring's first page.
-const HEAD: usize = 1024;
-const TAIL: usize = 1032;
+const HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
+const TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
 
-const TYPE_SOFTWARE: u32 = 1;
-const COUNT_NOTHING: u64 = 9;
-const SAMPLE_TIME: u64 = 1 << 2;
-const CLOSE_ON_EXEC: libc::c_ulong = 1 << 3;
-/// exclude_kernel, exclude_hv, comm, task, watermark, sample_id_all, comm_exec, use_clockid.
-const FLAGS: [u32; 8] = [5, 6, 9, 13, 14, 18, 24, 25];
-/// Adds records of namespaces. It takes CAP_PERFMON, however lax `perf_event_paranoid` is.
-const NAMESPACES: u32 = 28;
-
-/// `perf_event_attr` as of Linux 4.1.
-#[repr(C)]
-#[derive(Default)]
-struct Attributes {
-    kind: u32,
-    size: u32,
-    config: u64,
-    period: u64,
-    sample_type: u64,
-    read_format: u64,
-    flags: u64,
-    wakeup_bytes: u32,
-    unused: [u32; 10],
-    clock: i32,
-}
-
+/// A perf event and its mapped buffer.
 pub struct Ring {
     fd: OwnedFd,
     map: *mut u8,
@@ -56,30 +37,38 @@ unsafe impl Send for Ring {}
 impl Ring {
     pub fn open(cpu: u32, cpus: usize) -> io::Result<Self> {
         let size = (ALL_RINGS_BYTES / cpus.next_power_of_two()).max(MIN_RING_BYTES);
-        Self::open_with(cpu, size, &[NAMESPACES]).or_else(|_| Self::open_with(cpu, size, &[]))
+        // Records of namespaces take CAP_PERFMON, however lax `perf_event_paranoid` is.
+        Self::open_with(cpu, size, true).or_else(|_| Self::open_with(cpu, size, false))
     }
 
-    fn open_with(cpu: u32, size: usize, more_flags: &[u32]) -> io::Result<Self> {
-        let bit = |n: &u32| if cfg!(target_endian = "big") { 1 << (63 - n) } else { 1u64 << n };
-        let attributes = Attributes {
-            kind: TYPE_SOFTWARE,
-            size: size_of::<Attributes>() as u32,
-            config: COUNT_NOTHING,
-            sample_type: SAMPLE_TIME,
-            flags: FLAGS.iter().chain(more_flags).map(bit).sum(),
-            wakeup_bytes: 1,
-            clock: libc::CLOCK_MONOTONIC,
-            ..Attributes::default()
+    fn open_with(cpu: u32, size: usize, has_namespaces: bool) -> io::Result<Self> {
+        let mut attributes = perf_event_attr {
+            type_: PERF_TYPE_SOFTWARE,
+            size: size_of::<perf_event_attr>() as u32,
+            config: PERF_COUNT_SW_DUMMY.into(),
+            sample_type: PERF_SAMPLE_TIME.into(),
+            clockid: libc::CLOCK_MONOTONIC,
+            ..perf_event_attr::default()
         };
-        // SAFETY: the kernel only reads `attributes`, which is as long as its `size` says.
+        attributes.__bindgen_anon_2.wakeup_watermark = 1;
+        attributes.set_exclude_kernel(1);
+        attributes.set_exclude_hv(1);
+        attributes.set_comm(1);
+        attributes.set_comm_exec(1);
+        attributes.set_task(1);
+        attributes.set_namespaces(has_namespaces.into());
+        attributes.set_watermark(1);
+        attributes.set_sample_id_all(1);
+        attributes.set_use_clockid(1);
+        // SAFETY: `attributes` is as long as its `size` says.
         let fd = unsafe {
-            libc::syscall(libc::SYS_perf_event_open, &attributes, -1, cpu, -1, CLOSE_ON_EXEC)
+            perf_event_open(&mut attributes, -1, cpu as i32, -1, PERF_FLAG_FD_CLOEXEC.into())
         };
         if fd < 0 {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: the call has just made this descriptor, and nothing else holds it.
-        let fd = unsafe { OwnedFd::from_raw_fd(fd as RawFd) };
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
         let page = rustix::param::page_size();
         let size = size.max(page);
         let access = ProtFlags::READ | ProtFlags::WRITE;

@@ -1,7 +1,13 @@
 //! The kernel's records of forks, execs and exits, from perf rings and the proc connector.
 
+use perf_event_open_sys::bindings::{
+    PERF_RECORD_COMM, PERF_RECORD_EXIT, PERF_RECORD_FORK, PERF_RECORD_LOST,
+    PERF_RECORD_MISC_COMM_EXEC, PERF_RECORD_NAMESPACES,
+};
+
 use crate::model::key::printable;
 
+/// An event and its time on the monotonic clock.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// Nanoseconds on the monotonic clock.
@@ -9,6 +15,7 @@ pub struct Record {
     pub event: Event,
 }
 
+/// What the kernel says of a process or thread.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     Fork {
@@ -41,19 +48,14 @@ pub enum Event {
     Lost,
 }
 
-const PERF_LOST: u32 = 2;
-const PERF_COMM: u32 = 3;
-const PERF_EXIT: u32 = 4;
-const PERF_FORK: u32 = 7;
-const PERF_NAMESPACES: u32 = 16;
-const PERF_COMM_EXEC: u16 = 1 << 13;
+const PERF_COMM_EXEC: u16 = PERF_RECORD_MISC_COMM_EXEC as u16;
 const PERF_HEADER: usize = 8;
 
 const CONNECTOR_HEADER: usize = 20;
-const CONNECTOR_FORK: u32 = 1;
-const CONNECTOR_EXEC: u32 = 2;
-const CONNECTOR_COMM: u32 = 0x200;
-const CONNECTOR_EXIT: u32 = 0x8000_0000;
+const PROC_EVENT_FORK: u32 = 1;
+const PROC_EVENT_EXEC: u32 = 2;
+const PROC_EVENT_COMM: u32 = 0x200;
+const PROC_EVENT_EXIT: u32 = 0x8000_0000;
 
 fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..)?.first_chunk().copied()
@@ -87,14 +89,16 @@ fn perf_record(bytes: &[u8]) -> Option<Record> {
     let (bytes, time) = bytes.split_last_chunk()?;
     let pid = word(bytes, 8)?;
     let event = match word(bytes, 0)? {
-        PERF_LOST => Event::Lost,
-        PERF_FORK => birth(pid, word(bytes, 16)?, word(bytes, 12)?, word(bytes, 20)?),
-        PERF_EXIT => Event::Exit { tid: word(bytes, 16)? },
-        PERF_COMM if u16::from_ne_bytes(field(bytes, 4)?) & PERF_COMM_EXEC != 0 => {
+        PERF_RECORD_LOST => Event::Lost,
+        PERF_RECORD_FORK => birth(pid, word(bytes, 16)?, word(bytes, 12)?, word(bytes, 20)?),
+        PERF_RECORD_EXIT => Event::Exit { tid: word(bytes, 16)? },
+        PERF_RECORD_COMM if u16::from_ne_bytes(field(bytes, 4)?) & PERF_COMM_EXEC != 0 => {
             Event::Exec { pid, name: name(bytes, 16)? }
         }
-        PERF_COMM if word(bytes, 12)? == pid => Event::Rename { pid, name: name(bytes, 16)? },
-        PERF_NAMESPACES if word(bytes, 12)? == pid => {
+        PERF_RECORD_COMM if word(bytes, 12)? == pid => {
+            Event::Rename { pid, name: name(bytes, 16)? }
+        }
+        PERF_RECORD_NAMESPACES if word(bytes, 12)? == pid => {
             Event::Network { pid, inode: u64::from_ne_bytes(field(bytes, 32)?) }
         }
         _ => return None,
@@ -107,10 +111,10 @@ pub fn decode_connector(payload: &[u8]) -> Option<Record> {
     let bytes = payload.get(CONNECTOR_HEADER..)?;
     let (tid, pid) = (word(bytes, 16)?, word(bytes, 20)?);
     let event = match word(bytes, 0)? {
-        CONNECTOR_FORK => birth(word(bytes, 28)?, word(bytes, 24)?, pid, tid),
-        CONNECTOR_EXEC => Event::Exec { pid, name: String::new() },
-        CONNECTOR_COMM if tid == pid => Event::Rename { pid, name: name(bytes, 24)? },
-        CONNECTOR_EXIT => Event::Exit { tid },
+        PROC_EVENT_FORK => birth(word(bytes, 28)?, word(bytes, 24)?, pid, tid),
+        PROC_EVENT_EXEC => Event::Exec { pid, name: String::new() },
+        PROC_EVENT_COMM if tid == pid => Event::Rename { pid, name: name(bytes, 24)? },
+        PROC_EVENT_EXIT => Event::Exit { tid },
         _ => return None,
     };
     Some(Record { time: u64::from_ne_bytes(field(bytes, 8)?), event })
@@ -137,8 +141,8 @@ mod tests {
             Some(Event::Fork { pid: 20, parent: 10, thread: 11 })
         );
         assert_eq!(decode(1, [1, 1, 21, 20]), Some(Event::Thread { tid: 21, pid: 20 }));
-        assert_eq!(decode(CONNECTOR_EXIT, [21, 20, 0, 0]), Some(Event::Exit { tid: 21 }));
-        assert_eq!(decode(CONNECTOR_COMM, [21, 20, 0, 0]), None);
+        assert_eq!(decode(PROC_EVENT_EXIT, [21, 20, 0, 0]), Some(Event::Exit { tid: 21 }));
+        assert_eq!(decode(PROC_EVENT_COMM, [21, 20, 0, 0]), None);
     }
 
     #[test]

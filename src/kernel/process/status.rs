@@ -7,6 +7,7 @@ use crate::model::key::printable;
 const MAX_TEXT_BYTES: usize = 512;
 const MAX_DEPTH: usize = 16;
 
+/// The fields of `/proc/PID/status` that nfmend uses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub pid: u32,
@@ -118,7 +119,7 @@ mod tests {
                 _ => None,
             };
             let image = trace(9, &status_of, &|status| ProcessInfo::new(status.pid, &status.name));
-            image.unwrap().culprit().map(|culprit| culprit.program.pid)
+            image.unwrap().writer_process().map(|writer_process| writer_process.program.pid)
         };
         assert_eq!([program(7, 7), program(8, 7), program(8, 8)], [Some(7), None, None]);
     }

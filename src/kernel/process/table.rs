@@ -14,6 +14,7 @@ const MAX_DEAD: usize = 4096;
 /// Beyond this many processes or threads, new ones are left to `/proc`.
 const MAX_TASKS: usize = 1 << 16;
 
+/// One process, living or lately ended.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub image: Image,
@@ -23,7 +24,7 @@ pub struct Entry {
     /// `None` if it is older than the records.
     pub birth: Option<Birth>,
     /// Until then, a question about this id may be about its last holder.
-    doubtful_until: Option<Instant>,
+    ambiguous_until: Option<Instant>,
     /// The inode of its network namespace, where a record gave it.
     pub network: Option<u64>,
 }
@@ -31,7 +32,7 @@ pub struct Entry {
 /// One run of a tool.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
-    pub culprit: WriterProcess,
+    pub writer_process: WriterProcess,
     pub started: Instant,
     pub ended: Option<Instant>,
 }
@@ -46,7 +47,7 @@ pub struct Birth {
 
 impl Entry {
     fn new(image: Image, started: Instant) -> Self {
-        Self { image, started, ended: None, birth: None, doubtful_until: None, network: None }
+        Self { image, started, ended: None, birth: None, ambiguous_until: None, network: None }
     }
 }
 
@@ -56,6 +57,7 @@ struct Thread {
     reused: bool,
 }
 
+/// Every known process and thread, by id.
 pub struct Table {
     processes: HashMap<u32, Entry>,
     threads: HashMap<u32, Thread>,
@@ -100,12 +102,12 @@ impl Table {
         match event {
             Event::Fork { pid, parent, thread } => {
                 let birth = Some(Birth { at, parent, thread });
-                let doubtful_until = self.vacate(pid, at).then(|| at + REMEMBERED_FOR);
+                let ambiguous_until = self.vacate(pid, at).then(|| at + REMEMBERED_FOR);
                 let (image, started) = match self.processes.get(&parent) {
                     Some(parent) => (parent.image.fork(pid), parent.started),
                     None => (Image::default().fork(pid), at),
                 };
-                self.insert(Entry { doubtful_until, birth, ..Entry::new(image, started) }, at);
+                self.insert(Entry { ambiguous_until, birth, ..Entry::new(image, started) }, at);
             }
             Event::Thread { tid, pid } => {
                 let reused = self.vacate(tid, at);
@@ -115,7 +117,7 @@ impl Table {
             }
             // An exec by a second thread, or of a set-uid file, follows a record of an exit.
             Event::Exec { pid, name } => {
-                let before = self.processes.remove(&pid).unwrap_or_else(|| stranger(pid, at));
+                let before = self.processes.remove(&pid).unwrap_or_else(|| unnamed(pid, at));
                 let image = before.image.exec(&name);
                 let who = image.who.clone();
                 self.insert(Entry { image, started: at, ended: None, ..before }, at);
@@ -160,7 +162,7 @@ impl Table {
             entry.ended = Some(at);
         } else if !self.is_complete() {
             // The listing under way may have seen it alive.
-            self.insert(Entry { ended: Some(at), ..stranger(id, at) }, at);
+            self.insert(Entry { ended: Some(at), ..unnamed(id, at) }, at);
         }
         self.dead.push_back((id, at));
         self.expire(at);
@@ -205,18 +207,21 @@ impl Table {
             return Lookup::Unseen;
         };
         if thread.is_some_and(|thread| thread.reused)
-            || entry.doubtful_until.is_some_and(|until| now < until)
+            || entry.ambiguous_until.is_some_and(|until| now < until)
         {
-            return Lookup::Doubtful;
+            return Lookup::Ambiguous;
         }
         let mut image = entry.image.clone();
         // Threads have names of their own.
-        match name.filter(|_| thread.is_none()) {
+        match name {
+            _ if thread.is_some() => {}
             Some(name) if image.is_nameless() => image.who.name = name.into(),
-            Some(name) if *image.who.name != *name => return Lookup::Doubtful,
+            Some(name) if *image.who.name != *name => return Lookup::Ambiguous,
             _ => {}
         }
-        image.culprit().map_or(Lookup::Unseen, |culprit| Lookup::Found(Box::new(culprit)))
+        image
+            .writer_process()
+            .map_or(Lookup::Unseen, |writer_process| Lookup::Found(Box::new(writer_process)))
     }
 
     pub fn runs_since(
@@ -232,25 +237,26 @@ impl Table {
                 continue;
             }
             if image.is_nameless() || is_tool(&image.who.process()) {
-                runs.push(Run { culprit: image.culprit()?, started, ended });
+                runs.push(Run { writer_process: image.writer_process()?, started, ended });
             }
         }
-        runs.sort_by_key(|run| (run.started, run.culprit.tool.pid));
+        runs.sort_by_key(|run| (run.started, run.writer_process.tool.pid));
         Some(runs)
     }
 }
 
-fn stranger(pid: u32, at: Instant) -> Entry {
+fn unnamed(pid: u32, at: Instant) -> Entry {
     Entry::new(Image::found(ProcessInfo::new(pid, ""), None), at)
 }
 
+/// What the records say of the writer behind a thread id.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Lookup {
     Found(Box<WriterProcess>),
     /// The records do not say; `/proc` may.
     Unseen,
     /// The id may have changed hands since the write.
-    Doubtful,
+    Ambiguous,
 }
 
 #[cfg(test)]
@@ -280,7 +286,7 @@ mod tests {
 
         fn program(&self, tid: u32, name: &str) -> Option<String> {
             match self.0.writer(tid, Some(name), self.1) {
-                Lookup::Found(culprit) => Some(culprit.program.name),
+                Lookup::Found(writer_process) => Some(writer_process.program.name),
                 _ => None,
             }
         }

@@ -54,7 +54,7 @@ fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
 }
 
 fn known(writer: Writer) -> Option<WriterProcess> {
-    if let Writer::Known(culprit) = writer { Some(*culprit) } else { None }
+    if let Writer::Known(writer_process) = writer { Some(*writer_process) } else { None }
 }
 
 fn proxy() -> Owner {
@@ -64,8 +64,8 @@ fn proxy() -> Owner {
 #[test]
 fn a_writer_is_named_after_it_and_its_parent_have_gone() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
-        assert_eq!(lineage.attribution(), Attribution::Perf);
+        let (stage, processes) = (Stage::new(), ProcessTracker::start());
+        assert_eq!(processes.attribution(), Attribution::Perf);
         for (tool, program) in [("env nice nft", "kube-proxy"), ("sh -c 'exec nft'", "sh")] {
             for _ in 0..25 {
                 let since = Instant::now();
@@ -73,13 +73,20 @@ fn a_writer_is_named_after_it_and_its_parent_have_gone() {
                     stage.run(&["kube-proxy", "-c", &format!("{tool} & wait; echo $!")]);
                 let parent_pid = parent.0.id();
                 drop(parent);
-                let culprit = known(lineage.writer(pid, Some(b"nft"))).unwrap();
-                assert_eq!((culprit.tool.pid, &*culprit.program.name), (pid, program));
-                let proxy = if program == "sh" { culprit.parent.unwrap() } else { culprit.program };
+                let writer_process = known(processes.writer(pid, Some(b"nft"))).unwrap();
+                assert_eq!(
+                    (writer_process.tool.pid, &*writer_process.program.name),
+                    (pid, program)
+                );
+                let proxy = if program == "sh" {
+                    writer_process.parent.unwrap()
+                } else {
+                    writer_process.program
+                };
                 assert_eq!(proxy.pid, parent_pid);
-                let found = lineage.writers_since(since, &|process| process.pid == pid);
+                let found = processes.writers_since(since, &|process| process.pid == pid);
                 assert_eq!(found.unwrap()[0].program.name, program);
-                let later = lineage.writers_since(Instant::now(), &|process| process.pid == pid);
+                let later = processes.writers_since(Instant::now(), &|process| process.pid == pid);
                 assert_eq!(later, Some(Vec::new()));
             }
         }
@@ -87,17 +94,18 @@ fn a_writer_is_named_after_it_and_its_parent_have_gone() {
 }
 
 #[test]
-fn a_tool_in_another_namespace_is_no_suspect_however_brief() {
+fn a_tool_in_another_namespace_is_no_candidate_however_brief() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
-        for (tool, suspects) in [("nft", 1), ("unshare -n nft", 0), ("unshare -n timeout 9 nft", 0)]
+        let (stage, processes) = (Stage::new(), ProcessTracker::start());
+        for (tool, candidates) in
+            [("nft", 1), ("unshare -n nft", 0), ("unshare -n timeout 9 nft", 0)]
         {
             // Holding the state keeps `/proc` from being asked in time.
-            let (since, held) = (Instant::now(), lineage.0.current());
+            let (since, held) = (Instant::now(), processes.0.current());
             stage.run(&["kube-proxy", "-c", &format!("{tool}; echo 0")]);
             drop(held);
-            let found = lineage.writers_since(since, &|process| process.name == "nft");
-            assert_eq!(found.unwrap().len(), suspects, "{tool}");
+            let found = processes.writers_since(since, &|process| process.name == "nft");
+            assert_eq!(found.unwrap().len(), candidates, "{tool}");
         }
     });
 }
@@ -105,7 +113,7 @@ fn a_tool_in_another_namespace_is_no_suspect_however_brief() {
 #[test]
 fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
+        let (stage, processes) = (Stage::new(), ProcessTracker::start());
         let old_thread = rustix::thread::gettid().as_raw_pid() as u32;
         let (thread, tool) = std::thread::spawn(move || {
             let mut tool = Command::new(stage.0.path().join("nft")).spawn().unwrap();
@@ -115,7 +123,7 @@ fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
         .join()
         .unwrap();
         for tid in [old_thread, thread, tool] {
-            assert_eq!(known(lineage.writer(tid, None)).unwrap().program.pid, std::process::id());
+            assert_eq!(known(processes.writer(tid, None)).unwrap().program.pid, std::process::id());
         }
     });
 }
@@ -124,17 +132,17 @@ fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
 fn a_living_tool_has_its_command_line_with_records_and_without() {
     for best in [Attribution::Perf, Attribution::Proc] {
         in_namespace(move || {
-            let (stage, lineage) = (Stage::new(), ProcessTracker::start_with(best));
+            let (stage, processes) = (Stage::new(), ProcessTracker::start_with(best));
             let script = "exec 3<&0; iptables - <&3 & echo $!; wait";
             let (parent, pid) = stage.run(&["kube-proxy", "-c", script]);
-            let culprit = eventually(|| {
-                known(lineage.writer(pid, Some(b"iptables"))).filter(|culprit| {
-                    culprit.tool.cmdline.is_some() && culprit.program.exe.is_some()
+            let writer_process = eventually(|| {
+                known(processes.writer(pid, Some(b"iptables"))).filter(|writer_process| {
+                    writer_process.tool.cmdline.is_some() && writer_process.program.exe.is_some()
                 })
             });
-            assert_eq!(culprit.tool.cmdline.unwrap(), "iptables -");
-            assert_eq!(culprit.program.pid, parent.0.id());
-            assert_eq!(lineage.writer(pid, Some(b"nft")), Writer::Unknown(Some("nft".into())));
+            assert_eq!(writer_process.tool.cmdline.unwrap(), "iptables -");
+            assert_eq!(writer_process.program.pid, parent.0.id());
+            assert_eq!(processes.writer(pid, Some(b"nft")), Writer::Unknown(Some("nft".into())));
         });
     }
 }
@@ -153,8 +161,8 @@ fn an_orphan_that_kube_proxy_inherits_is_not_its_tool() {
             procfs::pids().into_iter().find(is_child)
         };
         let orphan = eventually(|| child_of(child_of(outer.0.id())?));
-        let culprit = eventually(|| known(recording.writer(orphan, Some(b"iptables"))));
-        assert_eq!(culprit.program.name, "sh");
+        let writer_process = eventually(|| known(recording.writer(orphan, Some(b"iptables"))));
+        assert_eq!(writer_process.program.name, "sh");
         for late in [ProcessTracker::start(), ProcessTracker::start_with(Attribution::Proc)] {
             assert_eq!(known(late.writer(orphan, Some(b"iptables"))), None);
         }
@@ -164,20 +172,20 @@ fn an_orphan_that_kube_proxy_inherits_is_not_its_tool() {
 #[test]
 fn an_overflowing_ring_is_noticed_and_recovered_from() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
+        let (stage, processes) = (Stage::new(), ProcessTracker::start());
         let (_proxy, _) = stage.run(&["kube-proxy", "-c", "echo 0; read _"]);
         let running =
-            eventually(|| Some(lineage.presence(&proxy())).filter(|p| *p != Presence::Gone));
+            eventually(|| Some(processes.presence(&proxy())).filter(|p| *p != Presence::Gone));
         let since = Instant::now();
-        let (held, mut one_cpu) = (lineage.0.current(), rustix::thread::CpuSet::new());
+        let (held, mut one_cpu) = (processes.0.current(), rustix::thread::CpuSet::new());
         one_cpu.set(rustix::thread::sched_getcpu());
         rustix::thread::sched_setaffinity(None, &one_cpu).unwrap();
         (0..6000).for_each(|_| std::thread::spawn(|| ()).join().unwrap());
         drop(held);
-        assert_eq!(lineage.presence(&proxy()), running);
-        assert_eq!(lineage.writers_since(since, &|_| false), None);
-        eventually(|| lineage.writers_since(Instant::now(), &|_| false));
-        assert_eq!(lineage.presence(&proxy()), running);
+        assert_eq!(processes.presence(&proxy()), running);
+        assert_eq!(processes.writers_since(since, &|_| false), None);
+        eventually(|| processes.writers_since(Instant::now(), &|_| false));
+        assert_eq!(processes.presence(&proxy()), running);
     });
 }
 
@@ -188,19 +196,19 @@ fn only_a_resident_of_this_namespace_is_present() {
         let wait = "echo 0; read _";
         let _elsewhere = stage.run(&["unshare", "-n", "kube-proxy", "-c", wait]);
         let _cleanup = stage.run(&["kube-proxy", "-c", wait, "--cleanup"]);
-        let lineage = ProcessTracker::start();
-        assert_eq!(lineage.presence(&proxy()), Presence::Gone);
+        let processes = ProcessTracker::start();
+        assert_eq!(processes.presence(&proxy()), Presence::Gone);
 
         let before = Instant::now();
         let (mut resident, _) = stage.run(&["kube-proxy", "-c", wait]);
         let running =
-            eventually(|| Some(lineage.presence(&proxy())).filter(|p| *p != Presence::Gone));
+            eventually(|| Some(processes.presence(&proxy())).filter(|p| *p != Presence::Gone));
         assert!(matches!(running, Presence::Running { since } if since >= before));
         assert_ne!(ProcessTracker::start().presence(&proxy()), Presence::Gone);
 
         // Killed but not yet waited for: a zombie.
         resident.0.kill().unwrap();
-        eventually(|| (lineage.presence(&proxy()) == Presence::Gone).then_some(()));
+        eventually(|| (processes.presence(&proxy()) == Presence::Gone).then_some(()));
         assert_eq!(ProcessTracker::start().presence(&proxy()), Presence::Gone);
     });
 }
@@ -208,10 +216,10 @@ fn only_a_resident_of_this_namespace_is_present() {
 #[test]
 fn k3s_is_kube_proxy_only_while_it_listens_as_one() {
     in_namespace(|| {
-        let (stage, lineage) = (Stage::new(), ProcessTracker::start());
+        let (stage, processes) = (Stage::new(), ProcessTracker::start());
         let owners = crate::config::Settings::default().all_owners();
         let runs = |name: &str| {
-            lineage.presence(owners.iter().find(|o| o.name == name).unwrap()) != Presence::Gone
+            processes.presence(owners.iter().find(|o| o.name == name).unwrap()) != Presence::Gone
         };
         // With `--log`, k3s starts itself anew through /proc/self/exe.
         let k3s = stage.0.path().join("k3s").display().to_string();
@@ -237,22 +245,22 @@ fn in_isolation_a_listening_socket_is_the_sign_of_life() {
     in_namespace(|| {
         let first = TcpListener::bind("0.0.0.0:10256").unwrap();
         let started = Instant::now();
-        let lineage = ProcessTracker::start_with(Attribution::Evidence);
-        assert_eq!(lineage.attribution(), Attribution::Evidence);
-        assert_eq!(lineage.writer(std::process::id(), None), Writer::Unknown(None));
+        let processes = ProcessTracker::start_with(Attribution::Evidence);
+        assert_eq!(processes.attribution(), Attribution::Evidence);
+        assert_eq!(processes.writer(std::process::id(), None), Writer::Unknown(None));
         assert!(
-            matches!(lineage.presence(&proxy()), Presence::Running { since } if since < started)
+            matches!(processes.presence(&proxy()), Presence::Running { since } if since < started)
         );
-        assert_eq!(lineage.presence(&Owner::default()), Presence::Gone);
+        assert_eq!(processes.presence(&Owner::default()), Presence::Gone);
 
         drop(first);
         // Another test's fork holds the socket until its exec.
         let second = eventually(|| TcpListener::bind("[::]:10256").ok());
         assert!(
-            matches!(lineage.presence(&proxy()), Presence::Running { since } if since > started)
+            matches!(processes.presence(&proxy()), Presence::Running { since } if since > started)
         );
         drop(second);
-        eventually(|| (lineage.presence(&proxy()) == Presence::Gone).then_some(()));
+        eventually(|| (processes.presence(&proxy()) == Presence::Gone).then_some(()));
     });
 }
 

@@ -31,6 +31,7 @@ fn hurry() {
     let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -10);
 }
 
+/// Drains the kernel's records until the tracker is dropped.
 pub fn follow_records(shared: &Weak<Shared>, epoll: &OwnedFd) {
     hurry();
     let timeout = Timespec { tv_sec: TIDY_EVERY.as_secs() as _, tv_nsec: 0 };
@@ -90,6 +91,7 @@ pub fn follow_listings(shared: &Weak<Shared>) {
     }
 }
 
+/// Reads new processes' command lines until the tracker is dropped.
 pub fn read_details(shared: &Weak<Shared>, requests: &Receiver<Vec<ProcessInfo>>) {
     hurry();
     let mut waiting: Vec<(ProcessInfo, Instant)> = Vec::new();

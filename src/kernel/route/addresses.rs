@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use super::authors::{self, Heard};
-use super::links::{self, DEL_LINK, NEW_LINK, link_index};
+use super::links::{self, RTM_DELLINK, RTM_NEWLINK, link_index};
 use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::polled::attribution;
@@ -20,15 +20,16 @@ use crate::model::owner::Owner;
 use crate::model::update::{Edit, Process, Writer};
 use crate::owners::processes::IPVS_LINK;
 use crate::rules::route::RouteDecoder;
-use crate::wire::netlink::message::{CREATE, DUMP, EXCL, Message};
+use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use crate::wire::route;
 
-const NEW_ADDRESS: u16 = 20;
-const DEL_ADDRESS: u16 = 21;
-const GET_ADDRESS: u16 = 22;
+const RTM_NEWADDR: u16 = 20;
+const RTM_DELADDR: u16 = 21;
+const RTM_GETADDR: u16 = 22;
 /// Links, and the addresses of both families.
 const GROUPS: u32 = 1 | 1 << 4 | 1 << 8;
 
+/// The addresses of kube-proxy's dummy link in IPVS mode.
 pub struct Addresses {
     processes: ProcessTracker,
     socket: Socket,
@@ -61,7 +62,7 @@ impl Addresses {
     fn listen(&mut self) -> io::Result<Heard> {
         let mut heard = Heard::default();
         let lost = polled::drain(&mut self.events, |event| {
-            if matches!(event.kind, NEW_LINK | DEL_LINK) {
+            if matches!(event.kind, RTM_NEWLINK | RTM_DELLINK) {
                 let is_ours =
                     |link: route::Link| link.name == *IPVS_LINK || Some(link.index) == self.link;
                 heard.links |= links::decode(event).is_some_and(is_ours);
@@ -87,7 +88,9 @@ impl Addresses {
             };
             Tool::Ip.may_write(process) && (process.pid == self.last_port || names_link())
         };
-        attribution::verdict(self.processes.writers_since(since, &aimed_here).unwrap_or_default())
+        attribution::sole_writer(
+            self.processes.writers_since(since, &aimed_here).unwrap_or_default(),
+        )
     }
 
     fn send(&mut self, kind: u16, flags: u16, address: &Object, link: u32) -> io::Result<()> {
@@ -108,9 +111,11 @@ impl Addresses {
             io::Error::other("the link is gone, as after kube-proxy's own cleanup")
         })?;
         if let Some(live) = &edit.live {
-            self.send(DEL_ADDRESS, 0, live, link)?;
+            self.send(RTM_DELADDR, 0, live, link)?;
         }
-        edit.want.as_ref().map_or(Ok(()), |want| self.send(NEW_ADDRESS, CREATE | EXCL, want, link))
+        edit.want
+            .as_ref()
+            .map_or(Ok(()), |want| self.send(RTM_NEWADDR, NLM_F_CREATE | NLM_F_EXCL, want, link))
     }
 }
 
@@ -150,8 +155,8 @@ impl Subsystem for Addresses {
             }
         };
         self.socket.request(
-            GET_ADDRESS,
-            DUMP,
+            RTM_GETADDR,
+            NLM_F_DUMP,
             |out| out.extend([0; route::ADDRESS_HEADER]),
             keep,
         )?;

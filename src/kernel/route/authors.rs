@@ -31,7 +31,9 @@ impl Heard {
         self.lost |= self.ports.len() >= MAX_KEYS;
         if !self.lost {
             let noted = self.ports.entry(key).or_insert(port);
-            *noted = port.filter(|_| *noted == port);
+            if *noted != port {
+                *noted = None;
+            }
         }
     }
 
@@ -47,7 +49,7 @@ impl Heard {
 
     /// The one port that changed a key; 0 if no request is known to have.
     pub fn port(&self, key: &Key) -> Option<u32> {
-        self.ports.get(key).copied().unwrap_or(Some(0)).filter(|_| !self.lost)
+        if self.lost { None } else { self.ports.get(key).copied().unwrap_or(Some(0)) }
     }
 }
 
@@ -56,7 +58,7 @@ pub fn writer(processes: &ProcessTracker, owners: &[Owner], port: u32, since: In
         process.pid == port
             && (Tool::Ip.is(process) || attribution::writes_for(owners, process) || holds(port))
     };
-    attribution::verdict(processes.writers_since(since, &agrees).unwrap_or_default())
+    attribution::sole_writer(processes.writers_since(since, &agrees).unwrap_or_default())
 }
 
 /// Whether the process with this number has the rtnetlink socket with this port open.

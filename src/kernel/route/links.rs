@@ -4,29 +4,33 @@ use std::io;
 
 use crate::kernel::netlink::socket::Socket;
 use crate::wire::netlink::attr::Put;
-use crate::wire::netlink::message::{CREATE, DUMP, EXCL, Message};
+use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use crate::wire::route::Link;
 
-pub const NEW_LINK: u16 = 16;
-pub const DEL_LINK: u16 = 17;
-const GET_LINK: u16 = 18;
+pub const RTM_NEWLINK: u16 = 16;
+pub const RTM_DELLINK: u16 = 17;
+const RTM_GETLINK: u16 = 18;
 const HEADER: usize = 16;
-const NAME: u16 = 3;
-const LINK_INFO: u16 = 18;
-const INFO_KIND: u16 = 1;
-const UP: u32 = 1;
+const IFLA_IFNAME: u16 = 3;
+const IFLA_LINKINFO: u16 = 18;
+const IFLA_INFO_KIND: u16 = 1;
+const IFF_UP: u32 = 1;
 
 pub fn decode(message: Message<'_>) -> Option<Link> {
     let &[_, index, flags, ..] = message.payload.as_chunks().0 else { return None };
-    let name = message.attrs(HEADER).text(NAME)?.into();
-    Some(Link { index: u32::from_ne_bytes(index), name, up: u32::from_ne_bytes(flags) & UP != 0 })
+    let name = message.attrs(HEADER).text(IFLA_IFNAME)?.into();
+    Some(Link {
+        index: u32::from_ne_bytes(index),
+        name,
+        up: u32::from_ne_bytes(flags) & IFF_UP != 0,
+    })
 }
 
 pub fn all(socket: &mut Socket) -> io::Result<Vec<Link>> {
     let mut links = Vec::new();
     socket.request(
-        GET_LINK,
-        DUMP,
+        RTM_GETLINK,
+        NLM_F_DUMP,
         |out| out.extend([0; HEADER]),
         |reply| links.extend(decode(reply)),
     )?;
@@ -38,9 +42,10 @@ pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
     let mut index = None;
     let fill = |out: &mut Vec<u8>| {
         out.extend([0; HEADER]);
-        out.put_text(NAME, name.as_bytes());
+        out.put_text(IFLA_IFNAME, name.as_bytes());
     };
-    match socket.request(GET_LINK, 0, fill, |reply| index = decode(reply).map(|link| link.index)) {
+    match socket.request(RTM_GETLINK, 0, fill, |reply| index = decode(reply).map(|link| link.index))
+    {
         Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),
         _ => Ok(index),
     }
@@ -49,8 +54,8 @@ pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
 pub fn create_dummy(socket: &mut Socket, name: &str) -> io::Result<()> {
     let fill = |out: &mut Vec<u8>| {
         out.extend([0; HEADER]);
-        out.put_text(NAME, name.as_bytes());
-        out.nest(LINK_INFO, |info| info.put_text(INFO_KIND, b"dummy"));
+        out.put_text(IFLA_IFNAME, name.as_bytes());
+        out.nest(IFLA_LINKINFO, |info| info.put_text(IFLA_INFO_KIND, b"dummy"));
     };
-    socket.request(NEW_LINK, CREATE | EXCL, fill, |_| ())
+    socket.request(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, fill, |_| ())
 }

@@ -18,21 +18,22 @@ use crate::model::object::{Item, Ruleset, Version, items_of};
 use crate::model::owner::{Claim, Owner, covered};
 use crate::model::update::{Edit, Process, Writer, WriterProcess};
 use crate::rules::route::RouteDecoder;
-use crate::wire::netlink::message::{APPEND, CREATE, DUMP, Message};
+use crate::wire::netlink::message::{Message, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
 use crate::wire::route;
 use crate::wire::route::Link;
 
-const NEW_ROUTE: u16 = 24;
-const DEL_ROUTE: u16 = 25;
-const GET_ROUTE: u16 = 26;
-const NEW_RULE: u16 = 32;
-const DEL_RULE: u16 = 33;
-const GET_RULE: u16 = 34;
-const REPLACE: u16 = 0x100;
+const RTM_NEWROUTE: u16 = 24;
+const RTM_DELROUTE: u16 = 25;
+const RTM_GETROUTE: u16 = 26;
+const RTM_NEWRULE: u16 = 32;
+const RTM_DELRULE: u16 = 33;
+const RTM_GETRULE: u16 = 34;
+const NLM_F_REPLACE: u16 = 0x100;
 /// Links; IPv4 addresses, routes and rules; the same for IPv6. The kernel drops the IPv4 routes of
 /// a link or an address without an event of their own.
 const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 18;
 
+/// The routes and ip rules that owners declare.
 pub struct Routes {
     processes: ProcessTracker,
     socket: Socket,
@@ -46,8 +47,8 @@ pub struct Routes {
 
 fn key_of(message: Message<'_>) -> Option<Key> {
     match message.kind {
-        NEW_ROUTE | DEL_ROUTE => route::route_key(message.payload),
-        NEW_RULE | DEL_RULE => route::rule_key(message.payload),
+        RTM_NEWROUTE | RTM_DELROUTE => route::route_key(message.payload),
+        RTM_NEWRULE | RTM_DELRULE => route::rule_key(message.payload),
         _ => None,
     }
 }
@@ -72,7 +73,7 @@ impl Routes {
         let lost = polled::drain(events, |event| match key_of(event) {
             _ if event.port == self.socket.port() => {}
             Some(key) if covered(&self.claims, &key) => heard.note(key, Some(event.port)),
-            _ => heard.links |= event.kind < NEW_ROUTE,
+            _ => heard.links |= event.kind < RTM_NEWROUTE,
         })?;
         heard.lost |= lost;
         Ok(heard)
@@ -100,16 +101,19 @@ impl Routes {
         // Before anything is deleted, so that a stand-in stays while the route's link is down.
         let (new, old) = (requests(&edit.want, &edit.live)?, requests(&edit.live, &edit.want)?);
         if let ([request], [_], [_]) = (&new[..], &old[..], items_of(edit.live.as_ref())) {
-            return self.send(NEW_ROUTE, CREATE | REPLACE, request);
+            return self.send(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, request);
         }
-        old.iter().try_for_each(|request| self.send(DEL_ROUTE, 0, request))?;
-        new.iter().try_for_each(|request| self.send(NEW_ROUTE, CREATE | APPEND, request))
+        old.iter().try_for_each(|request| self.send(RTM_DELROUTE, 0, request))?;
+        new.iter()
+            .try_for_each(|request| self.send(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND, request))
     }
 
     /// A new rule goes last among those of its priority, and a deletion takes the first that fits.
     /// So adding all and then deleting the old ones restores their order too, without a gap.
     fn write_rules(&mut self, edit: &Edit) -> Result<(), String> {
-        for (version, kind, flags) in [(&edit.want, NEW_RULE, CREATE), (&edit.live, DEL_RULE, 0)] {
+        for (version, kind, flags) in
+            [(&edit.want, RTM_NEWRULE, NLM_F_CREATE), (&edit.live, RTM_DELRULE, 0)]
+        {
             let mut rules: Vec<_> = items_of(version.as_ref()).iter().collect();
             rules.sort_by_key(|rule| rule.handle);
             rules.iter().try_for_each(|rule| self.send(kind, flags, &rule.body))?;
@@ -171,8 +175,13 @@ impl Subsystem for Routes {
             item.handle = if is_rule { items.len() as u64 + 1 } else { 0 };
             items.push(item);
         };
-        for kind in [GET_ROUTE, GET_RULE] {
-            self.socket.request(kind, DUMP, |out| out.extend([0; route::HEADER]), &mut keep)?;
+        for kind in [RTM_GETROUTE, RTM_GETRULE] {
+            self.socket.request(
+                kind,
+                NLM_F_DUMP,
+                |out| out.extend([0; route::HEADER]),
+                &mut keep,
+            )?;
         }
         if raced {
             return Err(io::ErrorKind::Interrupted.into());

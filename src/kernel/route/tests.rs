@@ -23,8 +23,8 @@ fn rig() -> Rig {
 }
 
 fn tool(update: &Update) -> &str {
-    let Writer::Known(culprit) = &update.writer else { panic!("{:?}", update.writer) };
-    &culprit.tool.name
+    let Writer::Known(writer_process) = &update.writer else { panic!("{:?}", update.writer) };
+    &writer_process.tool.name
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Names the writers of what the reads of one table found. No I/O.
 //!
-//! Every tool that ran between two reads is a suspect. But a run commits to a table only once, so
-//! one that alone can have made a change is cleared of what every other read found. A suspect that
+//! Every tool that ran between two reads is a candidate. But a run commits to a table only once, so
+//! one that alone can have made a change is cleared of what every other read found. A candidate that
 //! still runs may be waiting for the lock, so an open question waits a little for its write.
 
 use std::collections::VecDeque;
@@ -29,7 +29,7 @@ const MAX_FINDINGS: usize = 16;
 pub struct Circumstances {
     pub source: Source,
     pub since: Instant,
-    /// For changes with no suspect: whether more than one writer can be behind them.
+    /// For changes with no candidate: whether more than one writer can be behind them.
     pub span: Span,
     pub read_at: Instant,
 }
@@ -41,8 +41,8 @@ struct Change {
 }
 
 #[derive(Clone)]
-struct Suspect {
-    culprit: WriterProcess,
+struct Candidate {
+    writer_process: WriterProcess,
     command: Command,
     /// Only someone else's `iptables-restore` might name a table twice.
     commits_once: bool,
@@ -51,7 +51,7 @@ struct Suspect {
 /// What one read found.
 struct Finding {
     changes: Vec<Change>,
-    suspects: Vec<Suspect>,
+    candidates: Vec<Candidate>,
     circumstances: Circumstances,
 }
 
@@ -69,7 +69,7 @@ impl Backlog {
     }
 
     pub fn is_spent(&self, run: &Run) -> bool {
-        self.spent.contains(&run.culprit.tool.pid)
+        self.spent.contains(&run.writer_process.tool.pid)
     }
 
     /// The table as of the last read, where that is ahead of `live`.
@@ -94,29 +94,31 @@ impl Backlog {
         owners: &[Owner],
         circumstances: Circumstances,
     ) {
-        self.spent.retain(|&pid| runs.iter().any(|run| run.culprit.tool.pid == pid));
+        self.spent.retain(|&pid| runs.iter().any(|run| run.writer_process.tool.pid == pid));
         let unspent = runs.into_iter().filter(|run| !self.is_spent(run));
-        let suspects = unspent.map(|run| Suspect::new(run.culprit, owners)).collect();
+        let candidates = unspent.map(|run| Candidate::new(run.writer_process, owners)).collect();
         let changes = (changes.into_iter())
             .map(|(key, new)| Change { old: before.get(&key).cloned(), key, new })
             .collect();
-        let finding = Finding { changes, suspects, circumstances };
+        let finding = Finding { changes, candidates, circumstances };
         match finding.split_at_flush(before) {
             Some(both) => self.findings.extend(both),
             None => self.findings.push_back(finding),
         }
-        while self.clear_one_suspect() {}
+        while self.clear_one_candidate() {}
     }
 
     /// Clears a run of other findings than the one that shows its commit.
-    fn clear_one_suspect(&mut self) -> bool {
+    fn clear_one_candidate(&mut self) -> bool {
         for index in 0..self.findings.len() {
             for pid in self.findings[index].sure_writers() {
                 if !self.spent.contains(&pid) {
                     self.spent.push(pid);
                     for (_, other) in self.findings.iter_mut().enumerate().filter(|f| f.0 != index)
                     {
-                        other.suspects.retain(|suspect| suspect.culprit.tool.pid != pid);
+                        other
+                            .candidates
+                            .retain(|candidate| candidate.writer_process.tool.pid != pid);
                     }
                     return true;
                 }
@@ -142,7 +144,8 @@ impl Backlog {
             let shares = finding.updates(owners);
             let is_open =
                 shares.iter().any(|share| matches!(share.writer, Writer::Unknown(Some(_))));
-            let mut pids = finding.suspects.iter().map(|suspect| suspect.culprit.tool.pid);
+            let mut pids =
+                finding.candidates.iter().map(|candidate| candidate.writer_process.tool.pid);
             if is_open && !is_overdue && pids.any(|p| !self.spent.contains(&p) && may_yet_write(p))
             {
                 break;
@@ -170,11 +173,12 @@ impl Change {
     }
 }
 
-impl Suspect {
-    fn new(culprit: WriterProcess, owners: &[Owner]) -> Self {
-        let command = Command::of(&culprit.tool);
-        let commits_once = command.is_single || owners.iter().any(|owner| owner.wrote(&culprit));
-        Self { culprit, command, commits_once }
+impl Candidate {
+    fn new(writer_process: WriterProcess, owners: &[Owner]) -> Self {
+        let command = Command::of(&writer_process.tool);
+        let commits_once =
+            command.is_single || owners.iter().any(|owner| owner.wrote(&writer_process));
+        Self { writer_process, command, commits_once }
     }
 
     /// Whether it may have written to the chain, even if a later write has hidden that.
@@ -182,7 +186,7 @@ impl Suspect {
         let name = change.key.name.as_bytes();
         let is_beyond_kube_proxy = !name.starts_with(b"KUBE-") && !change.is_base_chain();
         self.command.chain.as_ref().is_none_or(|chain| chain.as_bytes() == name)
-            && !(is_beyond_kube_proxy && self.culprit.program.name == KUBE_PROXY)
+            && !(is_beyond_kube_proxy && self.writer_process.program.name == KUBE_PROXY)
     }
 
     fn can_have_made(&self, change: &Change) -> bool {
@@ -191,8 +195,8 @@ impl Suspect {
 }
 
 impl Finding {
-    fn sole_maker(&self, change: &Change) -> Option<&Suspect> {
-        let mut makers = self.suspects.iter().filter(|suspect| suspect.can_have_made(change));
+    fn sole_maker(&self, change: &Change) -> Option<&Candidate> {
+        let mut makers = self.candidates.iter().filter(|candidate| candidate.can_have_made(change));
         let first = makers.next()?;
         (makers.next().is_none() && !change.comes_with_the_table()).then_some(first)
     }
@@ -200,15 +204,17 @@ impl Finding {
     /// The runs whose one commit is certainly among these changes.
     fn sure_writers(&self) -> Vec<u32> {
         let makers = self.changes.iter().filter_map(|change| self.sole_maker(change));
-        let mut pids: Vec<_> =
-            makers.filter(|maker| maker.commits_once).map(|maker| maker.culprit.tool.pid).collect();
+        let mut pids: Vec<_> = makers
+            .filter(|maker| maker.commits_once)
+            .map(|maker| maker.writer_process.tool.pid)
+            .collect();
         pids.dedup();
         pids
     }
 
-    /// The suspects, where a single command that is seen to have edited one chain is held to it.
-    fn narrowed_suspects(&self) -> Vec<Suspect> {
-        let mut suspects = self.suspects.clone();
+    /// The candidates, where a single command that is seen to have edited one chain is held to it.
+    fn narrowed_candidates(&self) -> Vec<Candidate> {
+        let mut candidates = self.candidates.clone();
         let emptied = self.changes.iter().filter(|change| change.is_emptied()).count();
         for change in &self.changes {
             if let (Some(old), Some(new)) = (&change.old, &change.new)
@@ -217,26 +223,27 @@ impl Finding {
                 && let Some(maker) = self.sole_maker(change)
                 && maker.command.is_single
                 && !maker.command.is_flush
-                && let Some(suspect) = suspects.iter_mut().find(|s| s.culprit == maker.culprit)
+                && let Some(candidate) =
+                    candidates.iter_mut().find(|s| s.writer_process == maker.writer_process)
             {
-                suspect.command.chain = Some(change.key.name.to_string());
+                candidate.command.chain = Some(change.key.name.to_string());
             }
         }
-        suspects
+        candidates
     }
 
     /// A flush of the whole table leaves a known state. If rules are there all the same, the one
     /// other run came after it, and both writes can be told exactly.
     fn split_at_flush(&self, before: &Ruleset) -> Option<[Self; 2]> {
-        let [one, other] = &self.suspects[..] else { return None };
+        let [one, other] = &self.candidates[..] else { return None };
         let (flush, next) = if one.command.is_flush { (one, other) } else { (other, one) };
         // kube-proxy's restore empties no base chain, so the flush is not just waiting for the lock.
         let has_flushed = self.changes.iter().any(|c| c.is_base_chain() && c.is_emptied());
         if !flush.command.is_flush
             || flush.command.chain.is_some()
             || !has_flushed
-            || next.culprit.program.name != KUBE_PROXY
-            || !next.culprit.tool.name.contains("-resto")
+            || next.writer_process.program.name != KUBE_PROXY
+            || !next.writer_process.tool.name.contains("-resto")
         {
             return None;
         }
@@ -259,9 +266,9 @@ impl Finding {
             .map(|(key, new)| Change { old: flushed.get(&key).cloned(), key, new })
             .collect();
         let circumstances = self.circumstances;
-        Some([(first, flush), (second, next)].map(|(changes, suspect)| Self {
+        Some([(first, flush), (second, next)].map(|(changes, candidate)| Self {
             changes,
-            suspects: vec![suspect.clone()],
+            candidates: vec![candidate.clone()],
             circumstances,
         }))
     }
@@ -269,19 +276,21 @@ impl Finding {
     /// One update for each writer. A pod's start makes the CNI plugins and kube-proxy write at
     /// nearly the same moment.
     fn updates(&self, owners: &[Owner]) -> Vec<Update> {
-        let all = self.suspects.iter().map(|suspect| suspect.culprit.clone()).collect();
-        let whole = attribution::verdict(all);
+        let all =
+            self.candidates.iter().map(|candidate| candidate.writer_process.clone()).collect();
+        let whole = attribution::sole_writer(all);
         if !matches!(whole, Writer::Unknown(Some(_))) {
             return vec![self.update(whole, &self.changes)];
         }
-        let suspects = self.narrowed_suspects();
+        let candidates = self.narrowed_candidates();
         let mut shares: Vec<(Writer, Vec<&Change>)> = Vec::new();
         for change in &self.changes {
-            let touches = |suspect: &&Suspect| {
-                change.comes_with_the_table() || suspect.may_have_touched(change)
+            let touches = |candidate: &&Candidate| {
+                change.comes_with_the_table() || candidate.may_have_touched(change)
             };
-            let runs: Vec<_> = suspects.iter().filter(touches).map(|s| s.culprit.clone()).collect();
-            let writer = attribution::verdict_for(&runs, &holders(change, owners), owners);
+            let runs: Vec<_> =
+                candidates.iter().filter(touches).map(|s| s.writer_process.clone()).collect();
+            let writer = attribution::writer_for(&runs, &holders(change, owners), owners);
             // The guard weighs the evidence on all that changed together.
             if matches!(writer, Writer::Unknown(_)) {
                 return vec![self.update(whole, &self.changes)];
@@ -297,7 +306,7 @@ impl Finding {
     fn update<'a>(&self, writer: Writer, changes: impl IntoIterator<Item = &'a Change>) -> Update {
         let Circumstances { source, since, span, .. } = self.circumstances;
         let span = match writer {
-            // An owner and a stranger both ran, so damage may hide what the owner wrote.
+            // An owner and a foreign writer both ran, so damage may hide what the owner wrote.
             Writer::Unknown(Some(_)) => Span::Many,
             Writer::Unknown(None) => span,
             _ => Span::One,

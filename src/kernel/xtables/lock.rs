@@ -21,6 +21,7 @@ use crate::model::update::ApplyError;
 /// long without any event, nobody is taken to have the file open.
 const SILENCE: Duration = Duration::from_secs(1);
 
+/// Watches and takes the xtables lock.
 pub struct Lock {
     path: PathBuf,
     /// An epoll of `events` and `grants`.
@@ -115,7 +116,7 @@ impl Lock {
 
     /// Whether it is certain that nobody has come for the lock or left it since `was_released`.
     pub fn is_undisturbed(&self) -> bool {
-        let events = self.events.as_ref().filter(|_| self.watch.is_some());
+        let events = self.watch.and(self.events.as_ref());
         events.is_some_and(|events| rustix::io::ioctl_fionread(events) == Ok(0))
     }
 

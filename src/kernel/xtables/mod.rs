@@ -27,10 +27,10 @@ use super::store::Store;
 use crate::model::key::{Backend, Family, Scope};
 use crate::model::object::{Ruleset, put};
 
-pub fn open(lineage: ProcessTracker) -> io::Result<Box<dyn Store>> {
+pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
     let lock = std::env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
     let lock = lock.unwrap_or_else(|| "/run/xtables.lock".into());
-    Ok(Box::new(store::Legacy::new(lock.into(), lineage)?))
+    Ok(Box::new(store::Legacy::new(lock.into(), processes)?))
 }
 
 /// Every legacy table that exists.

@@ -14,6 +14,7 @@ use crate::wire::xtables::codec::{Encoded, Flaw, Info, Table};
 /// The most tables tried on the kernel to find out which chain it refuses.
 const MAX_TRIALS: usize = 24;
 
+/// One table's replacement, ready to commit.
 pub struct Repair<'a> {
     table: &'a Watched,
     live: &'a Ruleset,

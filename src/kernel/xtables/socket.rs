@@ -7,10 +7,10 @@ use crate::model::key::{Family, Name, Scope};
 use crate::wire::xtables::codec;
 use crate::wire::xtables::codec::{Encoded, Info};
 
-const GET_INFO: i32 = 64;
-const GET_ENTRIES: i32 = 65;
-const REPLACE: i32 = 64;
-const ADD_COUNTERS: i32 = 65;
+const IPT_SO_GET_INFO: i32 = 64;
+const IPT_SO_GET_ENTRIES: i32 = 65;
+const IPT_SO_SET_REPLACE: i32 = 64;
+const IPT_SO_SET_ADD_COUNTERS: i32 = 65;
 
 const NAME: usize = 32;
 /// The headers of `struct ipt_get_entries` and `xt_counters_info`, and of `ipt_replace`.
@@ -72,7 +72,7 @@ impl TableSocket {
 
     pub fn info(&self) -> io::Result<Info> {
         let mut reply = self.request(0, NAME + 13 * 4);
-        self.socket.get(GET_INFO, &mut reply)?;
+        self.socket.get(IPT_SO_GET_INFO, &mut reply)?;
         let word = |nth: usize| u32::from_ne_bytes(reply[NAME..].as_chunks().0[nth]);
         let hooks = word(0);
         let by_hook = |first| {
@@ -92,7 +92,7 @@ impl TableSocket {
             let info = self.info()?;
             // The kernel leaves padding as it finds it, so the buffer must start out zeroed.
             let mut buffer = self.request(info.size, SHORT_HEADER + info.size as usize);
-            match self.socket.get(GET_ENTRIES, &mut buffer) {
+            match self.socket.get(IPT_SO_GET_ENTRIES, &mut buffer) {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Ok(()) if self.info()? == info => {
                     codec::scrub(self.scope.family, &mut buffer[SHORT_HEADER..]);
@@ -115,7 +115,7 @@ impl TableSocket {
         self.name_into(&mut table.bytes);
         table.bytes[NAME..][..fields.len()].copy_from_slice(&fields);
         // SAFETY: the request's one pointer is to `counters`, which has the length stated beside it.
-        unsafe { self.socket.set(REPLACE, &table.bytes) }?;
+        unsafe { self.socket.set(IPT_SO_SET_REPLACE, &table.bytes) }?;
         Ok(counters)
     }
 
@@ -123,6 +123,6 @@ impl TableSocket {
         let mut request = self.request(counters.len() as u32, SHORT_HEADER);
         request.extend_from_slice(counters.as_flattened());
         // SAFETY: this request holds no pointer.
-        unsafe { self.socket.set(ADD_COUNTERS, &request) }
+        unsafe { self.socket.set(IPT_SO_SET_ADD_COUNTERS, &request) }
     }
 }

@@ -6,7 +6,7 @@ use rustix::net::netlink;
 
 use crate::kernel::netlink::socket::Socket;
 use crate::wire::netlink::attr::Put;
-use crate::wire::netlink::message::DUMP;
+use crate::wire::netlink::message::NLM_F_DUMP;
 use crate::wire::nftables::uapi::{self, *};
 
 const IP_FAMILIES: [u8; 2] = [libc::NFPROTO_IPV4 as u8, libc::NFPROTO_IPV6 as u8];
@@ -30,7 +30,7 @@ impl NftProbe {
         let mut tables = Vec::new();
         socket.request(
             uapi::message_type(NFT_MSG_GETTABLE),
-            DUMP,
+            NLM_F_DUMP,
             |out| uapi::put_header(out, libc::NFPROTO_UNSPEC as u8),
             |reply| {
                 let family = reply.payload.first().filter(|family| IP_FAMILIES.contains(family));
@@ -48,8 +48,9 @@ impl NftProbe {
                     uapi::put_header(out, family);
                     out.put_text(NFTA_TABLE_NAME, name);
                 };
-                socket
-                    .request(uapi::message_type(NFT_MSG_GETRULE), DUMP, fill, |_| found = true)?;
+                socket.request(uapi::message_type(NFT_MSG_GETRULE), NLM_F_DUMP, fill, |_| {
+                    found = true
+                })?;
             }
         }
         Ok(found)

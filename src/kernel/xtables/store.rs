@@ -37,9 +37,10 @@ const MAX_UNCLAIMED: Duration = Duration::from_millis(20);
 const RECENT: Duration = Duration::from_millis(100);
 const SPLIT_CHECK: Duration = Duration::from_secs(5);
 
+/// The `Store` for legacy iptables.
 pub struct Legacy {
     lock: Lock,
-    lineage: ProcessTracker,
+    processes: ProcessTracker,
     owners: Vec<Owner>,
     tables: Vec<Watched>,
     queue: VecDeque<Update>,
@@ -57,11 +58,11 @@ pub struct Legacy {
 }
 
 impl Legacy {
-    pub fn new(lock: PathBuf, lineage: ProcessTracker) -> io::Result<Self> {
+    pub fn new(lock: PathBuf, processes: ProcessTracker) -> io::Result<Self> {
         let defaults = Settings::default();
         Ok(Self {
             lock: Lock::new(lock)?,
-            lineage,
+            processes,
             owners: Vec::new(),
             tables: Vec::new(),
             queue: VecDeque::new(),
@@ -122,7 +123,7 @@ impl Legacy {
         {
             let outcome = self.read_tables(live, look, released, now);
             if outcome.is_err() {
-                self.tables.iter_mut().for_each(|table| table.owed |= released);
+                self.tables.iter_mut().for_each(|table| table.is_dirty |= released);
                 self.lock.release();
             }
             outcome?;
@@ -132,7 +133,7 @@ impl Legacy {
             self.queue.push_back(polled::retry());
         }
         // A repair follows its updates at once, so a poll that finds none comes too late for one.
-        // And the suspects of a backlog may be waiting for the lock.
+        // And the candidates of a backlog may be waiting for the lock.
         if has_backlog || look != ReadMode::Events && self.queue.is_empty() {
             self.lock.release();
         }
@@ -169,7 +170,7 @@ impl Legacy {
         self.follow_up = released && writers.as_ref().is_none_or(|writers| !writers.is_empty());
         for index in same_shape {
             let table = &mut self.tables[index];
-            table.owed |= writers.as_ref().is_none_or(|writers| {
+            table.is_dirty |= writers.as_ref().is_none_or(|writers| {
                 writers.iter().any(|writer| !table.is_large() || writer.may_write(&table.scope))
             });
             if self.is_due(index, look, now) {
@@ -178,13 +179,13 @@ impl Legacy {
             }
             let table = &mut self.tables[index];
             table.same_shape_at = now;
-            if !table.owed {
+            if !table.is_dirty {
                 (table.quiet_at, table.finished) = (now, self.lock.finished());
             }
         }
         self.looked_at = Some(now);
         for table in self.tables.iter_mut().filter(|table| !table.backlog.is_empty()) {
-            let may_yet_write = |pid| table.owed || !self.lineage.had_exited(pid, now);
+            let may_yet_write = |pid| table.is_dirty || !self.processes.had_exited(pid, now);
             let cost = table.pace.cost();
             self.queue.extend(table.backlog.take_settled(&self.owners, &may_yet_write, cost, now));
         }
@@ -195,7 +196,7 @@ impl Legacy {
     /// take it every few seconds just to see that a chain exists.
     fn recent_writers(&self) -> Option<Vec<Command>> {
         let since = self.looked_at?.checked_sub(MAX_EXIT_TIME)?;
-        let runs = self.lineage.writers_since(since, &|process| Tool::Iptables.is(process))?;
+        let runs = self.processes.writers_since(since, &|process| Tool::Iptables.is(process))?;
         let writers = runs.iter().filter(|run| Tool::Iptables.may_write(&run.tool));
         (!runs.is_empty()).then(|| writers.map(|run| Command::of(&run.tool)).collect())
     }
@@ -203,16 +204,18 @@ impl Legacy {
     /// Whether to read a table whose shape is as it was.
     fn is_due(&mut self, index: usize, look: ReadMode, now: Instant) -> bool {
         let table = &self.tables[index];
-        if look == ReadMode::Full || table.owed && (!table.is_large() || !table.backlog.is_empty())
+        if look == ReadMode::Full
+            || table.is_dirty && (!table.is_large() || !table.backlog.is_empty())
         {
             return true;
         }
-        if look == ReadMode::Events || !table.owed {
+        if look == ReadMode::Events || !table.is_dirty {
             return look == ReadMode::Poll && table.pace.is_due(now);
         }
         // The next flush would hide an owner's write for good. Reading it costs less than making it.
-        let is_owners = |run: &Run| self.owners.iter().any(|owner| owner.wrote(&run.culprit));
-        let mut runs = table.runs_since(&self.lineage, table.pace.read_at());
+        let is_owners =
+            |run: &Run| self.owners.iter().any(|owner| owner.wrote(&run.writer_process));
+        let mut runs = table.runs_since(&self.processes, table.pace.read_at());
         runs.retain(|run| is_owners(run) && !table.backlog.is_spent(run));
         self.follow_up |= !runs.is_empty();
         table.pace.may_hurry(now) || runs.iter().any(|run| run.ended.is_some())
@@ -226,8 +229,8 @@ impl Legacy {
         reshaped: bool,
     ) -> io::Result<()> {
         let table = &mut self.tables[index];
-        let (last_read, same_shape_at, owed) =
-            (table.pace.read_at(), table.same_shape_at, table.owed);
+        let (last_read, same_shape_at, is_dirty) =
+            (table.pace.read_at(), table.same_shape_at, table.is_dirty);
         let (last_seen, snapshot, read_at) = (table.seen, table.read()?, Instant::now());
         let finished = std::mem::replace(&mut table.finished, self.lock.finished());
         let Some(snapshot) = snapshot else { return Ok(()) };
@@ -241,11 +244,11 @@ impl Legacy {
             return Ok(());
         }
         table.latest = Some(snapshot);
-        let mut runs = table.runs_since(&self.lineage, last_read);
+        let mut runs = table.runs_since(&self.processes, last_read);
         runs.retain(|run| self.looked_at.is_some() && run.started < read_at);
         let circumstances = Circumstances {
-            source: if woken.is_some() || owed { Source::Event } else { Source::Poll },
-            since: woken.unwrap_or(if reshaped || owed { same_shape_at } else { last_read }),
+            source: if woken.is_some() || is_dirty { Source::Event } else { Source::Poll },
+            since: woken.unwrap_or(if reshaped || is_dirty { same_shape_at } else { last_read }),
             span: if is_lone { Span::One } else { Span::Many },
             read_at,
         };
@@ -354,7 +357,7 @@ impl Store for Legacy {
             });
             match done {
                 Ok((seen, changes)) => {
-                    (table.seen, table.owed) = (Some(seen), false);
+                    (table.seen, table.is_dirty) = (Some(seen), false);
                     table.finished = self.lock.finished();
                     table.pace.record(since, table.pace.cost());
                     let (writer, span, source) = (Writer::Nfmend, Span::One, Source::Event);

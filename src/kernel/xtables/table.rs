@@ -19,6 +19,7 @@ use crate::wire::xtables::codec::{Info, Table};
 /// Reading a table that looks unchanged may take one part in this many of a core.
 const IDLE_SHARE: u32 = 3000;
 
+/// One legacy table, and what its last read found.
 pub struct Watched {
     pub scope: Scope,
     pub socket: TableSocket,
@@ -28,7 +29,7 @@ pub struct Watched {
     pub latest: Option<Snapshot>,
     pub pace: Pace,
     /// A writer has come by since the last read.
-    pub owed: bool,
+    pub is_dirty: bool,
     /// The last moment at which the table had the shape in `seen`.
     pub same_shape_at: Instant,
     /// The last look that found no sign of a write since the last read.
@@ -46,7 +47,7 @@ impl Watched {
             seen: None,
             latest: None,
             pace: Pace::new(IDLE_SHARE, absent_at),
-            owed: false,
+            is_dirty: false,
             same_shape_at: absent_at,
             quiet_at: absent_at,
             finished: 0,
@@ -70,19 +71,19 @@ impl Watched {
         let snapshot = self.socket.read()?;
         let seen = Some((snapshot.info, codec::digest(snapshot.blob())));
         self.pace.record(reading.at, reading.cost());
-        (self.owed, self.same_shape_at) = (false, reading.at);
+        (self.is_dirty, self.same_shape_at) = (false, reading.at);
         Ok((seen != std::mem::replace(&mut self.seen, seen)).then_some(snapshot))
     }
 
     /// The runs of iptables that may have written to it since the read at `read_at`.
-    pub fn runs_since(&self, lineage: &ProcessTracker, read_at: Instant) -> Vec<Run> {
-        let runs = lineage.runs_since(read_at, &|process| Tool::Iptables.may_write(process));
+    pub fn runs_since(&self, processes: &ProcessTracker, read_at: Instant) -> Vec<Run> {
+        let runs = processes.runs_since(read_at, &|process| Tool::Iptables.may_write(process));
         let mut runs = runs.unwrap_or_default();
         runs.retain(|run| {
-            // One that was only exiting during that read is no suspect for ever after.
+            // One that was only exiting during that read is no candidate for ever after.
             let left_quietly =
                 run.started < read_at && run.ended.is_some_and(|ended| ended < self.quiet_at);
-            !left_quietly && Command::of(&run.culprit.tool).may_write(&self.scope)
+            !left_quietly && Command::of(&run.writer_process.tool).may_write(&self.scope)
         });
         runs
     }

@@ -93,7 +93,7 @@ fn every_kind_of_damage_is_undone_byte_for_byte() {
 }
 
 #[test]
-fn the_lens_reads_what_iptables_prints() {
+fn the_decoder_reads_what_iptables_prints() {
     on_node(|node| {
         let rules = node.load();
         let lines = node.rig.lines();

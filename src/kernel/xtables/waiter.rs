@@ -22,6 +22,7 @@ pub enum Stage {
     Over,
 }
 
+/// Waits for the xtables lock on a thread of its own.
 pub struct Waiter {
     stage: Arc<Mutex<Stage>>,
     file: Arc<File>,

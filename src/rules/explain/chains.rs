@@ -20,20 +20,23 @@ const NAT_HOOKS: [(Hook, &str); 2] =
 
 pub fn explain(
     view: &View<'_>,
-    doors: &DispatchRules,
+    dispatch_rules: &DispatchRules,
     frontend: &Frontend,
     service: Option<&str>,
 ) -> Explained {
-    let own = &doors.of[frontend];
+    let own = &dispatch_rules.of[frontend];
     let mut it = Explained::new(frontend, own[0].way.chain.scope.backend, service.map(Into::into));
-    let met = NAT_HOOKS.map(|(hook, _)| doors.at(frontend, hook, true));
+    let met = NAT_HOOKS.map(|(hook, _)| dispatch_rules.at(frontend, hook, true));
     let filter = if frontend.address.is_some() { Hook::Forward } else { Hook::Input };
-    let filters = doors.at(frontend, filter, false);
-    let orphans: Vec<_> = own.iter().filter(|door| door.way.entry.is_none()).collect();
-    let translates =
-        |doors: &[&DispatchRule]| doors.iter().any(|door| door.way.entry.is_some_and(|it| it.nat));
+    let filters = dispatch_rules.at(frontend, filter, false);
+    let orphans: Vec<_> =
+        own.iter().filter(|dispatch_rule| dispatch_rule.way.entry.is_none()).collect();
+    let translates = |dispatch_rules: &[&DispatchRule]| {
+        dispatch_rules.iter().any(|dispatch_rule| dispatch_rule.way.entry.is_some_and(|it| it.nat))
+    };
 
-    if let Some(chain) = orphans.first().and_then(|door| door.way.chains().next()) {
+    if let Some(chain) = orphans.first().and_then(|dispatch_rule| dispatch_rule.way.chains().next())
+    {
         it.breaks.push(format!(
             "nothing leads to {chain}: the jump is gone, or a rule ahead ends the walk"
         ));
@@ -48,18 +51,21 @@ pub fn explain(
             ));
         }
     }
-    let followed = met.iter().find(|doors| translates(doors)).unwrap_or(match orphans.is_empty() {
-        true => &met[0],
-        false => &orphans,
-    });
+    let followed = met.iter().find(|dispatch_rules| translates(dispatch_rules)).unwrap_or(
+        match orphans.is_empty() {
+            true => &met[0],
+            false => &orphans,
+        },
+    );
     let shown = if followed.is_empty() {
         filters.clone()
     } else {
         [&met[0][..], &met[1], &orphans].concat()
     };
-    for door in shown.iter().filter(|door| !door.is_common) {
-        let map = door.element.iter().map(|(set, _)| format!("@{}", set.name));
-        let entry: Vec<_> = door.way.chains().map(|key| key.name.to_string()).chain(map).collect();
+    for dispatch_rule in shown.iter().filter(|dispatch_rule| !dispatch_rule.is_common) {
+        let map = dispatch_rule.element.iter().map(|(set, _)| format!("@{}", set.name));
+        let entry: Vec<_> =
+            dispatch_rule.way.chains().map(|key| key.name.to_string()).chain(map).collect();
         if !it.entries.contains(&entry) {
             it.entries.push(entry);
         }
@@ -70,7 +76,9 @@ pub fn explain(
         .paths
         .into_iter()
         .find(|path| matches!(path.end, End::Dropped | End::Rejected));
-    let refusal = refusal.zip(filters.first()).map(|(path, door)| (path.end, &door.way.chain));
+    let refusal = refusal
+        .zip(filters.first())
+        .map(|(path, dispatch_rule)| (path.end, &dispatch_rule.way.chain));
     it.affinity_seconds = traced.affinity;
     describe(view, &traced, refusal, &mut it);
     if own.iter().any(DispatchRule::is_host_port) {
@@ -195,10 +203,14 @@ pub fn who(client: &[Condition]) -> String {
 fn note_exemptions(
     view: &View<'_>,
     frontend: &Frontend,
-    doors: &[&DispatchRule],
+    dispatch_rules: &[&DispatchRule],
     it: &mut Explained,
 ) {
-    let Some((entry, place)) = doors.last().and_then(|door| door.way.hops.first()) else { return };
+    let Some((entry, place)) =
+        dispatch_rules.last().and_then(|dispatch_rule| dispatch_rule.way.hops.first())
+    else {
+        return;
+    };
     'next: for exemption in exemptions(view, entry, *place).found {
         let mut open = Vec::new();
         for condition in &exemption.when {

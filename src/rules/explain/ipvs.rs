@@ -6,14 +6,14 @@ use std::rc::Rc;
 
 use super::chains::{check_masquerading, push_new, who};
 use super::{Clients, Explained, Node, Outcome, Target, Way};
-use crate::kernel::ipvs::{IpvsDecoder, frontend, serving};
-use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Key, Kind};
+use crate::model::key::{Backend, Key};
 use crate::model::object::{Item, Object};
 use crate::model::service::Frontend;
+use crate::owners::kube_proxy;
 use crate::rules::dialect::Dialect;
 use crate::rules::dispatch;
 use crate::rules::dispatch::DispatchRule;
+use crate::rules::ipvs::{frontend, persistence, scheduler, serving};
 use crate::rules::ir::{Action, Condition, Rule, Side, Step, Test, Verdict};
 use crate::rules::trace::{End, trace};
 use crate::rules::view::View;
@@ -46,7 +46,7 @@ pub fn explain(
                     let mut it =
                         Explained::new(frontend, Backend::Ipvs, target.service().map(Into::into));
                     it.entries.push(entry);
-                    describe(node, frontend, key, server, &mut it);
+                    describe(node, frontend, server, &mut it);
                     alike.push((server, it));
                 }
             }
@@ -56,11 +56,9 @@ pub fn explain(
     all
 }
 
-fn describe(node: &Node<'_>, frontend: &Frontend, key: &Key, server: &Object, it: &mut Explained) {
-    let declared = IpvsDecoder.show_object(key, server);
-    let option = |name| declared.split(' ').skip_while(|word| *word != name).nth(1);
-    let scheduler = option("-s").unwrap_or_default();
-    it.affinity_seconds = option("-p").and_then(|seconds| seconds.parse().ok());
+fn describe(node: &Node<'_>, frontend: &Frontend, server: &Object, it: &mut Explained) {
+    let scheduler = &*scheduler(server);
+    it.affinity_seconds = persistence(server);
     it.notes.push(match scheduler {
         "rr" | "wrr" => format!("scheduler {scheduler}"),
         _ => format!("scheduler {scheduler}: shares are averages, and depend on load or client"),
@@ -87,10 +85,9 @@ fn describe(node: &Node<'_>, frontend: &Frontend, key: &Key, server: &Object, it
 
     let resolved = |view: &View<'_>| {
         let list = |key: &&Key| {
-            key.kind == Kind::Chain
-                && key.scope.family == frontend.family
-                && key.scope.table == *"nat"
-                && key.name == *"KUBE-SERVICES"
+            key.scope.family == frontend.family
+                && kube_proxy::is_nat_chain(key)
+                && kube_proxy::lists_services(key)
         };
         view.rules.keys().find(list).cloned()
     };
@@ -107,7 +104,7 @@ fn describe(node: &Node<'_>, frontend: &Frontend, key: &Key, server: &Object, it
         chain: list,
         guards: Vec::new(),
     });
-    let door = DispatchRule {
+    let dispatch_rule = DispatchRule {
         way: way_in,
         rule: 0,
         element: None,
@@ -116,7 +113,7 @@ fn describe(node: &Node<'_>, frontend: &Frontend, key: &Key, server: &Object, it
         order: 0,
         is_common: false,
     };
-    let paths = trace(&View::new(&dialect, view.rules), frontend, &[&door]).paths;
+    let paths = trace(&View::new(&dialect, view.rules), frontend, &[&dispatch_rule]).paths;
     for path in &paths {
         let paths = if path.end == End::Dropped {
             vec![way(1.0, Outcome::Dropped, None)]
@@ -161,7 +158,9 @@ impl Dialect for Resolved<'_> {
                     let set = self.ipsets.get(index);
                     let set = set
                         .filter(|(_, members)| members.iter().any(|it| holds(self.frontend, it)));
-                    if let Some((name, _)) = set.filter(|_| sides.contains("src")) {
+                    if let Some((name, _)) = set
+                        && sides.contains("src")
+                    {
                         rule.steps.push(Step::test(Test::Other(format!("ipset {name}")), *negated));
                         continue;
                     }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub use self::ipvs::Ipsets;
 pub use self::target::Target;
-use super::dispatch::doors;
+use super::dispatch;
 use super::view::View;
 use crate::model::key::{Backend, labelled};
 use crate::model::object::Ruleset;
@@ -42,7 +42,7 @@ pub struct Explained {
     pub service: Option<String>,
     pub frontend: String,
     pub backend: Backend,
-    /// The chains and maps that pick the frontend out, from each entry chain on.
+    /// The chains and maps that pick the frontend out, from each base chain on.
     pub entries: Vec<Vec<String>>,
     /// A client belongs to the first of these that fits it.
     pub clients: Vec<Clients>,
@@ -106,16 +106,16 @@ fn explain_only(node: &Node<'_>, target: &Target, listed: &[Frontend]) -> Report
         listed.contains(frontend) || target.matches(frontend, service)
     };
     for view in &node.views {
-        let doors = doors(view);
+        let dispatch_rules = dispatch::find(view);
         let before = report.frontends.len();
-        for (frontend, own) in &doors.of {
-            let service = own.iter().find_map(|door| door.service.as_deref());
+        for (frontend, own) in &dispatch_rules.of {
+            let service = own.iter().find_map(|dispatch_rule| dispatch_rule.service.as_deref());
             if is_wanted(frontend, service) {
-                report.frontends.push(chains::explain(view, &doors, frontend, service));
+                report.frontends.push(chains::explain(view, &dispatch_rules, frontend, service));
             }
         }
         let is_concerned = report.frontends.len() > before;
-        report.breaks.extend(strays::breaks(view, &doors, target, is_concerned));
+        report.breaks.extend(strays::breaks(view, &dispatch_rules, target, is_concerned));
     }
     report.frontends.extend(ipvs::explain(node, target, &|frontend| is_wanted(frontend, None)));
     for frontend in listed.iter().map(ToString::to_string) {

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use super::Target;
 use crate::model::HashSet;
-use crate::model::key::{Key, Kind};
-use crate::owners::is_kube_proxys;
+use crate::model::key::Key;
+use crate::owners::kube_proxy;
 use crate::rules::dispatch::DispatchRules;
 use crate::rules::ir::{Rule, Side, Test};
 use crate::rules::paths::{Reach, Targets};
@@ -15,34 +15,27 @@ use crate::rules::view::{self, View};
 /// `is_concerned` says that the target has frontends in this view.
 pub fn breaks(
     view: &View<'_>,
-    doors: &DispatchRules,
+    dispatch_rules: &DispatchRules,
     target: &Target,
     is_concerned: bool,
 ) -> BTreeSet<String> {
     let mut leads = Targets::default();
-    for door in doors.of.values().flatten() {
-        leads.add(view, &door.way.chain.scope, &door.steps);
+    for dispatch_rule in dispatch_rules.of.values().flatten() {
+        leads.add(view, &dispatch_rule.way.chain.scope, &dispatch_rule.steps);
     }
     let reached: HashSet<_> = Reach::new(view).all(leads, 0).objects.into_iter().collect();
-    let addresses: HashSet<_> = doors.of.keys().filter_map(|frontend| frontend.address).collect();
-    let is_candidate = |key: &&Key| {
-        let translates = key.scope.table == *"nat" || key.scope.table == *"kube-proxy";
-        key.kind == Kind::Chain
-            && translates
-            && is_kube_proxys(key)
-            && target.covers(key.scope.family)
-    };
+    let addresses: HashSet<_> =
+        dispatch_rules.of.keys().filter_map(|frontend| frontend.address).collect();
+    let is_candidate =
+        |key: &&Key| kube_proxy::is_nat_chain(key) && target.covers(key.scope.family);
     let mut breaks = BTreeSet::new();
     for key in view.rules.keys().filter(is_candidate) {
         let items = &view.rules[key].items;
-        if (key.name == *"KUBE-SERVICES" || key.name == *"services") && items.is_empty() {
+        if kube_proxy::lists_services(key) && items.is_empty() {
             breaks.insert(format!("{key} is empty, so no Service is translated"));
         }
         let name = key.name.as_bytes();
-        if doors.read.contains(key)
-            || name.starts_with(b"KUBE-SEP-")
-            || name.starts_with(b"endpoint-")
-        {
+        if dispatch_rules.read.contains(key) || kube_proxy::is_endpoint_chain(key) {
             continue;
         }
         let rules: Vec<Rule> = items.iter().map(|item| view.dialect.rule(key, item)).collect();

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
 
+/// What `nfmend explain` was asked about.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
     /// `namespace/name`

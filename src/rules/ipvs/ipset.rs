@@ -61,7 +61,7 @@ impl RuleDecoder for IpsetDecoder {
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
     use crate::model::key::{Backend, Family, Kind, Scope};
-    use crate::wire::ipset::{DATA, Listing, member};
+    use crate::wire::ipset::{IPSET_ATTR_DATA, Listing, member};
 
     Listing::default().take(Attrs(data));
     let (key, set) = (
@@ -69,5 +69,5 @@ pub fn fuzz(data: &[u8]) {
         Object { attrs: data.into(), ..Object::default() },
     );
     IpsetDecoder.show_object(&key, &set);
-    IpsetDecoder.show_item(&key, &set, &member(Attr { kind: DATA, flags: 0, data }));
+    IpsetDecoder.show_item(&key, &set, &member(Attr { kind: IPSET_ATTR_DATA, flags: 0, data }));
 }

@@ -7,11 +7,6 @@ use crate::wire::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
 use crate::wire::nftables::expr;
 use crate::wire::nftables::uapi::*;
 
-/// A table's flags, for `drill`.
-pub mod table {
-    pub use crate::wire::nftables::uapi::{NFT_TABLE_F_OWNER as OWNER, NFTA_TABLE_FLAGS as FLAGS};
-}
-
 /// The numbers by which `nft` knows a set's types. A concatenation has `BITS` for each.
 pub mod datatype {
     pub const BITS: u32 = 6;

@@ -1,13 +1,14 @@
 //! Netlink attributes, read in place and written into a growing buffer.
 
-pub const NESTED: u16 = 0x8000;
-const TYPE_MASK: u16 = 0x3fff;
+pub const NLA_F_NESTED: u16 = 0x8000;
+const NLA_TYPE_MASK: u16 = 0x3fff;
 const HEADER: usize = 4;
 
 pub const fn align(length: usize) -> usize {
     length.next_multiple_of(4)
 }
 
+/// One attribute: its type and its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attr<'a> {
     /// The type without its flags.
@@ -76,7 +77,7 @@ impl<'a> Iterator for Attrs<'a> {
             (usize::from(u16::from_ne_bytes([l0, l1])), u16::from_ne_bytes([t0, t1]));
         let data = self.0.get(HEADER..length)?;
         self.0 = self.0.get(align(length)..).unwrap_or_default();
-        Some(Attr { kind: kind & TYPE_MASK, flags: kind & !TYPE_MASK, data })
+        Some(Attr { kind: kind & NLA_TYPE_MASK, flags: kind & !NLA_TYPE_MASK, data })
     }
 }
 
@@ -103,7 +104,7 @@ pub trait Put {
     }
 
     fn nest(&mut self, kind: u16, fill: impl FnOnce(&mut Self)) {
-        self.put_with(kind | NESTED, fill);
+        self.put_with(kind | NLA_F_NESTED, fill);
     }
 }
 
@@ -142,7 +143,7 @@ mod tests {
     fn any_nested_list_reads_back() {
         let config =
             Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-        let lists = vec((0..=TYPE_MASK, vec(any::<u8>(), 0..40)), 0..8);
+        let lists = vec((0..=NLA_TYPE_MASK, vec(any::<u8>(), 0..40)), 0..8);
         let result = TestRunner::new(config).run(&lists, |list| {
             let mut out = Vec::new();
             out.nest(1, |out| list.iter().for_each(|(kind, data)| out.put(*kind, data)));

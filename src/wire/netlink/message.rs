@@ -2,19 +2,20 @@
 
 use super::attr::{Attrs, align};
 
-pub const REQUEST: u16 = 0x1;
-pub const ACK: u16 = 0x4;
-pub const DUMP_INTERRUPTED: u16 = 0x10;
-pub const DUMP: u16 = 0x300;
-pub const EXCL: u16 = 0x200;
-pub const CREATE: u16 = 0x400;
-pub const APPEND: u16 = 0x800;
+pub const NLM_F_REQUEST: u16 = 0x1;
+pub const NLM_F_ACK: u16 = 0x4;
+pub const NLM_F_DUMP_INTR: u16 = 0x10;
+pub const NLM_F_DUMP: u16 = 0x300;
+pub const NLM_F_EXCL: u16 = 0x200;
+pub const NLM_F_CREATE: u16 = 0x400;
+pub const NLM_F_APPEND: u16 = 0x800;
 
-pub const ERROR: u16 = 2;
-pub const DONE: u16 = 3;
+pub const NLMSG_ERROR: u16 = 2;
+pub const NLMSG_DONE: u16 = 3;
 
 const HEADER: usize = 16;
 
+/// One netlink message: its header's fields and its payload.
 #[derive(Clone, Copy, Debug)]
 pub struct Message<'a> {
     pub kind: u16,
@@ -34,7 +35,7 @@ impl<'a> Message<'a> {
     /// The errno that ends an exchange, 0 for success; `None` for a message that does not end one.
     pub fn errno(&self) -> Option<i32> {
         let code = self.payload.first_chunk().map_or(0, |bytes| i32::from_ne_bytes(*bytes));
-        matches!(self.kind, ERROR | DONE).then(|| code.min(0).saturating_neg())
+        matches!(self.kind, NLMSG_ERROR | NLMSG_DONE).then(|| code.min(0).saturating_neg())
     }
 }
 
@@ -69,7 +70,7 @@ pub fn put_message(
     let start = out.len();
     out.extend_from_slice(&[0; 4]);
     out.extend_from_slice(&kind.to_ne_bytes());
-    out.extend_from_slice(&(flags | REQUEST).to_ne_bytes());
+    out.extend_from_slice(&(flags | NLM_F_REQUEST).to_ne_bytes());
     out.extend_from_slice(&sequence.to_ne_bytes());
     out.extend_from_slice(&[0; 4]);
     fill(out);

@@ -132,7 +132,7 @@ impl<'a> Table<'a> {
             let same = known_items.get(items.len()).filter(|item| *item.body == *body);
             items.push(same.cloned().unwrap_or_else(|| Item::rule(0, &body)));
         }
-        let policy = chain.policy.filter(|_| chain.builtin).map(i32::to_ne_bytes);
+        let policy = if chain.builtin { chain.policy.map(i32::to_ne_bytes) } else { None };
         let attrs = policy.map(Arc::from).unwrap_or_default();
         let object = Object { handle: 0, is_base_chain: chain.builtin, attrs, items };
         let same = known.filter(|known| known.same_content(&object));

@@ -61,6 +61,7 @@ impl<'a> Part<'a> {
     }
 }
 
+/// One rule of a legacy table: its header, matches and target.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry<'a> {
     family: Family,
@@ -84,7 +85,10 @@ impl<'a> Entry<'a> {
 
     /// A standard target's verdict: negative, or the offset of the entry to go on with.
     pub fn verdict(&self) -> Option<i32> {
-        let bytes = self.target.data.first_chunk().filter(|_| self.target.name.is_empty())?;
+        if !self.target.name.is_empty() {
+            return None;
+        }
+        let bytes = self.target.data.first_chunk()?;
         Some(i32::from_ne_bytes(*bytes))
     }
 

@@ -20,15 +20,15 @@ const FIRST: &str = "nft -c 'echo $$; read go'";
 struct Operation {
     child: Child,
     directory: TempDir,
-    lineage: ProcessTracker,
-    culprit: WriterProcess,
+    processes: ProcessTracker,
+    writer_process: WriterProcess,
     since: Instant,
 }
 
 impl Operation {
     /// In `script`, FIRST stands for the first write. The last one is to create the file `done`.
     fn start(best: Attribution, interpreter: &str, script: &str) -> Self {
-        let (directory, lineage) = (TempDir::new().unwrap(), ProcessTracker::start_with(best));
+        let (directory, processes) = (TempDir::new().unwrap(), ProcessTracker::start_with(best));
         std::os::unix::fs::symlink("/bin/sh", directory.path().join("nft")).unwrap();
         fs::write(directory.path().join("script"), script.replace("FIRST", FIRST)).unwrap();
         let mut command = Command::new(interpreter);
@@ -37,21 +37,25 @@ impl Operation {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        let Writer::Known(culprit) = lineage.writer(line.trim().parse().unwrap(), None) else {
+        let Writer::Known(writer_process) = processes.writer(line.trim().parse().unwrap(), None)
+        else {
             panic!("the writer of `{script}` is unknown");
         };
-        Self { child, directory, lineage, culprit: *culprit, since: Instant::now() }
+        Self { child, directory, processes, writer_process: *writer_process, since: Instant::now() }
     }
 
     /// Asks without a pause until the first `false`, and says whether the last write came before.
     fn finishes_before_idle(mut self) -> bool {
-        assert!(self.lineage.is_working(&self.culprit, self.since));
-        assert_eq!(self.lineage.is_tool_running(&self.culprit), self.culprit.tool.pid != 0);
+        assert!(self.processes.is_working(&self.writer_process, self.since));
+        assert_eq!(
+            self.processes.is_tool_running(&self.writer_process),
+            self.writer_process.tool.pid != 0
+        );
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
-        while self.lineage.is_working(&self.culprit, self.since) {
+        while self.processes.is_working(&self.writer_process, self.since) {
             assert!(self.since.elapsed() < Duration::from_secs(60), "it never came to rest");
         }
-        assert!(!self.lineage.is_tool_running(&self.culprit));
+        assert!(!self.processes.is_tool_running(&self.writer_process));
         self.directory.path().join("done").exists()
     }
 }
@@ -116,7 +120,7 @@ fn one_of_several_programs_is_followed_by_its_recent_runs() {
     in_namespace(|| {
         let mut operation = Operation::start(Attribution::Perf, "sh", SHELL);
         let program = Process { name: "cron or sh".into(), ..Process::default() };
-        operation.culprit = WriterProcess { program, ..WriterProcess::default() };
+        operation.writer_process = WriterProcess { program, ..WriterProcess::default() };
         // The records must reach back to before the runs that are asked for.
         std::thread::sleep(crate::kernel::process::RECENT_RUNS);
         operation.since = Instant::now();

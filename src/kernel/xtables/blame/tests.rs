@@ -29,7 +29,7 @@ fn run(words: &str) -> Run {
     let tool = Process { pid: pid.parse().unwrap(), name, exe: None, cmdline };
     let program = Process { pid: 100 + tool.pid, name: program.into(), ..Process::default() };
     Run {
-        culprit: WriterProcess { tool, program, parent: None },
+        writer_process: WriterProcess { tool, program, parent: None },
         started: Instant::now(),
         ended: None,
     }

@@ -4,13 +4,14 @@ use super::widen::Work;
 use crate::model::key::{Family, Key, Kind};
 use crate::model::object::Item;
 use crate::wire::netlink::attr::{Attrs, Put};
-use crate::wire::netlink::message::{APPEND, CREATE, put_message};
+use crate::wire::netlink::message::{NLM_F_APPEND, NLM_F_CREATE, put_message};
 use crate::wire::nftables::uapi::{self, *};
 use crate::wire::nftables::{codec, expr};
 
 /// A list of elements is one attribute, so it must stay under 64 KiB.
 const ELEMENT_BYTES: usize = 48 << 10;
 
+/// Writes the messages of one batch.
 pub struct Encoder {
     out: Vec<u8>,
     generation: u32,
@@ -90,7 +91,7 @@ impl Encoder {
             return;
         }
         let id = (work.key.kind == Kind::Set).then(|| self.next_set());
-        self.message(work.sequence, &work.key, operations(work.key.kind).0, CREATE, |out| {
+        self.message(work.sequence, &work.key, operations(work.key.kind).0, NLM_F_CREATE, |out| {
             put_name(out, &work.key);
             out.extend_from_slice(&want.attrs);
             id.into_iter().for_each(|id| out.put_be32(NFTA_SET_ID, id));
@@ -98,7 +99,7 @@ impl Encoder {
     }
 
     pub fn delete(&mut self, work: &Work) {
-        let stateful = work.live.as_ref().filter(|_| work.key.kind == Kind::Stateful);
+        let stateful = if work.key.kind == Kind::Stateful { work.live.as_ref() } else { None };
         let object_type = stateful.and_then(|live| Attrs(&live.attrs).get(NFTA_OBJ_TYPE));
         self.message(work.sequence, &work.key, operations(work.key.kind).1, 0, |out| {
             put_name(out, &work.key);
@@ -133,14 +134,14 @@ impl Encoder {
 
     /// Adds a rule before the one with handle `before`, or last.
     pub fn add_rule(&mut self, work: &Work, body: &[u8], before: Option<u64>) {
-        const COMPAT_PROTOCOL: u16 = 1;
-        const COMPAT_FLAGS: u16 = 2;
-        const COMPAT_NEGATED: u32 = 2;
+        const NFTA_RULE_COMPAT_PROTO: u16 = 1;
+        const NFTA_RULE_COMPAT_FLAGS: u16 = 2;
+        const NFT_RULE_COMPAT_F_INV: u32 = 2;
 
         let sets = self.add_inline_sets(work, body);
         let attrs = Attrs(body);
         let expressions = attrs.inside(NFTA_RULE_EXPRESSIONS);
-        let flags = if before.is_some() { CREATE } else { CREATE | APPEND };
+        let flags = if before.is_some() { NLM_F_CREATE } else { NLM_F_CREATE | NLM_F_APPEND };
         self.message(work.sequence, &work.key, NFT_MSG_NEWRULE, flags, |out| {
             out.put_text(NFTA_RULE_CHAIN, work.key.name.as_bytes());
             before.into_iter().for_each(|handle| out.put_be64(NFTA_RULE_POSITION, handle));
@@ -155,8 +156,11 @@ impl Encoder {
             let ipv6 = work.key.scope.family == Family::Ipv6;
             if let Some((protocol, negated)) = expr::xtables_protocol(expressions, ipv6) {
                 out.nest(NFTA_RULE_COMPAT, |out| {
-                    out.put_be32(COMPAT_PROTOCOL, protocol.into());
-                    out.put_be32(COMPAT_FLAGS, if negated { COMPAT_NEGATED } else { 0 });
+                    out.put_be32(NFTA_RULE_COMPAT_PROTO, protocol.into());
+                    out.put_be32(
+                        NFTA_RULE_COMPAT_FLAGS,
+                        if negated { NFT_RULE_COMPAT_F_INV } else { 0 },
+                    );
                 });
             }
         });
@@ -170,7 +174,7 @@ impl Encoder {
             let id = self.next_set();
             // Left to pick a name, the kernel parses those of all the table's other sets.
             let name = format!("__{id:x}_{:x}", self.generation);
-            self.message(work.sequence, &work.key, NFT_MSG_NEWSET, CREATE, |out| {
+            self.message(work.sequence, &work.key, NFT_MSG_NEWSET, NLM_F_CREATE, |out| {
                 out.put_text(NFTA_SET_NAME, name.as_bytes());
                 out.put_be32(NFTA_SET_ID, id);
                 out.extend_from_slice(declaration.data);
@@ -185,7 +189,7 @@ impl Encoder {
     }
 
     pub fn add_elements(&mut self, work: &Work, set: &[u8], bodies: &[&[u8]]) {
-        self.elements(work, NFT_MSG_NEWSETELEM, CREATE, set, bodies);
+        self.elements(work, NFT_MSG_NEWSETELEM, NLM_F_CREATE, set, bodies);
     }
 
     pub fn delete_elements(&mut self, work: &Work, items: &[&Item]) {

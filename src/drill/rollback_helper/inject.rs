@@ -1,4 +1,4 @@
-//! One round on the keeper's side: damage, wait, put back.
+//! One round on the rollback helper's side: damage, wait, put back.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::Struck;
+use super::Recovery;
 use crate::cni::Pods;
 use crate::config::Settings;
 use crate::drill::fault::Fault;
@@ -22,45 +22,45 @@ use crate::model::object::{Ruleset, put};
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Writer};
 
-const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
-const RESTORE_FOR: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+const MAX_RESTORE_TIME: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
-pub fn strike(
+pub fn inject(
     node: &mut Node,
     prompt: &mut Prompt,
-    blow: &Fault,
+    fault: &Fault,
     patience: Duration,
-) -> anyhow::Result<Struck> {
-    let Some(view) = node.view(blow.backend) else {
+) -> anyhow::Result<Recovery> {
+    let Some(view) = node.view(fault.backend) else {
         let before = Forwarding::read();
-        let healed_within = damage_and_wait(prompt, blow, patience, node::is_forwarding);
-        return Ok(Struck { put_back: before.restore()?, healed_within: healed_within? });
+        let healed_within = damage_and_wait(prompt, fault, patience, node::is_forwarding);
+        return Ok(Recovery { put_back: before.restore()?, healed_within: healed_within? });
     };
-    let mut round = Round::new(view, blow, prompt.pid());
-    let healed_within = damage_and_wait(prompt, blow, patience, || round.is_healed());
+    let mut round = Round::new(view, fault, prompt.pid());
+    let healed_within = damage_and_wait(prompt, fault, patience, || round.is_healed());
     // Also after a command that failed, which may have done part of its work.
     let put_back = round.restore()?;
-    Ok(Struck { put_back, healed_within: healed_within? })
+    Ok(Recovery { put_back, healed_within: healed_within? })
 }
 
 fn damage_and_wait(
     prompt: &mut Prompt,
-    blow: &Fault,
+    fault: &Fault,
     patience: Duration,
     mut is_healed: impl FnMut() -> bool,
 ) -> anyhow::Result<Option<Duration>> {
     let began = Instant::now();
-    prompt.run(&blow.command, &blow.input)?;
-    let (struck, input) = (Instant::now(), std::io::stdin());
+    prompt.run(&fault.call)?;
+    let (injected, input) = (Instant::now(), std::io::stdin());
     loop {
         if is_healed() {
             return Ok(Some(began.elapsed()));
         }
         // The drill sends nothing during a round, so any event is its end.
         let drill_gone =
-            poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&LOOK_EVERY)) == Ok(1);
-        if drill_gone || struck.elapsed() > patience {
+            poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&POLL_INTERVAL)) == Ok(1);
+        if drill_gone || injected.elapsed() > patience {
             return Ok(None);
         }
     }
@@ -68,24 +68,24 @@ fn damage_and_wait(
 
 struct Round<'a> {
     view: &'a mut View,
-    blow: &'a Fault,
-    /// The process that runs the blow's command.
+    fault: &'a Fault,
+    /// The process that runs the fault's command.
     writer_pid: u32,
     owners: Vec<Owner>,
     pods: Pods,
     /// The state to return to.
     before: Ruleset,
-    /// The blow, or a write that may have been it, has been seen.
+    /// The fault, or a write that may have been it, has been seen.
     landed: bool,
     looked: bool,
 }
 
 impl<'a> Round<'a> {
-    fn new(view: &'a mut View, blow: &'a Fault, writer_pid: u32) -> Self {
+    fn new(view: &'a mut View, fault: &'a Fault, writer_pid: u32) -> Self {
         let (before, mut pods) = (view.live.clone(), Pods::new(None));
         pods.departed(&before, &before, Instant::now());
         let owners = Settings::default().all_owners();
-        Self { view, blow, writer_pid, owners, pods, before, landed: false, looked: false }
+        Self { view, fault, writer_pid, owners, pods, before, landed: false, looked: false }
     }
 
     fn look(&mut self, look: ReadMode) -> anyhow::Result<bool> {
@@ -94,7 +94,10 @@ impl<'a> Round<'a> {
         view.look(look, |update| {
             let by_another = matches!(&update.writer, Writer::Known(who) if ![*writer_pid, std::process::id()].contains(&who.program.pid));
             *landed |= !by_another && !update.changes.is_empty();
-            for (key, version) in update.changes.iter().filter(|_| !*landed) {
+            if *landed {
+                return;
+            }
+            for (key, version) in &update.changes {
                 put(before, key, version.clone());
             }
         })
@@ -114,7 +117,7 @@ impl<'a> Round<'a> {
             *object = Arc::new(object.with_items(kept));
             !object.items.is_empty() || !crate::cni::is_pods_chain(&key.name)
         });
-        let (effect, decoder) = (&self.blow.effect, self.view.store.decoder());
+        let (effect, decoder) = (&self.fault.effect, self.view.store.decoder());
         let undo = Undo { effect, before: &self.before, live, owners: &self.owners, decoder };
         let plan = undo.plan();
         let guarded = plan.iter().any(|edit| undo.is_guarded(edit));
@@ -129,7 +132,7 @@ impl<'a> Round<'a> {
 
     /// Says how many objects it wrote.
     fn restore(&mut self) -> anyhow::Result<usize> {
-        let deadline = Instant::now() + RESTORE_FOR;
+        let deadline = Instant::now() + MAX_RESTORE_TIME;
         let (mut written, mut refused) = (HashSet::default(), BTreeSet::new());
         let (mut trouble, mut was_guarded) = (String::from("others kept writing"), false);
         while Instant::now() < deadline {
@@ -163,7 +166,7 @@ impl<'a> Round<'a> {
         }
         bail!(
             "could not undo `{}`: {trouble}; reload the firewall and restart kube-proxy",
-            self.blow.show()
+            self.fault.call.show()
         )
     }
 }
