@@ -230,7 +230,7 @@ impl LoopEnd {
     }
 
     pub fn take_commands(&self) -> Vec<Command> {
-        // Only clears the bell; an empty one answers EAGAIN.
+        // Only resets the eventfd; an unset one answers EAGAIN.
         let _ = rustix::io::read(&self.wakeup_fd, &mut [0; 8]);
         self.commands.try_iter().take(COMMANDS).collect()
     }

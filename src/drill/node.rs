@@ -45,14 +45,15 @@ pub struct Node(Vec<View>);
 
 impl Node {
     pub fn open() -> anyhow::Result<Self> {
-        let (lineage, failed) =
+        let (processes, failed) =
             (ProcessTracker::start(), "cannot open the kernel's rules; a drill needs root");
-        let namer = lineage.clone();
-        let nft = NftStore::open(&NftDecoder, Box::new(move |tid, name| namer.writer(tid, name)));
+        let for_nftables = processes.clone();
+        let nft =
+            NftStore::open(&NftDecoder, Box::new(move |tid, name| for_nftables.writer(tid, name)));
         let stores = [
             Box::new(nft.context(failed)?) as Box<dyn Store>,
-            xtables::open(lineage.clone()).context(failed)?,
-            ipvs::open(lineage).context(failed)?,
+            xtables::open(processes.clone()).context(failed)?,
+            ipvs::open(processes).context(failed)?,
         ];
         Ok(Self(stores.map(|store| View { store, live: Ruleset::default() }).into()))
     }

@@ -25,7 +25,7 @@ pub fn without(
     let mut reach = Reach::new(&view);
     let mut shut: BTreeMap<Key, BTreeSet<usize>> = BTreeMap::new();
     let mut users: BTreeMap<Key, Vec<Frontend>> = BTreeMap::new();
-    let mut suspects = BTreeSet::new();
+    let mut candidates = BTreeSet::new();
     for (frontend, mut dispatch_rules) in dispatch::find(&view).of {
         dispatch_rules.retain(|dispatch_rule| !dispatch_rule.is_host_port());
         let behind = reach.behind(&dispatch_rules, frontend.port);
@@ -43,7 +43,7 @@ pub fn without(
         }
         for key in behind.objects.into_iter().filter(|key| key.kind == Kind::Chain) {
             if gone > 0 {
-                suspects.insert(key.clone());
+                candidates.insert(key.clone());
             }
             users.entry(key).or_default().push(frontend);
         }
@@ -56,7 +56,7 @@ pub fn without(
         let items = kept.map(|(_, item)| item.clone()).collect();
         changes.push((key.clone(), Some(Arc::new(object.with_items(items)))));
     }
-    for key in suspects.iter().filter(|key| !shut.contains_key(key)) {
+    for key in candidates.iter().filter(|key| !shut.contains_key(key)) {
         let (Some(chain), Some(users)) = (rules.get(key), users.get(key)) else { continue };
         let mut is_stale = |leads| {
             let endpoints = reach.all(leads, users[0].port).endpoints;

@@ -39,7 +39,7 @@ pub struct PostRepairWorker {
     worker: Worker<Job, Incident>,
     reporter: Reporter,
     /// A repair found the queue full, so the next job releases every frontend's flows.
-    owes_release: Arc<AtomicBool>,
+    missed_release: Arc<AtomicBool>,
 }
 
 /// The Service paths that pass through any of `keys`.
@@ -117,13 +117,13 @@ pub fn name_services(incident: &mut Incident, services: BTreeSet<String>) {
     incident.services = services.into_iter().take(MAX_NAMED).collect();
 }
 
-fn work(job: &Job, owes_release: bool, reporter: &Reporter) -> Incident {
+fn work(job: &Job, missed_release: bool, reporter: &Reporter) -> Incident {
     let mut incident = incident(&job.report);
     let all = job.decoder.paths(&job.expected);
-    let owed = owes_release.then(|| translated(&all));
+    let missed = missed_release.then(|| translated(&all));
     let routes = narrow(all, &job.report.keys);
     let frontends = translated(&routes);
-    let stuck = owed.as_ref().or(job.report.repair.map(|_| &frontends));
+    let stuck = missed.as_ref().or(job.report.repair.map(|_| &frontends));
     match stuck.filter(|stuck| !stuck.is_empty()).map(conntrack::release) {
         Some(Ok(released)) => incident.flows_released = released,
         Some(Err(error)) => {
@@ -170,16 +170,16 @@ fn count_outage_once(incident: &mut Incident, job: &Job, counted: &mut VecDeque<
 
 impl PostRepairWorker {
     pub fn start(channels: &LoopEnd) -> io::Result<Self> {
-        let owes_release = Arc::new(AtomicBool::new(false));
-        let (owed, reporter) = (owes_release.clone(), channels.reporter.clone());
+        let missed_release = Arc::new(AtomicBool::new(false));
+        let (missed, reporter) = (missed_release.clone(), channels.reporter.clone());
         let mut counted = VecDeque::new();
         let work = move |job: Job| {
-            let mut incident = work(&job, owed.swap(false, Ordering::Relaxed), &reporter);
+            let mut incident = work(&job, missed.swap(false, Ordering::Relaxed), &reporter);
             count_outage_once(&mut incident, &job, &mut counted);
             incident
         };
         let worker = Worker::start("post-repair", BACKLOG, work, channels.waker())?;
-        Ok(Self { worker, reporter: channels.reporter.clone(), owes_release })
+        Ok(Self { worker, reporter: channels.reporter.clone(), missed_release })
     }
 
     pub fn take(
@@ -197,7 +197,7 @@ impl PostRepairWorker {
         let (expected, standby) = (expected.clone(), standby.history());
         let job = Job { report, decoder, expected, base_chains, standby, ended };
         if let Err(Job { report, .. }) = self.worker.offer(job) {
-            self.owes_release.fetch_or(report.repair.is_some(), Ordering::Relaxed);
+            self.missed_release.fetch_or(report.repair.is_some(), Ordering::Relaxed);
             self.reporter.send(Report::Incident(Box::new(incident(&report))));
         }
     }

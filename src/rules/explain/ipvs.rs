@@ -68,12 +68,12 @@ fn describe(node: &Node<'_>, frontend: &Frontend, server: &Object, it: &mut Expl
     if let draining @ 1.. = server.items.len() - reals.len() {
         it.notes.push(format!("{draining} more being drained, with weight 0"));
     }
-    let weigh =
+    let share =
         |weight: u32| if matches!(scheduler, "rr" | "lc") { 1.0 } else { f64::from(weight) };
-    let total: f64 = reals.iter().map(|&(_, weight)| weigh(weight)).sum();
+    let total: f64 = reals.iter().map(|&(_, weight)| share(weight)).sum();
     let way = |share, outcome, endpoint| Way { share, outcome, endpoint, chains: Vec::new() };
     let ways =
-        reals.iter().map(|&(to, weight)| way(weigh(weight) / total, Outcome::Endpoint, Some(to)));
+        reals.iter().map(|&(to, weight)| way(share(weight) / total, Outcome::Endpoint, Some(to)));
     let mut ways: Vec<_> = ways.collect();
     if ways.is_empty() {
         ways.push(way(1.0, Outcome::Rejected, None));
