@@ -117,7 +117,23 @@ impl Guard {
 
     /// Whether there is damage that only kube-proxy can mend.
     pub fn needs_resync(&self, now: Instant) -> bool {
+        self.has_nothing_to_replay(now) || self.is_proxy_repair_refused(now)
+    }
+
+    /// Whether some of kube-proxy's damage may be stale, and the API has had its time to say.
+    pub(super) fn has_nothing_to_replay(&self, now: Instant) -> bool {
         self.maybe_stale_since(now).is_some_and(|since| now >= since + self.api_wait())
+    }
+
+    /// Whether the kernel has refused one of kube-proxy's objects more than once, lock waits aside.
+    fn is_proxy_repair_refused(&self, now: Instant) -> bool {
+        let Some(proxy) = self.proxy().filter(|&id| self.hold_on(id, now).is_none()) else {
+            return false;
+        };
+        self.drift.drifted.values().any(|it| {
+            let is_refused = it.refusal.is_some() && it.attempts > 1 && it.locked_since.is_none();
+            is_refused && !it.is_cleanup && it.owners.contains(&proxy)
+        })
     }
 
     /// When a held repair comes due.

@@ -139,7 +139,11 @@ impl Guard {
         if role == Role::Owner || may_be_sync {
             return None;
         }
-        own.iter().copied().find(|it| it.key.is_in_table() && self.drift.holds(&it.key))
+        // A flush that is followed as a tear-down leaves no drift of its own, but the repair of
+        // earlier damage would still put jumps back before the script's `-X`.
+        let is_teardown = |it: &Change| role == Role::Foreign && it.is_loss() && self.has_drift();
+        let mut in_tables = own.iter().copied().filter(|it| it.key.is_in_table());
+        in_tables.find(|it| self.drift.holds(&it.key) || is_teardown(it))
     }
 
     /// Sorts changes by the owners whom they concern, and counts them as news for each. A shared

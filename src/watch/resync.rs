@@ -17,7 +17,7 @@ impl Watch {
             ProxyState::OffLimits
         };
         let need = if self.guards().any(|guard| guard.needs_resync(now)) {
-            Some("nfmend has nothing safe to replay")
+            Some("nfmend has nothing safe to replay, or the kernel refuses it")
         } else {
             self.api_check.is_broken().then_some("its rules disagree with the Kubernetes API")
         };

@@ -99,7 +99,7 @@ impl Guard {
             self.policy.owners[proxy].profile.may_be_left_empty(key)
                 && self.rules.live.get(key).is_some_and(|chain| chain.handle == 0)
         });
-        if !are_all_invisible || !self.needs_resync(now) {
+        if !are_all_invisible || !self.has_nothing_to_replay(now) {
             return;
         }
         self.decide(Reason::MaybeEmptiedBySync, &keys);

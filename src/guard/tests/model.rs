@@ -280,11 +280,14 @@ impl Run<'_> {
             self.calm_down(true);
         }
         let [mut found, mut wanted] = [&self.world.kernel, &fresh].map(guarded);
-        // kube-proxy never looks at the order of its jumps, nor at a base chain's policy.
-        for rules in [&mut found, &mut wanted].map(|all| all.get_mut("chain ip filter FORWARD")) {
-            if let Some(jumps) = rules.filter(|_| may_have_followed || self.was_unattended) {
-                jumps.sort();
-                jumps.dedup();
+        // kube-proxy never looks at the order of its jumps, nor for a second copy of one.
+        if may_have_followed || self.was_unattended {
+            for all in [&mut found, &mut wanted] {
+                for name in ["chain ip filter FORWARD", "chain ip nat PREROUTING"] {
+                    let Some(jumps) = all.get_mut(name) else { continue };
+                    jumps.sort();
+                    jumps.dedup();
+                }
             }
         }
         assert_eq!(found, wanted, "not a fresh kube-proxy's rules");

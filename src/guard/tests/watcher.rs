@@ -115,6 +115,7 @@ impl Watcher {
         self.was_blind |= matches!(update.writer, Writer::Unknown(_));
         self.tell(Input::Presence(&[world.proxy; 2]), world);
         self.tell(Input::Update(update), world);
+        self.knows_script &= self.guard.has_drift();
     }
 
     /// Reads everything, as after lost events.
@@ -165,7 +166,6 @@ impl Watcher {
         let Some(update) = self.updates.pop_front() else { return false };
         self.knows_script |= world.script.is_some() && update.writer == program("firewall");
         self.observe(update, world);
-        self.knows_script &= self.guard.has_drift();
         true
     }
 
