@@ -230,9 +230,11 @@ impl Watcher {
         let findings = comparison.run();
         self.mismatches.record(&findings, Duration::from_secs(15));
         if let Some(input) = findings.input_for(0) {
-            self.reverts += usize::from(matches!(input, Input::Contradicted(_)));
+            let earlier = self.decisions.len();
             self.planned = None;
             self.tell(input, world);
+            let is_reverted = self.decisions[earlier..].contains(&Reason::ContradictedByApi);
+            self.reverts += usize::from(is_reverted && self.guard.has_drift());
         }
     }
 
