@@ -215,6 +215,10 @@ fn main_targets(run: &Run) -> Vec<String> {
         "iptables-nft" if endpoints >= 500 => 0.4,
         _ => 1.1,
     };
+    // On legacy iptables an incident's clock starts at the last clean poll, before the damage, so
+    // its figure for the standby's load would allow too much.
+    let standby_allowance =
+        if run.legacy_read_ms.is_some() { 0.0 } else { standby_load_ms(run).unwrap_or(0.0) };
     let kept_up = run.outages.iter().filter(|outage| outage.contender == Standby);
     let lost = kept_up.map(|outage| outage.failed + outage.broken).reduce(|a, b| a + b);
     let (busy_repair, busy_ready) = run.busy.as_ref().map_or((f64::NAN, f64::NAN), |busy| {
@@ -224,7 +228,7 @@ fn main_targets(run: &Run) -> Vec<String> {
     let rss = over_alone(run, Nfmend, |cost| cost.rss_mb.max(cost.rss_after_mb.unwrap_or(0.0)));
     let cells = [
         at_most(p50(run, Nfmend, Flush) / replay, max_share_of_replay),
-        over_floor(run, rules_back_ms(run) - standby_load_ms(run).unwrap_or(0.0), Flush),
+        over_floor(run, rules_back_ms(run) - standby_allowance, Flush),
         lost.map_or("–".into(), |lost| if lost == 0 { "0".into() } else { format!("**{lost}**") }),
         at_most(busy_repair, 1.5),
         at_most(busy_ready, 2.0),

@@ -40,9 +40,9 @@ impl ServiceTable {
     /// Straight lines through the full flushes in docs/performance.md, measured on two cores.
     fn outage_millis(self, mode: StandbyMode) -> f64 {
         let (fixed, per_item, share_on_demand) = match self.backend {
-            Backend::IptablesLegacy => (2.0, 0.0035, 1.0),
-            Backend::Nftables => (5.0, 0.033, 0.35),
-            _ => (15.0, 0.025, 0.4),
+            Backend::IptablesLegacy => (2.0, 0.0035, 0.65),
+            Backend::Nftables => (5.0, 0.033, 0.23),
+            _ => (15.0, 0.02, 0.27),
         };
         let share = if mode == StandbyMode::OnDemand { share_on_demand } else { 1.0 };
         fixed + per_item * share * self.items as f64
@@ -97,7 +97,8 @@ mod tests {
             (Backend::Nftables, 23_000, StandbyMode::OnDemand, Level::Warning),
             (Backend::Nftables, 23_000, StandbyMode::KeptUp, Level::Ok),
             (Backend::IptablesLegacy, 16_000, StandbyMode::OnDemand, Level::Ok),
-            (Backend::IptablesLegacy, 32_000, StandbyMode::OnDemand, Level::Warning),
+            (Backend::IptablesLegacy, 32_000, StandbyMode::OnDemand, Level::Ok),
+            (Backend::IptablesLegacy, 64_000, StandbyMode::OnDemand, Level::Warning),
         ] {
             let finding = finding(mode, Some(ServiceTable { backend, items }), true);
             assert_eq!(finding.level, level, "{finding:?}");
