@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::Settings;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::Backend;
+use crate::model::key::{Backend, Scope};
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Update, Writer};
@@ -59,6 +59,12 @@ pub trait Store: Send {
     /// The last few programs that, in the last second and since the last call, wrote only to
     /// tables that are not followed, and so caused no update. The standby is never among them.
     fn take_untracked_writers(&mut self) -> Vec<Writer> {
+        Vec::new()
+    }
+
+    /// The tables that are not followed and were written since the last call, each with its last
+    /// writer.
+    fn take_untracked_tables(&mut self) -> Vec<(Scope, Writer)> {
         Vec::new()
     }
 

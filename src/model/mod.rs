@@ -11,6 +11,8 @@ pub mod owner;
 pub mod reason;
 pub mod service;
 pub mod status;
+pub mod topology;
+pub mod traffic;
 pub mod update;
 
 #[cfg(not(test))]

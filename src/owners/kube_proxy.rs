@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::{chains, kubelet};
-use crate::model::key::{Backend, Key, Kind, Name};
+use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::owner::{Claim, Owner, Style, WriteProfile, covered};
 
 /// The name of the owner, of its program and of its nftables table.
@@ -33,7 +33,7 @@ const PREFIXES: [&str; 6] =
 const BASE32: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZ234567";
 
 /// Programs that hold both kube-proxy and kubelet.
-const EMBEDDERS: [&str; 5] = ["k3s", "k3s-server", "k3s-agent", "kubelite", "hyperkube"];
+pub const EMBEDDERS: [&str; 5] = ["k3s", "k3s-server", "k3s-agent", "kubelite", "hyperkube"];
 
 fn chains_in(table: &str, names: &str) -> Vec<Claim> {
     chains(names).into_iter().map(|claim| claim.in_table(table)).collect()
@@ -119,6 +119,59 @@ pub fn is_nat_chain(key: &Key) -> bool {
 /// Whether it is the chain that looks every Service up.
 pub fn lists_services(key: &Key) -> bool {
     key.name == *"KUBE-SERVICES" || key.name == *"services"
+}
+
+/// The chains and maps that list the frontends which have endpoints, in one IP family.
+pub fn frontend_lists(family: Family) -> Vec<Key> {
+    let mut lists = Vec::new();
+    for backend in [Backend::IptablesNft, Backend::IptablesLegacy] {
+        let nat = Scope::new(backend, family, "nat");
+        lists.extend([SERVICES, "KUBE-NODEPORTS"].map(|name| nat.key(Kind::Chain, name)));
+    }
+    let table = Scope::new(Backend::Nftables, family, KUBE_PROXY);
+    lists.extend(["service-ips", "service-nodeports"].map(|name| table.key(Kind::Set, name)));
+    lists
+}
+
+/// The base chain that must lead to the Services in `scope`: for the node's own connections, or
+/// for everyone else's.
+pub fn entry_chain(scope: &Scope, is_output: bool) -> Key {
+    let name = match (scope.backend, is_output) {
+        (Backend::Nftables, true) => NFT_OUTPUT,
+        (Backend::Nftables, false) => "nat-prerouting",
+        (_, true) => "OUTPUT",
+        (_, false) => "PREROUTING",
+    };
+    scope.key(Kind::Chain, name)
+}
+
+/// Whether a chain with this name picks one of a Service's endpoints. A cluster IP leads straight
+/// to one, and every other frontend goes through another chain first.
+pub fn picks_endpoint(name: &Name) -> bool {
+    let prefixes = ["KUBE-SVC-", "KUBE-SVL-", "service-", "local-"];
+    prefixes.iter().any(|prefix| name.as_bytes().starts_with(prefix.as_bytes()))
+        && name != "service-endpoints-check"
+}
+
+/// Whether this is where kube-proxy turns connections away on purpose: for lack of endpoints, or
+/// by a source range.
+pub fn refuses_on_purpose(key: &Key) -> bool {
+    let names: &[&str] = match key.scope.table.as_bytes() {
+        b"filter" => &[SERVICES, "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL", "KUBE-FIREWALL"],
+        b"kube-proxy" => &[
+            "firewall-check",
+            "endpoints-check",
+            "service-endpoints-check",
+            "nodeport-endpoints-check",
+        ],
+        _ => &[],
+    };
+    names.iter().any(|&name| key.name == *name)
+}
+
+/// The ipset in which IPVS mode lists the cluster IPs of one family.
+pub fn cluster_ip_set(family: Family) -> &'static str {
+    if family == Family::Ipv6 { "KUBE-6-CLUSTER-IP" } else { "KUBE-CLUSTER-IP" }
 }
 
 pub fn is_endpoint_chain(key: &Key) -> bool {

@@ -69,6 +69,11 @@ pub trait Dialect {
         Vec::new()
     }
 
+    /// Whether `elements` gives all that the kernel has in a set.
+    fn is_listed(&self, _set: &Object) -> bool {
+        true
+    }
+
     /// For a set that traffic fills, how long it remembers: 0 is for ever.
     fn remembers_seconds(&self, _set: &Object) -> Option<u32> {
         None

@@ -265,7 +265,7 @@ fn keyed_by_frontend((at, step): (usize, &Step)) -> Option<(usize, &Lookup)> {
     matches!(address, [] | [Field::Address { side: Side::Destination, .. }]).then_some((at, lookup))
 }
 
-fn frontend_of(family: Family, key: &[Field], element: &Element) -> Option<Frontend> {
+pub fn frontend_of(family: Family, key: &[Field], element: &Element) -> Option<Frontend> {
     let fields: Vec<_> = ir::split(key.iter().map(Field::length), &element.key).collect();
     let (address, &[&[protocol], &[high, low]]) = fields.split_last_chunk()? else { return None };
     Some(Frontend {
@@ -276,7 +276,8 @@ fn frontend_of(family: Family, key: &[Field], element: &Element) -> Option<Front
     })
 }
 
-fn matched(family: Family, rule: &Rule) -> Option<Frontend> {
+/// The frontend that a rule picks out, if it picks one.
+pub fn matched(family: Family, rule: &Rule) -> Option<Frontend> {
     let (mut address, mut protocol, mut port) = (None, None, None);
     for condition in rule.conditions().filter(|condition| !condition.negated) {
         match &condition.test {

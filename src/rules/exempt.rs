@@ -92,4 +92,4 @@ impl Exemptions {
 }
 
 /// Targets after which the next rule runs.
-const MERE_EDITS: [&str; 6] = ["CONNMARK", "SET", "DSCP", "TOS", "CLASSIFY", "AUDIT"];
+pub const MERE_EDITS: [&str; 6] = ["CONNMARK", "SET", "DSCP", "TOS", "CLASSIFY", "AUDIT"];

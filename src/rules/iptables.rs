@@ -98,6 +98,7 @@ pub fn show_condition(condition: &Condition, module: &str) -> String {
         }
         Test::Recent { options: text, .. } | Test::Other(text) => text.clone(),
         Test::Ipset { index, sides } => format!("--match-set [ipset {index}] {sides}"),
+        Test::Link(..) | Test::Family(_) => "[meta]".into(),
         Test::Member(_) => "[lookup]".into(),
         Test::Unknown(name) => format!("[{name}]"),
     };
@@ -121,6 +122,7 @@ fn show_action(action: &Action) -> Option<String> {
         Action::Masquerade { flags } => format!("MASQUERADE{}", nat_flags(*flags)),
         Action::Reject(answer) if answer.is_empty() => "REJECT".into(),
         Action::Reject(answer) => format!("REJECT --reject-with {answer}"),
+        Action::Notrack => "NOTRACK".into(),
         Action::OtherNat(text) => text.clone(),
         Action::Unknown(name) => format!("{name} [options]"),
         Action::VerdictMap(_) | Action::DnatMap(_) => return Some("[map]".into()),

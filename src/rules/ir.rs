@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::model::key::Name;
+use crate::model::key::{Family, Name};
 pub use crate::wire::address::ip as address;
 
 /// A rule's steps in order. The first test that fails ends the rule.
@@ -79,6 +79,10 @@ pub enum Test {
         name: String,
         prefix: bool,
     },
+    /// By the link's index, as in `iif`.
+    Link(Side, u32),
+    /// `meta nfproto`, in a table for both IP families.
+    Family(Family),
     Mark {
         value: u32,
         mask: u32,
@@ -128,6 +132,8 @@ pub enum Action {
     },
     /// With the answer's name in the rule's own syntax; empty for nft's default.
     Reject(String),
+    /// Keeps the packet from conntrack, and so from NAT.
+    Notrack,
     /// Puts the client in a dynamic set.
     Remember {
         verb: &'static str,
@@ -175,6 +181,10 @@ pub enum Field {
     Protocol,
     Port(Side),
     Interface(Side),
+    /// The link's index.
+    Link(Side),
+    /// `ct state`.
+    State,
     Mark,
     /// A number below this one, drawn at random.
     Random(u32),
@@ -186,7 +196,7 @@ impl Field {
     pub fn length(&self) -> usize {
         match self {
             Self::Address { v6: true, .. } | Self::Interface(_) => 16,
-            Self::Address { .. } | Self::Mark | Self::Random(_) => 4,
+            Self::Address { .. } | Self::Mark | Self::Random(_) | Self::Link(_) | Self::State => 4,
             Self::Protocol => 1,
             Self::Port(_) => 2,
             Self::Unknown(_, length) => *length,

@@ -1,6 +1,7 @@
 //! What rules mean: reading them, printing them and following them to the pods. No I/O.
 
 mod client;
+pub mod connection;
 pub mod dialect;
 pub mod dispatch;
 pub mod exempt;

@@ -97,6 +97,9 @@ pub fn fuzz(data: &[u8]) {
     let links = [route::Link { index: 2, name: "a0".into(), up: true }];
     let _ = (route::route_body(data, &links), route::route_request(data, &links));
     let _ = (route::rule_body(data), route::address(data));
+    use crate::wire::topology;
+    let _ = (topology::link(data), topology::address(data));
+    let _ = (topology::route(data), topology::ip_rule(data));
     for key in [route::route_key(data), route::rule_key(data)].into_iter().flatten() {
         RouteDecoder.show_item(&key, &Object::default(), &Item::rule(0, data));
     }

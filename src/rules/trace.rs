@@ -250,6 +250,7 @@ impl Tracer<'_> {
             Action::Unknown(name) | Action::OtherNat(name) => End::Unclear(name.clone()),
             Action::Mark { .. } => End::Unclear("a rule that clears a mark".into()),
             Action::Masquerade { .. } => End::Unclear("masquerade".into()),
+            Action::Notrack => End::Unclear("notrack".into()),
         })
     }
 

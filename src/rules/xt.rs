@@ -8,6 +8,8 @@ use crate::model::key::{Family, printable};
 const SIDES: [Side; 2] = [Side::Source, Side::Destination];
 /// Where `struct xt_statistic_info` keeps its probability.
 const PROBABILITY: std::ops::Range<usize> = 4..8;
+/// With its alias, which `-j NOTRACK` sets.
+const XT_CT_NOTRACK: u16 = 3;
 
 /// A C struct in the machine's byte order.
 #[derive(Clone, Copy)]
@@ -167,6 +169,8 @@ pub fn read_target(family: Family, name: &[u8], revision: u8, data: &[u8]) -> St
 fn target(family: Family, name: &[u8], revision: u8, blob: Blob<'_>) -> Option<Action> {
     match (name, revision) {
         (b"MARK", 2) => Some(Action::Mark { keep: !blob.u32(4)?, flip: blob.u32(0)? }),
+        (b"NOTRACK", _) => Some(Action::Notrack),
+        (b"CT", _) if blob.u16(0)? & XT_CT_NOTRACK != 0 => Some(Action::Notrack),
         (b"REJECT", 0) => {
             let answers = if family == Family::Ipv6 {
                 "icmp6-no-route icmp6-adm-prohibited 2 icmp6-addr-unreachable \

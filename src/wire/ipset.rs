@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::address;
 use super::netlink::attr::{Attr, Attrs, Put};
-use crate::model::object::Item;
+use crate::model::object::{Item, Object};
 
 pub const IPSET_ATTR_SETNAME: u16 = 2;
 pub const IPSET_ATTR_TYPENAME: u16 = 3;
@@ -96,10 +96,19 @@ pub fn member(data: Attr<'_>) -> Item {
     Item::member(&key, &body)
 }
 
+/// Whether a set's members expire, so that they are not held.
+pub fn has_timeout(set: &Object) -> bool {
+    Attrs(&set.attrs).inside(IPSET_ATTR_DATA).get(IPSET_ATTR_TIMEOUT).is_some()
+}
+
+/// A member's first address.
+pub fn address(member: &Item) -> Option<IpAddr> {
+    address::ip(Attrs(&member.body).inside(IPSET_ATTR_IP).next()?.data)
+}
+
 /// The parts of a member that name a listener. A set of bare ports has only the last.
 pub fn listener(member: &Item) -> Option<(Option<(IpAddr, u8)>, u16)> {
     let fields = Attrs(&member.body);
-    let address = fields.inside(IPSET_ATTR_IP).next().and_then(|ip| address::ip(ip.data));
     let protocol = fields.get(IPSET_ATTR_PROTO).and_then(Attr::array).map(|[number]| number);
-    Some((address.zip(protocol), u16::from_be_bytes(fields.get(IPSET_ATTR_PORT)?.array()?)))
+    Some((address(member).zip(protocol), u16::from_be_bytes(fields.get(IPSET_ATTR_PORT)?.array()?)))
 }

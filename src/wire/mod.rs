@@ -7,4 +7,5 @@ pub mod ipvs;
 pub mod netlink;
 pub mod nftables;
 pub mod route;
+pub mod topology;
 pub mod xtables;

@@ -56,7 +56,7 @@ pub fn split(payload: &[u8]) -> Option<(&[u8; HEADER], Attrs<'_>)> {
     payload.split_first_chunk().map(|(header, attrs)| (header, Attrs(attrs)))
 }
 
-fn family(number: u8) -> Option<Family> {
+pub fn family(number: u8) -> Option<Family> {
     match i32::from(number) {
         libc::AF_INET => Some(Family::Ipv4),
         libc::AF_INET6 => Some(Family::Ipv6),

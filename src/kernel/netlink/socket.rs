@@ -90,6 +90,21 @@ impl Socket {
         fill: impl FnOnce(&mut Vec<u8>),
         mut each: impl FnMut(Message<'_>),
     ) -> io::Result<()> {
+        self.request_while(kind, flags, fill, |reply| {
+            each(reply);
+            true
+        })
+    }
+
+    /// Like `request`, until `each` says no. The socket is of no use after that, since the rest of
+    /// the dump still waits in it.
+    pub fn request_while(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        fill: impl FnOnce(&mut Vec<u8>),
+        mut each: impl FnMut(Message<'_>) -> bool,
+    ) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
         let sequence = self.sequence;
         let is_dump = flags & message::NLM_F_DUMP == message::NLM_F_DUMP;
@@ -109,7 +124,8 @@ impl Socket {
             for reply in replies.filter(|reply| reply.sequence == sequence) {
                 interrupted |= reply.flags & message::NLM_F_DUMP_INTR != 0;
                 match reply.errno() {
-                    None => each(reply),
+                    None if each(reply) => {}
+                    None => return Ok(()),
                     Some(0) if interrupted => return Err(io::ErrorKind::Interrupted.into()),
                     Some(0) => return Ok(()),
                     Some(errno) => return Err(io::Error::from_raw_os_error(errno)),

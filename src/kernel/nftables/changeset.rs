@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::STANDBY_TABLE_PREFIX;
 use super::interest::Filter;
 use super::reader::Reader;
 use crate::model::key::{Family, Key, Kind, Name, Scope};
@@ -14,6 +15,8 @@ use crate::wire::netlink::message::Message;
 use crate::wire::nftables::codec;
 use crate::wire::nftables::uapi::{self, *};
 
+const MAX_UNTRACKED_TABLES: usize = 16;
+
 /// Turns the events of a commit, or the messages of a dump, into new versions of objects.
 #[derive(Default)]
 pub struct ChangesetBuilder {
@@ -24,8 +27,8 @@ pub struct ChangesetBuilder {
     scratch: Vec<u8>,
     /// The commit touched a table of interest.
     pub is_related: bool,
-    /// It touched a table that is neither of interest nor the standby's.
-    pub is_untracked: bool,
+    /// The first few tables that it touched which are neither of interest nor the standby's.
+    pub untracked: Vec<Scope>,
     /// Something happened that the messages do not tell in full.
     pub incomplete: bool,
     /// Chains that came under a name that `live` lacks, with their handles.
@@ -112,10 +115,7 @@ impl ChangesetBuilder {
         let (Some(operation), Some((scope, attrs))) =
             (uapi::operation(message), filter.table(message))
         else {
-            let standby = crate::kernel::nftables::STANDBY_TABLE_PREFIX.as_bytes();
-            self.is_untracked = self.is_untracked
-                || uapi::subject(message).is_some_and(|(_, table, _)| !table.starts_with(standby));
-            return;
+            return self.note_untracked(message);
         };
         self.is_related = true;
         let understood = match operation {
@@ -136,6 +136,16 @@ impl ChangesetBuilder {
             _ => None,
         };
         self.incomplete |= understood.is_none();
+    }
+
+    fn note_untracked(&mut self, message: &Message<'_>) {
+        if let Some((family, table, _)) = uapi::subject(message)
+            && !table.starts_with(STANDBY_TABLE_PREFIX.as_bytes())
+            && self.untracked.len() < MAX_UNTRACKED_TABLES
+            && !self.untracked.iter().any(|scope| uapi::is_scope(scope, family, table))
+        {
+            self.untracked.push(uapi::scope(family, table));
+        }
     }
 
     fn key(&mut self, scope: Scope, kind: Kind, name: &[u8]) -> Key {

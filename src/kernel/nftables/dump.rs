@@ -34,8 +34,19 @@ pub struct Snapshot {
 
 /// Reads the tables of `interest`. Whatever is unchanged is shared with `live`, to save memory.
 pub fn snapshot(live: &Ruleset, interest: &Interest) -> io::Result<Snapshot> {
+    snapshot_within(live, interest, None)
+}
+
+/// Like `snapshot`, without the elements of any set that has more than `max_elements`.
+pub fn snapshot_within(
+    live: &Ruleset,
+    interest: &Interest,
+    max_elements: Option<usize>,
+) -> io::Result<Snapshot> {
     for _ in 0..MAX_OVERFLOWS {
-        match Dump::begin(live, interest)?.run() {
+        let mut dump = Dump::begin(live, interest)?;
+        dump.reader.max_elements = max_elements;
+        match dump.run() {
             Err(error) if is_overflow(&error) => {}
             result => return result,
         }
@@ -121,7 +132,7 @@ impl<'a> Dump<'a> {
             self.chain_names.entry((key.scope.clone(), object.handle)).or_insert(key.name.clone());
         }
         let known = self.live.get_key_value(&key);
-        object.items = self.reader.items(&key, &object)?;
+        self.reader.fill(&key, &mut object)?;
         let (key, object) = match known {
             Some((key, known)) if **known == object => (key.clone(), known.clone()),
             Some((key, known)) => {

@@ -16,10 +16,16 @@ mod verify;
 mod wipe;
 
 use std::io;
+use std::sync::Arc;
 
 pub use store::NftStore;
 
+use crate::model::key::Scope;
 use crate::model::object::Ruleset;
+use crate::model::owner::Owner;
+
+/// Blocklists can be huge, and what they hold does not decide whether a Service works.
+const MAX_UNTRACKED_ELEMENTS: usize = 1024;
 
 /// How the names of the standby's tables start. The rest is new for each table, so that a saved
 /// ruleset that holds an earlier one can still be loaded.
@@ -28,6 +34,19 @@ pub const STANDBY_TABLE_PREFIX: &str = "nfmend-standby-";
 /// Every table of this network namespace, as of one generation.
 pub fn read() -> io::Result<Ruleset> {
     Ok(dump::snapshot(&Ruleset::default(), &interest::everything())?.rules)
+}
+
+pub fn is_standby(scope: &Scope) -> bool {
+    scope.table.as_bytes().starts_with(STANDBY_TABLE_PREFIX.as_bytes())
+}
+
+/// The tables that the store does not follow for these owners, less the standby's. Whatever is
+/// unchanged is shared with `earlier`.
+pub fn read_untracked(owners: &[Owner], earlier: &Ruleset) -> io::Result<Ruleset> {
+    let is_followed = interest::of_claims(owners.iter().flat_map(|it| it.claims.clone()).collect());
+    let others: interest::Interest =
+        Arc::new(move |scope| !is_followed(scope) && !is_standby(scope));
+    Ok(dump::snapshot_within(earlier, &others, Some(MAX_UNTRACKED_ELEMENTS))?.rules)
 }
 
 /// Reads `data` as a stream of events, and plans the way back.

@@ -27,11 +27,14 @@ pub struct Reader {
     socket: Socket,
     /// The sets of the last listing. The kernel finds a set by name only by walking them all.
     listed_sets: HashMap<Key, Object>,
+    /// A named set with more elements is marked as unread.
+    pub max_elements: Option<usize>,
 }
 
 impl Reader {
     pub fn open() -> io::Result<Self> {
-        Ok(Self { socket: Socket::open(Some(NETFILTER), 0)?, listed_sets: HashMap::default() })
+        let socket = Socket::open(Some(NETFILTER), 0)?;
+        Ok(Self { socket, listed_sets: HashMap::default(), max_elements: None })
     }
 
     /// Asks about all tables, or about the object that `attribute` names. One that does not exist
@@ -108,8 +111,22 @@ impl Reader {
         Ok(found)
     }
 
+    /// Reads an object's items into it.
+    pub fn fill(&mut self, key: &Key, object: &mut Object) -> io::Result<()> {
+        if let (Kind::Set, Some(limit)) = (key.kind, self.max_elements)
+            && has_more_elements(key, limit)?
+        {
+            let mut attrs = object.attrs.to_vec();
+            attrs.put(codec::UNREAD_ELEMENTS, &[]);
+            object.attrs = attrs.into();
+        } else {
+            object.items = self.items(key, object)?;
+        }
+        Ok(())
+    }
+
     /// A chain's rules, or a set's elements unless traffic writes them.
-    pub fn items(&mut self, key: &Key, object: &Object) -> io::Result<Vec<Item>> {
+    fn items(&mut self, key: &Key, object: &Object) -> io::Result<Vec<Item>> {
         match key.kind {
             Kind::Chain => self.rules(key),
             Kind::Set if !codec::is_volatile(object) => self.elements(key),
@@ -176,6 +193,18 @@ impl Reader {
             _ => Ok(None),
         }
     }
+}
+
+/// Counts no further than `limit`, on a socket of its own.
+fn has_more_elements(set: &Key, limit: usize) -> io::Result<bool> {
+    let (kind, mut count) = (uapi::message_type(NFT_MSG_GETSETELEM), 0);
+    let fill = |out: &mut Vec<u8>| put_subject(out, NFTA_SET_ELEM_LIST_SET, set);
+    // A set that changes meanwhile is read again.
+    let _ = Socket::open(Some(NETFILTER), 0)?.request_while(kind, NLM_F_DUMP, fill, |reply| {
+        count += reply.attrs(uapi::HEADER).inside(NFTA_SET_ELEM_LIST_ELEMENTS).count();
+        count <= limit
+    });
+    Ok(count > limit)
 }
 
 fn is_anonymous(set: &Object) -> bool {

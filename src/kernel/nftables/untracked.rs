@@ -1,29 +1,49 @@
 //! The latest commits to tables that are not followed. A firewall script that writes there is
-//! still at work.
+//! still at work, and the tracer must read those tables again.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use crate::model::HashMap;
+use crate::model::key::Scope;
 use crate::wire::nftables::commit::Commit;
 
 const MAX_WRITERS: usize = 8;
+const MAX_TABLES: usize = 64;
 const MAX_AGE: Duration = Duration::from_secs(1);
 
-/// One commit for each of the last few writing threads.
 #[derive(Default)]
-pub struct Untracked(VecDeque<(Instant, Commit)>);
+pub struct Untracked {
+    /// One commit for each of the last few writing threads.
+    commits: VecDeque<(Instant, Commit)>,
+    /// The last commit to each table.
+    tables: HashMap<Scope, Commit>,
+}
 
 impl Untracked {
     pub fn note(&mut self, commit: Commit) {
-        self.0.retain(|(_, earlier)| earlier.thread != commit.thread);
-        if self.0.len() == MAX_WRITERS {
-            self.0.pop_front();
+        self.commits.retain(|(_, earlier)| earlier.thread != commit.thread);
+        if self.commits.len() == MAX_WRITERS {
+            self.commits.pop_front();
         }
-        self.0.push_back((Instant::now(), commit));
+        self.commits.push_back((Instant::now(), commit));
     }
 
     /// The recent commits since the last call, oldest first.
     pub fn take(&mut self) -> Vec<Commit> {
-        self.0.drain(..).filter(|(at, _)| at.elapsed() < MAX_AGE).map(|(_, it)| it).collect()
+        self.commits.drain(..).filter(|(at, _)| at.elapsed() < MAX_AGE).map(|(_, it)| it).collect()
+    }
+
+    pub fn note_tables(&mut self, tables: &[Scope], commit: &Commit) {
+        for scope in tables {
+            if self.tables.len() < MAX_TABLES || self.tables.contains_key(scope) {
+                self.tables.insert(scope.clone(), commit.clone());
+            }
+        }
+    }
+
+    /// The tables that were written since the last call.
+    pub fn take_tables(&mut self) -> HashMap<Scope, Commit> {
+        std::mem::take(&mut self.tables)
     }
 }

@@ -6,6 +6,7 @@ pub mod links;
 mod routes;
 #[cfg(test)]
 mod tests;
+pub mod topology;
 
 use std::io;
 

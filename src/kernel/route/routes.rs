@@ -31,7 +31,7 @@ const RTM_GETRULE: u16 = 34;
 const NLM_F_REPLACE: u16 = 0x100;
 /// Links; IPv4 addresses, routes and rules; the same for IPv6. The kernel drops the IPv4 routes of
 /// a link or an address without an event of their own.
-const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 18;
+pub(super) const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 18;
 
 /// The routes and ip rules that owners declare.
 pub struct Routes {
@@ -45,7 +45,7 @@ pub struct Routes {
     heard: Heard,
 }
 
-fn key_of(message: Message<'_>) -> Option<Key> {
+pub(super) fn key_of(message: Message<'_>) -> Option<Key> {
     match message.kind {
         RTM_NEWROUTE | RTM_DELROUTE => route::route_key(message.payload),
         RTM_NEWRULE | RTM_DELRULE => route::rule_key(message.payload),

@@ -15,7 +15,7 @@ use crate::model::owner::Owner;
 use crate::model::update::Edit;
 
 /// `RTNLGRP_IPV4_NETCONF` and `RTNLGRP_IPV6_NETCONF`, which announce a change of forwarding.
-const NETCONF_GROUPS: u32 = 1 << 23 | 1 << 24;
+pub const NETCONF_GROUPS: u32 = 1 << 23 | 1 << 24;
 
 pub fn open() -> io::Result<Box<dyn Store>> {
     open_under("/proc/sys".into())

@@ -145,6 +145,7 @@ impl<'a> Decoder<'a> {
                 Step::Do(Action::Masquerade { flags: attrs.be32(NFTA_MASQ_FLAGS).unwrap_or(0) })
             }
             b"reject" => Step::Do(Action::Reject(self.reject_with(attrs)?)),
+            b"notrack" => Step::Do(Action::Notrack),
             b"counter" => Step::Remark("counter".into()),
             b"objref" if attrs.be32(NFTA_OBJREF_IMM_TYPE) == Some(NFT_OBJECT_COUNTER) => {
                 Step::Remark(format!(
@@ -268,6 +269,7 @@ impl<'a> Decoder<'a> {
                 let name = printable(bytes.split(|&byte| byte == 0).next()?);
                 Test::Interface { side, name, prefix: !bytes.contains(&0) }
             }
+            (Value::Field(Field::Link(side)), None) => Test::Link(side, host32(bytes)?),
             (Value::Field(Field::Mark), _) => {
                 Test::Mark { value: host32(bytes)?, mask: mask.map_or(Some(u32::MAX), host32)? }
             }
@@ -281,7 +283,7 @@ impl<'a> Decoder<'a> {
             (Value::Family, None) if !negated => {
                 let v4 = bytes == [libc::NFPROTO_IPV4 as u8];
                 self.family = if v4 { Family::Ipv4 } else { Family::Ipv6 };
-                Test::Other(format!("meta nfproto ipv{}", if v4 { 4 } else { 6 }))
+                Test::Family(self.family)
             }
             _ => return None,
         };
@@ -313,6 +315,7 @@ impl<'a> Decoder<'a> {
         while let Some(held) = self.registers[self.fresh..].iter().rfind(|held| held.at == at) {
             let field = match (&held.value, held.bitwise) {
                 (Value::Field(field), None) => field.clone(),
+                (Value::State, None) => Field::State,
                 _ => Field::Unknown("expression".into(), 4),
             };
             at += field.length().div_ceil(4).max(1);
@@ -376,6 +379,8 @@ fn loaded<'a>(name: &[u8], attrs: &Attrs<'a>) -> Option<Value<'a>> {
             NFT_META_MARK => Value::Field(Field::Mark),
             NFT_META_IIFNAME => Value::Field(Field::Interface(Side::Source)),
             NFT_META_OIFNAME => Value::Field(Field::Interface(Side::Destination)),
+            NFT_META_IIF => Value::Field(Field::Link(Side::Source)),
+            NFT_META_OIF => Value::Field(Field::Link(Side::Destination)),
             NFT_META_L4PROTO => Value::Field(Field::Protocol),
             NFT_META_NFPROTO => Value::Family,
             _ => return None,

@@ -15,7 +15,7 @@ use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, Version};
 use crate::model::service::{Frontend, ServicePaths};
 use crate::wire::netlink::attr::Attrs;
-use crate::wire::nftables::codec::INLINE_ELEMENT;
+use crate::wire::nftables::codec::{self, INLINE_ELEMENT};
 use crate::wire::nftables::uapi::*;
 
 /// Gives meaning to the stored bytes of nf_tables objects.
@@ -137,6 +137,10 @@ impl Dialect for NftDecoder {
 
     fn elements(&self, object: &Object) -> Vec<Element> {
         wire::elements(&Attrs(&object.attrs), object.items.iter().map(|item| &*item.body))
+    }
+
+    fn is_listed(&self, object: &Object) -> bool {
+        !codec::is_volatile(object) && Attrs(&object.attrs).get(codec::UNREAD_ELEMENTS).is_none()
     }
 
     fn remembers_seconds(&self, object: &Object) -> Option<u32> {

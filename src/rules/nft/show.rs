@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::wire::{self, datatype};
-use crate::model::key::{Key, Kind, printable};
+use crate::model::key::{Family, Key, Kind, printable};
 use crate::model::object::{Item, Object};
 use crate::rules::dialect::Hook;
 use crate::rules::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Set, Side};
@@ -60,6 +60,9 @@ fn field(field: &Field, header: &str) -> String {
         Field::Port(side) => format!("{header} {}port", letter(*side)),
         Field::Interface(Side::Source) => "iifname".into(),
         Field::Interface(Side::Destination) => "oifname".into(),
+        Field::Link(Side::Source) => "iif".into(),
+        Field::Link(Side::Destination) => "oif".into(),
+        Field::State => "ct state".into(),
         Field::Mark => "meta mark".into(),
         Field::Random(modulus) => format!("numgen random mod {modulus}"),
         Field::Unknown(name, _) => format!("[{name}]"),
@@ -117,6 +120,9 @@ pub fn show_condition(condition: &Condition, header: &str) -> String {
         Test::Member(lookup) => {
             return format!("{} {not}{}", key(&lookup.key, header), members(lookup));
         }
+        Test::Link(side, index) => (Field::Link(*side), index.to_string()),
+        Test::Family(Family::Ipv4) => return "meta nfproto ipv4".into(),
+        Test::Family(_) => return "meta nfproto ipv6".into(),
         Test::Other(text) => return format!("{not}{text}"),
         _ => return crate::rules::iptables::show_condition(condition, ""),
     };
@@ -163,6 +169,7 @@ fn show_action(action: &Action, header: &str) -> String {
         Action::Remember { verb, key: fields, set } => {
             format!("{verb} @{set} {{ {} }}", key(fields, header))
         }
+        Action::Notrack => "notrack".into(),
         Action::OtherNat(text) => text.clone(),
         Action::Unknown(name) => format!("[{name}]"),
     }
@@ -195,7 +202,7 @@ fn members(lookup: &Lookup) -> String {
         Field::Interface(_) => datatype::INTERFACE,
         Field::Mark => datatype::MARK,
         Field::Random(_) => datatype::INTEGER,
-        Field::Unknown(..) => 0,
+        Field::Link(_) | Field::State | Field::Unknown(..) => 0,
     };
     let types: Vec<_> = lookup.key.iter().map(|field| (type_of(field), field.length())).collect();
     let show = |member: &&Element| {

@@ -13,6 +13,8 @@ use crate::wire::netlink::attr::{Attr, Attrs, Put};
 pub const INLINE_SET: u16 = 0x3f00;
 /// In a rule's body: one element of the `INLINE_SET` before it.
 pub const INLINE_ELEMENT: u16 = 0x3f01;
+/// In the attributes of a set that is not guarded: it has too many elements to read.
+pub const UNREAD_ELEMENTS: u16 = 0x3f02;
 
 /// The attribute in which a message about `kind` names its object.
 pub fn name_attribute(kind: Kind) -> u16 {

@@ -4,6 +4,7 @@ use super::uapi::{self, *};
 use crate::wire::netlink::message::Message;
 
 /// The `NFT_MSG_NEWGEN` that ends a commit.
+#[derive(Clone)]
 pub struct Commit {
     pub generation: u32,
     /// The port of the socket that sent the batch.

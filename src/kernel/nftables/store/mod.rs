@@ -22,7 +22,7 @@ use crate::config::Settings;
 use crate::guard::attribution::common_writer;
 use crate::kernel::store::{ReadMode, Store};
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Key, Kind};
+use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::{self, Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
@@ -129,7 +129,8 @@ impl NftStore {
                 1 => {
                     // Whatever fails from here on, this commit's events are spent.
                     self.lost = true;
-                    let is_untracked = changeset.is_untracked && !changeset.is_related;
+                    let is_untracked = !changeset.untracked.is_empty() && !changeset.is_related;
+                    self.untracked.note_tables(&changeset.untracked, &commit);
                     let update = self.conclude(changeset, &commit, since, live)?;
                     if is_untracked {
                         self.untracked.note(commit);
@@ -183,6 +184,7 @@ impl NftStore {
                 break;
             }
             self.note_renames(&changeset, &next, live);
+            self.untracked.note_tables(&changeset.untracked, &next);
             reached = next.generation;
             if changeset.is_related {
                 writers.push(self.writer(&next));
@@ -362,6 +364,11 @@ impl Store for NftStore {
 
     fn take_untracked_writers(&mut self) -> Vec<Writer> {
         self.untracked.take().iter().map(|commit| self.writer(commit)).collect()
+    }
+
+    fn take_untracked_tables(&mut self) -> Vec<(Scope, Writer)> {
+        let tables = self.untracked.take_tables().into_iter();
+        tables.map(|(scope, commit)| (scope, self.writer(&commit))).collect()
     }
 
     fn is_verifying(&self) -> bool {

@@ -1,0 +1,147 @@
+//! What becomes of a new connection to a Service, and what that amounts to for the node.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::key::{Key, Name, labelled};
+use super::service::Frontend;
+
+labelled! {
+    /// The kinds of client.
+    ClientKind {
+        Outside = "outside",
+        Pod = "pod",
+        Node = "node",
+    }
+}
+
+/// Where a traced connection starts.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Origin {
+    /// Another host, by way of this link.
+    Outside(Name),
+    Pod,
+    Node,
+    /// The node, to a node port on 127.0.0.1.
+    Loopback,
+}
+
+impl Origin {
+    pub fn kind(&self) -> ClientKind {
+        match self {
+            Self::Outside(_) => ClientKind::Outside,
+            Self::Pod => ClientKind::Pod,
+            Self::Node | Self::Loopback => ClientKind::Node,
+        }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Outside(link) => write!(f, "outside on {link}"),
+            Self::Pod => f.write_str("pods"),
+            Self::Node => f.write_str("the node"),
+            Self::Loopback => f.write_str("the node on 127.0.0.1"),
+        }
+    }
+}
+
+/// How a traced connection ends.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Passage {
+    /// Some client reaches some endpoint, and gets its answer.
+    Open,
+    /// That depends on something that the tracer cannot follow.
+    Unknown,
+    /// kube-proxy turns it away on purpose, as it does outside a source range.
+    Refused,
+    Blocked(Arc<Blocker>),
+}
+
+/// What stops a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blocker {
+    pub kind: BlockerKind,
+    pub extent: Extent,
+    /// For an operator, on one printable line.
+    pub text: String,
+    /// The objects that are at fault, the nearest first.
+    pub keys: Vec<Key>,
+    /// The fingerprint of the rule, if it is one.
+    pub rule: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockerKind {
+    /// kube-proxy's own rules are in a state that it never leaves them in.
+    ProxyFault,
+    /// kube-proxy's rules do not translate it, which may be what it meant.
+    Unlisted,
+    /// Another program's rule or policy.
+    Rule,
+    Route,
+    Setting,
+}
+
+/// How much a blocker stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Connections to any Service.
+    General,
+    /// It picks out some addresses or ports.
+    Specific,
+    /// Something that many healthy nodes never offer.
+    Optional,
+}
+
+/// One frontend, traced from each origin.
+#[derive(Clone, Debug)]
+pub struct Traced {
+    pub frontend: Frontend,
+    /// `namespace/name`, where the rules say.
+    pub service: Option<Arc<str>>,
+    pub is_cluster_ip: bool,
+    pub passages: Vec<(Origin, Passage)>,
+}
+
+/// Services whose addresses went with kube-proxy's rules, so that there is nothing to trace.
+#[derive(Clone, Debug)]
+pub struct Untraceable {
+    pub blocker: Arc<Blocker>,
+    /// How many there are at least.
+    pub frontends: usize,
+    pub services: Vec<String>,
+}
+
+/// Whether Services work on this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServicesStatus {
+    /// Counts of frontends: all that have endpoints; those that some kind of client cannot reach;
+    /// those that are blocked as they always were; and those that the tracer cannot follow.
+    pub traced: usize,
+    pub broken: usize,
+    pub intended: usize,
+    pub unknown: usize,
+    /// The causes of the broken ones, the widest first. Bounded.
+    pub causes: Vec<Cause>,
+    /// Why the last trace failed, if it did.
+    pub error: Option<String>,
+}
+
+/// One thing that breaks Services.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cause {
+    /// The rule, setting or route.
+    pub what: String,
+    /// The program that put it there, or `unknown`.
+    pub writer: String,
+    /// The clients that it stops.
+    pub from: Vec<String>,
+    pub frontends: usize,
+    pub service_count: usize,
+    /// Their names, or their addresses where the rules hold no names. Bounded.
+    pub services: Vec<String>,
+}

@@ -1,0 +1,201 @@
+//! One IP family's view of the node: which links lead to pods, and which to the outside.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::packet::{Host, Link, Truth};
+use crate::model::key::{Family, Name};
+use crate::model::service::Frontend;
+use crate::model::topology::{Interface, Route, Topology};
+use crate::model::traffic::Origin;
+use crate::model::{HashMap, HashSet};
+use crate::owners::neighbours::is_unrelated_link;
+use crate::wire::route::RT_TABLE_MAIN;
+
+/// The kernel's index of `lo`.
+pub const LOOPBACK: u32 = 1;
+const MAX_OUTSIDE_LINKS: usize = 4;
+const TUNNELS: [&str; 6] = ["vxlan", "geneve", "ipip", "wireguard", "tun", "dummy"];
+
+pub struct Site<'a> {
+    pub topology: &'a Topology,
+    pub family: Family,
+    links: HashMap<u32, &'a Interface>,
+    pub outside_links: Vec<&'a Interface>,
+    pub pod_links: Vec<&'a Interface>,
+    pod_networks: Vec<IpNet>,
+    local: HashSet<IpAddr>,
+    /// The best route for each table and prefix, and the prefix lengths in use, the longest first.
+    pub routes: HashMap<(u32, IpNet), &'a Route>,
+    pub prefix_lengths: Vec<u8>,
+}
+
+pub fn is_of(family: Family, address: IpAddr) -> bool {
+    address.is_ipv6() == (family == Family::Ipv6)
+}
+
+fn is_link_local(net: &IpNet) -> bool {
+    matches!(net.addr(), IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+fn overlap(one: &IpNet, other: &IpNet) -> bool {
+    one.contains(other) || other.contains(one)
+}
+
+impl<'a> Site<'a> {
+    pub fn new(topology: &'a Topology, family: Family) -> Self {
+        let mut all: Vec<_> = topology.routes.iter().flatten().collect();
+        all.retain(|route| is_of(family, route.to.addr()));
+        all.sort_by_key(|route| route.metric);
+        let mut prefix_lengths: Vec<_> = all.iter().map(|route| route.to.prefix_len()).collect();
+        prefix_lengths.sort_unstable_by(|a, b| b.cmp(a));
+        prefix_lengths.dedup();
+        let mut site = Self {
+            topology,
+            family,
+            links: topology.links.iter().map(|link| (link.index, link)).collect(),
+            outside_links: Vec::new(),
+            pod_links: Vec::new(),
+            pod_networks: Vec::new(),
+            local: topology.links.iter().flat_map(|link| link.addresses.clone()).collect(),
+            routes: all.iter().rev().map(|&route| ((route.table, route.to), route)).collect(),
+            prefix_lengths,
+        };
+        all.retain(|route| route.table == RT_TABLE_MAIN && route.kind == libc::RTN_UNICAST);
+        site.find_outside_links(&all);
+        site.find_pod_links(&all);
+        site
+    }
+
+    /// Those of the default routes, or failing that of any gateway, and the physical ones.
+    fn find_outside_links(&mut self, routes: &[&Route]) {
+        let has_default = routes.iter().any(|route| route.to.prefix_len() == 0);
+        let leads_out = |route: &Route| {
+            if has_default { route.to.prefix_len() == 0 } else { route.has_gateway }
+        };
+        let uplinks: HashSet<_> =
+            routes.iter().filter(|route| leads_out(route)).filter_map(|route| route.link).collect();
+        for link in &self.topology.links {
+            let is_physical = ["", "bond", "vlan"].iter().any(|&kind| link.kind == *kind);
+            if (uplinks.contains(&link.index) || is_physical && link.index != LOOPBACK)
+                && link.is_up
+                && self.address_on(link).is_some()
+                && !TUNNELS.iter().any(|&kind| link.kind == *kind)
+                && !is_unrelated_link(&link.name)
+            {
+                self.outside_links.push(link);
+            }
+        }
+        self.outside_links.sort_by_key(|link| !uplinks.contains(&link.index));
+        self.outside_links.truncate(MAX_OUTSIDE_LINKS);
+    }
+
+    /// Routed veths, and bridges that have a veth as a port.
+    fn find_pod_links(&mut self, routes: &[&Route]) {
+        let veths = self.topology.links.iter().filter(|link| link.kind == *"veth");
+        let mut candidates: HashSet<_> = veths.map(|it| it.master.unwrap_or(it.index)).collect();
+        candidates.retain(|&index| self.outside_links.iter().all(|link| link.index != index));
+        let mut seen = HashSet::default();
+        for route in routes.iter().filter(|it| !it.has_gateway && !is_link_local(&it.to)) {
+            let Some(link) = route.link.and_then(|index| self.link(index)) else { continue };
+            if candidates.contains(&link.index) && !is_unrelated_link(&link.name) {
+                self.pod_networks.push(route.to);
+                if seen.insert(link.index) {
+                    self.pod_links.push(link);
+                }
+            }
+        }
+    }
+
+    pub fn link(&self, index: u32) -> Option<&'a Interface> {
+        self.links.get(&index).copied()
+    }
+
+    pub fn outside_link(&self, name: &Name) -> Option<&'a Interface> {
+        self.outside_links.iter().find(|link| link.name == *name).copied()
+    }
+
+    pub fn is_pod_link(&self, index: u32) -> bool {
+        self.pod_links.iter().any(|link| link.index == index)
+    }
+
+    pub fn address_on(&self, link: &Interface) -> Option<IpAddr> {
+        link.addresses.iter().copied().find(|&address| is_of(self.family, address))
+    }
+
+    /// The address on which the node's own clients reach a node port.
+    pub fn node_address(&self) -> Option<IpAddr> {
+        self.outside_links.first().and_then(|link| self.address_on(link))
+    }
+
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.local.contains(&address)
+    }
+
+    /// The network does not bring outsiders to a cluster IP, so they are not traced to one.
+    pub fn origins(&self, frontend: &Frontend, is_cluster_ip: bool) -> Vec<Origin> {
+        let mut origins = Vec::new();
+        if !is_cluster_ip {
+            origins.extend(self.outside_links.iter().map(|it| Origin::Outside(it.name.clone())));
+        }
+        if frontend.address.or(self.node_address()).is_some() {
+            origins.extend((!self.pod_links.is_empty()).then_some(Origin::Pod));
+            origins.push(Origin::Node);
+        }
+        if frontend.address.is_none() && self.family == Family::Ipv4 {
+            origins.push(Origin::Loopback);
+        }
+        origins
+    }
+
+    /// Whether a host is in any of these networks.
+    pub fn is_within(&self, host: Host, nets: &[IpNet]) -> Truth {
+        match host {
+            Host::Known(address) => nets.iter().any(|net| net.contains(&address)).into(),
+            _ if nets.iter().any(|net| net.prefix_len() == 0) => Truth::Yes,
+            Host::Pod => Truth::of_each(self.pod_networks.iter().map(|pods| {
+                if nets.iter().any(|net| net.contains(pods)) {
+                    Truth::Yes
+                } else if nets.iter().any(|net| pods.contains(net)) {
+                    Truth::ForSomeClients
+                } else {
+                    Truth::No
+                }
+            })),
+            Host::Stranger if nets.iter().all(|net| self.holds_no_stranger(net)) => Truth::No,
+            Host::Stranger => Truth::ForSomeClients,
+            Host::Unknown => Truth::Unknown,
+        }
+    }
+
+    /// A network around the pods' is the cluster's, unless it is as wide as a site's private range
+    /// or holds the node's own address.
+    fn holds_no_stranger(&self, net: &IpNet) -> bool {
+        let site_prefix = if self.family == Family::Ipv6 { 48 } else { 12 };
+        let is_clusters = net.prefix_len() > site_prefix
+            && self.pod_networks.iter().any(|pods| overlap(net, pods))
+            && self.node_address().is_none_or(|address| !net.contains(&address));
+        is_clusters || net.addr().is_loopback() || net.addr().is_multicast()
+    }
+
+    /// Whether a link passes a test.
+    pub fn link_is(&self, link: Link, test: impl Fn(&Interface) -> bool) -> Truth {
+        match link {
+            Link::None => Truth::No,
+            Link::Known(index) => self.link(index).map_or(Truth::Unknown, |it| test(it).into()),
+            Link::Pods => Truth::of_each(self.pod_links.iter().map(|link| test(link).into())),
+            Link::Unknown => Truth::Unknown,
+        }
+    }
+
+    /// Whether a bridge keeps its own traffic from the IP rules.
+    pub fn bypasses_netfilter(&self, link: &Interface) -> bool {
+        let settings = self.topology.settings;
+        let is_on = match self.family {
+            Family::Ipv6 => settings.bridges_call_ip6tables,
+            _ => settings.bridges_call_iptables,
+        };
+        link.kind == *"bridge" && !is_on && !link.calls_netfilter
+    }
+}
