@@ -112,7 +112,8 @@ fn the_chart_installs_and_its_rights_are_enough() {
     let api = json!({"server": "https://127.0.0.1:6443"});
     let values = json!({"api": api, "config": PINNED, "podMonitor": on, "prometheusRule": on});
     cluster.write("values.json", values.to_string());
-    helm(&format!("upgrade {chart} --values values.json"));
+    // No kubelet is here to run the Job that checks `config`.
+    helm(&format!("upgrade {chart} --values values.json --no-hooks"));
     let operator = "/apis/monitoring.coreos.com/v1/namespaces/kube-system";
     let monitor = cluster.api.get(&format!("{operator}/podmonitors/nfmend"));
     assert_eq!(monitor["metadata"]["labels"]["release"], "mine");

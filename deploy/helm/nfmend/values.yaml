@@ -1,5 +1,5 @@
 image:
-  # Build deploy/Containerfile and push it to a registry of yours.
+  # A published chart names its own image. From the source, push deploy/Containerfile's somewhere.
   repository: ""
   # The default is the chart's appVersion.
   tag: ""
@@ -21,7 +21,7 @@ audit: false
 # When a protected copy of the Service rules is up to carry traffic: on-demand (from the damage
 # until the repair), true (always, so that no connection is lost) or false (never).
 standby: on-demand
-# More of config.toml. A change is reloaded without a restart.
+# More of config.toml. A Job checks it first, and the pods then reload it without a restart.
 config: ""
 
 metrics:
@@ -39,6 +39,25 @@ prometheusRule:
 
 # Runtimes mount /proc/sys read-only otherwise, and a changed sysctl is then only reported.
 privileged: false
+# SELinux keeps an ordinary container from the node's files and processes. Ignored where it is off.
+seLinuxOptions:
+  type: spc_t
+
+# Drills damage the rules of real nodes. None runs unless `schedule` or `inTest` is set.
+drills:
+  # In cron's format, such as "0 10 * * 2".
+  schedule: ""
+  # Makes `helm test` run the first scenario on one node.
+  inTest: false
+  # Required: an image that you trust, with kubectl, sh, awk, sort and head.
+  image: ""
+  # Required: the labels of the nodes that may be drilled.
+  nodeSelector: {}
+  # How many of those a scheduled run picks, at random.
+  count: 1
+  scenarios: [flush-nat]
+  # More flags for `nfmend drill`, such as [--rounds=3, --max-recovery=500ms].
+  flags: []
 
 stateDir: /var/lib/nfmend
 priorityClassName: system-node-critical
@@ -46,6 +65,11 @@ nodeSelector:
   kubernetes.io/os: linux
 tolerations:
   - operator: Exists
+# For the pods that check the config, test and drill. Tolerating everything would let them land on a
+# node that is down.
+jobTolerations:
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+  - {key: CriticalAddonsOnly, operator: Exists}
 podAnnotations: {}
 updateStrategy:
   type: RollingUpdate

@@ -19,3 +19,56 @@ namespace: {{ .Release.Namespace }}
 labels:
   {{- include "nfmend.labels" . | nindent 2 }}
 {{- end }}
+
+{{- define "nfmend.image" -}}
+{{- $repository := required "set image.repository to where you pushed the image of deploy/Containerfile" .Values.image.repository -}}
+image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "nfmend.config" -}}
+audit = {{ .Values.audit }}
+standby = {{ toJson .Values.standby }}
+{{ .Values.config }}
+{{- end }}
+
+{{- define "nfmend.proxyKubeconfigVolume" -}}
+- name: kubeconfig
+  configMap:
+    name: {{ .Values.api.kubeconfig.configMap | quote }}
+    items:
+      - {key: {{ .Values.api.kubeconfig.key | quote }}, path: kubeconfig}
+{{- end }}
+
+{{/* Leaves room for a suffix: a CronJob's name may have 52 characters. */}}
+{{- define "nfmend.jobPrefix" -}}
+{{- include "nfmend.name" . | trunc 40 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* Not the daemon's labels, or the DaemonSet would take these pods for its own. */}}
+{{- define "nfmend.jobLabels" -}}
+app.kubernetes.io/name: nfmend-job
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* What the specs of the pods that run once have in common. */}}
+{{- define "nfmend.jobPod" -}}
+restartPolicy: Never
+enableServiceLinks: false
+nodeSelector: {{ toJson .Values.nodeSelector }}
+tolerations: {{ toJson .Values.jobTolerations }}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+{{- end }}
+
+{{/* What their containers have in common. Takes the user's ID. */}}
+{{- define "nfmend.jobContainer" -}}
+resources: {requests: {cpu: 10m, memory: 32Mi}}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  runAsUser: {{ . }}
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}

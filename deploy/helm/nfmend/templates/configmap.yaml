@@ -4,6 +4,4 @@ metadata:
   {{- include "nfmend.metadata" . | nindent 2 }}
 data:
   config.toml: |
-    audit = {{ .Values.audit }}
-    standby = {{ toJson .Values.standby }}
-    {{- .Values.config | nindent 4 }}
+    {{- include "nfmend.config" . | nindent 4 }}

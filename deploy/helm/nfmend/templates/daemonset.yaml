@@ -1,5 +1,4 @@
 {{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled -}}
-{{- $image := required "set image.repository to where you pushed the image of deploy/Containerfile" .Values.image.repository -}}
 {{- $hasAppArmorField := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -34,10 +33,11 @@ spec:
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      securityContext:
+        seLinuxOptions: {{ toJson .Values.seLinuxOptions }}
       containers:
         - name: nfmend
-          image: {{ printf "%s:%v" $image (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "nfmend.image" . | nindent 10 }}
           args: [run]
           # Variables rather than flags, so that `kubectl exec … nfmend doctor` sees them too.
           env:
@@ -88,6 +88,9 @@ spec:
             {{- if not .Values.api.server }}
             - {name: kubeconfig, mountPath: /etc/kube-proxy, readOnly: true}
             {{- end }}
+            # The names in these two say which pod a writer's container belongs to.
+            - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            - {name: container-logs, mountPath: /var/log/containers, readOnly: true}
       volumes:
         - name: config
           configMap: {name: {{ include "nfmend.name" . }}}
@@ -96,9 +99,9 @@ spec:
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
         {{- if not .Values.api.server }}
-        - name: kubeconfig
-          configMap:
-            name: {{ .Values.api.kubeconfig.configMap | quote }}
-            items:
-              - {key: {{ .Values.api.kubeconfig.key | quote }}, path: kubeconfig}
+        {{- include "nfmend.proxyKubeconfigVolume" . | nindent 8 }}
         {{- end }}
+        - name: pod-logs
+          hostPath: {path: /var/log/pods, type: DirectoryOrCreate}
+        - name: container-logs
+          hostPath: {path: /var/log/containers, type: DirectoryOrCreate}

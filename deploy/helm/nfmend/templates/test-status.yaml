@@ -1,0 +1,32 @@
+{{- /* Asks the daemon of the node that it lands on, so it needs neither kubectl nor API rights. */ -}}
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "nfmend.jobPrefix" . }}-test-status
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "nfmend.jobLabels" . | nindent 4 }}
+  annotations:
+    helm.sh/hook: test
+spec:
+  {{- include "nfmend.jobPod" . | nindent 2 }}
+  automountServiceAccountToken: false
+  affinity:
+    podAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        - topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels:
+              {{- include "nfmend.selector" . | nindent 14 }}
+  securityContext:
+    seLinuxOptions: {{ toJson .Values.seLinuxOptions }}
+  containers:
+    - name: status
+      {{- include "nfmend.image" . | nindent 6 }}
+      args: [status]
+      {{- include "nfmend.jobContainer" 0 | nindent 6 }}
+      volumeMounts:
+        - {name: state, mountPath: /var/lib/nfmend, readOnly: true}
+  volumes:
+    - name: state
+      hostPath: {path: {{ .Values.stateDir | quote }}, type: DirectoryOrCreate}
