@@ -16,7 +16,7 @@ nfmend_in_pod() { kubectl --namespace "$NAMESPACE" exec "$pod" --container nfmen
 
 nodes=$(kubectl get nodes --selector "$NODE_SELECTOR" --field-selector spec.unschedulable=false \
   --output 'jsonpath={range .items[*]}node {.metadata.name}{"\n"}{end}') ||
-  stop 2 "cannot list the nodes; check the chart's api values"
+  stop 2 "cannot list the nodes; check that drills.image has kubectl, and the chart's api values"
 ready='{.status.conditions[?(@.type=="Ready")].status}'
 pods=$(kubectl --namespace "$NAMESPACE" get pods --selector "$POD_SELECTOR" \
   --output "jsonpath={range .items[*]}pod {.spec.nodeName} {.metadata.name} $ready{\"\\n\"}{end}") ||
