@@ -29,8 +29,10 @@ pub enum Command {
     Check(oneshot::Sender<Result<Check, String>>),
     /// Pauses for that long; `None` resumes. Answers once it is in force.
     Pause(Option<Duration>, oneshot::Sender<()>),
-    /// Answers with the number of drifted objects that were accepted.
-    Accept(oneshot::Sender<Result<usize, String>>),
+    /// For one owner, or for all. Answers with the number of drifted objects that were accepted.
+    Accept(Option<String>, oneshot::Sender<Result<usize, String>>),
+    /// Answers with the number of objects that are expected as before the last `Accept`.
+    UndoAccept(oneshot::Sender<usize>),
     /// Holds repairs back for `nfmend wrap`. Answers once the standby is up.
     BeginWrap(oneshot::Sender<()>),
     /// Ends one `BeginWrap`. Answers once the repairs that it held back have been tried.
@@ -56,6 +58,7 @@ labelled! {
         Command = "command",
         /// Needed, but there is no way to ask.
         None = "none",
+        Restart = "restart",
     }
 }
 
@@ -68,7 +71,7 @@ pub enum Report {
     /// Asks for a `DesiredState` whose `as_of` is later than now.
     Confirm,
     /// kube-proxy must resync. The loop limits the rate and deletes the canary itself; the
-    /// receiver logs it and runs the command.
+    /// receiver logs it, and runs the command or has kube-proxy restarted.
     Resync {
         method: ResyncMethod,
         reason: String,

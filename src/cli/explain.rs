@@ -18,11 +18,13 @@ use crate::kernel::{ipset, ipvs, nftables};
 use crate::model::key::Kind;
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
+use crate::model::traffic::{BlockerKind, Cause, ClientKind, Passage};
 use crate::owners::kube_proxy;
 use crate::rules::NftDecoder;
 use crate::rules::explain::{Ipsets, Node, Report, Target, explain};
 use crate::rules::view::View;
 use crate::standby::TABLE_PREFIX;
+use crate::watch::trace_once;
 
 const API_TIME: Duration = Duration::from_secs(10);
 
@@ -66,6 +68,8 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     let views = vec![View::new(&NftDecoder, &nft), View::new(&LegacyDecoder, &legacy)];
     let node = Node { views, ipvs: &servers, ipsets: &ipsets, is_local: &is_local };
     let mut report = Report { notes: report.notes, ..explain(&node, target, &listed) };
+    let all = nft.iter().chain(&legacy).chain(&servers).map(|(key, it)| (key.clone(), it.clone()));
+    add_blockers(&mut report, all.collect(), state_dir);
     add_daemons_view(&mut report, target, state_dir);
     if report.frontends.is_empty() && !report.is_broken() {
         let unread: String = report.notes.iter().map(|note| format!(" ({note})")).collect();
@@ -149,6 +153,41 @@ fn frontends(Service { spec, status, .. }: &Service) -> Vec<Frontend> {
         })
     };
     places.flat_map(on_each_port).collect()
+}
+
+/// Adds what stops each frontend outside kube-proxy's rules. A daemon knows whether that has cut off
+/// what worked, and who did it.
+fn add_blockers(report: &mut Report, rules: Ruleset, state_dir: &Path) {
+    let (mut status, traces) = match trace_once(rules, ClientKind::ALL, false) {
+        Ok(traced) => traced,
+        Err(error) => return report.notes.push(format!("cannot read the routes: {error}")),
+    };
+    status = client::status(state_dir).ok().and_then(|it| it.guard.services).unwrap_or(status);
+    for explained in &mut report.frontends {
+        let traced =
+            traces.iter().filter(|traced| traced.frontend.to_string() == explained.frontend);
+        for (origin, passage) in traced.flat_map(|traced| &traced.passages) {
+            if *passage == Passage::Unknown {
+                explained
+                    .notes
+                    .push(format!("cannot tell whether connections from {origin} get through"));
+            }
+            let Passage::Blocked(blocker) = passage else { continue };
+            if matches!(blocker.kind, BlockerKind::ProxyFault | BlockerKind::Unlisted) {
+                continue;
+            }
+            let text = format!("connections from {origin} are blocked: {}", blocker.text);
+            let is_it =
+                |it: &&Cause| it.what == blocker.text && it.from.contains(&origin.to_string());
+            match status.causes.iter().find(is_it) {
+                Some(cause) if cause.writer == "unknown" => explained.breaks.push(text),
+                Some(cause) => {
+                    explained.breaks.push(format!("{text}, since a change by {}", cause.writer))
+                }
+                None => explained.notes.push(text),
+            }
+        }
+    }
 }
 
 /// A daemon, if there is one, knows of damage that the rules alone do not show: a changed DNAT,

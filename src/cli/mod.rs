@@ -37,7 +37,9 @@ const TROUBLE: u8 = 2;
 /// `nfmend accept` and `nfmend resume`.
 #[derive(Parser)]
 #[command(name = "nfmend", version, max_term_width = 100)]
-#[command(after_help = "Exit status: 0 fine, 1 drift or a failed drill, 2 could not do the job.")]
+#[command(
+    after_help = "Exit status: 0 fine, 1 drift, a broken Service or a failed drill, 2 could not do the job."
+)]
 struct Cli {
     /// Holds the saved state, the incident journal and the control socket [default: /var/lib/nfmend]
     #[arg(long, global = true, env = "NFMEND_STATE_DIR", value_name = "DIR")]
@@ -50,7 +52,7 @@ struct Cli {
 enum Command {
     /// Guard this node's rules (the daemon)
     Run(run::Args),
-    /// Show what is guarded, and whether it is in sync
+    /// Show whether Services work, what is guarded, and whether it is in sync
     Status(status::Args),
     /// Compare the kernel with the expected state, and print the difference
     Check(check::Args),
@@ -60,8 +62,8 @@ enum Command {
     Pause(pause::Args),
     /// End a pause
     Resume,
-    /// Take the live state as expected
-    Accept,
+    /// Take the live state as expected, after showing what that takes
+    Accept(accept::Args),
     /// Run a command, such as a slow firewall script, with repairs held back and the standby up
     Wrap(wrap::Args),
     /// Show a flush with and without nfmend, on a throwaway node
@@ -90,7 +92,7 @@ pub fn main() -> ExitCode {
         Command::Incidents(args) => incidents::run(args, &state_dir()),
         Command::Pause(args) => pause::run(args, &state_dir()),
         Command::Resume => resume::run(&state_dir()),
-        Command::Accept => accept::run(&state_dir()),
+        Command::Accept(args) => accept::run(args, &state_dir()),
         Command::Wrap(args) => wrap::run(args, &state_dir()),
         Command::Demo(args) => demo::run(args, &state_dir()),
         Command::Explain(args) => explain::run(args, &state_dir()),

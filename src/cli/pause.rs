@@ -19,6 +19,10 @@ pub fn run(Args { length }: Args, state_dir: &Path) -> anyhow::Result<ExitCode> 
     anyhow::ensure!(length.as_millis() > 0, "a pause needs a length; `nfmend resume` ends one");
     client::pause(state_dir, length)?.iter().for_each(|warning| super::remark(warning));
     let length = humantime::format_duration(length);
-    writeln!(io::stdout(), "paused for {length}; run `nfmend accept` to keep what you change")?;
+    writeln!(
+        io::stdout(),
+        "paused for {length}; guarded rules that you change or flush come back when it ends, unless \
+         you accept them: see `nfmend accept --dry-run`"
+    )?;
     Ok(ExitCode::SUCCESS)
 }

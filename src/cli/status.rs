@@ -11,7 +11,8 @@ use crate::daemon::control::{Overview, client};
 use crate::model::incident::Incident;
 use crate::model::key::printable;
 use crate::model::status::{OwnerStatus, StandbyMode, StandbyState, StandbyStatus, State, Status};
-use crate::report::health::{gone_owners, has_objects, has_rules, is_in_sync, read_error};
+use crate::report::health::{gone_owners, has_objects, has_rules, is_fine, is_in_sync};
+use crate::report::health::{read_error, service_lines};
 use crate::report::journal;
 use crate::report::summary::{count, summary};
 
@@ -33,7 +34,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     } else {
         as_text(&overview, &incidents).iter().map(|line| printable(line.as_bytes())).collect()
     };
-    super::verdict(is_in_sync(&overview.guard), writeln!(io::stdout(), "{}", lines.join("\n")))
+    super::verdict(is_fine(&overview.guard), writeln!(io::stdout(), "{}", lines.join("\n")))
 }
 
 fn last_of<'a>(owner: &OwnerStatus, incidents: &'a [Incident]) -> Option<&'a Incident> {
@@ -61,6 +62,7 @@ fn as_text(overview: &Overview, incidents: &[Incident]) -> Vec<String> {
         None => "running".into(),
     };
     let mut lines = vec![format!("nfmend {version} is {mode}")];
+    lines.extend(guard.services.iter().flat_map(service_lines));
     for owner in gone_owners(guard) {
         lines.push(format!("{owner} is NOT RUNNING, so nothing keeps its rules up to date"));
     }
@@ -75,6 +77,10 @@ fn as_text(overview: &Overview, incidents: &[Incident]) -> Vec<String> {
         lines.extend(["Nothing to guard yet: waiting for an owner's rules.".into(), String::new()]);
     }
 
+    lines.extend(guard.services.iter().filter(|it| it.traced > 0).map(|it| {
+        let (traced, works) = (count(it.traced, "frontend"), it.traced.saturating_sub(it.broken + it.intended + it.unknown));
+        format!("Services     {traced} traced: {works} work, {} broken, {} blocked from the start, {} unknown", it.broken, it.intended, it.unknown)
+    }));
     let watchers = guard.watchers.iter().map(|watcher| match &watcher.error {
         Some(error) => format!("{} (failing: {error})", watcher.name),
         None => watcher.name.clone(),

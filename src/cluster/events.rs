@@ -29,7 +29,8 @@ type Heading = (&'static str, &'static str);
 
 fn heading(incident: &Incident) -> Heading {
     match incident.outcome {
-        Outcome::Reported if is_obstruction(incident) => ("Normal", "ForeignRuleNoticed"),
+        Outcome::Reported if is_obstruction(incident) => ("Warning", "ServicesBroken"),
+        Outcome::Resolved if is_obstruction(incident) => ("Normal", "ServicesRestored"),
         Outcome::Repaired => ("Warning", "RulesRepaired"),
         Outcome::Reported => ("Warning", "RulesDrifted"),
         Outcome::Failed => ("Warning", "RulesRepairFailed"),

@@ -27,6 +27,8 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         ("proxy_lag", time(settings.proxy_lag)),
         ("resync_command", settings.resync_command.clone().into()),
         ("resync_interval", time(settings.resync_interval)),
+        ("restart_kube_proxy", settings.restart_kube_proxy.into()),
+        ("trace_from", Vec::from_iter(settings.trace_from.iter().map(|it| it.label())).into()),
         ("sysctls", settings.sysctls.clone().into()),
     ]);
     for declared in &settings.owners {

@@ -13,6 +13,7 @@ use toml::{Spanned, Value};
 use super::{ApiAccess, Config, Settings, declared, duration};
 use crate::model::key::printable;
 use crate::model::status::StandbyMode;
+use crate::model::traffic::ClientKind;
 
 pub const DEFAULT_PATH: &str = "/etc/nfmend/config.toml";
 const MAX_BYTES: u64 = 1 << 20;
@@ -36,6 +37,8 @@ struct File {
     proxy_lag: Option<Spanned<Value>>,
     resync_command: Vec<String>,
     resync_interval: Option<Spanned<Value>>,
+    restart_kube_proxy: Option<bool>,
+    trace_from: Option<Vec<ClientKind>>,
     sysctls: Option<Vec<Spanned<String>>>,
     owner: Vec<Spanned<declared::Entry>>,
 }
@@ -99,6 +102,8 @@ fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
         proxy_lag: time(&file.proxy_lag, usual.proxy_lag)?,
         resync_command: file.resync_command,
         resync_interval: time(&file.resync_interval, usual.resync_interval)?,
+        restart_kube_proxy: file.restart_kube_proxy.unwrap_or(usual.restart_kube_proxy),
+        trace_from: file.trace_from.unwrap_or(usual.trace_from),
         sysctls: sysctls.transpose()?.unwrap_or(usual.sysctls),
         owners: declared::owners(&file.owner)?,
     };

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::model::owner::Owner;
 use crate::model::status::StandbyMode;
+use crate::model::traffic::ClientKind;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -27,6 +28,10 @@ pub struct Settings {
     pub resync_command: Vec<String>,
     /// The least time between two requests for a resync.
     pub resync_interval: Duration,
+    /// Whether kube-proxy may be restarted where nothing else makes it resync.
+    pub restart_kube_proxy: bool,
+    /// The kinds of client whose connections are traced.
+    pub trace_from: Vec<ClientKind>,
     /// The sysctls that are kept on, in dotted form.
     pub sysctls: Vec<String>,
     /// The owners that the user declared, in the file's order.
@@ -37,6 +42,12 @@ impl Settings {
     /// The built-in and the declared owners, in order of precedence.
     pub fn all_owners(&self) -> Vec<Owner> {
         crate::owners::all(&self.sysctls, &self.owners)
+    }
+
+    /// The names under which kube-proxy may run.
+    pub fn proxy_writers(&self) -> Vec<String> {
+        let proxy = self.all_owners().into_iter().find(|owner| owner.profile.routes_services);
+        proxy.map(|owner| owner.writers).unwrap_or_default()
     }
 }
 
@@ -54,6 +65,8 @@ impl Default for Settings {
             proxy_lag: Duration::from_secs(15),
             resync_command: Vec::new(),
             resync_interval: Duration::from_secs(120),
+            restart_kube_proxy: true,
+            trace_from: ClientKind::ALL.into(),
             sysctls: [
                 "net.ipv4.ip_forward",
                 "net.ipv6.conf.all.forwarding",

@@ -61,12 +61,15 @@ impl Reports {
     }
 
     fn resync(&mut self, method: ResyncMethod, reason: &str) {
-        self.metrics.resyncs.with_label_values(&[method.label()]).inc();
         let how = match method {
+            ResyncMethod::Restart => return self.restart_proxy(reason.to_owned()),
             ResyncMethod::Canary => "deleted its canary chain, which it notices within about 35 s",
             ResyncMethod::Command => "running resync_command",
-            ResyncMethod::None => "nfmend has no way to ask: restart it, or set resync_command",
+            ResyncMethod::None => {
+                "nfmend does not restart it for this: restart it, or set resync_command"
+            }
         };
+        self.metrics.resyncs.with_label_values(&[method.label()]).inc();
         log::warning(format!("kube-proxy must resync ({reason}); {how}"));
         if method != ResyncMethod::Command {
             return;
@@ -85,5 +88,23 @@ impl Reports {
                 }
             }
         }));
+    }
+
+    fn restart_proxy(&self, reason: String) {
+        let (writers, resyncs) =
+            (self.settings.borrow().proxy_writers(), self.metrics.resyncs.clone());
+        tokio::task::spawn_blocking(move || {
+            let (method, how) = match resync::restart(&writers) {
+                Ok(done) => (ResyncMethod::Restart, done),
+                Err(error) => (
+                    ResyncMethod::None,
+                    format!(
+                        "nfmend has no way to ask, as {error:#}: restart it, or set resync_command"
+                    ),
+                ),
+            };
+            resyncs.with_label_values(&[method.label()]).inc();
+            log::warning(format!("kube-proxy must resync ({reason}); {how}"));
+        });
     }
 }

@@ -1,4 +1,4 @@
-//! Runs the operator's command that makes kube-proxy write everything again.
+//! Makes kube-proxy write everything again, by the operator's command or by a restart.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -8,8 +8,18 @@ use tokio::io::AsyncReadExt;
 use tokio::process::{ChildStderr, Command};
 use tokio::time::timeout;
 
+use crate::kernel::process::supervised;
+
 pub const TIME_LIMIT: Duration = Duration::from_secs(60);
 const QUOTED_BYTES: usize = 400;
+
+/// Blocks for about a second. Says what it has done.
+pub fn restart(writers: &[String]) -> anyhow::Result<String> {
+    let proxy = supervised::find(writers)?;
+    anyhow::ensure!(!proxy.is_starting(), "it is still busy with its first sync");
+    proxy.end()?;
+    Ok(format!("ended its process {}, to be started again by {}", proxy.pid, proxy.supervisor))
+}
 
 /// No shell is involved. The error says what went wrong.
 pub async fn run(command: &[String], limit: Duration) -> Result<(), String> {

@@ -2,6 +2,7 @@
 
 mod kernel;
 mod proxy;
+mod services;
 mod setup;
 mod standby;
 
@@ -15,7 +16,7 @@ labelled! {
         Ok = "ok",
         /// nfmend works, but does less than it could.
         Warning = "warning",
-        /// nfmend cannot start, or cannot do what it is set up to do.
+        /// nfmend cannot start or cannot do what it is set up to do, or Services are broken.
         Problem = "problem",
     }
 }
@@ -66,6 +67,12 @@ pub fn examine(options: &Options) -> Vec<Finding> {
         findings.extend([kernel::conntrack(), on_standby, kernel::attribution()]);
         findings.extend([proxy::back_ends(&usage), proxy::kube_proxy(&usage, settings)]);
         findings.extend(kernel::sysctls(usage.has_proxy()));
+        let is_running = proxy::find(&settings.proxy_writers()).is_some();
+        if usage.has_proxy() || is_running {
+            let daemons = daemon.as_ref().and_then(|daemon| daemon.guard.services.clone());
+            findings.extend(services::services(daemons, rules, settings, is_running));
+            findings.push(services::resync(&usage, settings));
+        }
     }
     findings.push(setup::api(&config.api, daemon.and_then(|daemon| daemon.api)));
     findings

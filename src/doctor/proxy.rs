@@ -43,6 +43,13 @@ impl Usage {
         !self.proxy.is_empty()
     }
 
+    /// Only the iptables mode checks for a canary chain.
+    pub fn has_canary(&self) -> bool {
+        self.has_proxy()
+            && !self.proxy.contains(&Backend::Ipvs)
+            && !self.proxy.contains(&Backend::Nftables)
+    }
+
     fn mode(&self) -> Option<String> {
         let on = |backend| self.proxy.contains(&backend);
         Some(if on(Backend::Ipvs) {
@@ -82,9 +89,7 @@ pub fn back_ends(usage: &Usage) -> Finding {
 
 pub fn kube_proxy(usage: &Usage, settings: &Settings) -> Finding {
     let topic = Topic(KUBE_PROXY);
-    let owners = settings.all_owners();
-    let running =
-        owners.iter().find(|owner| owner.name == KUBE_PROXY).and_then(|o| find(&o.writers));
+    let running = find(&settings.proxy_writers());
     match (usage.mode(), running) {
         (Some(mode), Some(how)) => topic.ok(format!("{mode}, {how}")),
         (Some(mode), None) => topic.warning(
@@ -104,7 +109,7 @@ pub fn kube_proxy(usage: &Usage, settings: &Settings) -> Finding {
 }
 
 /// How the first of these programs that runs in this network namespace does so.
-fn find(programs: &[String]) -> Option<String> {
+pub fn find(programs: &[String]) -> Option<String> {
     let network = |pid: &str| fs::metadata(format!("/proc/{pid}/net/dev")).ok().map(|f| f.ino());
     fs::read_dir("/proc").ok()?.flatten().find_map(|entry| {
         let (pid, folder) = (entry.file_name().to_str()?.parse().ok()?, entry.path());

@@ -109,6 +109,9 @@ impl Guard {
             }
             synced.push(change.key.scope.clone());
         }
+        if !synced.is_empty() {
+            state.last_sync = Some(now);
+        }
         state.restored_sets.retain(|scope, _| own.iter().all(|change| change.key.scope != *scope));
         // A full sync in nftables mode deletes only the elements that it listed at its start.
         if !overlapping.is_empty() {

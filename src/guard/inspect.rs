@@ -128,10 +128,6 @@ impl Guard {
         !self.drift.drifted.is_empty()
     }
 
-    pub fn drifted_objects(&self) -> usize {
-        self.drift.drifted.len()
-    }
-
     /// What has drifted, to be written up on another thread. It shares the objects.
     pub fn drift_snapshot(&self) -> DriftSnapshot {
         let object = |key: Key| {

@@ -11,28 +11,30 @@
 //! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`), and a
 //!   name alone does not make an object an owner's (`ownership`).
 //! - Let other programs finish (`holdoff`), while the standby carries the traffic (`standby`).
-//! - Know when to stop (`hold`, `teardown`, `fights`).
+//! - Know when to stop (`hold`, `teardown`, `fights`, `faults`).
 
 #![forbid(unsafe_code)]
 
+mod accept;
 mod applied;
 pub mod attribution;
 mod change;
 mod drift;
 mod empty_chains;
 mod evidence;
+mod faults;
 mod fights;
 mod follow;
 mod forget;
 mod graph;
 mod hold;
 mod holdoff;
+pub mod impact;
 mod inspect;
 mod jumps;
 mod merge;
 pub mod mismatch;
 mod observe;
-mod obstructions;
 mod owner_state;
 mod ownership;
 mod parts;
@@ -50,9 +52,11 @@ mod unverified;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::accept::AcceptedObject;
 use self::change::Change;
 pub use self::drift::DriftReport;
 use self::drift::DriftTracker;
+use self::faults::Fault;
 use self::fights::Fights;
 pub use self::holdoff::AwaitedWriter;
 use self::holdoff::RepairHoldoff;
@@ -67,9 +71,8 @@ use self::standby::StandbyDemand;
 use self::unverified::UnverifiedChange;
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
-use crate::model::incident::Outcome;
 use crate::model::key::{Backend, Key};
-use crate::model::object::{Item, Ruleset};
+use crate::model::object::{Item, Ruleset, Version};
 use crate::model::owner::{Owner, Presence};
 use crate::model::reason::{Decision, Reason};
 use crate::model::service::DesiredState;
@@ -122,8 +125,13 @@ pub enum Input<'a> {
         owner: &'a str,
         is_obsolete: &'a dyn Fn(&Key, &Item) -> bool,
     },
-    /// The live state becomes the expected one.
-    Accept,
+    /// The live state becomes the expected one: for one owner, or for all.
+    Accept(Option<&'a str>),
+    /// An `accept` is about to take something, so the last one can no longer be undone.
+    ForgetAccept,
+    UndoAccept,
+    /// These objects of kube-proxy's, in these versions, break Services.
+    Faults(&'a [(Key, Version)]),
     Reconfigure(Policy),
     /// About a second has passed.
     Tick,
@@ -177,6 +185,8 @@ pub struct Guard {
     part_size: PartSize,
     standby: StandbyDemand,
     unverified: HashMap<Key, UnverifiedChange>,
+    accepted: Vec<AcceptedObject>,
+    faults: Vec<Fault>,
     /// When to try to delete the canary chains, while that is wanted.
     delete_canaries_at: Option<Instant>,
     /// The claims are new, so objects that turn up were there all along.
@@ -197,6 +207,8 @@ impl Guard {
             part_size: PartSize::default(),
             standby: StandbyDemand::default(),
             unverified: HashMap::default(),
+            accepted: Vec::new(),
+            faults: Vec::new(),
             is_initial_read: true,
             delete_canaries_at: None,
             actions: Vec::new(),
@@ -231,7 +243,10 @@ impl Guard {
             Input::PrepareRestart => self.prune_empty_endpoint_chains(now),
             Input::DeleteCanaries => self.delete_canaries_at = Some(now),
             Input::Obsolete { owner, is_obsolete } => self.forget(owner, is_obsolete, now),
-            Input::Accept => self.accept(now),
+            Input::Accept(owner) => self.accept(owner, now),
+            Input::ForgetAccept => self.accepted = Vec::new(),
+            Input::UndoAccept => self.undo_accept(now),
+            Input::Faults(found) => self.note_faults(found),
             Input::Reconfigure(policy) => self.reconfigure(policy, now),
             Input::Tick => self.tick(now),
         }
@@ -337,14 +352,8 @@ impl Guard {
         self.policy.owners.iter().position(|owner| owner.profile.routes_services)
     }
 
-    fn accept(&mut self, now: Instant) {
-        for key in self.drift.keys() {
-            self.rules.lost_predecessors.remove(&key);
-            self.rules.adopt(&key, None);
-        }
-        self.adopt_foreign(|guard, owner, _| guard.policy.owners[owner].is_pinned());
-        self.update_drift(None, Outcome::Accepted, now);
-        self.unverified.clear();
-        self.fights = Fights::default();
+    /// Whether any of kube-proxy's objects here has drifted.
+    pub fn has_proxy_drift(&self) -> bool {
+        self.proxy().is_some_and(|proxy| self.drift.owners().contains(&proxy))
     }
 }

@@ -33,6 +33,7 @@ impl Guard {
             self.measure_loss(now);
             return;
         }
+        let faulty = self.faulty_tables();
         let owners = 0..self.policy.owners.len();
         let roles: Vec<_> = owners.map(|owner| self.role(owner, &update.writer, now)).collect();
         self.assign_owners(&mut changes, &roles);
@@ -54,6 +55,9 @@ impl Guard {
         let earlier = self.holdoff.incident_of(&update.writer);
         let incident = self.update_incident(earlier, Some(&update), Outcome::Resolved, now);
         self.drift.mark_maybe_stale(&maybe_stale, now);
+        if self.proxy().is_some_and(|proxy| roles[proxy] != Role::Owner) {
+            self.yield_broken_state(&faulty, now);
+        }
 
         let mut damage = Vec::new();
         for (&owner, own) in &by_owner {
@@ -71,9 +75,6 @@ impl Guard {
         }
         if !by_owner.is_empty() {
             self.measure_loss(now);
-        }
-        if !self.is_initial_read && by_owner.keys().all(|&owner| roles[owner] != Role::Owner) {
-            self.report_obstructions(&changes, &update, now);
         }
     }
 

@@ -42,6 +42,8 @@ pub struct OwnerState {
     /// Counts the updates that touched its objects.
     pub updates: u64,
     pub last_write: Option<Instant>,
+    /// When it last wrote its lists of all Services.
+    pub last_sync: Option<Instant>,
     /// Where it has committed the first tables of a sync but not the last.
     pub mid_sync: BTreeSet<(Backend, Family)>,
     /// When nfmend put a table's sets back, if the owner has not written there since.
@@ -67,6 +69,7 @@ impl OwnerState {
             setup_until: None,
             updates: 0,
             last_write: None,
+            last_sync: None,
             mid_sync: BTreeSet::new(),
             restored_sets: HashMap::default(),
             restored: HashMap::default(),
@@ -157,6 +160,16 @@ impl Guard {
             (state.seen, state.gone_since, state.remover) = (true, None, None);
             state.running_since = Some(since);
         }
+    }
+
+    /// Whether kube-proxy has started under nfmend's eyes, and has written nothing to this store.
+    pub fn is_proxy_starting(&self) -> bool {
+        self.proxy().is_some_and(|proxy| self.owner_states[proxy].is_starting)
+    }
+
+    /// Whether kube-proxy has been gone so long that its expected rules say nothing of the Services.
+    pub fn has_proxy_stood_down(&self, now: Instant) -> bool {
+        self.proxy().is_some_and(|proxy| self.has_stood_down(proxy, now))
     }
 
     pub(super) fn has_stood_down(&self, owner: OwnerId, now: Instant) -> bool {

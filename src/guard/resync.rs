@@ -11,8 +11,9 @@ const MAX_DOUBLINGS: u32 = 5;
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 
 impl Guard {
-    /// Whether kube-proxy checks for a canary in this store. Damage may have deleted it already.
-    pub fn has_canary_lever(&self) -> bool {
+    /// Whether kube-proxy has rules in a back end in which it may keep a canary. Damage may have
+    /// deleted that already.
+    pub fn may_have_canary(&self) -> bool {
         let Some(proxy) = self.proxy() else { return false };
         let canaries = &self.policy.owners[proxy].profile.canaries;
         let mut backends = canaries.iter().flat_map(|claim| &claim.backends);
@@ -76,6 +77,27 @@ impl ResyncQueue {
         self.pending = Some(reason);
     }
 
+    pub fn has_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    /// Ends the doubling once a request has had its time, and has helped.
+    pub fn note_no_need(&mut self, interval: Duration, now: Instant) {
+        if !self.is_too_soon(interval, now) {
+            self.in_vain = 0;
+        }
+    }
+
+    fn is_too_soon(&self, interval: Duration, now: Instant) -> bool {
+        let rest = interval.saturating_mul(1 << self.in_vain.saturating_sub(1).min(MAX_DOUBLINGS));
+        self.last.is_some_and(|last| now.saturating_duration_since(last) < rest)
+    }
+
+    /// Takes a request that came with no lasting fault, without using up a turn.
+    pub fn take_pending(&mut self) -> Option<String> {
+        self.pending.take()
+    }
+
     /// The reason for a request that is due. `need` is a fault that lasts until a resync helps.
     pub fn take_due(
         &mut self,
@@ -87,9 +109,7 @@ impl ResyncQueue {
         if proxy == ProxyState::Gone {
             self.pending = None;
         }
-        let rest = interval.saturating_mul(1 << self.in_vain.saturating_sub(1).min(MAX_DOUBLINGS));
-        let is_too_soon = self.last.is_some_and(|last| now.saturating_duration_since(last) < rest);
-        if proxy != ProxyState::Running || is_too_soon {
+        if proxy != ProxyState::Running || self.is_too_soon(interval, now) {
             return None;
         }
         self.in_vain = if need.is_some() { self.in_vain.saturating_add(1) } else { 0 };

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::faults::Fault;
 use super::observe::Role;
 use super::owner_state::OwnerState;
 use super::ruleset_state::RulesetState;
@@ -23,11 +24,12 @@ pub struct Saved {
     foreign: Option<Vec<Key>>,
     /// What was restored for an absent owner: its name, and each object as the repair found it.
     restored: Vec<(String, Key, Version)>,
+    faults: Vec<Fault>,
 }
 
 impl From<SavedRules> for Saved {
     fn from(rules: SavedRules) -> Self {
-        Self { rules, foreign: None, restored: Vec::new() }
+        Self { rules, ..Self::default() }
     }
 }
 
@@ -68,7 +70,7 @@ impl Guard {
             }
         }
         let foreign = Some(self.rules.foreign().cloned().collect());
-        Saved { rules: self.save_rules(), foreign, restored }
+        Saved { rules: self.save_rules(), foreign, restored, faults: self.faults.clone() }
     }
 
     fn save_rules(&self) -> SavedRules {
@@ -129,6 +131,7 @@ impl Guard {
                 self.owner_states[owner].restored.insert(key.clone(), found.clone());
             }
         }
+        self.faults.clone_from(&saved.faults);
         self.load(saved, since, now);
     }
 
@@ -154,6 +157,7 @@ impl Guard {
         self.drift
             .renumber(|id| owners.iter().position(|owner| owner.name == earlier.owners[id].name));
         self.unverified.clear();
+        self.accepted.clear();
         self.load(saved, now, now);
     }
 

@@ -22,7 +22,7 @@ labelled! {
         Attribute = "attribute",
         /// The rules disagree with the Kubernetes API.
         Stale = "stale",
-        /// Something unguarded may keep traffic from the guarded rules.
+        /// A rule, setting or route keeps connections from Services.
         Obstructed = "obstructed",
     }
 }

@@ -37,6 +37,7 @@ reasons! {
     Teardown = "teardown": "followed: its owner has gone, and someone removed it",
     RestoreWithdrawn = "restore-withdrawn": "removed again: its owner did not come back to it",
     BackendLeft = "backend-left": "no longer guarded: its owner now uses another back end",
+    BrokenState = "broken-state": "followed: what was expected left Services broken",
 
     WaitedForWriter = "waited-for-writer": "the repair waits until the writer has finished",
     SameOperation = "same-operation": "part of the incident that this writer has already opened",

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::key::{Backend, labelled};
+use super::traffic::ServicesStatus;
 
 labelled! {
     State {
@@ -68,6 +69,9 @@ pub struct Status {
     pub owners: Vec<OwnerStatus>,
     pub watchers: Vec<WatcherStatus>,
     pub standby: StandbyStatus,
+    /// `None` until the first trace, and from a daemon of release 0.1.0.
+    #[serde(default)]
+    pub services: Option<ServicesStatus>,
     /// Conditions that last and that an operator should know of.
     pub warnings: Vec<String>,
 }

@@ -117,7 +117,7 @@ pub struct Untraceable {
 }
 
 /// Whether Services work on this node.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ServicesStatus {
     /// Counts of frontends: all that have endpoints; those that some kind of client cannot reach;
     /// those that are blocked as they always were; and those that the tracer cannot follow.
@@ -125,6 +125,8 @@ pub struct ServicesStatus {
     pub broken: usize,
     pub intended: usize,
     pub unknown: usize,
+    /// For how long any has been broken since nfmend started.
+    pub broken_seconds: f64,
     /// The causes of the broken ones, the widest first. Bounded.
     pub causes: Vec<Cause>,
     /// Why the last trace failed, if it did.

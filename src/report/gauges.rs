@@ -11,6 +11,7 @@ use super::{health, http, log};
 use crate::channel::Heartbeat;
 use crate::model::key::Backend;
 use crate::model::status::{Attribution, OwnerStatus, StandbyState, State, Status};
+use crate::model::traffic::ServicesStatus;
 
 struct Scrape(Registry);
 
@@ -45,6 +46,7 @@ pub fn gather(status: Option<&Status>, heartbeat: &Heartbeat) -> Result<Vec<Metr
     process(&scrape, heartbeat)?;
     if let Some(status) = status {
         guard(&scrape, status)?;
+        status.services.iter().try_for_each(|it| services(&scrape, it))?;
         owners(&scrape, status, http::is_alive(heartbeat))?;
     }
     Ok(scrape.0.gather())
@@ -112,6 +114,34 @@ fn guard(scrape: &Scrape, status: &Status) -> Result<()> {
         "Times that the watcher lost events and read everything again.",
         ["watcher"],
         watchers.iter().map(|watcher| ([&*watcher.name], watcher.rereads as f64)),
+    )
+}
+
+fn services(scrape: &Scrape, services: &ServicesStatus) -> Result<()> {
+    for (name, help, count) in [
+        (
+            "nfmend_services_broken",
+            "Service addresses and node ports that a new connection cannot get through.",
+            services.broken,
+        ),
+        (
+            "nfmend_services_traced",
+            "Service addresses and node ports that have endpoints.",
+            services.traced,
+        ),
+        ("nfmend_services_unknown", "Those whose way the tracer cannot follow.", services.unknown),
+    ] {
+        scrape.single(name, help, count as f64)?;
+    }
+    scrape.single(
+        "nfmend_services_broken_seconds_total",
+        "Time during which any Service was broken.",
+        services.broken_seconds,
+    )?;
+    scrape.single(
+        "nfmend_tracer_up",
+        "Whether the last trace of the Services worked.",
+        services.error.is_none(),
     )
 }
 

@@ -2,13 +2,55 @@
 
 use std::collections::BTreeSet;
 
+use super::summary::count;
 use crate::model::key::Backend;
 use crate::model::status::{OwnerStatus, Status};
+use crate::model::traffic::{Cause, ServicesStatus};
 
 /// Nothing has drifted, and every back end can be read.
 pub fn is_in_sync(status: &Status) -> bool {
     status.owners.iter().all(|owner| owner.in_sync)
         && status.watchers.iter().all(|watcher| watcher.error.is_none())
+}
+
+/// It is in sync, and no Service is broken or beyond the tracer's sight.
+pub fn is_fine(status: &Status) -> bool {
+    is_in_sync(status)
+        && status.services.as_ref().is_none_or(|it| it.broken == 0 && it.error.is_none())
+}
+
+/// One cause of broken Services, as a sentence.
+pub fn describe_cause(cause: &Cause) -> String {
+    let mut text = cause.what.clone();
+    if cause.writer != "unknown" {
+        text += &format!(", since a change by {}", cause.writer);
+    }
+    if !cause.services.is_empty() {
+        text += &format!("; it cuts off {}", cause.services.join(", "));
+    }
+    if cause.service_count > cause.services.len() {
+        text += &format!(" and {} more", cause.service_count - cause.services.len());
+    }
+    if !cause.from.is_empty() {
+        text += &format!(" from {}", cause.from.join(" and "));
+    }
+    text
+}
+
+/// What is broken, if anything is.
+pub fn service_lines(services: &ServicesStatus) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Some(error) = &services.error {
+        lines.push(format!("Services CANNOT BE TRACED: {error}"));
+    }
+    if services.broken > 0 {
+        lines.push(format!(
+            "Services are BROKEN: new connections to {} fail",
+            count(services.broken, "frontend")
+        ));
+        lines.extend(services.causes.iter().map(|cause| format!("  {}", describe_cause(cause))));
+    }
+    lines
 }
 
 /// Why the back end's watcher cannot read the kernel, if it cannot.

@@ -139,7 +139,7 @@ impl Metrics {
             )?,
             obstructions: new.counters(
                 "nfmend_obstructions_total",
-                "Unguarded rules or policies that appeared in the way of the guarded rules.",
+                "Times that a rule, setting or route began to keep connections from Services.",
                 &[backend()],
             )?,
             flows_released: new.counter(

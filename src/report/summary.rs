@@ -13,7 +13,7 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { plural })
 }
 
-/// Nothing guarded changed: someone else's rule or policy came in the way.
+/// Nothing guarded changed, but Services were broken.
 pub fn is_obstruction(incident: &Incident) -> bool {
     let kinds = || incident.drift.iter().map(|drift| drift.kind);
     kinds().next().is_some() && kinds().all(|kind| kind == DriftKind::Obstructed)
@@ -42,7 +42,12 @@ pub fn summary(incident: &Incident) -> String {
         _ => count(incident.object_count, "object"),
     };
     let Incident { backend, writer, .. } = incident;
-    text += &format!(": {objects} of {owners} {kinds} on {backend} by {writer}");
+    if is_obstruction(incident) {
+        let state = if incident.follow_up { "work again; they were" } else { "are" };
+        text += &format!(": Services {state} obstructed by {writer}");
+    } else {
+        text += &format!(": {objects} of {owners} {kinds} on {backend} by {writer}");
+    }
     if let Some(program) = &incident.program {
         text += &format!(" (pid {})", program.pid);
         // Init starts every unit's commands, so only the command tells which unit it was.

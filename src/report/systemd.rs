@@ -56,7 +56,9 @@ pub async fn attend(heartbeat: Arc<Heartbeat>, status: watch::Receiver<Option<St
 }
 
 fn headline(status: &Status) -> &'static str {
-    if status.paused_seconds_left.is_some() {
+    if status.services.as_ref().is_some_and(|services| services.broken > 0) {
+        "Services are broken; see `nfmend status`"
+    } else if status.paused_seconds_left.is_some() {
         "paused"
     } else if status.watchers.iter().any(|watcher| watcher.error.is_some()) {
         "a watcher is failing; see `nfmend status`"

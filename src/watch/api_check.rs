@@ -133,7 +133,7 @@ fn routing_status(owners: &[OwnerStatus]) -> Option<usize> {
 impl Watch {
     pub(super) fn compare_with_api(&mut self, now: Instant) {
         let can_compare = self.api_check.desired.is_some()
-            && self.liveness.has_proxy(&self.policy)
+            && self.liveness.proxy_since(&self.policy).is_some()
             && self.reconcilers.iter().all(|reconciler| reconciler.is_ready());
         let finished = self.api_check.worker.collect().last();
         if let Some((findings, cost)) = finished {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Watch, policy};
-use crate::channel::{Command, Report};
+use crate::channel::Command;
 use crate::config::Settings;
-use crate::guard::Input;
+use crate::guard::{Guard, Input};
 use crate::kernel::store::ReadMode;
 
 impl Watch {
@@ -18,14 +18,17 @@ impl Watch {
             match command {
                 Command::Status(answer) => {
                     self.refresh_presence(now);
-                    let _ = answer.send(self.status(now));
+                    self.read_all(ReadMode::Events);
+                    self.tracer.waiting.push(answer);
+                    self.tend_tracer(false, now);
                 }
                 Command::Check(answer) => {
                     self.read_all(ReadMode::Full);
                     self.checks.waiting.push(answer);
                     self.answer_checks();
                 }
-                Command::Accept(answer) => drop(answer.send(self.accept())),
+                Command::Accept(owner, answer) => drop(answer.send(self.accept(owner.as_deref()))),
+                Command::UndoAccept(answer) => drop(answer.send(self.undo_accept())),
                 Command::Pause(length, answer) => {
                     self.paused_until = length.and_then(|length| now.checked_add(length));
                     self.apply_suspension(now);
@@ -77,17 +80,25 @@ impl Watch {
         self.checks.answer(stores, self.api_check.disagreements());
     }
 
-    fn accept(&mut self) -> Result<usize, String> {
+    fn accept(&mut self, owner: Option<&str>) -> Result<usize, String> {
         self.read_all(ReadMode::Full);
         if let Some(error) = self.read_error() {
             return Err(error);
         }
-        let accepted =
-            self.reconcilers.iter().map(|reconciler| reconciler.guard.drifted_objects()).sum();
-        self.tell_all(|| Input::Accept, Instant::now());
-        let text = format!("the live state is now expected; {accepted} objects had drifted");
-        self.channels.reporter.send(Report::Info(text));
+        let accepted = self.guards().map(|guard| guard.acceptable(owner).len()).sum();
+        if accepted > 0 {
+            self.tell_all(|| Input::ForgetAccept, Instant::now());
+        }
+        self.tell_all(|| Input::Accept(owner), Instant::now());
         Ok(accepted)
+    }
+
+    fn undo_accept(&mut self) -> usize {
+        self.read_all(ReadMode::Poll);
+        let undone = self.guards().map(Guard::undoable).sum();
+        self.tell_all(|| Input::UndoAccept, Instant::now());
+        self.serve_all();
+        undone
     }
 
     fn begin_wrap(&mut self, now: Instant) {

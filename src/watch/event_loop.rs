@@ -55,7 +55,7 @@ impl Watch {
             || self.saver.next_due().is_some_and(|due| due <= now)
     }
 
-    fn is_waiting_for_a_writer(&self, now: Instant) -> bool {
+    pub(super) fn is_waiting_for_a_writer(&self, now: Instant) -> bool {
         self.wraps == 0
             && self.reconcilers.iter().any(|reconciler| reconciler.guard.is_waiting(now))
     }
@@ -151,7 +151,8 @@ impl Watch {
 
     /// Whatever is not urgent.
     pub(super) fn housekeeping(&mut self, now: Instant) {
-        if now + HOUSEKEEPING_INTERVAL / 10 >= self.next_housekeeping {
+        let is_tick = now + HOUSEKEEPING_INTERVAL / 10 >= self.next_housekeeping;
+        if is_tick {
             self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
             self.refresh_presence(now);
             self.tell_all(|| Input::Tick, now);
@@ -159,6 +160,7 @@ impl Watch {
         self.has_untold_news = false;
         self.tend_standby();
         self.compare_with_api(now);
+        self.tend_tracer(is_tick, now);
         self.resync_if_due(now);
         self.saver.tend(&self.reconcilers, now);
 
@@ -167,7 +169,8 @@ impl Watch {
         self.channels.status.send_if_modified(|published| {
             published.replace(status.clone()).as_ref() != Some(&status)
         });
-        self.channels.heartbeat.beat(self.reconcilers.iter().all(StoreReconciler::is_ready));
+        let is_ready = self.reconcilers.iter().all(StoreReconciler::is_ready);
+        self.channels.heartbeat.beat(is_ready && self.tracer.status.is_some());
         self.post_repair.deliver();
     }
 
@@ -205,6 +208,7 @@ impl Watch {
             owners,
             watchers: reconcilers().map(StoreReconciler::status).collect(),
             standby: self.standby.status(),
+            services: self.tracer.status.clone(),
             warnings: warnings
                 .chain(attribution_warning(attribution).map(String::from))
                 .chain(self.api_check.warning())

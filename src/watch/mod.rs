@@ -3,6 +3,7 @@
 //! Whatever can wait or can block (the disk, tracing Services, conntrack) goes to a worker.
 
 mod api_check;
+mod authors;
 mod check;
 mod commands;
 mod event_loop;
@@ -13,6 +14,9 @@ mod resync;
 mod saver;
 mod scheduling;
 pub mod state_file;
+mod trace;
+mod trace_job;
+mod trace_once;
 
 use std::io;
 use std::sync::Arc;
@@ -26,7 +30,8 @@ use self::check::Checks;
 use self::post_repair::PostRepairWorker;
 use self::reconciler::StoreReconciler;
 use self::saver::Saver;
-
+use self::trace::ServiceTracer;
+pub use self::trace_once::trace_once;
 use crate::channel::{LoopEnd, Report};
 use crate::config::Settings;
 use crate::guard::resync::ResyncQueue;
@@ -54,6 +59,7 @@ struct Watch {
     api_check: ApiConsistencyCheck,
     resync: ResyncQueue,
     checks: Checks,
+    tracer: ServiceTracer,
     /// How many `nfmend wrap` commands are running.
     wraps: usize,
     /// The reconciler whose rules the standby copies.
@@ -79,10 +85,13 @@ impl OwnerLiveness {
         &self.presence
     }
 
-    /// Whether the owner that routes Services was running when last asked.
-    fn has_proxy(&self, policy: &Policy) -> bool {
+    /// Since when the owner that routes Services has run, if it did when last asked.
+    fn proxy_since(&self, policy: &Policy) -> Option<Instant> {
         let mut owners = policy.owners.iter().zip(&self.presence);
-        owners.any(|(owner, presence)| owner.profile.routes_services && *presence != Presence::Gone)
+        owners.find_map(|(owner, presence)| match presence {
+            Presence::Running { since } if owner.profile.routes_services => Some(*since),
+            _ => None,
+        })
     }
 }
 
@@ -170,6 +179,7 @@ pub fn start(
     let (post_repair, api_check) =
         (PostRepairWorker::start(&channels)?, ApiConsistencyCheck::start(&channels, now)?);
     let checks = Checks::start(&channels)?;
+    let tracer = ServiceTracer::start(&channels, processes.clone(), now)?;
     let watch = move || -> io::Result<Watch> {
         scheduling::request_short_slice();
         Ok(Watch {
@@ -181,6 +191,7 @@ pub fn start(
             api_check,
             resync: ResyncQueue::default(),
             checks,
+            tracer,
             wraps: 0,
             standby_source,
             saver,

@@ -1,9 +1,11 @@
 //! Moves updates from one store to its guard, and plans back.
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::OwnerLiveness;
+use super::authors::Write;
 use super::pods::PodWatch;
 use super::state_file::SavedStore;
 use crate::channel::{RepairResult, Report, Reporter};
@@ -16,7 +18,7 @@ use crate::model::key::{Backend, Key};
 use crate::model::reason::Decision;
 use crate::model::service::DesiredState;
 use crate::model::status::{OwnerStatus, WatcherStatus};
-use crate::model::update::{ApplyError, Plan, Source, Span, Writer};
+use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
 use crate::owners::cni;
 use crate::standby;
 use crate::standby::Standby;
@@ -24,6 +26,7 @@ use crate::standby::Standby;
 /// After this much work for one store, the others and the operator get a turn.
 const MAX_UPDATES: usize = 1000;
 const MAX_PLANS: usize = 16;
+const MAX_NOTED_WRITES: usize = 256;
 
 /// One store and its guard.
 pub struct StoreReconciler {
@@ -46,6 +49,8 @@ pub struct StoreReconciler {
     pods: Option<PodWatch>,
     /// The objects that have changed since the standby was last told.
     moved: HashSet<Key>,
+    /// The latest writes by others than nfmend and kube-proxy, until the tracer takes them.
+    pub writes: VecDeque<Write>,
 }
 
 /// What a reconciler needs of the loop.
@@ -78,6 +83,7 @@ impl StoreReconciler {
             has_read: false,
             requests: Vec::new(),
             moved: HashSet::default(),
+            writes: VecDeque::new(),
         }
     }
 
@@ -199,6 +205,7 @@ impl StoreReconciler {
                     Input::Presence(context.liveness.refresh(context.policy)),
                     Instant::now(),
                 );
+                self.note_write(&update, context.policy);
             }
             self.tell(Input::Update(update), Instant::now());
             (mode, updates) = (ReadMode::Events, updates + 1);
@@ -233,6 +240,18 @@ impl StoreReconciler {
             }
         }
         has_news
+    }
+
+    fn note_write(&mut self, update: &Update, policy: &Policy) {
+        let mut proxy = policy.owners.iter().filter(|owner| owner.profile.routes_services);
+        let is_sync =
+            matches!(&update.writer, Writer::Known(it) if proxy.any(|owner| owner.wrote(it)));
+        if self.has_read && !is_sync && !update.changes.is_empty() {
+            if self.writes.len() == MAX_NOTED_WRITES {
+                self.writes.pop_front();
+            }
+            self.writes.push_back(Write::of(update, self.guard.live()));
+        }
     }
 
     /// Repairs until nothing more can be. Returns whether it tried anything.

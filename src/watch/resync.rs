@@ -1,40 +1,84 @@
-//! Asks kube-proxy to write everything again, by the command or by deleting its canary chains.
+//! Asks kube-proxy to write everything again: by the command, by deleting its canary chains, or by
+//! having it restarted.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Watch;
 use crate::channel::{Report, ResyncMethod};
-use crate::guard::Input;
 use crate::guard::resync::ProxyState;
+use crate::guard::{Guard, Input};
+use crate::model::key::Backend;
+
+/// A younger kube-proxy is about to write everything anyway.
+const MIN_AGE_FOR_RESTART: Duration = Duration::from_secs(10);
 
 impl Watch {
     pub(super) fn resync_if_due(&mut self, now: Instant) {
-        let proxy = if !self.liveness.has_proxy(&self.policy) {
-            ProxyState::Gone
-        } else if self.wraps == 0 && self.guards().all(|guard| guard.guards_services(now)) {
-            ProxyState::Running
-        } else {
-            ProxyState::OffLimits
-        };
-        let need = if self.guards().any(|guard| guard.needs_resync(now)) {
-            Some("nfmend has nothing safe to replay, or the kernel refuses it")
-        } else {
-            self.api_check.is_broken().then_some("its rules disagree with the Kubernetes API")
-        };
-        let Some(reason) = self.resync.take_due(proxy, need, self.settings.resync_interval, now)
+        let need = self.resync_need(now);
+        if need.is_none() && !self.resync.has_pending() {
+            return self.resync.note_no_need(self.settings.resync_interval, now);
+        }
+        let method = self.resync_method();
+        let proxy = self.proxy_state(method, now);
+        // A restart is for Services that are broken, not for a doubt.
+        if method == ResyncMethod::Restart && need.is_none() && proxy == ProxyState::Running {
+            if let Some(reason) = self.resync.take_pending() {
+                self.channels.reporter.send(Report::Resync { method: ResyncMethod::None, reason });
+            }
+            return;
+        }
+        let Some(reason) =
+            self.resync.take_due(proxy, need.as_deref(), self.settings.resync_interval, now)
         else {
             return;
         };
-        let method = if !self.settings.resync_command.is_empty() {
-            self.tell_all(|| Input::PrepareRestart, now);
-            ResyncMethod::Command
-        } else if self.guards().any(|guard| guard.has_canary_lever()) {
-            self.tell_all(|| Input::DeleteCanaries, now);
-            ResyncMethod::Canary
-        } else {
-            ResyncMethod::None
-        };
+        match method {
+            ResyncMethod::Command | ResyncMethod::Restart => {
+                self.tell_all(|| Input::PrepareRestart, now)
+            }
+            ResyncMethod::Canary => self.tell_all(|| Input::DeleteCanaries, now),
+            ResyncMethod::None => {}
+        }
         self.serve_all();
         self.channels.reporter.send(Report::Resync { method, reason });
+    }
+
+    /// A fault that lasts until kube-proxy resyncs.
+    fn resync_need(&self, now: Instant) -> Option<String> {
+        if self.guards().any(|guard| guard.needs_resync(now)) {
+            Some("nfmend has nothing safe to replay, or the kernel refuses it".into())
+        } else if self.api_check.is_broken() {
+            Some("its rules disagree with the Kubernetes API".into())
+        } else {
+            self.tracer.resync_reason.clone()
+        }
+    }
+
+    fn resync_method(&self) -> ResyncMethod {
+        // IPVS mode has iptables rules too, but no canary.
+        let is_ipvs = self.reconcilers.iter().any(|it| {
+            matches!(it.store.backends(), [Backend::Ipvs | Backend::Address])
+                && !it.guard.expected().is_empty()
+        });
+        if !self.settings.resync_command.is_empty() {
+            ResyncMethod::Command
+        } else if !is_ipvs && self.guards().any(Guard::may_have_canary) {
+            ResyncMethod::Canary
+        } else if self.settings.restart_kube_proxy {
+            ResyncMethod::Restart
+        } else {
+            ResyncMethod::None
+        }
+    }
+
+    fn proxy_state(&self, method: ResyncMethod, now: Instant) -> ProxyState {
+        let Some(since) = self.liveness.proxy_since(&self.policy) else { return ProxyState::Gone };
+        let is_too_young = method == ResyncMethod::Restart && now < since + MIN_AGE_FOR_RESTART;
+        if self.wraps == 0 && !is_too_young && self.guards().all(|guard| guard.guards_services(now))
+        {
+            ProxyState::Running
+        } else {
+            ProxyState::OffLimits
+        }
     }
 }

@@ -53,7 +53,7 @@ fn series_start_at_zero_and_count_one_flush_once() {
 fn a_foreign_rule_in_the_way_is_an_obstruction_and_no_drift() {
     let cluster = Cluster::start(Mode::IptablesNft);
     let daemon = Daemon::start(&cluster);
-    cluster.sh_as("admin", "iptables -t nat -I PREROUTING -s 198.51.100.7 -j RETURN");
+    cluster.sh_as("admin", "iptables -t nat -I PREROUTING -j RETURN");
     daemon.wait_for_incident(0, |incident| incident["drift"][0]["kind"] == "obstructed");
     let metrics = daemon.metrics();
     assert_eq!(metrics.sum("nfmend_obstructions_total", &[("backend", "iptables-nft")]), 1.0);

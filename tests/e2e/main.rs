@@ -4,6 +4,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accept;
 mod activity;
 mod api;
 mod attribution;
@@ -36,8 +37,10 @@ mod races;
 mod restarts;
 mod routes;
 mod scenario;
+mod services;
 mod soak;
 mod standby;
 mod sysctls;
 mod teardown;
+mod tracer;
 mod wrap;

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use self::kubelet::{PODS, RealNode, SYSTEM_PODS};
 use crate::support::api::SERVICES;
+use crate::support::wait::within;
 use crate::support::{Mode, NODE_PORT, POD_PORT, V4, eventually, wait_for};
 
 const HOST_PORT: u16 = 8081;
@@ -22,6 +23,22 @@ fn on_a_real_node_with_iptables_nft() {
 #[test]
 fn on_a_real_node_with_iptables_legacy() {
     pods_come_and_go_around_repairs(Mode::IptablesLegacy);
+}
+
+/// nftables mode has no canary, so nfmend has kubelet restart kube-proxy.
+#[test]
+fn on_a_real_node_a_table_that_was_emptied_before_nfmend_came_is_cured() {
+    let node = RealNode::start(Mode::Nftables);
+    wait_for_answer(&node, NODE_PORT, "pod-");
+    node.sh("nft flush table ip kube-proxy");
+    node.install_chart();
+    within(90.0, "traffic", || {
+        node.client.get((V4.node, NODE_PORT)).ok_or_else(|| node.pod_logs())
+    });
+    assert!(node.pod_logs().contains("to be started again by kubelet"), "{}", node.pod_logs());
+    wait_for("a fine node", || node.nfmend(&["status"]).success().then_some(()));
+    let doctor = node.nfmend(&["doctor"]).stdout;
+    assert!(doctor.contains("by ending kube-proxy"), "{doctor}");
 }
 
 /// One story, because a node is slow to start.

@@ -125,6 +125,29 @@ pub fn wait_for_state(daemon: &Daemon, mode: Mode, state: &str) -> Value {
     })
 }
 
+/// Waits until `status` and the gauge say that Services are broken by something that
+/// mentions `what`. Returns that cause.
+#[track_caller]
+pub fn wait_until_broken(netns: &Netns, daemon: &Daemon, what: &str) -> Value {
+    let cause = eventually(&format!("Services to be broken by {what}"), || {
+        let services = daemon.status()["services"].clone();
+        let mut causes = services["causes"].as_array().into_iter().flatten();
+        let cause = causes.find(|cause| cause["what"].as_str().is_some_and(|it| it.contains(what)));
+        cause.cloned().ok_or_else(|| services.to_string())
+    });
+    assert_eq!(netns.nfmend(&["status"]).code, 1);
+    wait_until("the gauge", || daemon.metric("nfmend_services_broken", &[]) > 0.0);
+    cause
+}
+
+#[track_caller]
+pub fn wait_until_fine(netns: &Netns) {
+    eventually("nfmend status to pass", || {
+        let status = netns.nfmend(&["status"]);
+        if status.success() { Ok(()) } else { Err(status.stdout + &status.stderr) }
+    });
+}
+
 #[track_caller]
 pub fn pause(netns: &Netns) {
     netns.nfmend(&["pause", "--for", "1h"]).expect("nfmend pause");

@@ -36,8 +36,13 @@ pub fn resume(state_dir: &Path) -> anyhow::Result<Option<String>> {
 }
 
 /// Gives the number of drifted objects that were accepted.
-pub fn accept(state_dir: &Path) -> anyhow::Result<usize> {
-    ask(state_dir, &Request::Accept)
+pub fn accept(state_dir: &Path, owner: Option<String>) -> anyhow::Result<usize> {
+    ask(state_dir, &owner.map_or(Request::Accept, |owner| Request::AcceptOwner { owner }))
+}
+
+/// Gives the number of objects that are expected as before.
+pub fn undo_accept(state_dir: &Path) -> anyhow::Result<usize> {
+    ask(state_dir, &Request::UndoAccept)
 }
 
 /// Repairs are held back until this is ended or dropped, or the process dies.

@@ -34,6 +34,11 @@ enum Request {
     },
     Resume,
     Accept,
+    /// A request of its own, so that an older daemon does not take it for `Accept`.
+    AcceptOwner {
+        owner: String,
+    },
+    UndoAccept,
     /// Holds repairs back until the client stops sending, or for this long.
     Wrap {
         millis: u64,

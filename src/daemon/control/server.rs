@@ -83,7 +83,9 @@ impl Server {
                 encode(self.pause(Some(Duration::from_millis(millis).min(MAX_DURATION))).await)
             }
             Ok(Request::Resume) => encode(self.pause(None).await),
-            Ok(Request::Accept) => encode(self.ask(Command::Accept).await.flatten()),
+            Ok(Request::Accept) => encode(self.accept(None).await),
+            Ok(Request::AcceptOwner { owner }) => encode(self.accept(Some(owner)).await),
+            Ok(Request::UndoAccept) => encode(self.undo_accept().await),
             Ok(Request::Wrap { millis }) => {
                 // A task of its own, so that a long hold takes no other client's place.
                 tokio::spawn(wraps.hold(stream, Duration::from_millis(millis).min(MAX_DURATION)));
@@ -117,6 +119,18 @@ impl Server {
         let api = self.api_watcher.as_ref().map(ApiWatcher::status);
         let standby_mode = Some(self.settings.borrow().standby);
         Ok(Overview { version: env!("CARGO_PKG_VERSION").into(), guard, api, standby_mode })
+    }
+
+    async fn accept(&self, owner: Option<String>) -> Result<usize, String> {
+        let objects = self.ask(|done| Command::Accept(owner, done)).await.flatten()?;
+        log::info(format!("the live state is now expected; {objects} objects had drifted"));
+        Ok(objects)
+    }
+
+    async fn undo_accept(&self) -> Result<usize, String> {
+        let objects = self.ask(Command::UndoAccept).await?;
+        log::info(format!("{objects} objects are expected as before the last accept"));
+        Ok(objects)
     }
 
     async fn pause(&self, length: Option<Duration>) -> Result<Option<String>, String> {

@@ -13,7 +13,7 @@ use super::proxy::{Mode, Services, chain};
 use super::watcher::Watcher;
 use super::world::World;
 use crate::config::Settings;
-use crate::model::incident::{DriftKind, Outcome};
+use crate::model::incident::Outcome;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
@@ -259,9 +259,7 @@ impl Run<'_> {
             assert_eq!(self.watcher.requests, 0, "a needless resync");
         }
         if self.watcher.guard.has_drift() {
-            let is_reported = self.watcher.reports.iter().any(|it| {
-                it.outcome != Outcome::Repaired && it.drift[0].kind != DriftKind::Obstructed
-            });
+            let is_reported = self.watcher.reports.iter().any(|it| it.outcome != Outcome::Repaired);
             assert!(is_reported && self.watcher.resyncs > 0, "silent drift");
         }
         let may_have_followed = self.setting.is_harmed && self.watcher.was_blind;

@@ -81,6 +81,12 @@ const ROWS: &[(Reason, Mode, Setup, Steps)] = {
         (Reason::BackendLeft, Iptables, Named, |world, watcher| {
             watcher.tell(Input::Synced(Backend::IptablesLegacy), world);
         }),
+        (Reason::BrokenState, Iptables, Named, |world, watcher| {
+            let key = chain("nat", "KUBE-SVC-0");
+            let fault = [(key.clone(), world.kernel.rules.get(&key).cloned())];
+            watcher.tell(Input::Faults(&fault), world);
+            flush_nat(world, watcher);
+        }),
         (Reason::WaitedForWriter, Iptables, Named, flush_and_delete),
         (Reason::SameOperation, Iptables, Named, |world, watcher| {
             flush_nat(world, watcher);

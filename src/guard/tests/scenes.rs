@@ -9,7 +9,7 @@ use super::watcher::Watcher;
 use super::world::{World, program};
 use crate::config::Settings;
 use crate::guard::Input;
-use crate::model::incident::{DriftKind, Outcome};
+use crate::model::incident::Outcome;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
@@ -233,17 +233,50 @@ fn a_foreign_rule_that_returns_after_the_repair_is_ahead_of_the_jump_again() {
 }
 
 #[test]
-fn a_drop_policy_is_reported_and_left() {
+fn a_drop_policy_is_left() {
     let (mut world, mut watcher) = node(&Settings::default());
     world.tamper(|kernel| {
         kernel.edit(&chain("filter", "FORWARD"), |chain| chain.attrs = b"drop"[..].into())
     });
     let generation = world.kernel.generation;
     watcher.settle(&mut world);
-    assert_eq!(
-        (watcher.reports[0].drift[0].kind, world.kernel.generation),
-        (DriftKind::Obstructed, generation)
-    );
+    assert_eq!((watcher.reports.len(), world.kernel.generation), (0, generation));
+}
+
+#[test]
+fn an_accept_is_taken_back_as_far_as_kube_proxy_has_not_written_since() {
+    for has_synced in [false, true] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        flush(&mut world, "nat");
+        while watcher.read_one(&mut world) {}
+        watcher.tell(Input::Accept(None), &world);
+        assert!(!watcher.guard.has_drift() && watcher.guard.before_accept().count() > 0);
+        if has_synced {
+            world.services.insert(1, [0].into());
+            world.sync_now();
+        }
+        watcher.settle(&mut world);
+        watcher.tell(Input::UndoAccept, &world);
+        watcher.settle(&mut world);
+        let is_back = !rules(&world, "nat", "KUBE-SVC-0").is_empty();
+        assert_eq!((is_back, watcher.guard.needs_resync(world.now)), (!has_synced, has_synced));
+    }
+}
+
+#[test]
+fn a_broken_state_is_defended_again_once_kube_proxy_has_mended_it() {
+    let (mut world, mut watcher) = node(&Settings::default());
+    let key = chain("nat", "KUBE-SVC-0");
+    let fault = [(key.clone(), world.kernel.rules.get(&key).cloned())];
+    watcher.tell(Input::Faults(&fault), &world);
+    watcher.save();
+    watcher.restart(&mut world);
+    assert!(!watcher.guard.can_serve(world.now));
+    world.services.insert(0, [1].into());
+    world.sync_now();
+    flush(&mut world, "nat");
+    watcher.settle(&mut world);
+    assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 //! queued. Where they cannot be had, `/proc` answers. Any uncertainty gives an unknown writer.
 
 mod activity;
+pub mod cgroup;
 mod feed;
 mod image;
 mod listeners;
@@ -14,6 +15,7 @@ mod presence;
 mod procfs;
 mod record;
 mod status;
+pub mod supervised;
 mod table;
 #[cfg(test)]
 mod tests;

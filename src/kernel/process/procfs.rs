@@ -90,6 +90,14 @@ pub fn started(pid: u32) -> Option<Instant> {
     Some(now.checked_sub(uptime.saturating_sub(Duration::from_secs_f64(start))).unwrap_or(now))
 }
 
+/// The CPU time that a process has used, in clock ticks.
+pub fn cpu_ticks(pid: u32) -> u64 {
+    let stat = read(pid, "stat").unwrap_or_default();
+    let after_name = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+    let fields = str::from_utf8(after_name).unwrap_or_default().split_whitespace();
+    fields.skip(11).take(2).filter_map(|field| field.parse::<u64>().ok()).sum()
+}
+
 /// The kernel function in which a thread sleeps: `0` while it is on a run queue, and `None` where
 /// the kernel or a lack of CAP_SYS_PTRACE hides it.
 pub fn wait_channel(tid: u32) -> Option<Vec<u8>> {

@@ -16,7 +16,7 @@ pub struct Status {
     pub state: u8,
     /// How often the thread has gone to sleep.
     pub sleeps: u64,
-    parent: u32,
+    pub parent: u32,
     group: u32,
     session: u32,
 }

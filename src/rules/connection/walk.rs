@@ -111,10 +111,10 @@ impl<'a> Walker<'a> {
                 }
                 Some(Outcome::Answered) if branch.is_sure => self.best = Some(Passage::Open),
                 Some(Outcome::Answered | Outcome::Unknown) => {
-                    drop(self.best.get_or_insert(Passage::Unknown))
+                    self.best = self.best.or(Some(Passage::Unknown));
                 }
                 Some(Outcome::Blocked(cause) | Outcome::Lossy(cause)) => {
-                    drop(blocker.get_or_insert(cause))
+                    blocker = blocker.or(Some(cause));
                 }
                 Some(Outcome::Refused) => {}
             }

@@ -1,0 +1,70 @@
+//! Findings on whether Services work, and on how kube-proxy can be made to resync.
+
+use super::proxy::Usage;
+use super::{Finding, Topic};
+use crate::config::Settings;
+use crate::kernel::process::supervised;
+use crate::model::object::Ruleset;
+use crate::model::traffic::ServicesStatus;
+use crate::report::health::describe_cause;
+use crate::report::summary::count;
+use crate::watch::trace_once;
+
+/// The daemon's word counts where there is one, because it knows what has worked before.
+pub fn services(
+    daemons: Option<ServicesStatus>,
+    rules: Ruleset,
+    settings: &Settings,
+    is_proxy_running: bool,
+) -> Vec<Finding> {
+    let topic = Topic("services");
+    let trace =
+        || trace_once(rules, &settings.trace_from, is_proxy_running).map(|(status, _)| status);
+    let status = daemons.map_or_else(trace, Ok);
+    let status = status.unwrap_or_else(|error| ServicesStatus {
+        error: Some(error.to_string()),
+        ..ServicesStatus::default()
+    });
+    if let Some(error) = status.error {
+        return vec![topic.problem(
+            format!("cannot be traced: {error}"),
+            "run as root, and see the daemon's log",
+        )];
+    }
+    if status.broken == 0 {
+        return vec![topic.ok(format!("none of {} is broken", count(status.traced, "frontend")))];
+    }
+    let mend = "undo that; if the rules are kube-proxy's, see the runbook NfmendServicesBroken";
+    status
+        .causes
+        .iter()
+        .map(|cause| topic.problem(format!("broken: {}", describe_cause(cause)), mend))
+        .collect()
+}
+
+pub fn resync(usage: &Usage, settings: &Settings) -> Finding {
+    let (topic, mend) =
+        (Topic("resync"), "set `resync_command` to something that restarts kube-proxy");
+    if let Some(program) = settings.resync_command.first() {
+        return topic.ok(format!("by resync_command, which runs {program}"));
+    }
+    if usage.has_canary() {
+        return topic
+            .ok("by deleting kube-proxy's canary chain, which it notices within about 35 s");
+    }
+    if !settings.restart_kube_proxy {
+        return topic.warning(
+            "no way to ask: restart_kube_proxy is off, and this mode has no canary",
+            mend,
+        );
+    }
+    match supervised::find(&settings.proxy_writers()) {
+        Ok(proxy) => topic.ok(format!(
+            "by ending kube-proxy (pid {}), to be started again by {}",
+            proxy.pid, proxy.supervisor
+        )),
+        Err(error) => {
+            topic.warning(format!("no way to ask: this mode has no canary, and {error:#}"), mend)
+        }
+    }
+}

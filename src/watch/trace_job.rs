@@ -1,0 +1,130 @@
+//! One round of the tracer, on its own thread: read what the stores do not hold, trace, and judge.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::authors::{Authors, Write};
+use crate::guard::impact::{Impact, Judgement, ProxyDamage};
+use crate::kernel::nftables;
+use crate::kernel::polled::pace::Pace;
+use crate::kernel::route::topology::{self, TopologyEvents};
+use crate::model::key::Key;
+use crate::model::object::{Ruleset, Version};
+use crate::model::owner::Owner;
+use crate::model::service::Frontend;
+use crate::model::traffic::{Blocker, BlockerKind, ClientKind};
+use crate::rules::connection::{Listed, Tracer, list_frontends, untraceable};
+
+/// What the guards know that bears on the judgement.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Circumstances {
+    pub damage: ProxyDamage,
+    /// kube-proxy runs, and has had time to write.
+    pub expects_rules: bool,
+    pub clients: Vec<ClientKind>,
+    pub owners: Arc<[Owner]>,
+}
+
+pub struct Job {
+    /// Each store's live objects, where they have changed since the last job.
+    pub stores: Vec<Option<Ruleset>>,
+    /// kube-proxy's lists of frontends, as they should be.
+    pub lists: Ruleset,
+    pub writes: Vec<Write>,
+    pub has_untracked_writes: bool,
+    /// No event about the topology was waiting at this time.
+    pub quiet_at: Instant,
+    pub circumstances: Circumstances,
+}
+
+pub struct Done {
+    pub judgement: io::Result<Judgement>,
+    /// The judgement's faults, in the versions that were traced.
+    pub faults: Vec<(Key, Version)>,
+    pub cost: Duration,
+}
+
+/// The tracer's thread's state.
+pub struct TraceState {
+    events: TopologyEvents,
+    tracer: Tracer,
+    impact: Impact,
+    authors: Authors,
+    lists: Ruleset,
+    frontends: BTreeMap<Frontend, Listed>,
+    is_topology_current: bool,
+    is_untracked_current: bool,
+}
+
+impl TraceState {
+    pub fn new(events: TopologyEvents) -> Self {
+        let (tracer, impact, authors, lists, frontends) = Default::default();
+        Self {
+            events,
+            tracer,
+            impact,
+            authors,
+            lists,
+            frontends,
+            is_topology_current: false,
+            is_untracked_current: false,
+        }
+    }
+
+    pub fn run(&mut self, job: Job) -> Done {
+        let reading = Pace::start();
+        let judgement = self.trace(job);
+        let faults = judgement.iter().flat_map(|it| &it.faults);
+        let faults = faults.map(|key| (key.clone(), self.tracer.version(key))).collect();
+        Done { judgement, faults, cost: reading.cost() }
+    }
+
+    fn trace(&mut self, job: Job) -> io::Result<Judgement> {
+        let Job { stores, lists, writes, circumstances, .. } = job;
+        let untracked = stores.len();
+        for (index, rules) in stores.into_iter().enumerate() {
+            rules.into_iter().for_each(|rules| self.tracer.set_store(index, rules));
+        }
+        self.authors.learn(&writes);
+        self.is_untracked_current &= !job.has_untracked_writes;
+        self.is_topology_current &= !self.events.drain(job.quiet_at)?;
+        if !self.is_untracked_current {
+            let earlier = self.tracer.stores().get(untracked).cloned().unwrap_or_default();
+            self.tracer
+                .set_store(untracked, nftables::read_untracked(&circumstances.owners, &earlier)?);
+            self.is_untracked_current = true;
+        }
+        if !self.is_topology_current || topology::settings() != self.tracer.topology().settings {
+            self.tracer.set_topology(topology::read()?);
+            self.is_topology_current = true;
+        }
+        if lists != self.lists {
+            (self.frontends, self.lists) = (list_frontends(&lists), lists);
+        }
+        self.tracer.set_clients(&circumstances.clients);
+        let traced = self.tracer.trace(&self.frontends);
+        tracing::debug!(
+            traced,
+            frontends = self.frontends.len(),
+            "traced the frontends whose way has changed"
+        );
+
+        let (stores, topology) = (self.tracer.stores(), self.tracer.topology());
+        let mut lost = untraceable(stores, topology, &self.frontends, circumstances.expects_rules);
+        lost.retain(|_| !circumstances.clients.is_empty());
+        let blame = |blocker: &Blocker| match blocker.kind {
+            BlockerKind::Route => self.events.route_writer(&blocker.keys),
+            BlockerKind::Setting => self.events.setting_writer(),
+            _ => self.authors.blame(blocker, &writes),
+        };
+        Ok(self.impact.judge(
+            self.tracer.traces(),
+            &lost,
+            circumstances.damage,
+            blame,
+            Instant::now(),
+        ))
+    }
+}

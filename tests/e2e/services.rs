@@ -1,0 +1,221 @@
+//! "Fine" means that Services work: what breaks them is reported while it lasts, and a broken state
+//! is never defended.
+
+use serde_json::Value;
+
+use crate::scenario::*;
+use crate::support::traffic::Responder;
+use crate::support::*;
+
+in_modes!([iptables legacy nftables]: what_cuts_services_off_is_named_while_it_lasts);
+in_modes!([iptables nftables]: what_is_meant_is_no_outage, a_node_that_was_broken_first_can_be_cured);
+
+/// Whether each kind of client gets an answer from `web`.
+fn all_answer(cluster: &Cluster) -> bool {
+    cluster.client.get(V4.node_port(NODE_PORT)).is_some()
+        && cluster.app.get(V4.web()).is_some()
+        && cluster.get(V4.web()).is_some()
+}
+
+fn what_cuts_services_off_is_named_while_it_lasts(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let daemon = Daemon::start(&cluster);
+    let native = "nft 'add table inet site; add chain inet site forward { type filter hook forward \
+                  priority 5; }; add rule inet site forward ct state vmap { established : accept, \
+                  new : drop }'";
+    let route = "ip route add blackhole 10.0.0.0/8 table 52; ip rule add pref 5270 lookup 52";
+    let mut faults = vec![
+        ("iptables -A FORWARD -j REJECT", "iptables -D FORWARD -j REJECT", "-A FORWARD -j REJECT"),
+        (native, "nft delete table inet site", "chain inet site forward"),
+        (
+            route,
+            "ip rule del pref 5270; ip route flush table 52",
+            "table 52, which the ip rule 5270",
+        ),
+        (
+            "sysctl -w net.ipv4.conf.v-client.forwarding=0",
+            "sysctl -w net.ipv4.conf.v-client.forwarding=1",
+            "v-client.forwarding is 0",
+        ),
+        (
+            "iptables -t raw -A OUTPUT -d 10.96.0.0/16 -j NOTRACK",
+            "iptables -t raw -F",
+            "keeps them from NAT",
+        ),
+        ("iptables -I INPUT -i v-pod+ -j DROP", "iptables -D INPUT 1", "stops their replies"),
+    ];
+    if mode != Mode::Nftables {
+        faults.push((
+            "iptables -t nat -I PREROUTING -j ACCEPT",
+            "iptables -t nat -D PREROUTING 1",
+            "past kube-proxy's NAT",
+        ));
+    }
+    for (fault, cure, what) in faults {
+        let seen = daemon.incidents().len();
+        cluster.sh_as("hardening", fault);
+        let cause = wait_until_broken(&cluster, &daemon, what);
+        assert!(!all_answer(&cluster), "`{fault}` breaks nothing");
+        assert_eq!(cause["writer"], "hardening", "{cause}");
+        assert!(cause["services"].to_string().contains("default/web"), "{cause}");
+        for command in [&["doctor"][..], &["explain", "default/web"]] {
+            let output = cluster.nfmend(command);
+            assert!(output.code == 1 && output.stdout.contains(what), "{command:?}: {output:?}");
+        }
+        let opened = daemon.wait_for_incident(seen, |one| one["outcome"] == "reported");
+        assert!(has_kind(&opened, "obstructed") && opened["writer"] == "hardening", "{opened}");
+
+        cluster.sh(cure);
+        let closed = daemon.wait_for_incident(seen, |one| one["outcome"] == "resolved");
+        assert!(closed["outage_seconds"].as_f64() > Some(0.0), "{closed}");
+        wait_until_fine(&cluster);
+        assert!(all_answer(&cluster), "after `{cure}`");
+    }
+    assert_eq!(daemon.metric("nfmend_repairs_total", &[]), 0.0);
+    assert!(daemon.metric("nfmend_services_broken_seconds_total", &[]) > 0.0);
+}
+
+fn what_is_meant_is_no_outage(mode: Mode) {
+    let cluster = Cluster::with_shapes(mode);
+    cluster.sh("iptables -t mangle -A PREROUTING -i v-client -p tcp --dport 30000:32767 -j DROP");
+    let daemon = Daemon::start(&cluster);
+    assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
+    cluster.sh("iptables -N bans; iptables -A bans -s 203.0.113.7 -j REJECT
+        iptables -I INPUT -p tcp --dport 22 -j bans; iptables -I FORWARD -j bans
+        iptables -I FORWARD -m limit --limit 1/hour -j LOG
+        iptables -N cali-FORWARD; iptables -A cali-FORWARD -d 10.244.0.12 -j DROP
+        iptables -I FORWARD -j cali-FORWARD");
+    cluster.api.scale(&Service::new("cluster-ip", 10).pods(&[]));
+    cluster.settle();
+    daemon.never_breaks("the node is fine", || cluster.nfmend(&["status"]).success());
+    assert_eq!(daemon.incidents(), [] as [Value; 0]);
+    let services = daemon.status()["services"].clone();
+    assert!(
+        services["traced"].as_u64() > Some(30) && services["intended"].as_u64() > Some(0),
+        "{services}"
+    );
+}
+
+/// Also the runbook's cure by hand.
+fn a_node_that_was_broken_first_can_be_cured(mode: Mode) {
+    let mut cluster = Cluster::start(mode);
+    let (damage, removal) = match mode {
+        Mode::Nftables => ("nft flush table ip kube-proxy", "nft delete table ip kube-proxy"),
+        _ => ("iptables -t nat -F", "iptables -t nat -X"),
+    };
+    cluster.sh(damage);
+    assert_eq!(cluster.nfmend(&["doctor"]).code, 1, "with no daemon");
+    let launch = Daemon::on(&cluster).config("restart_kube_proxy = false");
+    stop_cleanly(launch.start());
+    let daemon = launch.start();
+    wait_until_broken(&cluster, &daemon, "");
+    wait_until("a resync", || daemon.metric("nfmend_resyncs_total", &[]) > 0.0);
+
+    cluster.sh(removal);
+    let incident = daemon.wait_for_incident(0, |one| one["outcome"] == "accepted");
+    assert!(incident["decisions"].to_string().contains("broken-state"), "{incident}");
+    assert_eq!(daemon.metric("nfmend_repairs_total", &[]), 0.0);
+    cluster.restart_proxy();
+    wait_until("traffic", || all_answer(&cluster));
+    wait_until_fine(&cluster);
+    heals(&cluster, &daemon, mode.flush());
+}
+
+/// A restart alone does not refill the emptied endpoint chains.
+#[test]
+fn a_resync_cures_an_emptied_nftables_table() {
+    let mut cluster = brisk_cluster(Mode::Nftables);
+    cluster.sh("nft flush table ip kube-proxy");
+    let _daemon = able_to_resync(&cluster).start();
+    assert!(converge(&mut cluster, "an emptied table") > 0);
+    wait_until_fine(&cluster);
+}
+
+#[test]
+fn a_kube_proxy_with_no_rules_is_an_outage_and_is_not_ended_unless_it_would_be_started_again() {
+    let mut cluster = Cluster::start(Mode::Nftables);
+    cluster.sh("nft flush ruleset");
+    let daemon = Daemon::start(&cluster);
+    wait_until_broken(&cluster, &daemon, "has no rules");
+    daemon.wait_for_log("nfmend has no way to ask");
+    assert!(cluster.nfmend(&["doctor"]).stdout.contains("no way to ask"));
+    assert_eq!(cluster.proxy.as_mut().unwrap().exited(), None);
+    cluster.restart_proxy();
+    wait_until_fine(&cluster);
+}
+
+#[test]
+fn damage_shows_as_broken_services_while_repairs_are_off() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let daemon = Daemon::on(&cluster).args(&["--audit"]).api(&cluster).start();
+    cluster.sh("iptables -t nat -F KUBE-SERVICES");
+    let cause = wait_until_broken(&cluster, &daemon, "KUBE-SERVICES is empty");
+    assert_eq!(cause["writer"], "sh");
+    assert_eq!(daemon.metric("nfmend_resyncs_total", &[]), 0.0);
+
+    cluster.sh("ip6tables -P FORWARD DROP");
+    wait_until("an Event", || {
+        cluster.api.get("/api/v1/events").to_string().contains("ServicesBroken")
+    });
+}
+
+#[test]
+fn route_localnet_and_bridge_netfilter_are_traced() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    // Two pods on a bridge, with the addresses of pods 10 and 11.
+    cluster.sh(
+        "ip link add cni0 type bridge; ip addr add 10.244.0.17/28 dev cni0; ip link set cni0 up",
+    );
+    let pods = [10, 11].map(|index| {
+        let pod = cluster.sibling();
+        cluster.sh(&format!(
+            "ip link add v{index} up master cni0 type veth peer name eth0 netns {}",
+            pod.path()
+        ));
+        pod.sh(&format!(
+            "ip link set eth0 up; ip addr add {}/28 dev eth0; ip route add default via 10.244.0.17",
+            V4.pod(index)
+        ));
+        pod
+    });
+    let _server = Responder::start(&pods[0], "bridged", POD_PORT);
+    cluster.api.create(&Service::new("bridged", 90).ipv4_only().pods(&[10]));
+    cluster.settle();
+    let daemon = Daemon::on(&cluster).config("sysctls = []").start();
+    for (name, client, to) in [
+        ("net.bridge.bridge-nf-call-iptables", &pods[1], (V4.cluster_ip(90), 80)),
+        ("net.ipv4.conf.all.route_localnet", &**cluster, ([127, 0, 0, 1].into(), NODE_PORT)),
+    ] {
+        cluster.set_sysctl(name, "1");
+        wait_for("an answer", || client.get(to));
+        wait_until_fine(&cluster);
+        cluster.set_sysctl(name, "0");
+        wait_until_broken(&cluster, &daemon, name);
+        assert_eq!(client.get(to), None);
+        cluster.set_sysctl(name, "1");
+    }
+}
+
+#[test]
+fn a_change_to_one_service_has_only_that_one_traced_again() {
+    for mode in [Mode::IptablesNft, Mode::Nftables] {
+        let mut cluster = Cluster::without_proxy(mode);
+        (0..40).for_each(|index| cluster.api.create(&Service::filler(index, 2)));
+        cluster.start_proxy();
+        let daemon = Daemon::on(&cluster).args(&["--log-level", "debug"]).start();
+        wait_until_fine(&cluster);
+        let before = daemon.log().len();
+        cluster.scale_web(&[1]);
+        wait_until_fine(&cluster);
+        let counts = || -> Vec<usize> {
+            let log = daemon.log().split_off(before);
+            log.split(" traced=")
+                .skip(1)
+                .map(|rest| rest.split(' ').next().unwrap().parse().unwrap())
+                .collect()
+        };
+        wait_until("a trace", || counts().iter().sum::<usize>() > 0);
+        // Its cluster IP and its node port, in both families.
+        assert!(counts().iter().all(|&count| count <= 4), "{mode:?}: {:?}", counts());
+    }
+}
