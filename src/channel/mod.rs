@@ -17,7 +17,7 @@ use crate::config::Settings;
 use crate::model::incident::Incident;
 use crate::model::key::{Backend, labelled};
 use crate::model::service::DesiredState;
-use crate::model::status::{Check, Status};
+use crate::model::status::{Check, Status, Unguarded};
 
 const COMMANDS: usize = 64;
 const REPORTS: usize = 1024;
@@ -33,6 +33,7 @@ pub enum Command {
     Accept(Option<String>, oneshot::Sender<Result<usize, String>>),
     /// Answers with the number of objects that are expected as before the last `Accept`.
     UndoAccept(oneshot::Sender<usize>),
+    Discover(oneshot::Sender<Vec<Unguarded>>),
     /// Holds repairs back for `nfmend wrap`. Answers once the standby is up.
     BeginWrap(oneshot::Sender<()>),
     /// Ends one `BeginWrap`. Answers once the repairs that it held back have been tried.

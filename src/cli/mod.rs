@@ -4,6 +4,7 @@ mod accept;
 mod check;
 mod completions;
 mod demo;
+mod discover;
 mod doctor;
 mod drill;
 mod explain;
@@ -74,6 +75,8 @@ enum Command {
     Drill(drill::Args),
     /// Say what would stop nfmend from working on this node, and how to mend it
     Doctor(doctor::Args),
+    /// List the rules that nobody guards, by writer, as config entries that would guard them
+    Discover(discover::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
     /// Write the man pages
@@ -98,6 +101,7 @@ pub fn main() -> ExitCode {
         Command::Explain(args) => explain::run(args, &state_dir()),
         Command::Drill(args) => drill::run(args, &state_dir()),
         Command::Doctor(args) => doctor::run(args, cli.state_dir),
+        Command::Discover(args) => discover::run(args, cli.state_dir),
         Command::Completions(args) => completions::run(args),
         Command::Manual(args) => manual::run(args),
     };

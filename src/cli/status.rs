@@ -10,6 +10,7 @@ use crate::config::duration::brief;
 use crate::daemon::control::{Overview, client};
 use crate::model::incident::Incident;
 use crate::model::key::printable;
+use crate::model::owner::Mode;
 use crate::model::status::{OwnerStatus, StandbyMode, StandbyState, StandbyStatus, State, Status};
 use crate::report::health::{gone_owners, has_objects, has_rules, is_fine, is_in_sync};
 use crate::report::health::{read_error, service_lines};
@@ -139,6 +140,7 @@ fn sync_state(overview: &Overview, owner: &OwnerStatus) -> String {
 fn describe(owner: &OwnerStatus, sync: String, last: Option<&Incident>) -> [String; 5] {
     let state = match (&owner.fighting_with, owner.state) {
         (Some(program), State::Fighting) => format!("fighting with {program}"),
+        (_, state) if owner.mode == Some(Mode::RestoreOnly) => format!("{state} (restore-only)"),
         (_, state) => state.to_string(),
     };
     let live = match owner.drifted {

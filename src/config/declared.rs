@@ -9,10 +9,9 @@ use toml::Spanned;
 use super::Settings;
 use super::file::Fault;
 use crate::model::key::{Backend, Family, Kind, Scope};
-use crate::model::owner::{Claim, Owner, Pattern, WriteProfile};
+use crate::model::owner::{BUILT_IN_CHAINS, Claim, Mode, Owner, Pattern, WriteProfile};
 use crate::owners;
 
-const SHARED_CHAINS: [&str; 5] = ["INPUT", "FORWARD", "OUTPUT", "PREROUTING", "POSTROUTING"];
 const CANARIES: [&str; 2] = [owners::CANARY, "KUBE-KUBELET-CANARY"];
 const IPTABLES_TABLES: [&str; 5] = ["filter", "nat", "mangle", "raw", "security"];
 
@@ -24,16 +23,20 @@ pub struct Entry {
     name: Option<Text>,
     writers: Vec<Text>,
     resident: bool,
+    mode: Option<Text>,
     chains: Vec<Text>,
+    rules: Vec<Text>,
     tables: Vec<Text>,
-    routes: Vec<Route>,
+    ipsets: Vec<Text>,
+    routes: Vec<Spanned<Route>>,
     ip_rules: Vec<IpRule>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Route {
-    to: Text,
+    to: Option<Text>,
+    table: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -62,21 +65,31 @@ fn owner(spanned: &Spanned<Entry>) -> Result<Owner, Fault> {
     let name = read(name, label)?;
     let writers: Vec<_> =
         entry.writers.iter().map(|text| read(text, writer)).collect::<Result<_, _>>()?;
-    let claims: Vec<_> = (entry.chains.iter().map(|text| read(text, chains)))
-        .chain(entry.tables.iter().map(|text| read(text, table)))
-        .chain(entry.routes.iter().map(|route| read(&route.to, routes)))
-        .chain(entry.ip_rules.iter().map(|rule| Ok(ip_rule(rule.priority))))
+    let mut claims: Vec<_> = (entry.chains.iter().map(|text| read(text, chains)))
+        .chain(entry.ipsets.iter().map(|text| read(text, ipsets)))
+        .chain(entry.routes.iter().map(routes))
+        .chain(entry.ip_rules.iter().map(|rule| Ok(Claim::ip_rule(rule.priority))))
         .collect::<Result<_, _>>()?;
+    for text in &entry.tables {
+        claims.extend(read(text, table)?);
+    }
+    let plain_rules: Vec<_> =
+        entry.rules.iter().map(|text| read(text, plain_rule)).collect::<Result<_, _>>()?;
+    let mode = entry.mode.as_ref().map(|text| read(text, mode)).transpose()?;
 
-    let built_in = Settings::default().all_owners().iter().any(|owner| owner.name == name);
-    if claims.is_empty() && !built_in {
-        return refuse("this owner has nothing to guard; add chains, tables, routes or ip_rules");
+    let known = Settings::default().all_owners().into_iter().find(|owner| owner.name == name);
+    let has_claims = !claims.is_empty() || !plain_rules.is_empty();
+    let built_in = known.is_some_and(|owner| !owner.is_detected || !has_claims);
+    if !has_claims && !built_in {
+        return refuse(
+            "this owner has nothing to guard; add chains, rules, tables, ipsets, routes or ip_rules",
+        );
     }
     if entry.resident && writers.is_empty() && !built_in {
         return refuse("a resident owner is one whose writer always runs; add `writers`");
     }
     let profile = WriteProfile { resident: entry.resident, ..WriteProfile::default() };
-    Ok(Owner { name, writers, claims, profile, ..Owner::default() })
+    Ok(Owner { name, writers, claims, plain_rules, mode, profile, ..Owner::default() })
 }
 
 fn read<T>(text: &Text, parse: fn(&str) -> Result<T, String>) -> Result<T, Fault> {
@@ -108,7 +121,7 @@ fn chains(glob: &str) -> Result<Claim, String> {
     let claim = Claim::chains(glob);
     let scope = Scope::new(Backend::IptablesNft, Family::Ipv4, "filter");
     let covered = |name: &&str| claim.covers(&scope.key(Kind::Chain, *name));
-    if let Some(name) = SHARED_CHAINS.into_iter().find(covered) {
+    if let Some(name) = BUILT_IN_CHAINS.into_iter().find(covered) {
         return Err(format!(
             "{glob:?} covers the built-in chain {name}, which everyone shares; name the owner's \
              own chains, and the jumps into them are guarded too"
@@ -123,7 +136,35 @@ fn chains(glob: &str) -> Result<Claim, String> {
     Ok(claim)
 }
 
-fn table(text: &str) -> Result<Claim, String> {
+fn mode(text: &str) -> Result<Mode, String> {
+    let word = text.to_lowercase().replace(['_', ' '], "-");
+    let mode = Mode::ALL.iter().copied().find(|mode| mode.label() == word);
+    mode.ok_or_else(|| {
+        format!("{text:?} is not a mode; use \"strict\", \"restore-only\" or \"audit\"")
+    })
+}
+
+/// A rule without a table is matched in every one.
+fn plain_rule(text: &str) -> Result<String, String> {
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let text = if text.starts_with("-A ") { format!("-t * {text}") } else { text };
+    match text.split(' ').collect::<Vec<_>>()[..] {
+        ["-t", _, "-A", chain, _, ..] if BUILT_IN_CHAINS.contains(&chain) => Ok(text),
+        _ => Err(format!(
+            "{text:?} is not a rule in a built-in chain; write one like \"-t nat -A POSTROUTING -o \
+             wg0 -j *\", as `nfmend discover` prints it"
+        )),
+    }
+}
+
+fn ipsets(glob: &str) -> Result<Claim, String> {
+    if glob.is_empty() || glob.contains(char::is_whitespace) {
+        return Err(format!("{glob:?} is not an ipset's name; give each its own string"));
+    }
+    Ok(Claim::ipsets(glob))
+}
+
+fn table(text: &str) -> Result<Vec<Claim>, String> {
     let family_of = |word: &str| {
         let family = Family::ALL.iter().find(|family| family.label().eq_ignore_ascii_case(word));
         family.copied().ok_or_else(|| {
@@ -138,25 +179,29 @@ fn table(text: &str) -> Result<Claim, String> {
     if name.contains(['*', '?']) {
         return Err(format!("{text:?} is a pattern; name each table in full"));
     }
-    if IPTABLES_TABLES.contains(&name) && matches!(family, None | Some(Family::Ipv4 | Family::Ipv6))
-    {
-        return Err(format!(
-            "{text:?} is an iptables table, which everyone shares; list the owner's `chains` instead"
-        ));
-    }
     if name == "nfmend" || name.starts_with("nfmend-") {
         return Err(format!("{text:?} is a name that nfmend keeps for its own tables; remove it"));
     }
-    Ok(Claim::table(family, name))
+    let mut claims = vec![Claim::table(family, name)];
+    // iptables keeps its own chains in a table of this name too.
+    if IPTABLES_TABLES.contains(&name) && matches!(family, None | Some(Family::Ipv4 | Family::Ipv6))
+    {
+        let backends = vec![Backend::IptablesNft];
+        claims.push(Claim { backends, name: Pattern::NotBuiltIn, ..Claim::table(family, name) });
+    }
+    Ok(claims)
 }
 
-fn routes(to: &str) -> Result<Claim, String> {
+fn routes(route: &Spanned<Route>) -> Result<Claim, Fault> {
+    let Route { to, table } = route.get_ref();
+    if to.is_none() && table.is_none() {
+        return Err(Fault::at(route, "these routes need `to`, `table` or both".into()));
+    }
+    let to = to.as_ref().map(|text| read(text, prefix)).transpose()?;
+    Ok(Claim::routes(Pattern::Route { to, table: *table }))
+}
+
+fn prefix(to: &str) -> Result<IpNet, String> {
     let prefix = to.parse::<IpNet>().or_else(|_| to.parse::<IpAddr>().map(IpNet::from));
-    let prefix = prefix.map_err(|_| format!("{to:?} is not a prefix like \"10.5.0.0/16\""))?;
-    let name = Pattern::Within(prefix.trunc());
-    Ok(Claim { kind: Some(Kind::Route), name, ..Claim::named(Backend::Route, "") })
-}
-
-fn ip_rule(priority: u32) -> Claim {
-    Claim { kind: Some(Kind::IpRule), ..Claim::named(Backend::Route, &priority.to_string()) }
+    prefix.map(|it| it.trunc()).map_err(|_| format!("{to:?} is not a prefix like \"10.5.0.0/16\""))
 }

@@ -30,6 +30,7 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         ("restart_kube_proxy", settings.restart_kube_proxy.into()),
         ("trace_from", Vec::from_iter(settings.trace_from.iter().map(|it| it.label())).into()),
         ("sysctls", settings.sysctls.clone().into()),
+        ("detect", settings.detect.into()),
     ]);
     for declared in &settings.owners {
         lines.push("\n[[owner]]".into());
@@ -50,31 +51,45 @@ fn assign<const N: usize>(keys: [(&str, Value); N]) -> Vec<String> {
     keys.iter().map(|(key, value)| format!("{key} = {value}")).collect()
 }
 
-fn owner(owner: &Owner) -> Vec<String> {
+/// The keys of one `[[owner]]`.
+pub fn owner(owner: &Owner) -> Vec<String> {
     let claims = |kind| {
-        let of_kind = owner.claims.iter().filter(|claim| claim.kind == kind);
-        Value::Array(of_kind.map(claim).collect())
+        let mut values: Vec<_> =
+            owner.claims.iter().filter(|claim| claim.kind == kind).map(claim).collect();
+        // A table with one of iptables' names takes two claims.
+        values.dedup();
+        Value::Array(values)
     };
-    assign([
+    let mut lines = assign([
         ("name", owner.name.clone().into()),
         ("writers", owner.writers.clone().into()),
         ("resident", owner.profile.resident.into()),
         ("chains", claims(Some(Kind::Chain))),
+        ("rules", owner.plain_rules.clone().into()),
         ("tables", claims(None)),
+        ("ipsets", claims(Some(Kind::Set))),
         ("routes", claims(Some(Kind::Route))),
         ("ip_rules", claims(Some(Kind::IpRule))),
-    ])
+    ]);
+    lines.extend(owner.mode.into_iter().flat_map(|mode| assign([("mode", mode.label().into())])));
+    lines
 }
 
 fn claim(claim: &Claim) -> Value {
-    let entry = |key: &str, value: Value| Value::Table(Table::from_iter([(key.into(), value)]));
     match (&claim.table, claim.family, &claim.name) {
-        (None, _, Pattern::Hashed { prefix, .. }) => format!("{prefix}*").into(),
         (Some(table), Some(family), _) => format!("{family} {table}").into(),
         (Some(table), None, _) => table.clone().into(),
-        (None, _, Pattern::Within(prefix)) => entry("to", prefix.to_string().into()),
+        (None, _, Pattern::Hashed { prefix, .. }) => format!("{prefix}*").into(),
+        (None, _, Pattern::NotBuiltIn) => "*".into(),
+        (None, _, Pattern::Route { to, table }) => {
+            let to = to.map(|prefix| ("to".to_owned(), prefix.to_string().into()));
+            let table = table.map(|number| ("table".to_owned(), number.into()));
+            Value::Table(to.into_iter().chain(table).collect())
+        }
         (None, _, Pattern::Glob(name)) => match name.parse::<i64>() {
-            Ok(number) if claim.kind == Some(Kind::IpRule) => entry("priority", number.into()),
+            Ok(number) if claim.kind == Some(Kind::IpRule) => {
+                Value::Table(Table::from_iter([("priority".into(), number.into())]))
+            }
             _ => name.clone().into(),
         },
     }

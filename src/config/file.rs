@@ -38,6 +38,7 @@ struct File {
     resync_command: Vec<String>,
     resync_interval: Option<Spanned<Value>>,
     restart_kube_proxy: Option<bool>,
+    detect: Option<bool>,
     trace_from: Option<Vec<ClientKind>>,
     sysctls: Option<Vec<Spanned<String>>>,
     owner: Vec<Spanned<declared::Entry>>,
@@ -105,6 +106,7 @@ fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
         restart_kube_proxy: file.restart_kube_proxy.unwrap_or(usual.restart_kube_proxy),
         trace_from: file.trace_from.unwrap_or(usual.trace_from),
         sysctls: sysctls.transpose()?.unwrap_or(usual.sysctls),
+        detect: file.detect.unwrap_or(usual.detect),
         owners: declared::owners(&file.owner)?,
     };
     let api = ApiAccess {

@@ -34,14 +34,16 @@ pub struct Settings {
     pub trace_from: Vec<ClientKind>,
     /// The sysctls that are kept on, in dotted form.
     pub sysctls: Vec<String>,
+    /// Whether the pod networks and runtimes that nfmend knows are guarded.
+    pub detect: bool,
     /// The owners that the user declared, in the file's order.
     pub owners: Vec<Owner>,
 }
 
 impl Settings {
-    /// The built-in and the declared owners, in order of precedence.
+    /// The built-in, the declared and the detected owners, in order of precedence.
     pub fn all_owners(&self) -> Vec<Owner> {
-        crate::owners::all(&self.sysctls, &self.owners)
+        crate::owners::all(&self.sysctls, &self.owners, self.detect)
     }
 
     /// The names under which kube-proxy may run.
@@ -75,6 +77,7 @@ impl Default for Settings {
             ]
             .map(String::from)
             .into(),
+            detect: true,
             owners: Vec::new(),
         }
     }

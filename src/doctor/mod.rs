@@ -67,6 +67,7 @@ pub fn examine(options: &Options) -> Vec<Finding> {
         findings.extend([kernel::conntrack(), on_standby, kernel::attribution()]);
         findings.extend([proxy::back_ends(&usage), proxy::kube_proxy(&usage, settings)]);
         findings.extend(kernel::sysctls(usage.has_proxy()));
+        findings.extend(services::unguarded(&rules, settings));
         let is_running = proxy::find(&settings.proxy_writers()).is_some();
         if usage.has_proxy() || is_running {
             let daemons = daemon.as_ref().and_then(|daemon| daemon.guard.services.clone());

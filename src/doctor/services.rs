@@ -1,14 +1,16 @@
-//! Findings on whether Services work, and on how kube-proxy can be made to resync.
+//! Findings on whether Services work, on how kube-proxy can be made to resync, and on what a flush
+//! would take for good.
 
 use super::proxy::Usage;
 use super::{Finding, Topic};
 use crate::config::Settings;
+use crate::daemon::control::client;
 use crate::kernel::process::supervised;
 use crate::model::object::Ruleset;
 use crate::model::traffic::ServicesStatus;
 use crate::report::health::describe_cause;
-use crate::report::summary::count;
-use crate::watch::trace_once;
+use crate::report::summary::{count, describe_unguarded};
+use crate::watch::{discover_once, trace_once};
 
 /// The daemon's word counts where there is one, because it knows what has worked before.
 pub fn services(
@@ -67,4 +69,15 @@ pub fn resync(usage: &Usage, settings: &Settings) -> Finding {
             topic.warning(format!("no way to ask: this mode has no canary, and {error:#}"), mend)
         }
     }
+}
+
+pub fn unguarded(rules: &Ruleset, settings: &Settings) -> Vec<Finding> {
+    let topic = Topic("unguarded");
+    let groups = client::discover(&settings.state_dir)
+        .unwrap_or_else(|_| discover_once(rules.clone(), settings));
+    if groups.is_empty() {
+        return vec![topic.ok("every rule is guarded")];
+    }
+    let mend = "if they should come back after a flush, `nfmend discover` prints the config";
+    groups.iter().map(|group| topic.warning(describe_unguarded(group), mend)).collect()
 }

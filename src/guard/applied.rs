@@ -108,6 +108,12 @@ impl Guard {
                 self.owner_states[owner].restored_sets.insert(key.scope.clone(), now);
             }
             let Some((drifted, report)) = self.drift.get_mut(key) else { continue };
+            let is_detected = drifted.owners.iter().any(|&id| self.policy.owners[id].is_detected);
+            if key.kind == Kind::Chain
+                && edit.want.as_ref().is_some_and(|it| it.is_base_chain || is_detected)
+            {
+                self.fights.note_repaired(key, now);
+            }
             report.repair = Some((report.repair.map_or(sent, |(first, _)| first), now));
             let writer = report.writer.name();
             if self.fights.count(edit, report.since, writer, now)

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::ruleset_state::OwnerId;
 use crate::model::HashMap;
-use crate::model::incident::{Drift, DriftKind, Outcome};
+use crate::model::incident::{Drift, DriftKind, LostRules, Outcome};
 use crate::model::key::{Backend, Key};
 use crate::model::owner::Owner;
 use crate::model::reason::{Decision, Reason};
@@ -27,6 +27,8 @@ pub struct DriftReport {
     pub source: Source,
     pub drift: Vec<Drift>,
     pub keys: Vec<Key>,
+    /// The unguarded chains that the same operation took rules from, each with just those rules.
+    pub unguarded: Vec<LostRules>,
     pub since: Instant,
     pub detected: Instant,
     /// When the first repair was handed to the kernel, and when the last was accepted.
@@ -107,6 +109,7 @@ impl DriftReport {
             source: cause.source,
             drift,
             keys,
+            unguarded: Vec::new(),
             since: cause.since,
             detected: now,
             repair: None,
@@ -210,6 +213,18 @@ impl DriftTracker {
             (drift.backend, owners.iter().position(|owner| owner.name == drift.owner), drift.kind)
         });
         Some(id)
+    }
+
+    pub fn set_owners(&mut self, key: &Key, owners: Vec<OwnerId>) {
+        let Some(drifted) = self.drifted.get_mut(key).filter(|_| !owners.is_empty()) else {
+            return;
+        };
+        for &owner in &owners {
+            *self.counts.entry(owner).or_default() += 1;
+        }
+        for owner in std::mem::replace(&mut drifted.owners, owners) {
+            self.counts.entry(owner).and_modify(|count| *count -= 1);
+        }
     }
 
     /// Notes that an object is in sync. Returns its incident's report, if it was the last of it.

@@ -37,16 +37,13 @@ pub struct Fights {
     /// By a hash of the object and what it had lost.
     streaks: HashMap<u64, Streak>,
     pub fights: HashMap<Key, Fight>,
-    /// When each base chain was last repaired.
+    /// When each base chain, and each chain of a detected owner, was last repaired.
     entries: HashMap<Key, Instant>,
 }
 
 impl Fights {
     /// Counts a repair of damage done at `damaged`. Returns whether a fight has just begun.
     pub fn count(&mut self, edit: &Edit, damaged: Instant, writer: &str, now: Instant) -> bool {
-        if edit.want.as_ref().is_some_and(|want| want.is_base_chain) {
-            self.entries.insert(edit.key.clone(), now);
-        }
         let lost = missing_from(items_of(edit.want.as_ref()), items_of(edit.live.as_ref()));
         let lost = lost.iter().fold(0u64, |sum, item| sum.wrapping_add(item.hash));
         let signature = self.streaks.hasher().hash_one((&edit.key, lost));
@@ -63,6 +60,10 @@ impl Fights {
         let Some(excess) = streak.rounds.checked_sub(ROUNDS_TO_A_FIGHT) else { return false };
         let until = now + FIRST_BACK_OFF * (1 << excess.min(MAX_DOUBLINGS));
         self.fights.insert(edit.key.clone(), Fight { writer: writer.to_owned(), until }).is_none()
+    }
+
+    pub fn note_repaired(&mut self, key: &Key, now: Instant) {
+        self.entries.insert(key.clone(), now);
     }
 
     pub fn backs_off_until(&self, key: &Key) -> Option<Instant> {

@@ -45,6 +45,9 @@ impl Guard {
                 merged.push(change);
             } else {
                 self.rules.expect(key, change.new.clone());
+                if self.policy.owners[owner].is_detected {
+                    self.drop_second_copies(change, now);
+                }
             }
             self.unverified.remove(key);
             if change.owner.is_some() {

@@ -9,6 +9,7 @@ use super::ruleset_state::OwnerId;
 use super::{Action, Guard};
 use crate::model::incident::Outcome;
 use crate::model::key::Key;
+use crate::model::owner::Mode;
 
 /// How long an object that may be stale waits for the API before it is reported.
 const MAX_API_WAIT: Duration = Duration::from_secs(5);
@@ -32,6 +33,9 @@ impl Guard {
         if let Some(suspension) = self.suspension {
             return Some(Hold::Suspended(suspension));
         }
+        if self.policy.owners[owner].mode() == Mode::Audit {
+            return Some(Hold::Suspended(Suspension::Audit));
+        }
         self.has_stood_down(owner, now).then_some(Hold::StoodDown)
     }
 
@@ -40,10 +44,12 @@ impl Guard {
             return Some(Hold::Suspended(suspension));
         }
         // A shared chain is repaired as long as one of the owners with jumps in it is guarded.
-        let have_all_stood_down = !drifted.owners.is_empty()
-            && drifted.owners.iter().all(|&owner| self.has_stood_down(owner, now));
-        if have_all_stood_down && !drifted.is_cleanup {
-            return Some(Hold::StoodDown);
+        let is_held = |&owner: &OwnerId| self.hold_on(owner, now).is_some();
+        if !drifted.is_cleanup
+            && drifted.owners.iter().all(is_held)
+            && let Some(&owner) = drifted.owners.first()
+        {
+            return self.hold_on(owner, now);
         }
         if let Some(since) = drifted.maybe_stale {
             return Some(Hold::MaybeStale(since));

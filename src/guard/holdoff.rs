@@ -85,7 +85,7 @@ impl Operation {
 
 /// Whether two writes came from one program, from a script and its sub-script, or from two
 /// children of one program, as with Python's `os.system`.
-fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
+pub fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
     const INIT: u32 = 1;
     let parent = |process: &WriterProcess| process.parent.as_ref().map(|parent| parent.pid);
     one.program.pid == other.program.pid

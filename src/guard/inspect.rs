@@ -10,6 +10,7 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Backend, Key};
 use crate::model::object::{Object, Ruleset, Version};
+use crate::model::owner::Mode;
 use crate::model::status::{Difference, OwnerStatus, State};
 
 const MAX_LINES: usize = 200;
@@ -79,7 +80,14 @@ impl Guard {
         }
         let mut statuses = Vec::new();
         for (id, owner) in self.policy.owners.iter().enumerate() {
-            for &backend in backends.iter().filter(|&&backend| owner.claims_on(backend)) {
+            let is_shown = |backend| {
+                if owner.is_detected {
+                    self.rules.has_objects_on(id, backend)
+                } else {
+                    owner.claims_on(backend)
+                }
+            };
+            for &backend in backends.iter().filter(|&&backend| is_shown(backend)) {
                 let fingerprint = live.get(&(id, backend)).map_or(0, |total| total.fingerprint);
                 statuses.push(self.owner_status(id, backend, fingerprint, now));
             }
@@ -103,6 +111,8 @@ impl Guard {
             fights.find(|(key, _)| key.scope.backend == backend && self.rules.concerns(key, id));
         let state = match self.suspension {
             _ if drifted == 0 && total.counts.values().all(|&count| count == 0) => State::Waiting,
+            _ if self.is_restore_only(id) && self.is_gone(id) => State::Waiting,
+            _ if owner.mode() == Mode::Audit => State::Audit,
             Some(Suspension::Audit) => State::Audit,
             Some(Suspension::Paused) => State::Paused,
             None if self.has_stood_down(id, now) => State::StoodDown,
@@ -115,7 +125,10 @@ impl Guard {
             backend,
             state,
             in_sync: drifted == 0,
-            running: owner.profile.resident.then_some(!self.is_gone(id)),
+            mode: Some(owner.mode()),
+            // Nothing is amiss when Docker, say, is stopped and leaves its rules.
+            running: (owner.profile.resident && !(owner.is_detected && self.is_gone(id)))
+                .then_some(!self.is_gone(id)),
             objects: counts.map(|(kind, count)| (kind.to_owned(), count.unsigned_abs())).collect(),
             drifted,
             fingerprint: format!("{:016x}", total.fingerprint),

@@ -10,6 +10,7 @@
 //!   (`unverified`, `mismatch`).
 //! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`), and a
 //!   name alone does not make an object an owner's (`ownership`).
+//! - Undo only a wipe, for an owner that is not known well enough for more (`restore_only`).
 //! - Let other programs finish (`holdoff`), while the standby carries the traffic (`standby`).
 //! - Know when to stop (`hold`, `teardown`, `fights`, `faults`).
 
@@ -20,6 +21,7 @@ mod applied;
 pub mod attribution;
 mod change;
 mod drift;
+mod editors;
 mod empty_chains;
 mod evidence;
 mod faults;
@@ -38,7 +40,9 @@ mod observe;
 mod owner_state;
 mod ownership;
 mod parts;
+mod plain_rules;
 mod plan;
+mod restore_only;
 pub mod resync;
 mod ruleset_state;
 mod saved;
@@ -47,8 +51,10 @@ mod standby;
 mod teardown;
 #[cfg(test)]
 mod tests;
+mod unguarded;
 mod unverified;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -56,6 +62,7 @@ use self::accept::AcceptedObject;
 use self::change::Change;
 pub use self::drift::DriftReport;
 use self::drift::DriftTracker;
+use self::editors::Editor;
 use self::faults::Fault;
 use self::fights::Fights;
 pub use self::holdoff::AwaitedWriter;
@@ -68,6 +75,8 @@ use self::parts::PartSize;
 use self::ruleset_state::{OwnerId, RulesetState};
 pub use self::saved::{Saved, SavedRules};
 use self::standby::StandbyDemand;
+use self::unguarded::Loss;
+pub use self::unguarded::is_same_operation;
 use self::unverified::UnverifiedChange;
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
@@ -156,6 +165,8 @@ pub enum Action {
         writer: String,
         objects: Vec<Key>,
     },
+    /// Log this for the operator.
+    Warn(String),
     /// Get a view of the API that is newer than now.
     Confirm,
     /// Have kube-proxy write everything again, for this reason.
@@ -187,6 +198,8 @@ pub struct Guard {
     unverified: HashMap<Key, UnverifiedChange>,
     accepted: Vec<AcceptedObject>,
     faults: Vec<Fault>,
+    losses: VecDeque<Loss>,
+    editors: Vec<Editor>,
     /// When to try to delete the canary chains, while that is wanted.
     delete_canaries_at: Option<Instant>,
     /// The claims are new, so objects that turn up were there all along.
@@ -209,6 +222,8 @@ impl Guard {
             unverified: HashMap::default(),
             accepted: Vec::new(),
             faults: Vec::new(),
+            losses: VecDeque::new(),
+            editors: Vec::new(),
             is_initial_read: true,
             delete_canaries_at: None,
             actions: Vec::new(),
@@ -256,6 +271,7 @@ impl Guard {
                 self.drift.note(decision);
             }
         }
+        self.add_unguarded_losses();
         let moved = self.rules.take_moved();
         if !moved.is_empty() {
             self.actions.push(Action::Moved(moved));
@@ -287,6 +303,9 @@ impl Guard {
         self.fights.expire(|key| self.drift.holds(key), now);
         self.expire_unverified(now);
         self.rules.expire_lost_predecessors(now);
+        self.expire_plain_rules();
+        self.expire_losses(now);
+        self.expire_editors(now);
     }
 
     /// Waits for the writers, repairs what can be repaired, and reports the rest.
@@ -350,6 +369,11 @@ impl Guard {
     /// The owner whose rules route Services.
     fn proxy(&self) -> Option<OwnerId> {
         self.policy.owners.iter().position(|owner| owner.profile.routes_services)
+    }
+
+    /// Whether an owner, by its place in the policy, has anything here.
+    pub fn holds_objects_of(&self, owner: usize) -> bool {
+        self.rules.has_objects(owner)
     }
 
     /// Whether any of kube-proxy's objects here has drifted.

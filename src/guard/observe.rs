@@ -37,9 +37,11 @@ impl Guard {
         let owners = 0..self.policy.owners.len();
         let roles: Vec<_> = owners.map(|owner| self.role(owner, &update.writer, now)).collect();
         self.assign_owners(&mut changes, &roles);
+        self.note_unguarded_losses(&changes, &update.writer, now);
         let keys = changes.iter().map(|change| &change.key);
         let reencoded: Vec<_> = keys.filter(|key| self.rules.adopt_reencoded(key)).collect();
         self.decide(Reason::Reencoded, reencoded);
+        self.assign_plain_rules(&changes, &roles);
 
         let mut by_owner = self.group_by_owner(&changes);
         // Unseen writes matter to what was already damaged, though nothing shows.
@@ -89,7 +91,11 @@ impl Guard {
             }
             Writer::Known(process) if owner.wrote(process) => Role::Owner,
             // It may be the owner under a name that nfmend does not know.
-            Writer::Known(_) if owner.profile.resident && !state.seen => Role::Unknown,
+            Writer::Known(_)
+                if owner.profile.resident && !state.seen && !self.is_restore_only(id) =>
+            {
+                Role::Unknown
+            }
             Writer::Known(_) => Role::Foreign,
             Writer::Unknown(_) => Role::Unknown,
         }
@@ -112,6 +118,10 @@ impl Guard {
             self.follow(owner, own, now);
             return Vec::new();
         }
+        if self.is_restore_only(owner) {
+            self.judge_restore_only(owner, own, all, update, now);
+            return Vec::new();
+        }
         let mut rest = match &update.writer {
             Writer::Known(writer) if self.is_gone(owner) => {
                 self.follow_teardown(owner, own, all, writer, now)
@@ -123,6 +133,7 @@ impl Guard {
         }
         rest.retain(|change| self.rules.differs(&change.key));
         self.decide_on(Reason::ForeignWrite, &rest);
+        self.count_edit(owner, &rest, all, &update.writer, now);
         Vec::new()
     }
 
@@ -192,6 +203,10 @@ impl Guard {
                 let list =
                     if self.rules.is_only_overtaken(&key) { &mut overtaken } else { &mut damaged };
                 list.push(NewDrift { kinds: self.rules.drift_kinds(&key), key });
+            } else if !is_in_sync && self.rules.layouts.contains_key(&key) {
+                // A shared chain may be mended for one owner and not for another.
+                self.drift
+                    .set_owners(&key, self.rules.drift_kinds(&key).iter().map(|it| it.0).collect());
             }
         }
         self.decide(Reason::ForeignRuleReturned, overtaken.iter().map(|drift| &drift.key));

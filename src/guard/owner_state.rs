@@ -142,6 +142,7 @@ impl Guard {
         for (owner, &presence) in presence.iter().enumerate().take(self.owner_states.len()) {
             let Presence::Running { since } = presence else {
                 self.owner_states[owner].gone_since.get_or_insert(now);
+                self.release_if_restore_only(owner, now);
                 continue;
             };
             // What it wrote before a long absence is not worth replaying: it is about to write anew.
@@ -176,6 +177,7 @@ impl Guard {
         let gone_for =
             self.owner_states[owner].gone_since.map(|since| now.saturating_duration_since(since));
         self.policy.owners[owner].profile.resident
+            && !self.is_restore_only(owner)
             && gone_for.is_some_and(|gone_for| gone_for >= self.policy.stand_down_after)
     }
 }

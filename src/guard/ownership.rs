@@ -105,7 +105,9 @@ impl Guard {
             for target in self.rules.refs(&key, items_of(self.rules.live.get(&key))) {
                 if self.rules.is_foreign(&target)
                     && self.rules.claimant(&target) == Some(owner)
-                    && (roles[owner] != Role::Foreign || created.contains(&target))
+                    && (roles[owner] != Role::Foreign
+                        || created.contains(&target)
+                        || self.is_restore_only(owner))
                     && found.insert(target.clone())
                 {
                     waiting.push(target);

@@ -11,7 +11,7 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::incident::DriftKind;
 use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, Version, items_of, put};
-use crate::model::owner::Owner;
+use crate::model::owner::{Owner, Pattern};
 use crate::model::{HashMap, HashSet};
 
 /// A position in the list of owners.
@@ -41,6 +41,9 @@ pub struct RulesetState {
     retired: HashMap<Key, Vec<Item>>,
     /// Objects with a claimed name that someone else made, or that their owner has left behind.
     foreign: HashSet<Key>,
+    /// The owners of rules in shared chains that jump nowhere, by chain and fingerprint. The guard
+    /// treats them as it does jumps.
+    pub plain_rules: HashMap<Key, HashMap<u64, OwnerId>>,
     /// Shared chains whose jumps have drifted.
     pub unhooked: HashSet<Key>,
     pub lost_predecessors: HashMap<Key, Vec<LostPredecessor>>,
@@ -61,6 +64,7 @@ impl RulesetState {
             layouts: Ruleset::default(),
             retired: HashMap::default(),
             foreign: HashSet::default(),
+            plain_rules: HashMap::default(),
             unhooked: HashSet::default(),
             lost_predecessors: HashMap::default(),
             totals: Totals::default(),
@@ -101,11 +105,25 @@ impl RulesetState {
 
     /// The first owner that claims the name, whoever made the object.
     pub fn claimant(&self, key: &Key) -> Option<OwnerId> {
-        self.owners.iter().position(|owner| owner.claims.iter().any(|claim| claim.covers(key)))
+        let mut last_resort = None;
+        for (id, owner) in self.owners.iter().enumerate() {
+            match owner.claims.iter().find(|claim| claim.covers(key)) {
+                // A claim on a whole table of iptables' leaves the other owners their chains.
+                Some(claim) if claim.name == Pattern::NotBuiltIn => {
+                    last_resort = last_resort.or(Some(id))
+                }
+                Some(_) => return Some(id),
+                None => {}
+            }
+        }
+        last_resort
     }
 
-    /// The owner of the chain that a rule in a shared chain jumps to.
+    /// The owner of a rule in a shared chain: of a plain one, or of the chain that it jumps to.
     pub fn jump_owner(&self, key: &Key, item: &Item) -> Option<OwnerId> {
+        if let Some(&owner) = self.plain_rules.get(key).and_then(|rules| rules.get(&item.hash)) {
+            return Some(owner);
+        }
         let targets = self.decoder.refs(key, item);
         targets
             .iter()
@@ -341,6 +359,10 @@ impl RulesetState {
     pub fn drift_kinds(&self, key: &Key) -> Vec<(OwnerId, DriftKind)> {
         let (expected, live) = (self.expected.get(key), self.live.get(key));
         if let Some(owner) = self.owner_of(key) {
+            // A setting that is off has no object, but nobody has deleted it.
+            if key.kind == Kind::Setting {
+                return vec![(owner, DriftKind::Attribute)];
+            }
             return vec![(owner, drift_kind(expected.map(Arc::as_ref), live.map(Arc::as_ref)))];
         }
         let guarded = self.guarded_live(key);

@@ -25,6 +25,8 @@ pub struct Saved {
     /// What was restored for an absent owner: its name, and each object as the repair found it.
     restored: Vec<(String, Key, Version)>,
     faults: Vec<Fault>,
+    /// Plain rules in shared chains: the chain, the fingerprint and the owner's name.
+    plain_rules: Vec<(Key, u64, String)>,
 }
 
 impl From<SavedRules> for Saved {
@@ -70,7 +72,17 @@ impl Guard {
             }
         }
         let foreign = Some(self.rules.foreign().cloned().collect());
-        Saved { rules: self.save_rules(), foreign, restored, faults: self.faults.clone() }
+        let named = |(key, hash, id): (&Key, u64, usize)| {
+            (key.clone(), hash, self.policy.owners[id].name.clone())
+        };
+        let plain_rules = self.plain_rules().map(named).collect();
+        Saved {
+            rules: self.save_rules(),
+            foreign,
+            restored,
+            faults: self.faults.clone(),
+            plain_rules,
+        }
     }
 
     fn save_rules(&self) -> SavedRules {
@@ -158,21 +170,33 @@ impl Guard {
             .renumber(|id| owners.iter().position(|owner| owner.name == earlier.owners[id].name));
         self.unverified.clear();
         self.accepted.clear();
+        self.editors.clear();
         self.load(saved, now, now);
     }
 
     fn load(&mut self, saved: Saved, since: Instant, now: Instant) {
-        let Saved { rules: saved, foreign, .. } = saved;
+        let Saved { rules: saved, foreign, plain_rules, .. } = saved;
         let revision = self.rules.revision + 1;
         self.rules = RulesetState::new(self.rules.decoder, self.policy.owners.clone());
         self.rules.revision = revision;
         self.is_initial_read = true;
         let live = saved.live.into_iter().map(|(key, object)| (key, Some(object)));
         let mut objects = self.rules.record(live.collect());
+        let roles = vec![Role::Unknown; self.owner_states.len()];
         match foreign {
             Some(keys) => keys.iter().for_each(|key| self.rules.disown(key)),
-            None => self.assign_owners(&mut objects, &vec![Role::Unknown; self.owner_states.len()]),
+            None => self.assign_owners(&mut objects, &roles),
         }
+        for (key, hash, name) in plain_rules {
+            // A declared owner's rules are those that its patterns match now.
+            let is_kept = |&id: &usize| {
+                self.policy.owners[id].is_detected || saved.drifted.iter().any(|it| it.key == key)
+            };
+            if let Some(owner) = self.owner_named(&name).filter(is_kept) {
+                self.rules.plain_rules.entry(key).or_default().insert(hash, owner);
+            }
+        }
+        self.assign_plain_rules(&objects, &roles);
         let rules = &mut self.rules;
         let guarded_jumps = |rules: &RulesetState, key: &Key, chain: &Object| {
             let is_guarded = |item: &&Item| {

@@ -119,9 +119,14 @@ impl RulesetState {
             };
             expected.items.iter().map(twin).collect()
         };
-        let reencoded = expected.with_items(items);
-        let is_new = !reencoded.same_items(expected);
+        let (expected, reencoded) = (expected.clone(), expected.with_items(items));
+        let is_new = !reencoded.same_items(&expected);
         if is_new {
+            if let Some(owners) = self.plain_rules.get_mut(key) {
+                for (old, new) in expected.items.iter().zip(&reencoded.items) {
+                    owners.extend(owners.get(&old.hash).map(|&owner| (new.hash, owner)));
+                }
+            }
             self.expect(key, Some(Arc::new(reencoded)));
         }
         is_new

@@ -18,7 +18,7 @@ const FIRST_SYNC: Duration = Duration::from_secs(120);
 
 /// Whether a commit took things without regard to whose they were: it flushed a whole table, or
 /// left no table at all, as `nft flush ruleset` does. `live` is what it left.
-fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
+pub fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
     let is_deleted_table = |it: &&Change| it.key.kind == Kind::Table && it.new.is_none();
     let deleted: Vec<_> = all.iter().filter(is_deleted_table).collect();
     if deleted.iter().any(|table| table.owner.is_none()) || deleted.len() > 1 && live.is_empty() {
@@ -37,7 +37,7 @@ fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
 }
 
 /// Whether a change only takes things away. Other people's rules in a shared chain do not count.
-fn is_removal(change: &Change) -> bool {
+pub fn is_removal(change: &Change) -> bool {
     change.owner.is_none()
         || change.old.is_some()
             && !change.changes_attrs()

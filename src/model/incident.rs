@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::key::{Backend, labelled};
+use super::HashSet;
+use super::decoder::RuleDecoder;
+use super::key::{Backend, Key, labelled};
+use super::object::Object;
 use super::reason::Reason;
 use super::update::{Process, Source};
 
@@ -69,6 +72,9 @@ pub struct Incident {
     pub objects: Vec<String>,
     pub service_count: usize,
     pub services: Vec<String>,
+    /// What the same operation took that nobody guards, and so stays lost.
+    #[serde(default)]
+    pub not_restored: Option<NotRestored>,
     pub detection_seconds: f64,
     /// From seeing the damage to handing the repair to the kernel.
     pub planning_seconds: Option<f64>,
@@ -90,4 +96,45 @@ pub struct Drift {
     pub owner: String,
     pub kind: DriftKind,
     pub objects: usize,
+}
+
+/// Unguarded rules that are gone. The lists are bounded, and what blocked traffic comes first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NotRestored {
+    pub chain_count: usize,
+    pub chains: Vec<String>,
+    pub rule_count: usize,
+    /// How many of them dropped or rejected, DROP policies included.
+    pub blocking_count: usize,
+    pub rules: Vec<String>,
+}
+
+/// What one chain has lost.
+#[derive(Clone, Debug)]
+pub struct LostRules {
+    pub key: Key,
+    /// The chain as it was, with only the rules that are gone.
+    pub chain: Object,
+    pub has_lost_drop_policy: bool,
+}
+
+impl LostRules {
+    /// `None` if the chain has lost nothing.
+    pub fn between(
+        decoder: &dyn RuleDecoder,
+        key: &Key,
+        old: &Object,
+        new: Option<&Object>,
+    ) -> Option<Self> {
+        let kept: HashSet<_> = new.iter().flat_map(|it| &it.items).map(|rule| rule.hash).collect();
+        let lost: Vec<_> =
+            old.items.iter().filter(|rule| !kept.contains(&rule.hash)).cloned().collect();
+        let blocks = |chain: &Object| decoder.blocks_traffic(key, chain);
+        let has_lost_drop_policy = blocks(old) && !new.is_some_and(blocks);
+        (has_lost_drop_policy || !lost.is_empty()).then(|| Self {
+            key: key.clone(),
+            chain: old.with_items(lost),
+            has_lost_drop_policy,
+        })
+    }
 }

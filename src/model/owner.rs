@@ -4,8 +4,23 @@ use std::time::Instant;
 
 use ipnet::IpNet;
 
-use super::key::{Backend, Family, Key, Kind, Scope};
+use super::key::{Backend, Family, Key, Kind, Scope, labelled};
 use super::update::{Process, WriterProcess};
+
+/// The chains of iptables that every program shares.
+pub const BUILT_IN_CHAINS: [&str; 5] = ["INPUT", "FORWARD", "OUTPUT", "PREROUTING", "POSTROUTING"];
+
+labelled! {
+    /// What is undone when another program changes an owner's objects.
+    Mode {
+        /// Every change.
+        Strict = "strict",
+        /// Only a wipe that takes no notice of whose they are, and only while the owner runs.
+        RestoreOnly = "restore-only",
+        /// Nothing, but every change is reported.
+        Audit = "audit",
+    }
+}
 
 /// A program and the objects that it manages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,6 +32,13 @@ pub struct Owner {
     pub co_writers: Vec<String>,
     /// Where two owners claim an object, the first one has it.
     pub claims: Vec<Claim>,
+    /// Its rules in built-in chains that jump to none of its chains, as globs over lines such as
+    /// `-t nat -A POSTROUTING -o docker0 -j MASQUERADE`.
+    pub plain_rules: Vec<String>,
+    /// `None` where none was given, which means strict.
+    pub mode: Option<Mode>,
+    /// nfmend knows it without being told, and mentions it only where it has objects.
+    pub is_detected: bool,
     pub profile: WriteProfile,
 }
 
@@ -44,6 +66,8 @@ pub struct WriteProfile {
     pub static_objects: Vec<Claim>,
     /// Chains whose name decides their rules, and that it never writes again while they exist.
     pub written_once: Vec<Claim>,
+    /// Chains that it makes for the admin's own rules.
+    pub admin_chains: Vec<Claim>,
     /// Chains whose absence makes it write everything again.
     pub canaries: Vec<Claim>,
     /// The names that it is known to give. An object that it was not seen to write is its own only
@@ -89,8 +113,10 @@ pub enum Pattern {
     Glob(String),
     /// A prefix, then exactly `length` characters of `alphabet`.
     Hashed { prefix: &'static str, alphabet: &'static str, length: usize },
-    /// Names whose first word is a prefix inside this one.
-    Within(IpNet),
+    /// Routes to within a prefix, in one table, or both.
+    Route { to: Option<IpNet>, table: Option<u32> },
+    /// Everything in one of iptables' tables but the table itself and its built-in chains.
+    NotBuiltIn,
 }
 
 impl WriteProfile {
@@ -118,8 +144,18 @@ impl WriteProfile {
 }
 
 impl Owner {
+    pub fn mode(&self) -> Mode {
+        self.mode.unwrap_or(Mode::Strict)
+    }
+
     pub fn claims_on(&self, backend: Backend) -> bool {
         self.claims.iter().any(|claim| claim.backends.contains(&backend))
+            || !self.plain_rules.is_empty() && Claim::chains("").backends.contains(&backend)
+    }
+
+    /// Whether a rule, shown as in `plain_rules`, has a form that the owner writes.
+    pub fn has_plain_rule(&self, line: &str) -> bool {
+        self.plain_rules.iter().any(|glob| glob_matches(glob.as_bytes(), line.as_bytes()))
     }
 
     /// Whether everything that a store reports for this back end is the owner's.
@@ -180,6 +216,19 @@ impl Claim {
         Self { family, ..Self::named(Backend::Nftables, "*").in_table(name) }
     }
 
+    /// The routes that a pattern picks.
+    pub fn routes(name: Pattern) -> Self {
+        Self { kind: Some(Kind::Route), name, ..Self::named(Backend::Route, "") }
+    }
+
+    pub fn ip_rule(priority: u32) -> Self {
+        Self { kind: Some(Kind::IpRule), ..Self::named(Backend::Route, &priority.to_string()) }
+    }
+
+    pub fn ipsets(glob: &str) -> Self {
+        Self { kind: Some(Kind::Set), ..Self::named(Backend::Ipset, glob) }
+    }
+
     pub fn in_table(self, table: &str) -> Self {
         Self { table: Some(table.to_owned()), ..self }
     }
@@ -188,6 +237,7 @@ impl Claim {
         self.covers_scope(&key.scope)
             && self.kind.is_none_or(|kind| kind == key.kind)
             && self.name.matches(key.name.as_bytes())
+            && (key.kind != Kind::Table || self.name != Pattern::NotBuiltIn)
     }
 
     pub fn covers_scope(&self, scope: &Scope) -> bool {
@@ -217,10 +267,16 @@ impl Pattern {
                     hash.len() == *length && hash.iter().all(|c| alphabet.as_bytes().contains(c))
                 })
             }
-            Self::Within(outer) => str::from_utf8(name)
-                .ok()
-                .and_then(|name| name.split(' ').next()?.parse::<IpNet>().ok())
-                .is_some_and(|inner| outer.contains(&inner)),
+            Self::Route { to, table } => {
+                let mut words = str::from_utf8(name).unwrap_or_default().split(' ');
+                let prefix = words.next().and_then(|word| word.parse::<IpNet>().ok());
+                let in_table = words.skip_while(|&word| word != "table").nth(1);
+                let in_table =
+                    in_table.map_or(Some(libc::RT_TABLE_MAIN.into()), |it| it.parse().ok());
+                prefix.is_some_and(|inner| to.is_none_or(|outer| outer.contains(&inner)))
+                    && table.is_none_or(|table| Some(table) == in_table)
+            }
+            Self::NotBuiltIn => BUILT_IN_CHAINS.iter().all(|chain| chain.as_bytes() != name),
         }
     }
 }

@@ -38,6 +38,8 @@ reasons! {
     RestoreWithdrawn = "restore-withdrawn": "removed again: its owner did not come back to it",
     BackendLeft = "backend-left": "no longer guarded: its owner now uses another back end",
     BrokenState = "broken-state": "followed: what was expected left Services broken",
+    Wiped = "wiped": "drift: a wipe took it along, and its owner is restore-only",
+    TargetedEdit = "targeted-edit": "followed: it was no wipe, and its owner is restore-only",
 
     WaitedForWriter = "waited-for-writer": "the repair waits until the writer has finished",
     SameOperation = "same-operation": "part of the incident that this writer has already opened",

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::key::{Backend, labelled};
+use super::owner::Mode;
 use super::traffic::ServicesStatus;
 
 labelled! {
     State {
-        /// Nothing to guard yet.
+        /// Nothing to guard yet, or a restore-only owner does not run.
         Waiting = "waiting",
         Guarding = "guarding",
         Audit = "audit",
@@ -82,6 +83,9 @@ pub struct OwnerStatus {
     pub owner: String,
     pub backend: Backend,
     pub state: State,
+    /// `None` from a daemon of release 0.1.0.
+    #[serde(default)]
+    pub mode: Option<Mode>,
     pub in_sync: bool,
     /// Whether the owner's process runs. `None` for an owner that is not meant to run all the time.
     #[serde(default)]
@@ -136,4 +140,18 @@ pub struct Difference {
     pub object: String,
     /// In the stock tool's syntax: `- ` for what the kernel lacks, `+ ` for what it has extra.
     pub lines: Vec<String>,
+}
+
+/// Rules that nobody guards and that belong together, with the claims that would guard them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unguarded {
+    /// The writer's name, or else the word that the chains' names start with.
+    pub name: String,
+    pub writer: Option<String>,
+    pub rule_count: usize,
+    /// How many of them drop or reject.
+    pub blocking_count: usize,
+    pub chains: Vec<String>,
+    pub rules: Vec<String>,
+    pub tables: Vec<String>,
 }

@@ -35,7 +35,6 @@ pub fn owner() -> Owner {
     Owner {
         name: NAME.into(),
         writers: ["bridge", "ptp", "portmap"].map(String::from).into(),
-        co_writers: Vec::new(),
         claims: chains.chain(tables).collect(),
         profile: WriteProfile {
             style: Style::Edits,
@@ -43,6 +42,7 @@ pub fn owner() -> Owner {
             static_objects: marks.into_iter().chain(hooks).collect(),
             ..WriteProfile::default()
         },
+        ..Owner::default()
     }
 }
 

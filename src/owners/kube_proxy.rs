@@ -98,7 +98,9 @@ pub fn owner(sysctls: &[String]) -> Owner {
             written_once: native(Kind::Chain, "endpoint-*"),
             canaries: chains_in("mangle", CANARY),
             exact_names: [&hashed[..], &plain].concat(),
+            admin_chains: Vec::new(),
         },
+        ..Owner::default()
     }
 }
 

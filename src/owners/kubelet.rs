@@ -12,7 +12,6 @@ pub fn owner() -> Owner {
     Owner {
         name: NAME.into(),
         writers: vec![NAME.into()],
-        co_writers: Vec::new(),
         profile: WriteProfile {
             style: Style::Edits,
             resident: true,
@@ -22,5 +21,6 @@ pub fn owner() -> Owner {
             ..WriteProfile::default()
         },
         claims,
+        ..Owner::default()
     }
 }

@@ -201,7 +201,7 @@ impl Metrics {
 
     /// Creates these owners' series at zero, so that `increase()` sees their first incident.
     pub fn expect(&self, owners: &[Owner]) {
-        for owner in owners {
+        for owner in owners.iter().filter(|owner| !owner.is_detected) {
             for &backend in owner.claims.iter().flat_map(|claim| &claim.backends) {
                 self.expect_owner(backend, &owner.name);
             }

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use crate::config::duration::brief;
-use crate::model::incident::{DriftKind, Incident};
-use crate::model::key::printable;
+use crate::model::incident::{Drift, DriftKind, Incident};
+use crate::model::key::{Backend, printable};
+use crate::model::status::Unguarded;
 
-const NAMED_SERVICES: usize = 3;
+const MAX_IN_A_SENTENCE: usize = 3;
 
 pub fn count(number: usize, noun: &str) -> String {
     let plural = if noun.ends_with('s') { "es" } else { "s" };
@@ -19,8 +20,29 @@ pub fn is_obstruction(incident: &Incident) -> bool {
     kinds().next().is_some() && kinds().all(|kind| kind == DriftKind::Obstructed)
 }
 
-fn verb(kind: DriftKind) -> &'static str {
+/// For example: `12 rules by fail2ban (3 drop or reject) in f2b-sshd`.
+pub fn describe_unguarded(group: &Unguarded) -> String {
+    let mut text = format!(
+        "{} by {}",
+        count(group.rule_count, "rule"),
+        group.writer.as_deref().unwrap_or("an unknown writer")
+    );
+    if group.blocking_count > 0 {
+        text += &format!(" ({} drop or reject)", group.blocking_count);
+    }
+    let built_in = (!group.rules.is_empty()).then_some("built-in chains");
+    let places =
+        group.chains.iter().chain(&group.tables).map(String::as_str).take(MAX_IN_A_SENTENCE);
+    let places: Vec<_> = places.chain(built_in).collect();
+    if places.is_empty() { text } else { format!("{text} in {}", places.join(", ")) }
+}
+
+fn verb(drift: &Drift) -> &'static str {
+    let kind = drift.kind;
     match kind {
+        DriftKind::Attribute | DriftKind::Deleted if drift.backend == Backend::Sysctl => {
+            "turned off"
+        }
         DriftKind::Added => "added to",
         DriftKind::Attribute => "altered",
         _ => kind.label(),
@@ -32,7 +54,7 @@ fn verb(kind: DriftKind) -> &'static str {
 pub fn summary(incident: &Incident) -> String {
     let joined = |words: BTreeSet<&str>| words.into_iter().collect::<Vec<_>>().join(", ");
     let owners = joined(incident.drift.iter().map(|drift| &*drift.owner).collect());
-    let kinds = joined(incident.drift.iter().map(|drift| verb(drift.kind)).collect());
+    let kinds = joined(incident.drift.iter().map(verb).collect());
     let mut text = incident.outcome.to_string();
     if let Some(seconds) = incident.recovery_seconds {
         text += &format!(" in {}", brief(seconds));
@@ -59,11 +81,25 @@ pub fn summary(incident: &Incident) -> String {
     if let Some(reason) = &incident.reason {
         text += &format!("; {reason}");
     }
-    let named = &incident.services[..incident.services.len().min(NAMED_SERVICES)];
+    let named = &incident.services[..incident.services.len().min(MAX_IN_A_SENTENCE)];
     if !named.is_empty() {
         text += &format!("; affects {}", named.join(", "));
         if incident.service_count > named.len() {
             text += &format!(" and {} more", incident.service_count - named.len());
+        }
+    }
+    if let Some(lost) = &incident.not_restored {
+        let chains = &lost.chains[..lost.chains.len().min(MAX_IN_A_SENTENCE)];
+        text += &format!(
+            "; NOT RESTORED: {} in {}",
+            count(lost.rule_count, "unguarded rule"),
+            chains.join(", ")
+        );
+        if lost.chain_count > chains.len() {
+            text += &format!(" and {} more", lost.chain_count - chains.len());
+        }
+        if lost.blocking_count > 0 {
+            text += &format!(", with {} that dropped or rejected", lost.blocking_count);
         }
     }
     if incident.standby {

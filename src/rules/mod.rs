@@ -21,6 +21,7 @@ pub mod sets;
 #[cfg(test)]
 mod tests;
 pub mod trace;
+pub mod unguarded;
 pub mod view;
 mod without;
 pub mod xt;
@@ -29,11 +30,22 @@ pub use self::paths::{is_host_port, routes};
 pub use nft::NftDecoder;
 pub use without::without;
 
+use crate::model::decoder::RuleDecoder;
+use crate::model::key::{Backend, Key};
+
+/// How to read the rules of a chain, on whichever back end it is.
+pub fn dialect_of(key: &Key) -> &'static dyn dialect::Dialect {
+    if key.scope.backend == Backend::IptablesLegacy { &legacy::LegacyDecoder } else { &NftDecoder }
+}
+
+pub fn decoder_of(key: &Key) -> &'static dyn RuleDecoder {
+    if key.scope.backend == Backend::IptablesLegacy { &legacy::LegacyDecoder } else { &NftDecoder }
+}
+
 /// Reads `data` as every kind of rule, element and declaration, and follows the result.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    use crate::model::decoder::RuleDecoder;
-    use crate::model::key::{Backend, Family, Kind, Scope};
+    use crate::model::key::{Family, Kind, Scope};
     use crate::model::object::{Item, Object, Ruleset};
 
     for (backend, family) in
@@ -65,8 +77,6 @@ pub fn fuzz(data: &[u8]) {
 /// Follows a whole ruleset in every way that the daemon and `explain` do.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz_paths(rules: &crate::model::object::Ruleset) {
-    use crate::model::decoder::RuleDecoder;
-
     let (ipvs, ipsets) = Default::default();
     let views = vec![view::View::new(&NftDecoder, rules)];
     let node = explain::Node { views, ipvs: &ipvs, ipsets: &ipsets, is_local: &|_| true };

@@ -43,7 +43,7 @@ fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {
     ];
     let kind = kinds.iter().find(|(number, _)| *number == header[7]);
     let mut words: Vec<_> = kind.map(|(_, name)| (*name).to_owned()).into_iter().collect();
-    words.push(key.name.to_string());
+    words.extend(key.name.to_string().split(" proto ").next().map(String::from));
     words.extend(word(&attrs, route::RTA_NH_ID).map(|id| format!("nhid {id}")));
     words.extend(address(&attrs, "via", route::RTA_GATEWAY));
     let mut links = route::link_names(body).map(|name| format!("dev {name}"));

@@ -28,6 +28,11 @@ impl Watch {
                     self.answer_checks();
                 }
                 Command::Accept(owner, answer) => drop(answer.send(self.accept(owner.as_deref()))),
+                Command::Discover(answer) => {
+                    self.refresh_presence(now);
+                    self.tracer.discoverers.push(answer);
+                    self.tend_tracer(false, now);
+                }
                 Command::UndoAccept(answer) => drop(answer.send(self.undo_accept())),
                 Command::Pause(length, answer) => {
                     self.paused_until = length.and_then(|length| now.checked_add(length));
@@ -127,5 +132,7 @@ impl Watch {
         }
         self.standby.set_mode(settings.standby);
         self.settings = settings;
+        self.liveness.in_use.clear();
+        self.refresh_presence(now);
     }
 }

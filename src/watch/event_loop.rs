@@ -13,6 +13,7 @@ use crate::channel::Report;
 use crate::guard::{Action, Guard, Input, Suspension};
 use crate::kernel::store::ReadMode;
 use crate::model::incident::MAX_NAMED;
+use crate::model::key::Backend;
 use crate::model::status::Status;
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
@@ -22,6 +23,7 @@ const NO_SLEEP: Duration = Duration::from_micros(50);
 
 impl Watch {
     pub(super) fn run(mut self) -> anyhow::Result<()> {
+        self.refresh_presence(Instant::now());
         // Commands come first, so that a pause that was carried over is in force from the start.
         let (mut readable, mut is_woken) = (vec![false; self.reconcilers.len()], true);
         loop {
@@ -96,8 +98,28 @@ impl Watch {
     }
 
     pub(super) fn refresh_presence(&mut self, now: Instant) {
-        let presence = self.liveness.refresh(&self.policy).to_vec();
+        let owners = 0..self.policy.owners.len();
+        let in_use: Vec<_> =
+            owners.map(|id| self.guards().any(|guard| guard.holds_objects_of(id))).collect();
+        if in_use != self.liveness.in_use {
+            self.liveness.in_use = in_use;
+            self.configure_for_detected(now);
+        }
+        let presence = self.liveness.refresh(&self.policy, None).to_vec();
         self.tell_all(|| Input::Presence(&presence), now);
+    }
+
+    /// Routes and ipsets cost time to watch, so they are read only for a detected owner that has
+    /// rules here.
+    pub(super) fn configure_for_detected(&mut self, now: Instant) {
+        let owners = self.policy.owners.iter().zip(&self.liveness.in_use);
+        let owners = owners.filter(|(owner, in_use)| **in_use || !owner.is_detected);
+        let owners: Vec<_> = owners.map(|(owner, _)| owner.clone()).collect();
+        for reconciler in &mut self.reconcilers {
+            if matches!(reconciler.store.backends(), [Backend::Route | Backend::Ipset]) {
+                reconciler.configure_store(&self.settings, &owners, now);
+            }
+        }
     }
 
     /// Does what a guard has asked for. Returns whether there was anything.
@@ -107,6 +129,7 @@ impl Watch {
         for action in actions {
             match action {
                 Action::Report(report) => {
+                    let untracked = self.untracked_tables_written_by(&report.writer);
                     let reconciler = &self.reconcilers[index];
                     let (decoder, guard) = (reconciler.store.decoder(), &reconciler.guard);
                     self.post_repair.take(
@@ -114,6 +137,7 @@ impl Watch {
                         decoder,
                         guard.expected(),
                         guard.live(),
+                        untracked,
                         &self.standby,
                     );
                 }
@@ -121,6 +145,7 @@ impl Watch {
                     let objects = objects.iter().take(MAX_NAMED).map(ToString::to_string).collect();
                     self.channels.reporter.send(Report::Fight { backend, owner, writer, objects });
                 }
+                Action::Warn(text) => self.channels.reporter.send(Report::Warning(text)),
                 Action::Confirm => self.api_check.confirm(Instant::now()),
                 Action::Resync(reason) => self.resync.request(reason),
                 Action::Synced(backend) => {
@@ -212,6 +237,7 @@ impl Watch {
             warnings: warnings
                 .chain(attribution_warning(attribution).map(String::from))
                 .chain(self.api_check.warning())
+                .chain(self.guards().flat_map(Guard::warnings))
                 .collect(),
         }
     }

@@ -31,7 +31,7 @@ use self::post_repair::PostRepairWorker;
 use self::reconciler::StoreReconciler;
 use self::saver::Saver;
 use self::trace::ServiceTracer;
-pub use self::trace_once::trace_once;
+pub use self::trace_once::{discover_once, trace_once};
 use crate::channel::{LoopEnd, Report};
 use crate::config::Settings;
 use crate::guard::resync::ResyncQueue;
@@ -74,14 +74,24 @@ struct Watch {
 struct OwnerLiveness {
     processes: ProcessTracker,
     presence: Vec<Presence>,
+    /// Whether each owner has objects in any store.
+    in_use: Vec<bool>,
 }
 
 impl OwnerLiveness {
-    fn refresh(&mut self, policy: &Policy) -> &[Presence] {
-        let ask = |owner: &Owner| {
-            if owner.profile.resident { self.processes.presence(owner) } else { Presence::Gone }
+    /// A detected owner is looked for only once it has objects, as far as `guard` or the last tick
+    /// knows.
+    fn refresh(&mut self, policy: &Policy, guard: Option<&Guard>) -> &[Presence] {
+        let ask = |(id, owner): (usize, &Owner)| {
+            let is_in_use = self.in_use.get(id) == Some(&true)
+                || guard.is_some_and(|it| it.holds_objects_of(id));
+            if owner.profile.resident && (is_in_use || !owner.is_detected) {
+                self.processes.presence(owner)
+            } else {
+                Presence::Gone
+            }
         };
-        self.presence = policy.owners.iter().map(ask).collect();
+        self.presence = policy.owners.iter().enumerate().map(ask).collect();
         &self.presence
     }
 
@@ -184,7 +194,7 @@ pub fn start(
         scheduling::request_short_slice();
         Ok(Watch {
             reconcilers,
-            liveness: OwnerLiveness { processes, presence: Vec::new() },
+            liveness: OwnerLiveness { processes, presence: Vec::new(), in_use: Vec::new() },
             paused_until: None,
             standby: Standby::start(settings.standby, channels.waker())?,
             post_repair,

@@ -10,14 +10,16 @@ use std::time::{Instant, SystemTime};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report, Reporter};
 use crate::guard::DriftReport;
-use crate::kernel::conntrack;
+use crate::kernel::{conntrack, nftables};
 use crate::model::HashSet;
 use crate::model::decoder::RuleDecoder;
-use crate::model::incident::{Incident, MAX_NAMED, Outcome};
-use crate::model::key::{Backend, Key};
+use crate::model::incident::{Incident, LostRules, MAX_NAMED, Outcome};
+use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, ServicePaths};
 use crate::model::update::{Process, Writer};
+use crate::rules::NftDecoder;
+use crate::rules::unguarded::not_restored;
 use crate::standby::outage::{Damage, Outage, outage};
 use crate::standby::{History, Standby};
 
@@ -27,6 +29,8 @@ const BACKLOG: usize = 16;
 struct Job {
     report: DriftReport,
     decoder: &'static dyn RuleDecoder,
+    /// Tables that no store follows and that the same operation wrote, as they were before.
+    untracked: Ruleset,
     expected: Ruleset,
     base_chains: Ruleset,
     standby: History,
@@ -103,6 +107,7 @@ pub fn incident(report: &DriftReport) -> Incident {
         objects: named.iter().take(MAX_NAMED).map(ToString::to_string).collect(),
         service_count: 0,
         services: Vec::new(),
+        not_restored: None,
         detection_seconds: seconds(report.since, report.detected),
         planning_seconds: report.repair.map(|(sent, _)| seconds(report.detected, sent)),
         recovery_seconds,
@@ -153,8 +158,24 @@ fn work(job: &Job, missed_release: bool, reporter: &Reporter) -> Incident {
     if !frontends.is_empty() {
         incident.flows_released += job.standby.take_released();
     }
+    incident.not_restored =
+        not_restored(&[&job.report.unguarded[..], &lost_from(&job.untracked)].concat());
     name_services(&mut incident, routes.into_values().filter_map(|route| route.service).collect());
     incident
+}
+
+/// What these tables have lost since.
+fn lost_from(earlier: &Ruleset) -> Vec<LostRules> {
+    let tables: HashSet<_> = earlier.keys().map(|key| key.scope.clone()).collect();
+    let Some(Ok(now)) = (!tables.is_empty()).then(|| nftables::read_tables(tables, earlier)) else {
+        return Vec::new();
+    };
+    let chains = earlier.iter().filter(|(key, _)| key.kind == Kind::Chain);
+    chains
+        .filter_map(|(key, old)| {
+            LostRules::between(&NftDecoder, key, old, now.get(key).map(Arc::as_ref))
+        })
+        .collect()
 }
 
 /// Drift that the standby carries may be reported before it is repaired. That is one outage, so
@@ -188,6 +209,7 @@ impl PostRepairWorker {
         decoder: &'static dyn RuleDecoder,
         expected: &Ruleset,
         live: &Ruleset,
+        untracked: Ruleset,
         standby: &Standby,
     ) {
         let base_chains = live.iter().filter(|(_, object)| object.is_base_chain);
@@ -195,7 +217,7 @@ impl PostRepairWorker {
         let is_open = matches!(report.outcome, Outcome::Reported | Outcome::Failed);
         let ended = (!is_open).then(|| repaired_at(&report).unwrap_or_else(Instant::now));
         let (expected, standby) = (expected.clone(), standby.history());
-        let job = Job { report, decoder, expected, base_chains, standby, ended };
+        let job = Job { report, decoder, untracked, expected, base_chains, standby, ended };
         if let Err(Job { report, .. }) = self.worker.offer(job) {
             self.missed_release.fetch_or(report.repair.is_some(), Ordering::Relaxed);
             self.reporter.send(Report::Incident(Box::new(incident(&report))));

@@ -15,6 +15,7 @@ use crate::kernel::process::ProcessTracker;
 use crate::kernel::store::{ReadMode, Store};
 use crate::model::HashSet;
 use crate::model::key::{Backend, Key};
+use crate::model::owner::Owner;
 use crate::model::reason::Decision;
 use crate::model::service::DesiredState;
 use crate::model::status::{OwnerStatus, WatcherStatus};
@@ -134,7 +135,11 @@ impl StoreReconciler {
 
     pub fn reconfigure(&mut self, settings: &Settings, policy: &Policy, now: Instant) {
         self.tell(Input::Reconfigure(policy.clone()), now);
-        self.store.configure(settings, &policy.owners);
+        self.configure_store(settings, &policy.owners, now);
+    }
+
+    pub fn configure_store(&mut self, settings: &Settings, owners: &[Owner], now: Instant) {
+        self.store.configure(settings, owners);
         (self.next_poll, self.next_reread) = (now, now);
     }
 
@@ -202,7 +207,7 @@ impl StoreReconciler {
             // An owner that exited a moment ago makes this write a tear-down.
             if update.writer != Writer::Nfmend {
                 self.tell(
-                    Input::Presence(context.liveness.refresh(context.policy)),
+                    Input::Presence(context.liveness.refresh(context.policy, Some(&self.guard))),
                     Instant::now(),
                 );
                 self.note_write(&update, context.policy);

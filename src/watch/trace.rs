@@ -15,16 +15,17 @@ use super::trace_job::{Circumstances, Done, Job, TraceState};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
 use crate::guard::impact::{Outage, ProxyDamage};
-use crate::guard::{DriftReport, Guard, Input};
+use crate::guard::{DriftReport, Guard, Input, is_same_operation};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology::{self, TopologyEvents};
+use crate::model::HashMap;
 use crate::model::incident::{Drift, DriftKind, Incident, Outcome};
-use crate::model::key::{Backend, Family, Key, Kind};
+use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Ruleset, put};
-use crate::model::status::{StandbyState, Status};
+use crate::model::status::{StandbyState, Status, Unguarded};
 use crate::model::topology::Settings;
 use crate::model::traffic::{BlockerKind, ServicesStatus};
-use crate::model::update::Update;
+use crate::model::update::{Update, Writer};
 use crate::owners::{KUBE_PROXY, kube_proxy};
 
 /// Tracing takes at most one part in this many of a core, unless that would mean `MAX_REST`.
@@ -53,6 +54,10 @@ pub struct ServiceTracer {
     /// Callers of `status`, who wait for the next round, and those who wait for the present one.
     pub waiting: Vec<oneshot::Sender<Status>>,
     served: Vec<oneshot::Sender<Status>>,
+    pub discoverers: Vec<oneshot::Sender<Vec<Unguarded>>>,
+    /// The tables that no store follows, as last read, and who has written which of them since.
+    untracked: Ruleset,
+    untracked_writers: HashMap<Scope, Writer>,
 }
 
 impl ServiceTracer {
@@ -76,6 +81,9 @@ impl ServiceTracer {
             resync_reason: None,
             waiting,
             served,
+            discoverers: Vec::new(),
+            untracked: Ruleset::default(),
+            untracked_writers: HashMap::default(),
         })
     }
 
@@ -108,7 +116,7 @@ impl Watch {
         if let Some(done) = self.tracer.worker.collect().last() {
             self.take_trace(done, now);
         }
-        let is_asked = !self.tracer.waiting.is_empty();
+        let is_asked = !self.tracer.waiting.is_empty() || !self.tracer.discoverers.is_empty();
         if self.tracer.is_busy || !is_asked && (!is_tick || now < self.tracer.rest_until) {
             return;
         }
@@ -141,17 +149,19 @@ impl Watch {
         let mut stores = Vec::new();
         for (reconciler, traced) in self.reconcilers.iter_mut().zip(&mut self.tracer.revisions) {
             writes.extend(reconciler.writes.drain(..));
-            for (scope, writer) in reconciler.store.take_untracked_tables() {
-                writes.push(Write::to_table(scope, writer));
-                has_untracked_writes = true;
-            }
             let revision = Some(reconciler.guard.revision());
             let has_changed =
                 std::mem::replace(traced, revision) != revision && holds_rules(reconciler);
             stores.push(has_changed.then(|| reconciler.guard.live().clone()));
         }
+        self.note_untracked_writers();
         let tracer = &mut self.tracer;
+        has_untracked_writes |= !tracer.untracked_writers.is_empty();
+        writes.extend(
+            tracer.untracked_writers.drain().map(|(scope, writer)| Write::to_table(scope, writer)),
+        );
         let is_due = tracer.has_topology_events(now)
+            || !tracer.discoverers.is_empty()
             || tracer.is_pending
             || has_untracked_writes
             || stores.iter().any(Option::is_some)
@@ -161,7 +171,38 @@ impl Watch {
         }
         (tracer.settings, tracer.circumstances) = (settings, circumstances.clone());
         let (quiet_at, lists) = (tracer.quiet_at, self.frontend_lists(now));
-        Some(Job { stores, lists, writes, has_untracked_writes, quiet_at, circumstances })
+        let answers = std::mem::take(&mut self.tracer.discoverers);
+        let discovery = (!answers.is_empty())
+            .then(|| (self.guards().flat_map(Guard::protected).collect(), answers));
+        Some(Job {
+            stores,
+            lists,
+            writes,
+            has_untracked_writes,
+            quiet_at,
+            circumstances,
+            discovery,
+        })
+    }
+
+    fn note_untracked_writers(&mut self) {
+        for reconciler in &mut self.reconcilers {
+            self.tracer.untracked_writers.extend(reconciler.store.take_untracked_tables());
+        }
+    }
+
+    /// The tables that no store follows and that this writer has just written, as they were before.
+    pub(super) fn untracked_tables_written_by(&mut self, writer: &Writer) -> Ruleset {
+        self.note_untracked_writers();
+        let ServiceTracer { untracked, untracked_writers, .. } = &self.tracer;
+        let is_written = |key: &Key| {
+            untracked_writers.get(&key.scope).is_some_and(|it| is_same_operation(it, writer))
+        };
+        untracked
+            .iter()
+            .filter(|(key, _)| is_written(key))
+            .map(|(key, it)| (key.clone(), it.clone()))
+            .collect()
     }
 
     fn circumstances(&self, now: Instant) -> Circumstances {
@@ -226,8 +267,11 @@ impl Watch {
         lists
     }
 
-    fn take_trace(&mut self, Done { judgement, faults, cost }: Done, now: Instant) {
+    fn take_trace(&mut self, Done { judgement, faults, cost, untracked }: Done, now: Instant) {
         let tracer = &mut self.tracer;
+        if let Some(untracked) = untracked {
+            tracer.untracked = untracked;
+        }
         (tracer.is_busy, tracer.rest_until) = (false, now + MAX_REST.min(cost * REST_PER_WORK));
         let earlier = tracer.status.take().unwrap_or_default();
         match judgement {

@@ -5,6 +5,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::sync::oneshot;
+
 use super::authors::{Authors, Write};
 use crate::guard::impact::{Impact, Judgement, ProxyDamage};
 use crate::kernel::nftables;
@@ -14,8 +16,10 @@ use crate::model::key::Key;
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::service::Frontend;
+use crate::model::status::Unguarded;
 use crate::model::traffic::{Blocker, BlockerKind, ClientKind};
 use crate::rules::connection::{Listed, Tracer, list_frontends, untraceable};
+use crate::rules::unguarded::discover;
 
 /// What the guards know that bears on the judgement.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,6 +41,8 @@ pub struct Job {
     /// No event about the topology was waiting at this time.
     pub quiet_at: Instant,
     pub circumstances: Circumstances,
+    /// What is guarded, and those who ask what is not.
+    pub discovery: Option<(Ruleset, Vec<oneshot::Sender<Vec<Unguarded>>>)>,
 }
 
 pub struct Done {
@@ -44,6 +50,8 @@ pub struct Done {
     /// The judgement's faults, in the versions that were traced.
     pub faults: Vec<(Key, Version)>,
     pub cost: Duration,
+    /// The tables that no store follows, if they were read again.
+    pub untracked: Option<Ruleset>,
 }
 
 /// The tracer's thread's state.
@@ -73,12 +81,25 @@ impl TraceState {
         }
     }
 
-    pub fn run(&mut self, job: Job) -> Done {
+    pub fn run(&mut self, mut job: Job) -> Done {
         let reading = Pace::start();
+        let (discovery, index) = (job.discovery.take(), job.stores.len());
+        self.is_untracked_current &= !job.has_untracked_writes;
+        let reads_untracked = !self.is_untracked_current;
         let judgement = self.trace(job);
+        let untracked = self.tracer.stores().get(index).filter(|_| reads_untracked).cloned();
+        if let Some((protected, answers)) = discovery {
+            let author = |key: &Key, rule: Option<u64>| {
+                let writer = rule
+                    .map_or_else(|| self.authors.of_object(key), |hash| self.authors.of_rule(hash));
+                writer.map(|writer| writer.name().to_owned())
+            };
+            let found = discover(self.tracer.stores(), &protected, &author);
+            answers.into_iter().for_each(|answer| drop(answer.send(found.clone())));
+        }
         let faults = judgement.iter().flat_map(|it| &it.faults);
         let faults = faults.map(|key| (key.clone(), self.tracer.version(key))).collect();
-        Done { judgement, faults, cost: reading.cost() }
+        Done { judgement, faults, cost: reading.cost(), untracked }
     }
 
     fn trace(&mut self, job: Job) -> io::Result<Judgement> {
@@ -88,7 +109,6 @@ impl TraceState {
             rules.into_iter().for_each(|rules| self.tracer.set_store(index, rules));
         }
         self.authors.learn(&writes);
-        self.is_untracked_current &= !job.has_untracked_writes;
         self.is_topology_current &= !self.events.drain(job.quiet_at)?;
         if !self.is_untracked_current {
             let earlier = self.tracer.stores().get(untracked).cloned().unwrap_or_default();

@@ -1,16 +1,24 @@
-//! Traces the Services once, from a fresh read of the kernel, for commands that need no daemon.
+//! The tracer's jobs, done once on a fresh read of the kernel, for commands that need no daemon.
 
 use std::io;
 use std::time::Instant;
 
+use super::policy;
+use crate::config::Settings;
 use crate::guard::impact::{Impact, ProxyDamage};
+use crate::guard::{Guard, Input};
+use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology;
 use crate::kernel::{ipset, nftables};
+use crate::model::key::Backend;
 use crate::model::object::Ruleset;
+use crate::model::status::Unguarded;
 use crate::model::traffic::{ClientKind, ServicesStatus, Traced};
-use crate::model::update::Writer;
+use crate::model::update::{Update, Writer};
 use crate::owners::kube_proxy::has_kube_prefix;
 use crate::rules::connection::{Tracer, list_frontends, untraceable};
+use crate::rules::decoder_of;
+use crate::rules::unguarded::discover;
 
 /// `rules` holds what nf_tables, legacy iptables and IPVS do. With no past to compare with, only
 /// a block that nobody means counts as broken.
@@ -34,4 +42,28 @@ pub fn trace_once(
     let judgement =
         Impact::default().judge(tracer.traces(), &lost, damage, |_| Writer::Unknown(None), now);
     Ok((judgement.status, tracer.traces().cloned().collect()))
+}
+
+/// The rules among `rules` that a daemon would not guard if it started now. No writer is known.
+pub fn discover_once(mut rules: Ruleset, settings: &Settings) -> Vec<Unguarded> {
+    rules.retain(|key, _| !nftables::is_standby(&key.scope));
+    let (now, policy, processes) =
+        (Instant::now(), policy(settings, false), ProcessTracker::start());
+    let presence: Vec<_> = policy.owners.iter().map(|owner| processes.presence(owner)).collect();
+    let mut protected = Ruleset::default();
+    for is_legacy in [false, true] {
+        let in_store = rules
+            .iter()
+            .filter(|(key, _)| (key.scope.backend == Backend::IptablesLegacy) == is_legacy);
+        let changes: Vec<_> = in_store.map(|(key, it)| (key.clone(), Some(it.clone()))).collect();
+        let Some((first, _)) = changes.first() else { continue };
+        let mut guard = Guard::new(decoder_of(first), policy.clone(), now);
+        let update = Update { changes, ..Update::unexplained(Writer::Unknown(None), now) };
+        for input in [Input::Presence(&presence), Input::Update(update)] {
+            // A first read asks for nothing to be done.
+            let _ = guard.handle(input, now);
+        }
+        protected.extend(guard.protected());
+    }
+    discover(&[rules], &protected, &|_, _| None)
 }

@@ -139,6 +139,13 @@ pub fn route_body(payload: &[u8], links: &[Link]) -> Option<Vec<u8>> {
     Some(body)
 }
 
+/// Whether a route's body leads straight to one address.
+pub fn is_on_link_host(family: Family, body: &[u8]) -> bool {
+    let host_length = if family == Family::Ipv6 { 128 } else { 32 };
+    split(body)
+        .is_some_and(|(header, attrs)| header[1] == host_length && attrs.get(RTA_GATEWAY).is_none())
+}
+
 pub fn link_names(body: &[u8]) -> impl Iterator<Item = Name> {
     let attrs = split(body).map(|(_, attrs)| attrs).unwrap_or_default();
     attrs.filter(|attr| attr.kind == LINK_NAME).map(|attr| attr.text().into())

@@ -110,8 +110,10 @@ fn it_never_calls_broken_what_works(mode: Mode) {
     cluster.start_proxy();
     // The rules below would cut it off from its API server.
     cluster.stop_proxy();
-    cluster.sh("iptables -N SITE; for table in raw mangle; do iptables -t $table -S; done");
-    let clean = cluster.run(&["iptables-save"]) + "*raw\nCOMMIT\n";
+    cluster.sh("iptables -N SITE");
+    // A table that does not exist yet is not saved, and so would keep each round's rules.
+    let empty = ["raw", "mangle", "nat"].map(|table| format!("*{table}\nCOMMIT\n")).concat();
+    let clean = empty + &cluster.run(&["iptables-save"]);
     let cluster_ip = SocketAddr::from((V4.cluster_ip(50), 80));
     let clients = [
         ("outside on v-client", &cluster.client, V4.node_port(NODE_PORT), format!(":{NODE_PORT}")),

@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow, bail};
 use serde::de::DeserializeOwned;
 
 use super::{ANSWER_TIME, Overview, Request, with_address};
-use crate::model::status::Check;
+use crate::model::status::{Check, Unguarded};
 
 const HUNG_UP: &str = "the daemon hung up without an answer; see its log";
 const MAX_ANSWER_BYTES: u64 = 256 << 20;
@@ -23,6 +23,10 @@ pub fn status(state_dir: &Path) -> anyhow::Result<Overview> {
 
 pub fn check(state_dir: &Path) -> anyhow::Result<Check> {
     ask(state_dir, &Request::Check)
+}
+
+pub fn discover(state_dir: &Path) -> anyhow::Result<Vec<Unguarded>> {
+    ask(state_dir, &Request::Discover)
 }
 
 /// In force once this returns. Gives a warning if a restart of the daemon would forget it.

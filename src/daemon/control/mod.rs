@@ -39,6 +39,7 @@ enum Request {
         owner: String,
     },
     UndoAccept,
+    Discover,
     /// Holds repairs back until the client stops sending, or for this long.
     Wrap {
         millis: u64,

@@ -85,6 +85,7 @@ impl Server {
             Ok(Request::Resume) => encode(self.pause(None).await),
             Ok(Request::Accept) => encode(self.accept(None).await),
             Ok(Request::AcceptOwner { owner }) => encode(self.accept(Some(owner)).await),
+            Ok(Request::Discover) => encode(self.ask(Command::Discover).await),
             Ok(Request::UndoAccept) => encode(self.undo_accept().await),
             Ok(Request::Wrap { millis }) => {
                 // A task of its own, so that a long hold takes no other client's place.

@@ -54,6 +54,14 @@ fn remove_nat_chains(kernel: &mut Kernel) {
         .retain(|key, it| key.scope.table != *"nat" || key.kind == Kind::Table || it.is_base_chain);
 }
 
+fn start_flannel(world: &mut World, watcher: &mut Watcher) {
+    world.write_as("flanneld", |kernel| {
+        kernel.insert(&chain("nat", "FLANNEL-POSTRTG"), 0, "masquerade");
+        kernel.insert(&chain("nat", "PREROUTING"), 0, ">FLANNEL-POSTRTG");
+    });
+    watcher.settle(world);
+}
+
 #[rustfmt::skip]
 const ROWS: &[(Reason, Mode, Setup, Steps)] = {
     use Mode::{Iptables, Legacy, Nftables};
@@ -86,6 +94,14 @@ const ROWS: &[(Reason, Mode, Setup, Steps)] = {
             let fault = [(key.clone(), world.kernel.rules.get(&key).cloned())];
             watcher.tell(Input::Faults(&fault), world);
             flush_nat(world, watcher);
+        }),
+        (Reason::Wiped, Iptables, Named, |world, watcher| {
+            start_flannel(world, watcher);
+            flush_nat(world, watcher);
+        }),
+        (Reason::TargetedEdit, Iptables, Named, |world, watcher| {
+            start_flannel(world, watcher);
+            world.tamper(|kernel| kernel.insert(&chain("nat", "FLANNEL-POSTRTG"), 0, "x"));
         }),
         (Reason::WaitedForWriter, Iptables, Named, flush_and_delete),
         (Reason::SameOperation, Iptables, Named, |world, watcher| {

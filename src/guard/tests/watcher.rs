@@ -105,7 +105,7 @@ impl Watcher {
                     self.queue.request(reason);
                 }
                 Action::Decided(decision) => self.decisions.push(decision.reason),
-                Action::Confirm | Action::Synced(_) | Action::Moved(_) => {}
+                Action::Confirm | Action::Synced(_) | Action::Moved(_) | Action::Warn(_) => {}
             }
         }
         is_released

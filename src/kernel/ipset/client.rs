@@ -29,6 +29,8 @@ const IPSET_PROTOCOL: u8 = 7;
 const IPSET_ATTR_SETNAME2: u16 = 3;
 const IPSET_ATTR_FLAGS: u16 = 6 | 0x4000;
 const IPSET_FLAG_LIST_SETNAME: u32 = 2;
+const IPSET_FLAG_LIST_HEADER: u32 = 4;
+const IPSET_ATTR_ELEMENTS: u16 = 24;
 
 const SO_IP_SET: i32 = 83;
 const IP_SET_OP_VERSION: u32 = 0x100;
@@ -113,6 +115,22 @@ impl Client {
         let handle = listing.index.map_or(0, |index| u64::from(index) + 1);
         Ok((!listing.attrs.is_empty())
             .then(|| with_members(handle, &listing.attrs, listing.members)))
+    }
+
+    /// How many members a set has, without listing them.
+    pub fn count(&mut self, name: &Name) -> io::Result<Option<usize>> {
+        let mut count = None;
+        let fill = |out: &mut Vec<u8>| {
+            out.put_text(IPSET_ATTR_SETNAME, name.as_bytes());
+            out.put_be32(IPSET_ATTR_FLAGS, IPSET_FLAG_LIST_HEADER);
+        };
+        let each = |reply: Attrs<'_>| {
+            count = count.or(reply.inside(IPSET_ATTR_DATA).be32(IPSET_ATTR_ELEMENTS))
+        };
+        match self.request(IPSET_CMD_LIST, NLM_F_DUMP, fill, each) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(count.map(|count| count as usize)),
+        }
     }
 
     pub fn create(&mut self, name: &Name, set: &Object) -> io::Result<()> {

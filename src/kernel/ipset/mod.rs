@@ -6,7 +6,7 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 #[cfg(any(test, fuzzing))]
 pub use crate::rules::ipvs::ipset::fuzz;
@@ -22,7 +22,7 @@ use crate::config::Settings;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::object::{Object, Ruleset, Version};
-use crate::model::owner::Owner;
+use crate::model::owner::{Mode, Owner};
 use crate::model::update::{Edit, Writer};
 
 /// The prefix of sets that exist only during a repair.
@@ -31,6 +31,11 @@ const SCRATCH: &str = "nfmend-scratch-";
 const MAX_FILLERS: u64 = 256;
 /// The most members of a set that is read at every poll.
 const MAX_SENTINEL: usize = 256;
+/// A larger set is only counted, and listed again when its count changes.
+const MAX_ALWAYS_LISTED: usize = 4096;
+const COUNT_INTERVAL: Duration = Duration::from_secs(10);
+/// After a run of `ipset`, which may have swapped members, it is listed in any case this much later.
+const RELIST_DELAY: Duration = Duration::from_secs(120);
 
 pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
     Ok(Polled::boxed(Ipsets {
@@ -38,6 +43,11 @@ pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
         client: Client::open()?,
         owners: Vec::new(),
         sentinel: None,
+        is_urgent: false,
+        has_large_sets: false,
+        looked_at: Instant::now(),
+        count_at: Instant::now(),
+        relist_at: None,
     }))
 }
 
@@ -51,9 +61,34 @@ struct Ipsets {
     owners: Vec<Owner>,
     /// The smallest set with members, as last read. A flush of all sets shows in it.
     sentinel: Option<(Name, Arc<Object>)>,
+    is_urgent: bool,
+    has_large_sets: bool,
+    looked_at: Instant,
+    /// When the large sets are next counted, and listed.
+    count_at: Instant,
+    relist_at: Option<Instant>,
 }
 
 impl Ipsets {
+    /// A set as it is now. Listing a large one holds every repair up, so `known` stands for it
+    /// while nothing speaks against that.
+    fn current(
+        &mut self,
+        name: &Name,
+        known: Option<&Arc<Object>>,
+        now: Instant,
+    ) -> io::Result<Version> {
+        let is_due = self.relist_at.is_some_and(|at| now >= at);
+        match known.filter(|set| set.items.len() > MAX_ALWAYS_LISTED && !is_due) {
+            Some(set)
+                if now < self.count_at || self.client.count(name)? == Some(set.items.len()) =>
+            {
+                Ok(Some(set.clone()))
+            }
+            _ => self.client.set(name),
+        }
+    }
+
     /// An iptables rule holds a set's number, not its name, and a new set gets the lowest free
     /// one. So the free numbers below its old one are filled for a moment.
     fn create_in_place(&mut self, name: &Name, set: &Object) -> io::Result<()> {
@@ -111,18 +146,51 @@ impl Subsystem for Ipsets {
         self.owners = attribution::claimants(owners, Backend::Ipset);
     }
 
-    fn has_changes(&mut self) -> io::Result<bool> {
-        let Some((name, was)) = &self.sentinel else { return Ok(false) };
-        Ok(self.client.set(name)?.is_none_or(|set| set.items.len() < was.items.len()))
+    fn is_urgent(&self) -> bool {
+        self.is_urgent
     }
 
-    fn read(&mut self, _live: &Ruleset) -> io::Result<Ruleset> {
-        let mut sets = Ruleset::default();
+    fn has_changes(&mut self) -> io::Result<bool> {
+        let now = Instant::now();
+        let since = std::mem::replace(&mut self.looked_at, now);
+        // Where routine reads are rare or partial, a run of the tool calls for one.
+        let follows_runs = self.has_large_sets || !self.is_urgent && self.sentinel.is_some();
+        let has_run = follows_runs
+            && attribution::writers(&self.processes, Tool::Ipset, since)
+                .is_some_and(|runs| !runs.is_empty());
+        let has_shrunk = match &self.sentinel {
+            Some((name, was)) => {
+                self.client.set(name)?.is_none_or(|set| set.items.len() < was.items.len())
+            }
+            None => false,
+        };
+        if has_run || has_shrunk {
+            self.count_at = now;
+            self.relist_at = self.relist_at.or(Some(now + RELIST_DELAY));
+        }
+        Ok(has_run || has_shrunk)
+    }
+
+    fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset> {
+        let (mut sets, now) = (Ruleset::default(), Instant::now());
+        self.is_urgent = false;
         for name in self.client.names()? {
             let key = key(name.as_bytes());
-            if attribution::holder(&self.owners, &key).is_some() {
-                sets.extend(self.client.set(&name)?.map(|set| (key, set)));
+            if let Some(owner) = attribution::holder(&self.owners, &key) {
+                self.is_urgent |= owner.mode() != Mode::RestoreOnly;
+                let known = live.get(&key);
+                // An unchanged set is shared, so that it is not held twice.
+                let set = self
+                    .current(&name, known, now)?
+                    .map(|set| known.filter(|it| **it == set).cloned().unwrap_or(set));
+                sets.extend(set.map(|set| (key, set)));
             }
+        }
+        self.has_large_sets = sets.values().any(|set| set.items.len() > MAX_ALWAYS_LISTED);
+        self.relist_at.take_if(|at| now >= *at);
+        // A read that shows losses is repeated, and must not then find the old set again.
+        if now >= self.count_at && sets == *live {
+            self.count_at = now + COUNT_INTERVAL;
         }
         let small = sets.iter().filter(|(_, set)| (1..=MAX_SENTINEL).contains(&set.items.len()));
         let smallest = small.min_by_key(|(_, set)| set.items.len());

@@ -79,7 +79,8 @@ impl Scan {
         let planned =
             self.planned.get_or_insert_with(|| plan.iter().map(|edit| edit.key.clone()).collect());
         let matters = |key: &Key| {
-            planned.contains(key) || owners.iter().any(|owner| covered(&owner.claims, key))
+            planned.contains(key)
+                || owners.iter().any(|owner| !owner.is_detected && covered(&owner.claims, key))
         };
         if batch.exceeds_plan() || key.kind == Kind::Table || matters(&key) {
             return true;

@@ -20,6 +20,7 @@ use std::sync::Arc;
 
 pub use store::NftStore;
 
+use crate::model::HashSet;
 use crate::model::key::Scope;
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
@@ -47,6 +48,12 @@ pub fn read_untracked(owners: &[Owner], earlier: &Ruleset) -> io::Result<Ruleset
     let others: interest::Interest =
         Arc::new(move |scope| !is_followed(scope) && !is_standby(scope));
     Ok(dump::snapshot_within(earlier, &others, Some(MAX_UNTRACKED_ELEMENTS))?.rules)
+}
+
+/// Some of the tables that `read_untracked` gave, as they are now.
+pub fn read_tables(tables: HashSet<Scope>, earlier: &Ruleset) -> io::Result<Ruleset> {
+    let is_wanted: interest::Interest = Arc::new(move |scope| tables.contains(scope));
+    Ok(dump::snapshot_within(earlier, &is_wanted, Some(MAX_UNTRACKED_ELEMENTS))?.rules)
 }
 
 /// Reads `data` as a stream of events, and plans the way back.

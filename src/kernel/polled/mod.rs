@@ -23,6 +23,8 @@ use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
 use crate::wire::netlink::message::Message;
 
+const RELAXED_SHARE_FACTOR: u32 = 20;
+
 /// New versions of objects; `None` for one that is gone.
 pub type Changes = Vec<(Key, Version)>;
 
@@ -39,6 +41,11 @@ pub trait Subsystem: Send {
     /// With a wake-up, polling is only a backstop and is done at the slow interval.
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         None
+    }
+
+    /// If not, nothing in it is guarded strictly, and it is polled slowly and read seldom.
+    fn is_urgent(&self) -> bool {
+        true
     }
 
     /// Drains the wake-up or makes a cheap check. True if a read is called for.
@@ -237,12 +244,15 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
     }
 
     fn poll_interval(&self) -> Option<Duration> {
-        let fast = self.dirty_since.is_some() || self.in_use && self.system.wakeup().is_none();
+        let fast = self.dirty_since.is_some()
+            || self.in_use && self.system.wakeup().is_none() && self.system.is_urgent();
         Some(if fast { self.fast_poll } else { self.slow_poll })
     }
 
     fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {
         self.in_use = !live.is_empty();
+        self.pace.share =
+            S::IDLE_SHARE * if self.system.is_urgent() { 1 } else { RELAXED_SHARE_FACTOR };
         let has_events = self.system.wakeup().is_some();
         if self.queue.is_empty()
             && (has_events || look != ReadMode::Events || self.dirty_since.is_some())

@@ -11,7 +11,7 @@ const TRIFLE: Duration = Duration::from_millis(5);
 
 /// When something was last read, and what that cost.
 pub struct Pace {
-    share: u32,
+    pub share: u32,
     read_at: Instant,
     cost: Duration,
 }

@@ -53,6 +53,22 @@ pub(super) fn key_of(message: Message<'_>) -> Option<Key> {
     }
 }
 
+/// The key under which a route or an ip rule is claimed, if it is. A detected owner's routes are
+/// known by their protocol or link, so those are added to the name.
+fn claimed_key(message: Message<'_>, claims: &[Claim], links: &[Link]) -> Option<Key> {
+    let key = key_of(message)?;
+    if covered(claims, &key) {
+        return Some(key);
+    }
+    let (header, attrs) = route::split(message.payload).filter(|_| key.kind == Kind::Route)?;
+    let index = route::word(&attrs, libc::RTA_OIF);
+    let link =
+        links.iter().find(|link| Some(link.index) == index).map(|link| link.name.to_string());
+    let name =
+        format!("{} proto {} dev {}", key.name, header[5], link.as_deref().unwrap_or("none"));
+    Some(Key { name: name.as_str().into(), ..key }).filter(|key| covered(claims, key))
+}
+
 impl Routes {
     pub fn open(processes: ProcessTracker) -> io::Result<Self> {
         let (socket, heard) = (Socket::open(None, 0)?, Heard::default());
@@ -70,21 +86,53 @@ impl Routes {
     fn listen(&mut self) -> io::Result<Heard> {
         let mut heard = Heard::default();
         let Some(events) = &mut self.events else { return Ok(heard) };
-        let lost = polled::drain(events, |event| match key_of(event) {
-            _ if event.port == self.socket.port() => {}
-            Some(key) if covered(&self.claims, &key) => heard.note(key, Some(event.port)),
-            _ => heard.links |= event.kind < RTM_NEWROUTE,
+        let lost = polled::drain(events, |event| {
+            if event.port == self.socket.port() {
+                return;
+            }
+            // A route may be the first thing on a link that the last read did not list.
+            if event.kind == links::RTM_NEWLINK {
+                self.links.extend(
+                    links::decode(event)
+                        .filter(|new| self.links.iter().all(|it| it.index != new.index)),
+                );
+            }
+            match claimed_key(event, &self.claims, &self.links) {
+                Some(key) => heard.note(key, Some(event.port)),
+                None => heard.links |= event.kind < RTM_NEWROUTE,
+            }
         })?;
         heard.lost |= lost;
         Ok(heard)
     }
 
-    /// Whether a key lost routes, and nothing else, on links that are still there.
-    fn fell_with_link(&self, old: &Version, new: &Version) -> bool {
+    /// Whether a key lost routes with their link, and nothing else. A route to a single address on a
+    /// link that is gone was a pod's, and went with that pod.
+    fn fell_with_link(&self, key: &Key, old: &Version, new: &Version) -> bool {
         let mut names = only_in(old, new).flat_map(|item| route::link_names(&item.body)).peekable();
+        let is_pods =
+            only_in(old, new).any(|item| route::is_on_link_host(key.scope.family, &item.body));
         only_in(new, old).next().is_none()
             && names.peek().is_some()
-            && names.all(|name| self.links.iter().any(|link| link.name == name))
+            && (!is_pods || names.all(|name| self.links.iter().any(|link| link.name == name)))
+    }
+
+    /// The owner, if its own run of `ip` may have changed the link. Otherwise the kernel stands
+    /// for whoever did.
+    fn link_writer(&self, key: &Key, since: Instant) -> Writer {
+        let runs =
+            attribution::writers(&self.processes, attribution::Tool::Ip, since).unwrap_or_default();
+        let holder = attribution::holder(&self.owners, key);
+        let by_owner = runs.into_iter().rfind(|run| {
+            holder.is_some_and(|it| it.wrote(run))
+                && run.tool.cmdline.as_ref().is_some_and(|it| it.contains(" link del"))
+        });
+        let program = Process { name: "kernel".into(), ..Process::default() };
+        Writer::Known(Box::new(by_owner.unwrap_or(WriterProcess {
+            tool: program.clone(),
+            program,
+            parent: None,
+        })))
     }
 
     fn send(&mut self, kind: u16, flags: u16, request: &[u8]) -> Result<(), String> {
@@ -160,7 +208,7 @@ impl Subsystem for Routes {
         self.links = links::all(&mut self.socket)?;
         let (mut found, mut raced) = (HashMap::<Key, Vec<Item>>::default(), false);
         let mut keep = |reply: Message<'_>| {
-            let Some(key) = key_of(reply).filter(|key| covered(&self.claims, key)) else { return };
+            let Some(key) = claimed_key(reply, &self.claims, &self.links) else { return };
             let is_rule = key.kind == Kind::IpRule;
             let body = if is_rule {
                 route::rule_body(reply.payload)
@@ -199,13 +247,8 @@ impl Subsystem for Routes {
         heard.merge(&self.heard);
         let mut named = HashMap::default();
         let writer = |(key, new): &(Key, Version)| match heard.port(key) {
-            Some(0) if heard.links && self.fell_with_link(&live.get(key).cloned(), new) => {
-                let program = Process { name: "kernel".into(), ..Process::default() };
-                Writer::Known(Box::new(WriterProcess {
-                    tool: program.clone(),
-                    program,
-                    parent: None,
-                }))
+            Some(0) if heard.links && self.fell_with_link(key, &live.get(key).cloned(), new) => {
+                self.link_writer(key, since)
             }
             Some(0) | None => Writer::Unknown(None),
             Some(port) => {

@@ -14,7 +14,8 @@ const SHOW: &str =
 
 fn rig() -> Rig {
     let claim = |kind, name| Claim { kind: Some(kind), name, ..Claim::named(Backend::Route, "") };
-    let within = |net: &str| claim(Kind::Route, Pattern::Within(net.parse().unwrap()));
+    let within =
+        |net: &str| claim(Kind::Route, Pattern::Route { to: net.parse().ok(), table: None });
     let rules = claim(Kind::IpRule, Pattern::Glob("512".into()));
     Rig::new(
         open(ProcessTracker::start()).unwrap(),

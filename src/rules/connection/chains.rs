@@ -9,28 +9,18 @@ use super::changes::Dependency;
 use super::ipsets::Ipset;
 use super::packet::{End, Host};
 use crate::model::HashMap;
-use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, items_of};
 use crate::owners::{self, kube_proxy, neighbours};
-use crate::rules::NftDecoder;
-use crate::rules::dialect::{Dialect, Entry, Hook};
+use crate::rules::dialect::{Entry, Hook};
+use crate::rules::dialect_of;
 use crate::rules::ir::{Element, Rule, Side, Test};
-use crate::rules::legacy::LegacyDecoder;
 
 /// A longer chain is looked up by destination, so that its length does not count for each Service.
 const MAX_UNINDEXED_RULES: usize = 32;
 /// Where the kernel runs every NAT chain, whatever its own priority.
 pub const DNAT_PRIORITY: i32 = -100;
 pub const SNAT_PRIORITY: i32 = 100;
-
-pub fn dialect(key: &Key) -> &'static dyn Dialect {
-    if key.scope.backend == Backend::IptablesLegacy { &LegacyDecoder } else { &NftDecoder }
-}
-
-pub fn decoder(key: &Key) -> &'static dyn RuleDecoder {
-    if key.scope.backend == Backend::IptablesLegacy { &LegacyDecoder } else { &NftDecoder }
-}
 
 /// The one destination that a rule is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,7 +65,7 @@ impl Chain {
         if items.len() > MAX_UNINDEXED_RULES && !kube_proxy::picks_endpoint(&key.name) {
             let places = index.insert(HashMap::<_, Vec<_>>::default());
             for (at, item) in items.iter().enumerate() {
-                places.entry(selector(&dialect(key).rule(key, item))).or_default().push(at);
+                places.entry(selector(&dialect_of(key).rule(key, item))).or_default().push(at);
             }
         }
         let (rules, is_kube_proxys) =
@@ -88,7 +78,7 @@ impl Chain {
     }
 
     pub fn rule(&self, at: usize) -> &Rule {
-        self.rules[at].get_or_init(|| dialect(&self.key).rule(&self.key, &self.items()[at]))
+        self.rules[at].get_or_init(|| dialect_of(&self.key).rule(&self.key, &self.items()[at]))
     }
 
     fn places(&self, selector: Option<Selector>) -> &[usize] {
@@ -155,7 +145,7 @@ impl<'a> Chains<'a> {
             {
                 chains.has_empty_endpoints |= object.items.is_empty() && is_private(key);
                 if object.is_base_chain && chains.is_traced(key) {
-                    entries.extend(dialect(key).entry(key, object).map(|entry| (entry, key)));
+                    entries.extend(dialect_of(key).entry(key, object).map(|entry| (entry, key)));
                 }
             }
         }
@@ -173,7 +163,7 @@ impl<'a> Chains<'a> {
 
     pub fn is_dormant(&self, key: &Key) -> bool {
         let table = key.scope.table_key();
-        self.peek(&table).is_some_and(|object| dialect(key).is_dormant(&table, object))
+        self.peek(&table).is_some_and(|object| dialect_of(key).is_dormant(&table, object))
     }
 
     pub fn hook(&self, hook: Hook) -> &[BaseChain] {
@@ -219,8 +209,8 @@ impl<'a> Chains<'a> {
         let part = wanted.map_or(Dependency::on_every_part(key), |it| Dependency::on_part(key, it));
         self.read.borrow_mut().extend([Dependency::on_object(key), part]);
         let decode = |key: &Key| {
-            let set = self.peek(key).filter(|set| dialect(key).is_listed(set))?;
-            Some(dialect(key).elements(set).into())
+            let set = self.peek(key).filter(|set| dialect_of(key).is_listed(set))?;
+            Some(dialect_of(key).elements(set).into())
         };
         self.sets.borrow_mut().entry(key.clone()).or_insert_with_key(decode).clone()
     }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::chains::dialect;
 use crate::model::HashSet;
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::object::{Object, Ruleset};
@@ -13,7 +12,7 @@ use crate::model::traffic::{Blocker, BlockerKind, Extent, Untraceable};
 use crate::owners::kube_proxy::{self, picks_endpoint, service_named};
 use crate::owners::processes::IPVS_LINK;
 use crate::rules::ir::{Action, Field, Side};
-use crate::rules::{dispatch, ipvs};
+use crate::rules::{dialect_of, dispatch, ipvs};
 use crate::wire::ipset;
 
 const FAMILIES: [Family; 2] = [Family::Ipv4, Family::Ipv6];
@@ -55,7 +54,7 @@ pub fn list_frontends(rules: &Ruleset) -> BTreeMap<Frontend, Listed> {
 }
 
 fn list_chain(key: &Key, chain: &Object, all: &mut BTreeMap<Frontend, Listed>) {
-    for rule in chain.items.iter().map(|item| dialect(key).rule(key, item)) {
+    for rule in chain.items.iter().map(|item| dialect_of(key).rule(key, item)) {
         let target = rule.actions().find_map(|action| match action {
             Action::Verdict(verdict) => verdict.chain(),
             _ => None,
@@ -69,7 +68,7 @@ fn list_chain(key: &Key, chain: &Object, all: &mut BTreeMap<Frontend, Listed>) {
 fn list_map(key: &Key, map: &Object, all: &mut BTreeMap<Frontend, Listed>) {
     let address = Field::Address { side: Side::Destination, v6: key.scope.family == Family::Ipv6 };
     let fields = [address, Field::Protocol, Field::Port(Side::Destination)];
-    for element in dialect(key).elements(map) {
+    for element in dialect_of(key).elements(map) {
         // A node port's key is two padded fields.
         let fields = if element.key.len() == 8 { &fields[1..] } else { &fields };
         let target = element.verdict.as_ref().and_then(|verdict| verdict.chain());
@@ -159,7 +158,7 @@ fn unlisted_chains(stores: &[Ruleset], family: Family) -> Option<Untraceable> {
         let chains: Vec<_> = stores.iter().flatten().filter(is_services).collect();
         let name = |(key, chain): &(&Key, &Arc<Object>)| {
             let rule =
-                chain.items.first().map(|item| dialect(key).rule(key, item)).unwrap_or_default();
+                chain.items.first().map(|item| dialect_of(key).rule(key, item)).unwrap_or_default();
             service_named(rule.comment(), Some(key.name.as_bytes()))
         };
         let services =

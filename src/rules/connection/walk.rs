@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::chains::{Chain, Chains, decoder};
+use super::chains::{Chain, Chains};
 use super::frontends::Listed;
 use super::matching::{Matcher, is_specific};
 use super::packet::{End, Host, Packet, Truth};
@@ -16,8 +16,8 @@ use crate::owners::{kube_proxy, neighbours};
 use crate::rules::dialect::Hook;
 use crate::rules::exempt::MERE_EDITS;
 use crate::rules::ir::{self, Action, Element, Lookup, Verdict};
-use crate::rules::sets;
 use crate::rules::view::MAX_DEPTH;
+use crate::rules::{decoder_of, sets};
 
 /// Rules that multiply their cases end as unknown.
 const MAX_STEPS: usize = 50_000;
@@ -275,7 +275,8 @@ impl<'a> Walker<'a> {
         let Frame { chain, .. } = branch.stack.pop()?;
         let key = &chain.key;
         if branch.stack.is_empty() {
-            let object = chain.object.as_deref().filter(|it| decoder(key).blocks_traffic(key, it));
+            let object =
+                chain.object.as_deref().filter(|it| decoder_of(key).blocks_traffic(key, it));
             let text = || format!("the policy of {key} is to drop");
             return object
                 .map(|_| Outcome::Blocked(blocker(&chain, true, Extent::General, text())));
@@ -331,7 +332,7 @@ fn blocker(chain: &Chain, is_unconditional: bool, extent: Extent, text: String) 
 fn rule_blocker(branch: &Branch, effect: &str) -> Option<Blocker> {
     let Frame { chain, at, .. } = branch.stack.last()?;
     let (key, item) = (&chain.key, chain.items().get(*at)?);
-    let shown = decoder(key).show_item(key, chain.object.as_deref()?, item);
+    let shown = decoder_of(key).show_item(key, chain.object.as_deref()?, item);
     let is_narrow = branch.stack.iter().any(|frame| is_specific(frame.chain.rule(frame.at)));
     let extent = if is_narrow { Extent::Specific } else { Extent::General };
     let text = format!("the rule `{shown:.300}` in {key} {effect}");
