@@ -14,11 +14,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::config::duration;
 use crate::daemon::control::client;
 use crate::drill::prompt;
-use crate::drill::report::{LEGEND, Outcome, Report, Skipped};
+use crate::drill::report::{LEGEND, Outcome, Report, Round, Skipped};
 use crate::drill::rollback_helper;
 use crate::drill::rollback_helper::RollbackHelper;
 use crate::drill::rounds::Rounds;
-use crate::drill::scenario::Scenario;
+use crate::drill::scenario::{Scenario, Unfit};
 use crate::model::status::Status;
 
 const ALL: &str = "all";
@@ -72,30 +72,42 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     if args.list {
         return list(args.json).map(|()| ExitCode::SUCCESS);
     }
+    let daemon = client::status(state_dir).ok().map(|overview| overview.guard);
+    if let Some(status) = &daemon {
+        ensure_repairing(status)?;
+    }
     let named = |name: &str| args.scenarios.iter().any(|given| given == name);
     let wanted = Scenario::ALL.iter().filter(|scenario| named(ALL) || named(scenario.label()));
     let mut rollback_helper = RollbackHelper::start()?;
     let agenda = rollback_helper.plan(wanted.copied().collect(), args.probe)?;
     let (mut planned, mut skipped) = (Vec::new(), Vec::new());
+    let mut has_refused = false;
     for (scenario, command) in agenda.scenarios {
         match command {
             Ok(command) => planned.push((scenario, command)),
-            Err(reason) if named(scenario.label()) => bail!("will not run {scenario}: {reason}"),
-            Err(reason) => skipped.push(Skipped { scenario, reason }),
+            Err(Unfit::Unavailable(reason)) => skipped.push(Skipped { scenario, reason }),
+            Err(Unfit::Refused(reason)) => {
+                ensure!(!named(scenario.label()), "will not run {scenario}: {reason}");
+                has_refused = true;
+                skipped.push(Skipped { scenario, reason });
+            }
         }
     }
-    let daemon = client::status(state_dir).ok().map(|overview| overview.guard);
-    show_plan(&args, agenda.probe, &planned, &skipped, daemon.as_ref())
+    show_plan(&args, agenda.probe, &planned, &skipped, daemon.is_some())
         .context("cannot show the plan")?;
-    ensure!(!planned.is_empty(), "no scenario fits this node");
-    if !args.yes {
-        confirm()?;
-    }
 
-    let journal = daemon.is_some().then_some(state_dir);
-    let mut rounds =
-        Rounds::start(rollback_helper, agenda.probe, args.rate, args.timeout, journal)?;
-    let scenarios = run_all(&args, &mut rounds, planned)?;
+    let scenarios = if planned.is_empty() {
+        ensure!(!has_refused, "no scenario fits this node");
+        Vec::new()
+    } else {
+        if !args.yes {
+            confirm()?;
+        }
+        let journal = daemon.is_some().then_some(state_dir);
+        let mut rounds =
+            Rounds::start(rollback_helper, agenda.probe, args.rate, args.timeout, journal)?;
+        run_all(&args, state_dir, &mut rounds, planned)?
+    };
     let report = Report {
         passed: scenarios.iter().all(|outcome| outcome.passed),
         probe: agenda.probe,
@@ -109,6 +121,23 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
         let _ = writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
     }
     Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// A daemon that repairs nothing would turn each round into an outage, and prove nothing.
+fn ensure_repairing(daemon: &Status) -> anyhow::Result<()> {
+    if daemon.audit {
+        bail!(
+            "will not drill: nfmend is in audit mode, and would not repair the damage; \
+             set `audit = false` and run the daemon without --audit"
+        );
+    }
+    if daemon.paused_seconds_left.is_some() {
+        bail!(
+            "will not drill: nfmend is paused, and would not repair the damage; \
+             wait for the pause to end, or run `nfmend resume`"
+        );
+    }
+    Ok(())
 }
 
 fn list(json: bool) -> anyhow::Result<()> {
@@ -126,19 +155,23 @@ fn show_plan(
     probe: SocketAddr,
     planned: &[(Scenario, String)],
     skipped: &[Skipped],
-    daemon: Option<&Status>,
+    has_daemon: bool,
 ) -> io::Result<()> {
     let mut out = io::stderr();
-    writeln!(
-        out,
-        "This drill damages this node's live rules, {} times with each of:",
-        args.rounds
-    )?;
+    if planned.is_empty() {
+        writeln!(out, "Nothing is drilled on this node:")?;
+    } else {
+        let rounds = args.rounds;
+        writeln!(out, "This drill damages this node's live rules, {rounds} times with each of:")?;
+    }
     for (scenario, command) in planned {
         writeln!(out, "  {scenario:<18}{command}")?;
     }
     for Skipped { scenario, reason } in skipped {
         writeln!(out, "  {scenario:<18}skipped: {reason}")?;
+    }
+    if planned.is_empty() {
+        return Ok(());
     }
     writeln!(out, "It opens {} connections a second to {probe}.", args.rate)?;
     writeln!(
@@ -147,13 +180,13 @@ fn show_plan(
          are gone until the repair. After that, or after {}, the drill puts back what is missing.",
         humantime::format_duration(args.timeout)
     )?;
-    let idle = match daemon {
-        None => "No nfmend daemon answers",
-        Some(status) if status.audit => "nfmend is in audit mode",
-        Some(status) if status.paused_seconds_left.is_some() => "nfmend is paused",
-        Some(_) => return Ok(()),
-    };
-    writeln!(out, "{idle}: expect each scenario to cause an outage of that length.")
+    if has_daemon {
+        return Ok(());
+    }
+    writeln!(
+        out,
+        "No nfmend daemon answers: expect each scenario to cause an outage of that length."
+    )
 }
 
 fn confirm() -> anyhow::Result<()> {
@@ -169,6 +202,7 @@ fn confirm() -> anyhow::Result<()> {
 
 fn run_all(
     args: &Args,
+    state_dir: &Path,
     rounds: &mut Rounds,
     planned: Vec<(Scenario, String)>,
 ) -> anyhow::Result<Vec<Outcome>> {
@@ -189,7 +223,8 @@ fn run_all(
         say(format!("\n{scenario}"));
         let mut results = Vec::new();
         for number in 1..=args.rounds {
-            let round = rounds.run(scenario).inspect_err(|_| progress.finish_and_clear())?;
+            let round = run_round(state_dir, rounds, scenario);
+            let round = round.inspect_err(|_| progress.finish_and_clear())?;
             say(format!("{number:>4} {round}"));
             let recovered = round.recovery_seconds.is_some();
             results.push(round);
@@ -205,4 +240,12 @@ fn run_all(
     }
     progress.finish_and_clear();
     Ok(outcomes)
+}
+
+fn run_round(state_dir: &Path, rounds: &mut Rounds, scenario: Scenario) -> anyhow::Result<Round> {
+    // Someone may have paused the daemon since the last round.
+    if let Ok(overview) = client::status(state_dir) {
+        ensure_repairing(&overview.guard)?;
+    }
+    rounds.run(scenario)
 }

@@ -16,6 +16,8 @@ pub enum Call {
     Nft { json: String, typed: String },
     /// A program that neither crate runs.
     Other { words: Vec<String>, input: String },
+    /// Calls of `tool`, run by one `sh -e`. No line holds a single quote.
+    Script { tool: String, lines: Vec<String> },
 }
 
 impl Call {
@@ -28,7 +30,12 @@ impl Call {
             Self::Iptables { scope, .. } => iptables_program(scope),
             Self::Nft { .. } => "nft",
             Self::Other { words, .. } => words.first().map_or("", String::as_str),
+            Self::Script { tool, .. } => tool,
         }
+    }
+
+    pub fn is_script(&self) -> bool {
+        matches!(self, Self::Script { .. })
     }
 
     /// As one would type it.
@@ -43,6 +50,7 @@ impl Call {
             Self::Other { words, input } => {
                 format!("printf '{}' | {}", input.replace('\n', "\\n"), words.join(" "))
             }
+            Self::Script { lines, .. } => format!("sh -ec '{}'", lines.join("; ")),
         }
     }
 
@@ -62,6 +70,7 @@ impl Call {
                 .map(drop)
                 .map_err(|error| anyhow!("`{}` failed: {error}", self.show())),
             Self::Other { words, input } => tools::run(words, input),
+            Self::Script { lines, .. } => tools::run(&["sh", "-e"], &(lines.join("\n") + "\n")),
         }
     }
 }

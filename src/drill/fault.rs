@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use super::call::{Call, iptables_program};
 use super::nft_calls;
-use super::scenario::Scenario;
+use super::scenario::{Scenario, Unfit};
+use super::script;
 use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Item, Ruleset, items_of};
@@ -17,7 +18,7 @@ use crate::rules::ir::{Action, Rule, Verdict};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::{NFT_TABLE_F_OWNER, NFTA_TABLE_FLAGS};
 
-/// The comment on the one rule that a drill ever adds.
+/// The comment on the rule that `change-dnat` adds.
 pub const MARK: &str = "nfmend-drill";
 /// `discard`, on which pods do not listen.
 const CLOSED_PORT: u16 = 9;
@@ -28,6 +29,8 @@ pub enum Effect {
     Flush(Vec<Scope>),
     /// These tables go, with all that is in them.
     Wipe(Vec<Scope>),
+    /// These tables lose their rules and chains, and a firewall script loads its own.
+    Reload(Vec<Scope>),
     /// The rule with this fingerprint is deleted, or replaced by a marked one.
     Rule(Key, u64),
     NoVirtualServers,
@@ -46,14 +49,20 @@ impl Effect {
         match self {
             Self::Flush(tables) => key.kind == Kind::Chain && tables.contains(&key.scope),
             Self::Wipe(tables) => tables.contains(&key.scope),
+            Self::Reload(tables) => tables.contains(&key.scope) && !script::has_loaded(key),
             Self::Rule(chain, _) => chain == key,
             Self::NoVirtualServers => key.kind == Kind::VirtualServer,
             Self::NoForwarding => false,
         }
     }
 
+    /// Whether the fault itself makes this object.
+    pub fn creates(&self, key: &Key) -> bool {
+        matches!(self, Self::Reload(_)) && script::has_loaded(key)
+    }
+
     pub fn deletes_objects(&self) -> bool {
-        matches!(self, Self::Wipe(_) | Self::NoVirtualServers)
+        matches!(self, Self::Wipe(_) | Self::Reload(_) | Self::NoVirtualServers)
     }
 }
 
@@ -78,37 +87,37 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// The error says why the scenario does not fit this node.
-    pub fn fault_for(&self, scenario: Scenario) -> Result<Fault, String> {
+    pub fn fault_for(&self, scenario: Scenario) -> Result<Fault, Unfit> {
+        let unavailable = |why: &str| Err(Unfit::Unavailable(why.into()));
+        let is_ipvs = self.rules.keys().any(|key| key.kind == Kind::VirtualServer);
         match scenario {
-            Scenario::FlushFilter => {
-                let table = self.iptables("filter", &proxy::FILTER_CHAINS);
-                Ok(flush(table.ok_or("iptables' filter table holds no Kubernetes rules")?))
-            }
+            Scenario::FlushFilter => match self.iptables("filter", &proxy::FILTER_CHAINS) {
+                Some(table) => Ok(flush(table)),
+                None => unavailable("iptables' filter table holds no Kubernetes rules"),
+            },
             Scenario::FlushNat => Ok(flush(self.services()?)),
             Scenario::WipeAll => Ok(self.wipe(self.services()?)),
             Scenario::FlushRuleset if self.services()?.backend == Backend::IptablesLegacy => {
-                Err("kube-proxy's rules are in legacy iptables".into())
+                unavailable("kube-proxy's rules are in legacy iptables")
             }
             Scenario::FlushRuleset => {
-                let backends = [Backend::IptablesNft, Backend::Nftables];
-                let tables = self.tables(|it| backends.contains(&it.backend) && !self.is_owned(it));
+                let tables = self.flushable_tables();
                 Ok(Fault::new(Backend::Nftables, nft_calls::flush_ruleset(), Effect::Wipe(tables)))
             }
-            Scenario::DeleteJump => self.delete_jump(&self.services()?),
-            Scenario::ChangeDnat => self.change_dnat(),
-            Scenario::ClearIpvs if self.rules.keys().any(|key| key.kind == Kind::VirtualServer) => {
-                Ok(Fault::new(
-                    Backend::Ipvs,
-                    Call::other("ipvsadm -C", String::new()),
-                    Effect::NoVirtualServers,
-                ))
-            }
-            Scenario::ClearIpvs => Err("kube-proxy has no IPVS virtual servers here".into()),
+            Scenario::DeleteJump => self.delete_jump(&self.services()?).map_err(Unfit::Refused),
+            Scenario::ChangeDnat if is_ipvs => unavailable("IPVS mode has no DNAT rules"),
+            Scenario::ChangeDnat => self.change_dnat().map_err(Unfit::Refused),
+            Scenario::ClearIpvs if is_ipvs => Ok(Fault::new(
+                Backend::Ipvs,
+                Call::other("ipvsadm -C", String::new()),
+                Effect::NoVirtualServers,
+            )),
+            Scenario::ClearIpvs => unavailable("kube-proxy has no IPVS virtual servers here"),
             Scenario::ClearForwarding => {
                 let call = Call::other("sysctl -w net.ipv4.ip_forward=0", String::new());
                 Ok(Fault::new(Backend::Sysctl, call, Effect::NoForwarding))
             }
+            Scenario::FirewallScript => self.firewall_script(&self.services()?),
         }
     }
 
@@ -130,20 +139,26 @@ impl Target<'_> {
     }
 
     /// The table in which kube-proxy dispatches to Services.
-    fn services(&self) -> Result<Scope, String> {
+    fn services(&self) -> Result<Scope, Unfit> {
         let native = Scope::new(Backend::Nftables, self.family(), KUBE_PROXY);
         let native = Some(native).filter(|scope| self.size(scope, proxy::NFT_SERVICES) > 0);
         native.or_else(|| self.iptables("nat", &[proxy::SERVICES])).ok_or_else(|| {
-            format!(
+            Unfit::Refused(format!(
                 "this node has no rules of kube-proxy's for the address family of {}",
                 self.probe
-            )
+            ))
         })
     }
 
     fn tables(&self, wanted: impl Fn(&Scope) -> bool) -> Vec<Scope> {
         let scopes = self.rules.keys().map(|key| &key.scope).filter(|scope| wanted(scope));
         scopes.collect::<std::collections::BTreeSet<_>>().into_iter().cloned().collect()
+    }
+
+    /// The tables that `nft flush ruleset` deletes.
+    fn flushable_tables(&self) -> Vec<Scope> {
+        let backends = [Backend::IptablesNft, Backend::Nftables];
+        self.tables(|it| backends.contains(&it.backend) && !self.is_owned(it))
     }
 
     /// A flush skips a table that belongs to a process, such as the standby or firewalld's.
@@ -169,6 +184,24 @@ impl Target<'_> {
         let input = tables.iter().map(|scope| format!("*{}\nCOMMIT\n", scope.table)).collect();
         let call = Call::other(&format!("{}-restore -w 5", iptables_program(&like)), input);
         Fault::new(like.backend, call, Effect::Wipe(tables))
+    }
+
+    fn firewall_script(&self, like: &Scope) -> Result<Fault, Unfit> {
+        if like.backend == Backend::Nftables {
+            let effect = Effect::Reload(self.flushable_tables());
+            return Ok(Fault::new(like.backend, script::nftables(), effect));
+        }
+        let table = |name| Scope::new(like.backend, like.family, name);
+        let input = table("filter").key(Kind::Chain, "INPUT");
+        // The script would create it, and it would outlast the round.
+        if !self.rules.contains_key(&input) {
+            return Err(Unfit::Refused(format!("{input} does not exist")));
+        }
+        // The filter table goes first: its rules may drop what the mangle table has not marked.
+        let mut tables = Vec::from(["filter", "nat", "mangle"].map(table));
+        tables.retain(|scope| self.rules.keys().any(|key| key.scope == *scope));
+        let call = script::iptables(&input.scope, &tables);
+        Ok(Fault::new(like.backend, call, Effect::Reload(tables)))
     }
 
     fn delete_jump(&self, table: &Scope) -> Result<Fault, String> {

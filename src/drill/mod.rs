@@ -17,6 +17,7 @@ pub mod report;
 pub mod rollback_helper;
 pub mod rounds;
 pub mod scenario;
+mod script;
 mod timeline;
 mod tools;
 mod undo;

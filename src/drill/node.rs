@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use rustix::fs::{Access, access};
 
 use crate::kernel::nftables::NftStore;
 use crate::kernel::process::ProcessTracker;
@@ -87,6 +88,11 @@ const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 pub fn is_forwarding() -> bool {
     fs::read_to_string(FORWARDING).is_ok_and(|value| value.trim() != "0")
+}
+
+/// A container runtime mounts `/proc/sys` read-only, unless the container is privileged.
+pub fn can_set_forwarding() -> bool {
+    access(FORWARDING, Access::WRITE_OK).is_ok()
 }
 
 /// `ip_forward` and then the settings that the kernel overwrites whenever it changes.

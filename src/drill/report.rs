@@ -26,6 +26,8 @@ pub struct Round {
     pub connections: usize,
     pub failed_connections: usize,
     pub objects_put_back: usize,
+    /// Why the firewall script did not exit with 0.
+    pub script_error: Option<String>,
     pub timeline: String,
     pub timeline_step_seconds: f64,
 }
@@ -73,7 +75,10 @@ impl Outcome {
         let times: Vec<_> = rounds.iter().filter_map(|round| round.recovery_seconds).collect();
         let outages: Vec<_> = rounds.iter().map(|round| round.outage_seconds).collect();
         let (slowest, limit) = (percentile(&times, 100), limit.map(|limit| limit.as_secs_f64()));
-        let failure = if rounds.iter().any(|round| !round.healed) {
+        let script_error = rounds.iter().find_map(|round| round.script_error.as_ref());
+        let failure = if let Some(error) = script_error {
+            Some(format!("the firewall script did not finish: {error}"))
+        } else if rounds.iter().any(|round| !round.healed) {
             Some("nothing repaired the damage in time, so the drill undid it".into())
         } else if rounds.iter().any(|round| !round.traffic_recovered) {
             Some("the rules came back, but connections kept failing".into())

@@ -79,6 +79,7 @@ impl Rounds {
             connections: traffic.attempts.len(),
             failed_connections: traffic.failed(),
             objects_put_back: recovery.put_back,
+            script_error: recovery.script_error,
             timeline,
             timeline_step_seconds: step.as_secs_f64(),
         })

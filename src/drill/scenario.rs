@@ -1,5 +1,7 @@
 //! The named kinds of damage.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::key::labelled;
 
 labelled! {
@@ -12,7 +14,19 @@ labelled! {
         ChangeDnat = "change-dnat",
         ClearIpvs = "clear-ipvs",
         ClearForwarding = "clear-forwarding",
+        FirewallScript = "firewall-script",
     }
+}
+
+/// Why a scenario is not run.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Unfit {
+    /// It cannot be done in this proxy mode or this container. Always skipped.
+    #[error("{0}")]
+    Unavailable(String),
+    /// It is not safe, or the node is not as it should be. An error if the user named it.
+    #[error("{0}")]
+    Refused(String),
 }
 
 impl Scenario {
@@ -26,6 +40,7 @@ impl Scenario {
             Self::ChangeDnat => "Send one endpoint of the probed Service to a closed port",
             Self::ClearIpvs => "Delete every IPVS virtual server",
             Self::ClearForwarding => "Turn IPv4 forwarding off",
+            Self::FirewallScript => "Run a firewall script that flushes, deletes and loads rules",
         }
     }
 }

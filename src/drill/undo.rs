@@ -45,8 +45,16 @@ impl Undo<'_> {
             }
         }
         self.add_reached(&mut wanted, if_reached);
+        // A chain that jumps to one of the fault's own is rewritten without that jump.
+        for (key, now) in self.live.iter().filter(|(key, _)| self.effect.hits(key)) {
+            if now.is_base_chain && self.jumps_to_created(key, now) {
+                wanted.entry(key.clone()).or_insert_with(|| now.clone());
+            }
+        }
 
-        let exists = |key: &Key| wanted.contains_key(key) || self.live.contains_key(key);
+        let exists = |key: &Key| {
+            !self.effect.creates(key) && (wanted.contains_key(key) || self.live.contains_key(key))
+        };
         let edit = |(key, want): (&Key, &Arc<Object>)| {
             let stands = |item: &&Item| self.decoder.refs(key, item).iter().all(exists);
             let want = want.with_items(want.items.iter().filter(stands).cloned().collect());
@@ -55,8 +63,16 @@ impl Undo<'_> {
             differs.then(|| Edit { key: key.clone(), live, want: Some(Arc::new(want)) })
         };
         let mut plan: Plan = wanted.iter().filter_map(edit).collect();
+        for (key, now) in self.live.iter().filter(|(key, _)| self.effect.creates(key)) {
+            plan.push(Edit { key: key.clone(), live: Some(now.clone()), want: None });
+        }
         sort_for_kernel(&mut plan);
         plan
+    }
+
+    fn jumps_to_created(&self, key: &Key, chain: &Object) -> bool {
+        let mut targets = chain.items.iter().flat_map(|item| self.decoder.refs(key, item));
+        targets.any(|target| self.effect.creates(&target))
     }
 
     /// Whether an edit is one that nfmend should have made.

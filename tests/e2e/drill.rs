@@ -175,11 +175,11 @@ fn it_asks_first_refuses_what_could_cut_ssh_and_gates_on_time() {
     refused("flush-nat", "iptables-nft -w 5 -t nat -F");
     refused("flush-nat", "pass --yes");
     refused("flush-nut --yes", "flush-nat");
-    refused("clear-ipvs --yes", "no IPVS");
     refused(&format!("--yes --probe {}:81", V4.pod(0)), "before any damage");
     cluster.sh("iptables -A INPUT -j ACCEPT; iptables -P INPUT DROP");
     refused("flush-filter --yes", "could cut SSH");
     refused("wipe-all --yes", "could cut SSH");
+    refused("firewall-script --yes", "could cut SSH");
     cluster.sh("iptables -t nat -A DOCKER -p tcp --dport 2222 -j REDIRECT --to-ports 22");
     refused("flush-nat --yes", "could cut SSH");
     cluster.sh("iptables -t nat -F DOCKER");
@@ -196,6 +196,70 @@ fn it_asks_first_refuses_what_could_cut_ssh_and_gates_on_time() {
     let slow = on_terminal("y\n");
     assert!(slow.code == 1 && slow.stdout.contains("over the limit"), "{slow:?}");
     assert!(slow.stdout.contains("p50") && slow.stdout.contains("ms a mark"), "{slow:?}");
+}
+
+#[test]
+fn it_refuses_in_audit_mode_and_in_a_pause() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let refused = |daemon: &Daemon, cause: &str, fix: &str| {
+        let output = drill(&cluster, "all --yes");
+        let says_why = output.stderr.contains(cause) && output.stderr.contains(fix);
+        assert!(output.code == 2 && says_why, "{output:?}");
+        assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0);
+    };
+    let mut daemon = Daemon::on(&cluster).args(&["--audit"]).start();
+    refused(&daemon, "audit mode", "audit = false");
+    daemon.stop(Signal::TERM);
+
+    let daemon = Daemon::start(&cluster);
+    cluster.nfmend(&["pause", "--for=10m"]).expect("a pause");
+    refused(&daemon, "is paused", "nfmend resume");
+    cluster.nfmend(&["resume"]).expect("the pause's end");
+
+    // The pause begins after the plan is shown, while the drill waits for an answer.
+    let nfmend = binary();
+    let answer =
+        format!("until grep -qs 'Go ahead' out; do sleep 0.05; done; {nfmend} pause --for 10m >&2");
+    let ask = format!("script -qefc '{nfmend} drill' out");
+    let late = cluster.try_sh(&format!("({answer}; echo y) | {ask}"));
+    assert!(late.code == 2 && late.stdout.contains("is paused"), "{late:?}");
+    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0);
+}
+
+#[test]
+fn it_skips_what_cannot_be_done_where_it_runs() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let _daemon = Daemon::start(&cluster);
+    // Returns how many scenarios ran.
+    let skips = |mounts: &str, scenarios: &str, why: &str| {
+        let script = format!("{mounts}; exec {} drill {scenarios} -y --json --rounds 1", binary());
+        let output = cluster.try_run(&["unshare", "--mount", "sh", "-ec", &script]);
+        let report = report(&output);
+        assert!(output.code == 0 && output.stderr.contains(why), "{output:?}");
+        assert!(report["skipped"][0]["reason"].as_str().unwrap().contains(why), "{report}");
+        names(&report["scenarios"]).len()
+    };
+    let read_only = "mount --bind /proc/sys /proc/sys; mount -o remount,bind,ro /proc/sys";
+    assert_eq!(skips(read_only, "delete-jump clear-forwarding", "/proc/sys is read-only"), 1);
+    let no_sysctl = "mount --bind /dev/null $(command -v sysctl)";
+    assert_eq!(skips(no_sysctl, "clear-forwarding", "install the procps package"), 0);
+    assert_eq!(skips("true", "clear-ipvs", "no IPVS"), 0);
+}
+
+#[test]
+fn a_firewall_script_that_stops_halfway_fails_the_drill_and_is_undone() {
+    let cluster = node_with_others(Mode::IptablesNft);
+    let (_daemon, before) = (Daemon::start(&cluster), state(&cluster));
+    let real = cluster.sh("command -v iptables-nft");
+    let refuse = r#"case "$*" in *"-A INPUT"*) echo no jump >&2; exit 4;; esac"#;
+    cluster.write("failing", format!("#!/bin/sh\n{refuse}\nexec {} \"$@\"\n", real.trim()));
+    cluster.sh("mkdir tools; install failing tools/iptables-nft");
+    let args = "firewall-script --yes --json --rounds 1 --timeout 60s";
+    let output = cluster.try_sh(&format!("PATH=$PWD/tools:$PATH {} drill {args}", binary()));
+    let scenario = &report(&output)["scenarios"][0];
+    assert_eq!((output.code, &scenario["rounds"][0]["healed"]), (1, &true.into()), "{output:?}");
+    assert!(scenario["failure"].as_str().unwrap().contains("no jump"), "{scenario}");
+    before.assert_same(&state(&cluster), "the node after the drill");
 }
 
 #[test]

@@ -34,14 +34,14 @@ pub fn inject(
 ) -> anyhow::Result<Recovery> {
     let Some(view) = node.view(fault.backend) else {
         let before = Forwarding::read();
-        let healed_within = damage_and_wait(prompt, fault, patience, node::is_forwarding);
-        return Ok(Recovery { put_back: before.restore()?, healed_within: healed_within? });
+        let recovery = damage_and_wait(prompt, fault, patience, node::is_forwarding);
+        return Ok(Recovery { put_back: before.restore()?, ..recovery? });
     };
     let mut round = Round::new(view, fault, prompt.pid());
-    let healed_within = damage_and_wait(prompt, fault, patience, || round.is_healed());
+    let recovery = damage_and_wait(prompt, fault, patience, || round.is_healed());
     // Also after a command that failed, which may have done part of its work.
     let put_back = round.restore()?;
-    Ok(Recovery { put_back, healed_within: healed_within? })
+    Ok(Recovery { put_back, ..recovery? })
 }
 
 fn damage_and_wait(
@@ -49,21 +49,27 @@ fn damage_and_wait(
     fault: &Fault,
     patience: Duration,
     mut is_healed: impl FnMut() -> bool,
-) -> anyhow::Result<Option<Duration>> {
+) -> anyhow::Result<Recovery> {
     let began = Instant::now();
-    prompt.run(&fault.call)?;
+    let script_error = match prompt.run(&fault.call) {
+        Ok(()) => None,
+        // Whether a script gets to its end is part of the result.
+        Err(error) if fault.call.is_script() => Some(format!("{error:#}")),
+        Err(error) => return Err(error),
+    };
     let (injected, input) = (Instant::now(), std::io::stdin());
-    loop {
+    let healed_within = loop {
         if is_healed() {
-            return Ok(Some(began.elapsed()));
+            break Some(began.elapsed());
         }
         // The drill sends nothing during a round, so any event is its end.
         let drill_gone =
             poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&POLL_INTERVAL)) == Ok(1);
         if drill_gone || injected.elapsed() > patience {
-            return Ok(None);
+            break None;
         }
-    }
+    };
+    Ok(Recovery { healed_within, put_back: 0, script_error })
 }
 
 struct Round<'a> {
@@ -85,7 +91,10 @@ impl<'a> Round<'a> {
         let (before, mut pods) = (view.live.clone(), Pods::new(None));
         pods.departed(&before, &before, Instant::now());
         let owners = Settings::default().all_owners();
-        Self { view, fault, writer_pid, owners, pods, before, landed: false, looked: false }
+        // A script's writes lead to its shell, whose PID is not known here. Taken for another
+        // program's, they would become the state to return to.
+        let landed = fault.call.is_script();
+        Self { view, fault, writer_pid, owners, pods, before, landed, looked: false }
     }
 
     fn look(&mut self, look: ReadMode) -> anyhow::Result<bool> {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::serve::serve;
 use super::peer::Peer;
-use super::scenario::Scenario;
+use super::scenario::{Scenario, Unfit};
 use super::tools;
 
 const LOST: &str = "the drill's rollback helper has died; see what is missing with `nfmend check`";
@@ -31,7 +31,7 @@ enum Request {
 pub struct Agenda {
     pub probe: SocketAddr,
     /// Each scenario's command, or why it cannot be run here.
-    pub scenarios: Vec<(Scenario, Result<String, String>)>,
+    pub scenarios: Vec<(Scenario, Result<String, Unfit>)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -41,6 +41,8 @@ pub struct Recovery {
     pub healed_within: Option<Duration>,
     /// The objects that the rollback helper wrote.
     pub put_back: usize,
+    /// Why the firewall script did not exit with 0.
+    pub script_error: Option<String>,
 }
 
 /// The drill's end of the conversation.

@@ -6,7 +6,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 use std::process::Command;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use serde_json::{Value, to_value};
 
 use super::{Agenda, Request, inject};
@@ -15,7 +15,7 @@ use crate::drill::node;
 use crate::drill::node::Node;
 use crate::drill::preflight;
 use crate::drill::prompt::Prompt;
-use crate::drill::scenario::Scenario;
+use crate::drill::scenario::{Scenario, Unfit};
 use crate::drill::tools;
 use crate::model::key::Kind;
 
@@ -70,8 +70,9 @@ fn answer(node: &mut Node, prompt: &mut Prompt, request: Request) -> anyhow::Res
     }
 }
 
-fn prepare(node: &mut Node, target: &Target<'_>, scenario: Scenario) -> Result<Fault, String> {
+fn prepare(node: &mut Node, target: &Target<'_>, scenario: Scenario) -> Result<Fault, Unfit> {
     let fault = target.fault_for(scenario)?;
+    check_available(&fault).map_err(|error| Unfit::Unavailable(error.to_string()))?;
     let guarded_servers = target.rules.keys().filter(|key| key.kind == Kind::VirtualServer);
     let objection = match fault.effect {
         Effect::NoForwarding => {
@@ -83,6 +84,21 @@ fn prepare(node: &mut Node, target: &Target<'_>, scenario: Scenario) -> Result<F
             .view(fault.backend)
             .and_then(|view| preflight::objection(&fault, &view.live, view.store.decoder())),
     };
-    let missing = || tools::locate(fault.call.program()).err().map(|error| error.to_string());
-    objection.or_else(missing).map_or(Ok(fault), Err)
+    match objection {
+        Some(why) => Err(Unfit::Refused(why)),
+        None => Ok(fault),
+    }
+}
+
+/// Fails if this host or container lacks what the fault's command needs.
+fn check_available(fault: &Fault) -> anyhow::Result<()> {
+    tools::locate(fault.call.program())?;
+    if fault.call.is_script() {
+        tools::locate("sh")?;
+    }
+    ensure!(
+        fault.effect != Effect::NoForwarding || node::can_set_forwarding(),
+        "/proc/sys is read-only here; run it on the host, or set the chart's `privileged`"
+    );
+    Ok(())
 }
