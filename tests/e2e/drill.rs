@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::scenario::in_both_modes;
+use crate::scenario::{in_both_modes, in_modes};
 use crate::support::daemon::binary;
 use crate::support::{
     Cluster, Daemon, Mode, Netns, Output, Process, Rules, Service, Signal, V4, eventually,
@@ -244,6 +244,19 @@ fn it_skips_what_cannot_be_done_where_it_runs() {
     let no_sysctl = "mount --bind /dev/null $(command -v sysctl)";
     assert_eq!(skips(no_sysctl, "clear-forwarding", "install the procps package"), 0);
     assert_eq!(skips("true", "clear-ipvs", "no IPVS"), 0);
+}
+
+in_modes!([iptables legacy nftables]: a_firewall_script_runs_to_its_end_in_every_round);
+
+fn a_firewall_script_runs_to_its_end_in_every_round(mode: Mode) {
+    let cluster = node_with_others(mode);
+    let (daemon, before) = (Daemon::start(&cluster), state(&cluster));
+    let output =
+        drill(&cluster, "firewall-script --yes --json --rounds 5 --rate 100 --timeout 60s");
+    assert_eq!(output.code, 0, "{output:?}");
+    assert_eq!(report(&output)["scenarios"][0]["rounds"].as_array().unwrap().len(), 5);
+    before.assert_same(&state(&cluster), "the node after the drill");
+    daemon.wait_in_sync();
 }
 
 #[test]
