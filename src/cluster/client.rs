@@ -14,11 +14,15 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use super::decode::decode;
 use super::objects::ApiError;
+use super::transport::MAX_ANSWER_BYTES;
 use crate::config::ApiAccess;
 use crate::report::metrics::ApiFailure;
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// Below the transport's own limit, whose error looks like that of a lost connection.
+const MAX_LIST_BYTES: usize = MAX_ANSWER_BYTES - (4 << 20);
 
 /// Why a request failed, with the label for metrics.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -149,19 +153,20 @@ impl Connector {
         self.exchange(limit, |client| async move { Ok(client.request(request).await?) }).await
     }
 
+    /// A whole list in one answer. `None` if that is too long.
+    pub async fn list_unpaged<T: DeserializeOwned + Send + 'static>(
+        &self,
+        request: Request<Vec<u8>>,
+        limit: Duration,
+    ) -> Result<Option<T>, Failure> {
+        let read = |client| async { decode(open(client, request).await?, MAX_LIST_BYTES).await };
+        self.exchange(limit, read).await
+    }
+
     /// Opens a watch, whose body the caller reads. `Api::watch` is of no use for that: it takes a
     /// cut connection for a clean end, which would pass for a proof of freshness.
     pub async fn watch(&self, request: Request<Vec<u8>>, limit: Duration) -> Result<Body, Failure> {
-        let open = |client: kube::Client| async move {
-            let response = client.send(request.map(Body::from)).await?;
-            if response.status().is_success() {
-                return Ok(response.into_body());
-            }
-            let code = response.status().as_u16();
-            let text = response.into_body().collect_bytes().await.unwrap_or_default();
-            Err(ApiError { code, ..serde_json::from_slice(&text).unwrap_or_default() }.into())
-        };
-        self.exchange(limit, open).await
+        self.exchange(limit, |client| open(client, request)).await
     }
 
     /// Runs one request on the Events of objects without a namespace, such as Nodes.
@@ -177,6 +182,17 @@ impl Connector {
         };
         self.exchange(limit, run).await
     }
+}
+
+/// The body of a successful answer, unread.
+async fn open(client: kube::Client, request: Request<Vec<u8>>) -> Result<Body, Failure> {
+    let response = client.send(request.map(Body::from)).await?;
+    if response.status().is_success() {
+        return Ok(response.into_body());
+    }
+    let code = response.status().as_u16();
+    let text = response.into_body().collect_bytes().await.unwrap_or_default();
+    Err(ApiError { code, ..serde_json::from_slice(&text).unwrap_or_default() }.into())
 }
 
 fn in_pod() -> bool {

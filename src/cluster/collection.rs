@@ -47,7 +47,12 @@ impl Collection {
         }
     }
 
-    /// One page; `token` is the last page's, or empty.
+    /// Every object, from the server's watch cache, which costs etcd nothing and may be old.
+    pub fn cached(&self) -> Result<Request<Vec<u8>>, Failure> {
+        Ok(self.all.list(&self.selectors.clone().match_any())?)
+    }
+
+    /// One page of a consistent read; `token` is the last page's, or empty.
     pub fn page(&self, limit: u32, token: &str) -> Result<Request<Vec<u8>>, Failure> {
         let first = self.selectors.clone().limit(limit);
         Ok(self.all.list(&if token.is_empty() { first } else { first.continue_token(token) })?)

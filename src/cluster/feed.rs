@@ -3,6 +3,7 @@
 //! A silent watch proves nothing: the server may be cut off from etcd, or the connection dead.
 //! So the feed calls itself current only as of a proof. A proof is a consistent read, which
 //! gives the newest version, and then a short watch that reaches that version or runs dry.
+//! A list from the server's watch cache may be old, so it too counts only after a proof.
 
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use serde::de::IgnoredAny;
+use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::Shared;
@@ -35,6 +37,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(75);
 const WATCH_TIME: Duration = Duration::from_secs(600);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
+/// A rollout, or a restart of the API server, makes a whole fleet list. This spreads it out.
+const MAX_LIST_DELAY: Duration = Duration::from_secs(3);
 
 /// Lists and watches one collection.
 pub struct Feed<T> {
@@ -42,12 +46,31 @@ pub struct Feed<T> {
     collection: Collection,
     /// The version that the cache is at; `None` until it is listed.
     version: Option<String>,
+    /// Requests for a proof up to this moment have been answered.
+    answered: Instant,
+    /// The last list from the watch cache took too long, or never got its proof.
+    is_cached_list_in_doubt: bool,
     kind: PhantomData<fn() -> T>,
+}
+
+/// From 0 up to 1.
+fn random_fraction() -> f64 {
+    (RandomState::new().hash_one(()) % 1000) as f64 / 1000.0
+}
+
+pub fn random_list_delay() -> Duration {
+    MAX_LIST_DELAY.mul_f64(random_fraction())
 }
 
 /// Between half and all of `time`, so that a fleet does not act in step.
 fn jitter(time: Duration) -> Duration {
-    time.mul_f64(0.5 + (RandomState::new().hash_one(()) % 1000) as f64 / 2000.0)
+    time.mul_f64(0.5 + random_fraction() / 2.0)
+}
+
+/// Ends early if a proof has been asked for since `answered`, because a repair may wait for it.
+async fn delay_list(delay: Duration, asked: &watch::Sender<Instant>, answered: Instant) {
+    let mut asked = asked.subscribe();
+    let _ = timeout(delay, asked.wait_for(|&asked| asked > answered)).await;
 }
 
 fn number(version: Option<&str>) -> Option<u64> {
@@ -56,7 +79,14 @@ fn number(version: Option<&str>) -> Option<u64> {
 
 impl<T: Resource> Feed<T> {
     pub fn new(shared: &Arc<Shared>, collection: Collection) -> Self {
-        Self { shared: shared.clone(), collection, version: None, kind: PhantomData }
+        Self {
+            shared: shared.clone(),
+            collection,
+            version: None,
+            answered: *shared.asked.borrow(),
+            is_cached_list_in_doubt: false,
+            kind: PhantomData,
+        }
     }
 
     pub async fn run(mut self) {
@@ -80,15 +110,11 @@ impl<T: Resource> Feed<T> {
     async fn follow(&mut self) -> Result<Infallible, Failure> {
         let mut asked = self.shared.asked.subscribe();
         loop {
-            let as_of = Instant::now();
-            if self.version.is_none() {
-                self.list().await?;
-            } else {
-                timeout(PROOF_TIME, self.prove()).await.map_err(|_| Failure::timeout())??;
-            }
+            let as_of = self.catch_up().await?;
             // Only once the watch is open: the right to list is not the right to watch.
             let mut watch = self.watch(jitter(WATCH_TIME)).await?;
             self.shared.mark_current(T::PLURAL, as_of);
+            self.answered = as_of;
 
             let proof_due = async {
                 let _ = asked.wait_for(|&asked| asked >= as_of).await;
@@ -108,7 +134,43 @@ impl<T: Resource> Feed<T> {
         }
     }
 
-    async fn list(&mut self) -> Result<(), Failure> {
+    /// Returns a moment before which the cache holds every change that the API accepted.
+    async fn catch_up(&mut self) -> Result<Instant, Failure> {
+        if self.version.is_none() {
+            delay_list(self.shared.list_delay, &self.shared.asked, self.answered).await;
+            // A watch cache that is too far behind etcd, or ahead of a restored one, would give
+            // the same useless list again.
+            if self.is_cached_list_in_doubt || !self.list_cached().await? {
+                let as_of = Instant::now();
+                self.list_consistent().await?;
+                self.is_cached_list_in_doubt = false;
+                return Ok(as_of);
+            }
+            self.is_cached_list_in_doubt = true;
+        }
+        let as_of = Instant::now();
+        timeout(PROOF_TIME, self.prove()).await.map_err(|_| Failure::timeout())??;
+        self.is_cached_list_in_doubt = false;
+        Ok(as_of)
+    }
+
+    /// False if the objects are too many for one answer. The watch cache does not page.
+    async fn list_cached(&mut self) -> Result<bool, Failure> {
+        let request = self.collection.cached()?;
+        let answer = self.shared.api.list_unpaged::<Page<T>>(request, PAGE_TIME).await;
+        // Over a slow link only pages arrive in time.
+        self.is_cached_list_in_doubt =
+            matches!(answer, Err(Failure { kind: ApiFailure::Timeout, .. }));
+        let Some(list) = answer? else { return Ok(false) };
+        self.shared.edit(|cache| {
+            T::clear(cache);
+            list.items.into_iter().for_each(|item| item.put(cache));
+        });
+        self.version = Some(list.metadata.resource_version);
+        Ok(true)
+    }
+
+    async fn list_consistent(&mut self) -> Result<(), Failure> {
         self.shared.edit(T::clear);
         let mut next_page = String::new();
         loop {
@@ -197,5 +259,25 @@ impl Lines {
             return Err(broken("a watch sent an endless object"));
         }
         Ok(Some(lines))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_unanswered_request_for_a_proof_cuts_the_delay_short() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        runtime.block_on(async {
+            let answered = Instant::now();
+            let asked = watch::Sender::new(answered);
+            let delay = || delay_list(Duration::from_secs(3600), &asked, answered);
+            let mut running = std::pin::pin!(delay());
+            assert!(timeout(Duration::from_millis(20), &mut running).await.is_err());
+            asked.send_replace(Instant::now());
+            assert!(timeout(PROOF_TIME, running).await.is_ok(), "asked during the delay");
+            assert!(timeout(PROOF_TIME, delay()).await.is_ok(), "asked before the delay");
+        });
     }
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod collection;
+mod decode;
 mod events;
 mod feed;
 pub mod objects;
@@ -61,6 +62,8 @@ struct Shared {
     changed: Notify,
     /// When a proof of freshness was last asked for.
     asked: watch::Sender<Instant>,
+    /// How long this daemon waits before it lists.
+    list_delay: Duration,
     outbox: Mutex<events::Outbox>,
     announced: Notify,
 }
@@ -85,6 +88,7 @@ impl ApiWatcher {
             feeds: Mutex::default(),
             changed: Notify::new(),
             asked: watch::Sender::new(Instant::now()),
+            list_delay: feed::random_list_delay(),
             outbox: Mutex::default(),
             announced: Notify::new(),
         });

@@ -1,4 +1,7 @@
-//! The daemon's side of the Kubernetes API, against a real server.
+//! The daemon's side of the Kubernetes API, against a real server, and a mock one whose cache is old.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
 
 use serde_json::{Value, json};
 
@@ -49,7 +52,7 @@ pub fn repair_events(cluster: &Cluster) -> Vec<Value> {
 #[test]
 fn with_kube_proxys_rights_it_follows_services_and_aggregates_events() {
     let cluster = cluster();
-    // More than one page.
+    // An answer of many chunks.
     (0..110).for_each(|index| cluster.api.create(&Service::filler(index, 1).ipv4_only()));
     let daemon = guard(&cluster).api(&cluster).start();
     wait_synced(&daemon, true);
@@ -130,4 +133,99 @@ fn a_certificate_marked_as_a_cas_is_trusted_only_if_the_kubeconfig_names_it() {
     cluster.write("marked.kubeconfig", config.to_string());
     let flags = ["--kubeconfig", "marked.kubeconfig", "--node-name", NODE_NAME];
     wait_synced(&guard(&cluster).args(&flags).start(), true);
+}
+
+/// A server whose watch cache is at version 5 and empty. Only its Services have changed since.
+struct MockApi {
+    listener: TcpListener,
+    /// The version to which a consistent read of Services says that they have moved.
+    newest: u32,
+    /// The targets of the requests for Services.
+    requests: Vec<String>,
+    service_watches: Vec<TcpStream>,
+    other_watches: Vec<TcpStream>,
+}
+
+impl MockApi {
+    fn start(node: &Netns, newest: u32) -> (Self, Daemon) {
+        let listener = node.enter(|| TcpListener::bind("127.0.0.1:0")).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let server = format!("http://{}", listener.local_addr().unwrap());
+        let config = json!({
+            "current-context": "mock",
+            "clusters": [{"name": "mock", "cluster": {"server": server}}],
+            "contexts": [{"name": "mock", "context": {"cluster": "mock"}}],
+        });
+        let config = node.write("mock.kubeconfig", config.to_string());
+        let daemon = Daemon::on(node).args(&["--kubeconfig", config.to_str().unwrap()]).start();
+        let (requests, service_watches, other_watches) = Default::default();
+        (Self { listener, newest, requests, service_watches, other_watches }, daemon)
+    }
+
+    /// Answers the requests that have arrived. Watches stay open and silent.
+    fn serve(&mut self) {
+        while let Ok((mut stream, _)) = self.listener.accept() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let Some(target) = head.first().and_then(|line| line.split(' ').nth(1)) else {
+                continue;
+            };
+            let is_services = target.contains("/services?");
+            if is_services {
+                self.requests.push(target.into());
+            }
+            write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n").unwrap();
+            if !target.contains("watch=true") {
+                let is_cached = target.contains("resourceVersion=0");
+                let version = if is_services && !is_cached { self.newest } else { 5 };
+                let metadata = json!({"resourceVersion": version.to_string()});
+                write!(stream, "{}", json!({"metadata": metadata, "items": []})).unwrap();
+            } else if is_services {
+                self.service_watches.push(stream);
+            } else {
+                self.other_watches.push(stream);
+            }
+        }
+    }
+
+    #[track_caller]
+    fn serve_until(&mut self, what: &str, condition: impl Fn(&Self) -> bool) {
+        wait_until(what, || {
+            self.serve();
+            condition(self)
+        });
+    }
+}
+
+fn is_synced(daemon: &Daemon) -> bool {
+    daemon.metric("nfmend_api_synced", &[]) == 1.0
+}
+
+#[test]
+fn a_list_from_the_watch_cache_counts_only_once_it_has_caught_up() {
+    let node = Netns::new(Iptables::Nft);
+    let (mut api, daemon) = MockApi::start(&node, 9);
+    api.serve_until("a watch of each kind", |api| {
+        api.service_watches.len() == 1 && api.other_watches.len() == 2
+    });
+    let list = &api.requests[0];
+    assert!(list.contains("resourceVersion=0") && !list.contains("limit="), "{list}");
+    holds_for(0.5, "the old list is not used", || !is_synced(&daemon));
+
+    let metadata = json!({"name": "new", "namespace": "default", "resourceVersion": "9"});
+    let spec = json!({"clusterIP": "10.96.0.9", "ports": [{"port": 80}]});
+    let added = json!({"type": "ADDED", "object": {"metadata": metadata, "spec": spec}});
+    writeln!(api.service_watches[0], "{added}").unwrap();
+    api.serve_until("a current view", |_| is_synced(&daemon));
+    assert_eq!(daemon.metric("nfmend_api_frontends", &[]), 1.0);
+}
+
+#[test]
+fn a_watch_cache_that_is_ahead_of_etcd_leads_to_a_consistent_list() {
+    let node = Netns::new(Iptables::Nft);
+    let (mut api, daemon) = MockApi::start(&node, 3);
+    api.serve_until("a current view", |_| is_synced(&daemon));
+    let [.., list, watch] = &api.requests[..] else { panic!("{:?}", api.requests) };
+    assert!(list.contains("limit=100") && !list.contains("resourceVersion"), "{list}");
+    assert!(watch.contains("resourceVersion=3"), "{watch}");
 }
