@@ -3,6 +3,63 @@
 rule_files: [rules.yaml]
 evaluation_interval: 1m
 tests:
+  - name: NfmendServicesBroken
+    interval: 1m
+    input_series:
+      - series: nfmend_services_broken{job="nfmend",instance="bad"}
+        values: 0x10 4x60
+      - series: nfmend_services_broken{job="nfmend",instance="good"}
+        values: 0x28 4 0x40
+      - series: nfmend_services_broken{job="nfmend",instance="paused"}
+        values: 0x10 1x60
+      - series: nfmend_paused{job="nfmend",instance="paused"}
+        values: 1x70
+      - series: nfmend_services_broken{job="nfmend",instance="audit"}
+        values: 0x10 2x60
+      - series: nfmend_audit{job="nfmend",instance="audit"}
+        values: 1x70
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendServicesBroken}
+      - eval_time: 29m
+        alertname: NfmendServicesBroken
+        exp_alerts:
+          - exp_labels: {severity: critical, job: nfmend, instance: bad}
+            exp_annotations:
+              summary: "New connections on bad cannot get through to 4 of its Service addresses and node ports."
+              runbook: dashboards/runbooks.md#nfmendservicesbroken
+          - exp_labels: {severity: critical, job: nfmend, instance: paused}
+            exp_annotations:
+              summary: "New connections on paused cannot get through to 1 of its Service addresses and node ports."
+              runbook: dashboards/runbooks.md#nfmendservicesbroken
+          - exp_labels: {severity: critical, job: nfmend, instance: audit}
+            exp_annotations:
+              summary: "New connections on audit cannot get through to 2 of its Service addresses and node ports."
+              runbook: dashboards/runbooks.md#nfmendservicesbroken
+    promql_expr_test:
+      - expr: job:nfmend_nodes_broken:count
+        eval_time: 9m
+        exp_samples:
+          - {labels: 'job:nfmend_nodes_broken:count{job="nfmend"}', value: 0}
+      - expr: job:nfmend_nodes_broken:count
+        eval_time: 40m
+        exp_samples:
+          - {labels: 'job:nfmend_nodes_broken:count{job="nfmend"}', value: 3}
+  - name: NfmendTracerDown
+    interval: 1m
+    input_series:
+      - series: nfmend_tracer_up{job="nfmend",instance="bad"}
+        values: 1x10 0x60
+      - series: nfmend_tracer_up{job="nfmend",instance="good"}
+        values: 1x27 0x2 1x40
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendTracerDown}
+      - eval_time: 30m
+        alertname: NfmendTracerDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad}
+            exp_annotations:
+              summary: "nfmend on bad cannot tell whether Services work."
+              runbook: dashboards/runbooks.md#nfmendtracerdown
   - name: NfmendOutOfSync
     interval: 1m
     input_series:
@@ -19,7 +76,7 @@ tests:
       - eval_time: 30m
         alertname: NfmendOutOfSync
         exp_alerts:
-          - exp_labels: {severity: critical, job: nfmend, instance: bad, backend: nftables, owner: kube-proxy}
+          - exp_labels: {severity: warning, job: nfmend, instance: bad, backend: nftables, owner: kube-proxy}
             exp_annotations:
               summary: "The rules of kube-proxy on bad are damaged and not repaired."
               runbook: dashboards/runbooks.md#nfmendoutofsync
@@ -66,6 +123,14 @@ tests:
         values: 0x10 5+5x60
       - series: nfmend_drift_total{job="nfmend",instance="good",backend="nftables",owner="kube-proxy",kind="flushed"}
         values: 0x10 2x60
+      - series: nfmend_drift_total{job="nfmend",instance="drilled",backend="nftables",owner="kube-proxy",kind="flushed"}
+        values: 0x10 45x60
+      - series: nfmend_drill_drift_total{job="nfmend",instance="drilled",backend="nftables",owner="kube-proxy",kind="flushed"}
+        values: 0x10 43x60
+      - series: nfmend_drill_drift_total{job="nfmend",instance="bad",backend="nftables",owner="kube-proxy",kind="flushed"}
+        values: 0x10 5x60
+      - series: nfmend_drift_total{job="nfmend",instance="old",backend="nftables",owner="kube-proxy",kind="flushed"}
+        values: 0x10 20x60
     alert_rule_test:
       - {eval_time: 9m, alertname: NfmendFrequentDrift}
       - eval_time: 30m
@@ -74,6 +139,10 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "Something on bad damages the rules again and again."
+              runbook: dashboards/runbooks.md#nfmendfrequentdrift
+          - exp_labels: {severity: warning, job: nfmend, instance: old}
+            exp_annotations:
+              summary: "Something on old damages the rules again and again."
               runbook: dashboards/runbooks.md#nfmendfrequentdrift
   - name: NfmendSlowRecovery
     interval: 1m
@@ -235,3 +304,93 @@ tests:
             exp_annotations:
               summary: "nfmend on bad cannot write to its state directory."
               runbook: dashboards/runbooks.md#nfmendcannotsave
+  - name: Outage time counts each outage once, and no drill
+    interval: 1m
+    input_series:
+      # A flush that was repaired before the tracer saw it.
+      - series: nfmend_outage_seconds_sum{job="nfmend",instance="flushed",backend="nftables"}
+        values: 0x80 2x110
+      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="flushed"}
+        values: 0x190
+      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="flushed",backend="nftables"}
+        values: 0x190
+      # Another program's rule, for 10 minutes.
+      - series: nfmend_outage_seconds_sum{job="nfmend",instance="blocked",backend="nftables"}
+        values: 0x190
+      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="blocked"}
+        values: 0x80 60+60x9 600x100
+      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="blocked",backend="nftables"}
+        values: 0x190
+      # A flush during a pause, repaired after 5 minutes.
+      - series: nfmend_outage_seconds_sum{job="nfmend",instance="both",backend="nftables"}
+        values: 0x85 300x105
+      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="both"}
+        values: 0x80 58+60x4 298x105
+      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="both",backend="nftables"}
+        values: 0x190
+      # A drill that the tracer saw too.
+      - series: nfmend_outage_seconds_sum{job="nfmend",instance="drilled",backend="nftables"}
+        values: 0x80 9x110
+      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="drilled"}
+        values: 0x80 8x110
+      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="drilled",backend="nftables"}
+        values: 0x80 9x110
+      # A daemon that has only the incidents' metric.
+      - series: nfmend_outage_seconds_sum{job="nfmend",instance="old",backend="nftables"}
+        values: 0x80 4x110
+    promql_expr_test:
+      - expr: round(instance:nfmend_outage_seconds:1h, 1)
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{job="nfmend",instance="flushed"}', value: 2}
+          - {labels: '{job="nfmend",instance="blocked"}', value: 600}
+          - {labels: '{job="nfmend",instance="both"}', value: 300}
+          - {labels: '{job="nfmend",instance="drilled"}', value: 0}
+          - {labels: '{job="nfmend",instance="old"}', value: 4}
+      - expr: round(job:nfmend_outage_seconds:1h, 1)
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{job="nfmend"}', value: 906}
+      - expr: round(job:nfmend_outage_seconds:1h, 1)
+        eval_time: 3h
+        exp_samples:
+          - {labels: '{job="nfmend"}', value: 0}
+      - expr: round(instance:nfmend_outage_seconds:30d, 1)
+        eval_time: 3h
+        exp_samples:
+          - {labels: '{job="nfmend",instance="flushed"}', value: 2}
+          - {labels: '{job="nfmend",instance="blocked"}', value: 600}
+          - {labels: '{job="nfmend",instance="both"}', value: 300}
+          - {labels: '{job="nfmend",instance="drilled"}', value: 0}
+          - {labels: '{job="nfmend",instance="old"}', value: 4}
+      - expr: round(job:nfmend_outage_seconds:30d, 1)
+        eval_time: 3h
+        exp_samples:
+          - {labels: '{job="nfmend"}', value: 906}
+      # In parts per million: 1 - 600 s / 3 h, and 1 - 906 s / (5 * 3 h).
+      - expr: round(1e6 * instance:nfmend_availability:ratio30d{instance="blocked"}, 1)
+        eval_time: 3h
+        exp_samples:
+          - {labels: '{job="nfmend",instance="blocked"}', value: 944444}
+      - expr: round(1e6 * job:nfmend_availability:ratio30d, 1)
+        eval_time: 3h
+        exp_samples:
+          - {labels: '{job="nfmend"}', value: 983222}
+  - name: An hour holds at most an hour of outage, and a new node has figures
+    interval: 1m
+    input_series:
+      - series: nfmend_outage_seconds_sum{job="nfmend",instance="long",backend="nftables"}
+        values: 0x10 9000x20
+      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="long"}
+        values: 0x30
+      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="long",backend="nftables"}
+        values: 0x30
+    promql_expr_test:
+      - expr: instance:nfmend_outage_seconds:30d
+        eval_time: 30m
+        exp_samples:
+          - {labels: 'instance:nfmend_outage_seconds:30d{job="nfmend",instance="long"}', value: 3600}
+      - expr: instance:nfmend_availability:ratio30d
+        eval_time: 30m
+        exp_samples:
+          - {labels: 'instance:nfmend_availability:ratio30d{job="nfmend",instance="long"}', value: 0}

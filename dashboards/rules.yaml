@@ -4,19 +4,82 @@ groups:
     rules:
       - record: instance:nfmend_drift:increase1h
         expr: sum by (job, instance) (increase(nfmend_drift_total[1h]))
+      # The "or" is for a daemon that is too old to count drills.
+      - record: instance:nfmend_drift_without_drills:increase1h
+        expr: |
+          instance:nfmend_drift:increase1h
+            - sum by (job, instance) (increase(nfmend_drill_drift_total[1h]))
+          or instance:nfmend_drift:increase1h
       - record: instance:nfmend_recovery_seconds:p99_1h
         expr: |
           histogram_quantile(0.99,
             sum by (job, instance, le) (rate(nfmend_recovery_seconds_bucket[1h]))) >= 0
       - record: job:nfmend_nodes_out_of_sync:count
         expr: sum by (job) (1 - min by (job, instance) (nfmend_in_sync))
+      - record: job:nfmend_nodes_broken:count
+        expr: sum by (job) (nfmend_services_broken > bool 0)
+
+  # Outage time: the time in which a node had a Service that did not work, drills left out.
+  - name: nfmend.slo
+    rules:
+      - record: instance:nfmend_incident_outage_seconds:increase1h
+        expr: sum by (job, instance) (increase(nfmend_outage_seconds_sum[1h]))
+      - record: instance:nfmend_services_broken_seconds:increase1h
+        expr: sum by (job, instance) (increase(nfmend_services_broken_seconds_total[1h]))
+      # Incidents time a short outage, the tracer times one that nfmend does not repair, and both
+      # time a long one that it repairs. So this takes the greater of the two, not their sum. An
+      # incident adds its whole outage when it ends, which can be more than the hour.
+      - record: instance:nfmend_outage_seconds:1h
+        expr: |
+          clamp(
+            (
+              instance:nfmend_services_broken_seconds:increase1h
+                > instance:nfmend_incident_outage_seconds:increase1h
+              or instance:nfmend_incident_outage_seconds:increase1h
+            ) - (
+              sum by (job, instance) (increase(nfmend_drill_outage_seconds_total[1h]))
+              or 0 * instance:nfmend_incident_outage_seconds:increase1h
+            ),
+          0, 3600)
+      # One sample at each full hour. The "or" stands in until a node's first full hour.
+      - record: instance:nfmend_outage_seconds:30d
+        expr: |
+          sum_over_time(instance:nfmend_outage_seconds:1h[30d:1h])
+          or instance:nfmend_outage_seconds:1h
+      - record: instance:nfmend_observed_seconds:30d
+        expr: |
+          3600 * count_over_time(instance:nfmend_outage_seconds:1h[30d:1h])
+          or 3600 + 0 * instance:nfmend_outage_seconds:1h
+      - record: instance:nfmend_availability:ratio30d
+        expr: 1 - instance:nfmend_outage_seconds:30d / instance:nfmend_observed_seconds:30d
+      - record: job:nfmend_outage_seconds:1h
+        expr: sum by (job) (instance:nfmend_outage_seconds:1h)
+      - record: job:nfmend_outage_seconds:30d
+        expr: sum by (job) (instance:nfmend_outage_seconds:30d)
+      - record: job:nfmend_availability:ratio30d
+        expr: 1 - job:nfmend_outage_seconds:30d / sum by (job) (instance:nfmend_observed_seconds:30d)
 
   - name: nfmend.alerts
     rules:
+      # The only alert that pages. A pause and audit mode do not silence it.
+      - alert: NfmendServicesBroken
+        expr: nfmend_services_broken > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "New connections on {{ $labels.instance }} cannot get through to {{ $value }} of its Service addresses and node ports."
+          runbook: dashboards/runbooks.md#nfmendservicesbroken
+      - alert: NfmendTracerDown
+        expr: nfmend_tracer_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "nfmend on {{ $labels.instance }} cannot tell whether Services work."
+          runbook: dashboards/runbooks.md#nfmendtracerdown
       - alert: NfmendOutOfSync
         expr: nfmend_in_sync == 0 unless on (job, instance) nfmend_paused == 1
         for: 2m
-        labels: {severity: critical}
+        labels: {severity: warning}
         annotations:
           summary: "The rules of {{ $labels.owner }} on {{ $labels.instance }} are damaged and not repaired."
           runbook: dashboards/runbooks.md#nfmendoutofsync
@@ -35,7 +98,7 @@ groups:
           summary: "A program on {{ $labels.instance }} keeps undoing repairs."
           runbook: dashboards/runbooks.md#nfmendfighting
       - alert: NfmendFrequentDrift
-        expr: instance:nfmend_drift:increase1h > 10
+        expr: instance:nfmend_drift_without_drills:increase1h > 10
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -15,6 +15,9 @@ fn every_alert_passes_its_unit_test_and_has_a_runbook() {
     host.run(&["promtool", "check", "config", &format!("{DASHBOARDS}/prometheus.yaml")]);
     let alerts: Vec<_> = RULES.lines().filter_map(|line| line.split("- alert: ").nth(1)).collect();
     assert!(alerts.len() > 10);
+    let critical = RULES.split("- alert: ").filter(|rule| rule.contains("severity: critical"));
+    let critical: Vec<_> = critical.filter_map(|rule| rule.lines().next()).collect();
+    assert_eq!(critical, ["NfmendServicesBroken"]);
     for alert in alerts {
         assert!(include_str!("../../dashboards/runbooks.md").contains(&format!("\n## {alert}\n")));
         assert!(include_str!("../../dashboards/rules.test.yaml").contains(&format!(": {alert}\n")));
@@ -41,7 +44,7 @@ fn wait_for_data(node: &Netns, expression: &str) {
 }
 
 #[test]
-fn every_panel_has_data_after_a_drill() {
+fn every_panel_has_data_after_a_drill_and_an_outage() {
     let cluster = Cluster::start(Mode::IptablesNft);
     let _daemon = Daemon::on(&cluster).api(&cluster).start();
     let config = include_str!("../../dashboards/prometheus.yaml").replace("15s", "1s");
@@ -53,6 +56,14 @@ fn every_panel_has_data_after_a_drill() {
         cluster.spawn("prometheus", &["sh", "-c", &format!("exec prometheus {flags}")]);
     wait_for_data(&cluster, "nfmend_ready == 1");
     cluster.nfmend(&["drill", "flush-nat", "--yes"]).expect("the drill");
+    wait_for_data(&cluster, "instance:nfmend_drift:increase1h >= 5");
+    wait_for_data(&cluster, "instance:nfmend_drift_without_drills:increase1h < 0.5");
+    wait_for_data(&cluster, "job:nfmend_nodes_broken:count == 0");
+
+    // The table of nodes with broken Services is empty on a healthy fleet.
+    cluster.sh("iptables -t raw -A PREROUTING ! -i lo -j DROP");
+    wait_for_data(&cluster, r#"ALERTS{alertname="NfmendServicesBroken"}"#);
+    wait_for_data(&cluster, "job:nfmend_outage_seconds:1h > 1");
 
     let dashboard: Value =
         serde_json::from_str(include_str!("../../dashboards/nfmend.json")).unwrap();
