@@ -121,10 +121,10 @@ pub fn discover(stores: &[Ruleset], protected: &Ruleset, author: Author<'_>) -> 
                 );
                 match target {
                     Some(target) if !protected.contains_key(&target) => {
-                        drop(group.chains.insert(target.name.to_string()))
+                        group.chains.insert(target.name.to_string());
                     }
                     None if line.contains(" -A ") && group.plain_rules.len() < MAX_LISTED => {
-                        drop(group.plain_rules.insert(line))
+                        group.plain_rules.insert(line);
                     }
                     _ => {}
                 }
