@@ -10,6 +10,7 @@ use crate::model::key::{Backend, Scope};
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Update, Writer};
+use crate::model::volatile::VolatileSets;
 
 /// Why the loop is asking for updates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +91,14 @@ pub trait Store: Send {
 
     /// Says which generation the saved `live` had, before the first look.
     fn resume_from(&mut self, _generation: u32) {}
+
+    /// The set elements that it keeps outside `live`, for the saved state.
+    fn volatile_sets(&self) -> VolatileSets {
+        VolatileSets::new()
+    }
+
+    /// Gives the saved ones back, before the first look.
+    fn resume_volatile_sets(&mut self, _sets: VolatileSets) {}
 
     /// How often it lost events and read everything again.
     fn rereads(&self) -> u64 {

@@ -14,6 +14,7 @@ pub mod status;
 pub mod topology;
 pub mod traffic;
 pub mod update;
+pub mod volatile;
 
 #[cfg(not(test))]
 type Hasher = foldhash::fast::RandomState;

@@ -247,3 +247,37 @@ chain nat-postrouting { type nat hook postrouting priority 100; jump masqueradin
     }
     format!("{text}}}\n{elements}")
 }
+
+/// Native rules that print as `nft` prints them.
+pub const EVERYDAY_RULES: &str = include_str!("../../tests/fixtures/nft/everyday.rules");
+/// Native rules of the other kinds.
+pub const RARE_RULES: &str = include_str!("../../tests/fixtures/nft/rare.rules");
+/// Those that every kernel in the tests has.
+pub const NATIVE_FAMILIES: [&str; 4] = ["ip", "ip6", "inet", "netdev"];
+
+/// The rules in such a list that stand under a heading with `family`.
+pub fn rules_for<'a>(list: &'a str, family: &str) -> Vec<&'a str> {
+    let (mut rules, mut applies) = (Vec::new(), false);
+    for line in list.lines().filter(|line| !line.starts_with('#')) {
+        if line.starts_with('[') {
+            applies = line.split(['[', ' ', ']']).any(|word| word == family);
+        } else if applies {
+            rules.push(line);
+        }
+    }
+    rules
+}
+
+/// The table `t`, with sets and objects of every kind, and with these rules in its chain `c`.
+pub fn native_table(family: &str, rules: &[impl AsRef<str>]) -> String {
+    let declarations = include_str!("../../tests/fixtures/nft/declarations.nft");
+    let mut text = format!("table {family} t {{\n{declarations}");
+    if family == "netdev" {
+        text = text.replace("ct helper ftp", "#").replace("synproxy handshake", "#");
+    }
+    text += "chain c {\n";
+    for (number, rule) in rules.iter().enumerate() {
+        writeln!(text, "{}", rule.as_ref().replace("METER", &format!("meter{number}"))).unwrap();
+    }
+    text + "}\n}\n"
+}

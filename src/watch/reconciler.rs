@@ -114,6 +114,7 @@ impl StoreReconciler {
         if let Some(generation) = saved.generation {
             self.store.resume_from(generation);
         }
+        self.store.resume_volatile_sets(saved.volatile_sets);
         self.tell(Input::Restore(saved.guard, since), now);
         self.resumed = Some(since);
     }
@@ -123,6 +124,7 @@ impl StoreReconciler {
             name: self.store.name().into(),
             generation: self.store.generation(),
             guard: self.guard.save(),
+            volatile_sets: self.store.volatile_sets(),
         }
     }
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use crate::guard::{Saved, SavedRules};
+use crate::model::volatile::VolatileSets;
 
 const MAGIC: &[u8] = b"nfmend state\n";
 /// Any change to the types below, or to those inside `Saved`, needs a new version and a migration.
@@ -22,11 +23,15 @@ pub struct Identity {
 
 /// One store's part of the file.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct SavedStore<G = Saved> {
+pub struct SavedStore {
     pub name: String,
     pub generation: Option<u32>,
-    pub guard: G,
+    pub guard: Saved,
+    pub volatile_sets: VolatileSets,
 }
+
+/// A store's name, generation and guard in version 1.
+type StoreVersion1 = (String, Option<u32>, SavedRules);
 
 /// Why a state file cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -99,11 +104,12 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> 
 }
 
 fn read_version_1(data: &[u8]) -> postcard::Result<(Identity, Vec<SavedStore>)> {
-    let (identity, stores): (_, Vec<SavedStore<SavedRules>>) = postcard::from_bytes(data)?;
-    let migrate = |SavedStore { name, generation, guard }| SavedStore {
+    let (identity, stores): (_, Vec<StoreVersion1>) = postcard::from_bytes(data)?;
+    let migrate = |(name, generation, guard)| SavedStore {
         name,
         generation,
         guard: Saved::from(guard),
+        volatile_sets: VolatileSets::new(),
     };
     Ok((identity, stores.into_iter().map(migrate).collect()))
 }
@@ -136,7 +142,7 @@ mod tests {
         write(&mut again, &identity, &stores).unwrap();
         assert_eq!(read(&again, &identity).unwrap(), stores);
         let data = &VERSION_1[MAGIC.len() + 4..VERSION_1.len() - 8];
-        let old: (Identity, Vec<SavedStore<SavedRules>>) = postcard::from_bytes(data).unwrap();
+        let old: (Identity, Vec<StoreVersion1>) = postcard::from_bytes(data).unwrap();
         assert_eq!(postcard::to_stdvec(&old).unwrap(), data);
         let text = format!("{:?}", stores.iter().find(|store| store.name == "nf_tables"));
         let chain = "backend: IptablesNft, family: Ipv4, table: filter }, kind: Chain, name: MINE";

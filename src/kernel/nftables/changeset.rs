@@ -6,14 +6,15 @@ use std::sync::Arc;
 use super::STANDBY_TABLE_PREFIX;
 use super::interest::Filter;
 use super::reader::Reader;
-use crate::model::key::{Family, Key, Kind, Name, Scope};
+use super::volatile::VolatileChanges;
+use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::object::{Item, Object, Ruleset, Version};
 use crate::model::{HashMap, HashSet};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::netlink::message;
 use crate::wire::netlink::message::Message;
-use crate::wire::nftables::codec;
 use crate::wire::nftables::uapi::{self, *};
+use crate::wire::nftables::{codec, expr};
 
 const MAX_UNTRACKED_TABLES: usize = 16;
 
@@ -35,6 +36,7 @@ pub struct ChangesetBuilder {
     pub named: Vec<(Key, u64)>,
     /// Tables that were deleted, and may have been made anew.
     pub dropped_tables: Vec<Scope>,
+    pub volatile: VolatileChanges,
 }
 
 #[derive(Default)]
@@ -183,6 +185,10 @@ impl ChangesetBuilder {
             return Some(());
         }
         let handle = declared.handle;
+        if kind == Kind::Set && codec::is_volatile(&declared) {
+            let is_created = self.pending(key.clone(), live).object.is_none();
+            self.volatile.note_declaration(&key, &declared, is_created);
+        }
         let pending = self.pending(key.clone(), live);
         let earlier = pending.object.take();
         let is_new = earlier.is_none();
@@ -236,6 +242,9 @@ impl ChangesetBuilder {
     }
 
     fn drop_rule(&mut self, scope: Scope, attrs: &Attrs<'_>, live: &Ruleset) -> Option<()> {
+        // An anonymous chain goes with the rule that jumps to it, with no event of its own.
+        self.incomplete |= scope.backend == Backend::Nftables
+            && expr::jumps_to_anonymous_chain(attrs.inside(NFTA_RULE_EXPRESSIONS));
         let key = self.key(scope, Kind::Chain, attrs.text(NFTA_RULE_CHAIN)?);
         let pending = self.pending(key, live);
         pending.object.as_ref()?;
@@ -251,16 +260,20 @@ impl ChangesetBuilder {
         live: &Ruleset,
     ) -> Option<()> {
         let key = self.key(scope, Kind::Set, attrs.text(NFTA_SET_ELEM_LIST_SET)?);
-        let items =
-            attrs.inside(NFTA_SET_ELEM_LIST_ELEMENTS).map(|entry| codec::element(&entry.nested()));
+        let list = attrs.inside(NFTA_SET_ELEM_LIST_ELEMENTS);
+        let items = list.clone().map(|entry| codec::element(&entry.nested()));
         if let Some(set) = self.anonymous.get_mut(&key) {
             if added {
                 set.items.extend(items);
             }
             return Some(());
         }
-        let pending = self.pending(key, live);
-        if !codec::is_volatile(pending.object.as_ref()?) {
+        let pending = self.pending(key.clone(), live);
+        let set = pending.object.as_ref()?;
+        if codec::is_volatile(set) {
+            let attrs = set.attrs.clone();
+            self.volatile.note_elements(key, attrs, list, added);
+        } else {
             pending.elements.extend(items.map(|item| (item.id, added.then_some(item))));
         }
         Some(())

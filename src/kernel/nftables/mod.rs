@@ -13,6 +13,7 @@ mod store;
 mod tests;
 mod untracked;
 mod verify;
+mod volatile;
 mod wipe;
 
 use std::io;
@@ -52,7 +53,9 @@ pub fn read_untracked(owners: &[Owner], earlier: &Ruleset) -> io::Result<Ruleset
 /// Reads `data` as a stream of events, and plans the way back.
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
+    use crate::model::owner::Claim;
     use crate::model::update::Edit;
+    use crate::wire::nftables::batch::Batch;
 
     let live = Ruleset::default();
     let mut changeset = self::changeset::ChangesetBuilder::default();
@@ -60,7 +63,16 @@ pub fn fuzz(data: &[u8]) {
     for message in crate::wire::netlink::message::Messages(data) {
         changeset.take(&message, &live, &mut filter);
     }
+    let selection = volatile::Selection::new(&[Claim::table(None, "bans")]);
+    let mut elements = volatile::VolatileElements { selection, ..Default::default() };
+    elements.follow(std::mem::take(&mut changeset.volatile), &live);
     let edit = |(key, want)| Edit { key, live: None, want };
     let plan: Vec<_> = changeset.finish(&live).into_iter().map(edit).collect();
-    crate::wire::nftables::batch::Batch::new(&plan, &live, &|_, _| Vec::new(), 1);
+    Batch::with_volatile(
+        &plan,
+        &live,
+        &|_, _| Vec::new(),
+        &|key, set| elements.requests(key, set),
+        1,
+    );
 }

@@ -50,14 +50,7 @@ impl Reader {
             Some((attribute, key)) => put_subject(out, attribute, key),
             None => uapi::put_header(out, 0),
         };
-        match self.socket.request(uapi::message_type(operation), flags, fill, each) {
-            Err(error)
-                if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::NotFound) =>
-            {
-                Ok(())
-            }
-            result => result,
-        }
+        ignore_changes(self.socket.request(uapi::message_type(operation), flags, fill, each))
     }
 
     /// Every object that has a name of its own, without its items.
@@ -195,16 +188,37 @@ impl Reader {
     }
 }
 
-/// Counts no further than `limit`, on a socket of its own.
+/// Counts no further than `limit`.
 fn has_more_elements(set: &Key, limit: usize) -> io::Result<bool> {
-    let (kind, mut count) = (uapi::message_type(NFT_MSG_GETSETELEM), 0);
-    let fill = |out: &mut Vec<u8>| put_subject(out, NFTA_SET_ELEM_LIST_SET, set);
-    // A set that changes meanwhile is read again.
-    let _ = Socket::open(Some(NETFILTER), 0)?.request_while(kind, NLM_F_DUMP, fill, |reply| {
-        count += reply.attrs(uapi::HEADER).inside(NFTA_SET_ELEM_LIST_ELEMENTS).count();
+    let mut count = 0;
+    each_element_while(set, |_| {
+        count += 1;
         count <= limit
-    });
+    })?;
     Ok(count > limit)
+}
+
+/// Passes a set's elements to `each` until it says no, on a socket of its own.
+pub fn each_element_while(set: &Key, mut each: impl FnMut(&Attrs<'_>) -> bool) -> io::Result<()> {
+    let kind = uapi::message_type(NFT_MSG_GETSETELEM);
+    let fill = |out: &mut Vec<u8>| put_subject(out, NFTA_SET_ELEM_LIST_SET, set);
+    let result = Socket::open(Some(NETFILTER), 0)?.request_while(kind, NLM_F_DUMP, fill, |reply| {
+        let mut entries = reply.attrs(uapi::HEADER).inside(NFTA_SET_ELEM_LIST_ELEMENTS);
+        entries.all(|entry| each(&entry.nested()))
+    });
+    ignore_changes(result)
+}
+
+/// An object that changes or goes during a read is no failure.
+fn ignore_changes(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::NotFound) =>
+        {
+            Ok(())
+        }
+        result => result,
+    }
 }
 
 fn is_anonymous(set: &Object) -> bool {

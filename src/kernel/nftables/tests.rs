@@ -1,5 +1,7 @@
 //! Generated rulesets and edits, through the real kernel and the stock tools.
 
+mod round_trips;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 

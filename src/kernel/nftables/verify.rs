@@ -9,14 +9,17 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::dump;
 use super::interest::Interest;
+use super::volatile::Selection;
 use crate::model::HashSet;
 use crate::model::key::Key;
 use crate::model::object::{self, Ruleset, Version};
+use crate::model::volatile::VolatileSets;
 
 /// How the kernel at `generation` differed from the ruleset that the check began with.
 struct Differences {
     generation: u32,
     changes: Vec<(Key, Version)>,
+    volatile: VolatileSets,
 }
 
 enum State {
@@ -66,14 +69,20 @@ impl Verifier {
         (self.state, self.updated) = (State::Idle, HashSet::default());
     }
 
-    pub fn start_if_requested(&mut self, live: &Ruleset, interest: &Interest) -> io::Result<()> {
+    pub fn start_if_requested(
+        &mut self,
+        live: &Ruleset,
+        interest: &Interest,
+        selection: &Selection,
+    ) -> io::Result<()> {
         if !matches!(self.state, State::Requested) {
             return Ok(());
         }
         let (live, interest, wakeup) = (live.clone(), interest.clone(), self.wakeup.clone());
+        let selection = selection.clone();
         let (sender, receiver) = mpsc::channel();
         std::thread::Builder::new().name("verify".into()).spawn(move || {
-            if sender.send(compare(&live, &interest)).is_ok() {
+            if sender.send(compare(&live, &interest, &selection)).is_ok() {
                 // It fails only when the counter is full, and so readable.
                 let _ = rustix::io::write(&wakeup, &1u64.to_ne_bytes());
             }
@@ -106,13 +115,16 @@ impl Verifier {
         })
     }
 
-    /// The differences that no commit explains. Updates must have reached their generation.
-    pub fn conclude(&mut self) -> Vec<(Key, Version)> {
+    /// The differences that no commit explains, and what the volatile sets that no commit touched
+    /// held. Updates must have reached their generation.
+    pub fn conclude(&mut self) -> (Vec<(Key, Version)>, VolatileSets) {
         let updated = std::mem::take(&mut self.updated);
-        let State::Finished(found) = std::mem::replace(&mut self.state, State::Idle) else {
-            return Vec::new();
+        let State::Finished(mut found) = std::mem::replace(&mut self.state, State::Idle) else {
+            return Default::default();
         };
-        found.changes.into_iter().filter(|(key, _)| !updated.contains(key)).collect()
+        found.changes.retain(|(key, _)| !updated.contains(key));
+        found.volatile.retain(|key, _| !updated.contains(key));
+        (found.changes, found.volatile)
     }
 }
 
@@ -122,7 +134,7 @@ impl AsFd for Verifier {
     }
 }
 
-fn compare(live: &Ruleset, interest: &Interest) -> io::Result<Differences> {
+fn compare(live: &Ruleset, interest: &Interest, selection: &Selection) -> io::Result<Differences> {
     let first = dump::snapshot(live, interest)?;
     let mut changes = object::changes(live, &first.rules);
     // Events are seldom wrong, and a read beside a failing transaction can be.
@@ -130,5 +142,9 @@ fn compare(live: &Ruleset, interest: &Interest) -> io::Result<Differences> {
         let second = dump::snapshot(&first.rules, interest)?;
         changes.retain(|(key, version)| second.rules.get(key) == version.as_ref());
     }
-    Ok(Differences { generation: first.generation, changes })
+    Ok(Differences {
+        generation: first.generation,
+        changes,
+        volatile: selection.read(&first.rules)?,
+    })
 }

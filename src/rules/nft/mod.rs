@@ -77,7 +77,13 @@ impl RuleDecoder for NftDecoder {
     }
 
     fn same_meaning(&self, key: &Key, one: &Item, other: &Item) -> bool {
+        // A state that the first release saved has no names for meters.
+        let lacks_names = |old: &Item, new: &Item| {
+            codec::inline_sets(old) > 0 && *old.body == codec::without_meter_names(&new.body)
+        };
         super::meaning::is_same(key, one, other)
+            || lacks_names(one, other)
+            || lacks_names(other, one)
     }
 
     fn paths(&self, rules: &Ruleset) -> ServicePaths {

@@ -3,18 +3,20 @@
 //!
 //! An anonymous set lives and dies with its rule, so it is stored inside the rule's body.
 
-use super::expr;
 use super::uapi::*;
+use super::{expr, request};
 use crate::model::key::{Kind, Name};
 use crate::model::object::{Item, Object};
 use crate::wire::netlink::attr::{Attr, Attrs, Put};
 
-/// In a rule's body: an anonymous set's attributes.
+/// In a rule's body: an anonymous set's attributes. Only a meter's include its name.
 pub const INLINE_SET: u16 = 0x3f00;
 /// In a rule's body: one element of the `INLINE_SET` before it.
 pub const INLINE_ELEMENT: u16 = 0x3f01;
 /// In the attributes of a set that is not guarded: it has too many elements to read.
 pub const UNREAD_ELEMENTS: u16 = 0x3f02;
+/// The kernel gives a dynamic set this size, with no event, when a rule first updates it.
+pub const IMPLIED_SIZE: u32 = 0xffff;
 
 /// The attribute in which a message about `kind` names its object.
 pub fn name_attribute(kind: Kind) -> u16 {
@@ -105,9 +107,6 @@ pub fn object(kind: Kind, attrs: &Attrs<'_>) -> Object {
 }
 
 fn put_set(out: &mut Vec<u8>, attrs: &Attrs<'_>) {
-    /// The kernel gives a dynamic set this size, with no event, when a rule first updates it.
-    const IMPLIED_SIZE: u32 = 0xffff;
-
     let dynamic = attrs.be32(NFTA_SET_FLAGS).is_some_and(|flags| flags & NFT_SET_EVAL != 0);
     let implied = |attr: &Attr<'_>| {
         dynamic && attr.kind == NFTA_SET_DESC_SIZE && attr.be32() == Some(IMPLIED_SIZE)
@@ -169,16 +168,48 @@ pub fn ends_interval(body: &[u8]) -> bool {
         .is_some_and(|flags| flags & NFT_SET_ELEM_INTERVAL_END != 0)
 }
 
-/// Puts elements in the order that interval sets need: by key, an end before the next start.
+/// Whether the two ends of each of a set's ranges are separate elements.
+pub fn has_paired_ends(set: &Object) -> bool {
+    set_flags(set) & (NFT_SET_INTERVAL | NFT_SET_CONCAT) == NFT_SET_INTERVAL
+}
+
+/// Sorts elements as interval sets need them: by key, an end before the next start.
+pub fn element_rank(body: &[u8]) -> impl Ord {
+    (Attrs(body).get(NFTA_SET_ELEM_KEY).map(|key| key.data), !ends_interval(body), body)
+}
+
 pub fn sort_elements(bodies: &mut [&[u8]]) {
-    bodies.sort_by_cached_key(|&body| {
-        (Attrs(body).get(NFTA_SET_ELEM_KEY).map(|key| key.data), !ends_interval(body), body)
-    });
+    bodies.sort_by_cached_key(|&body| element_rank(body));
 }
 
 /// How many anonymous sets a rule holds.
 pub fn inline_sets(rule: &Item) -> usize {
     Attrs(&rule.body).filter(|attr| attr.kind == INLINE_SET).count()
+}
+
+/// A meter is an anonymous set that its writer has named. Made-up names start with `__`.
+fn with_meter_name(mut set: Object, name: &[u8]) -> Object {
+    if set_flags(&set) & NFT_SET_EVAL != 0 && !name.starts_with(b"__") {
+        let mut attrs = set.attrs.to_vec();
+        attrs.put_text(NFTA_SET_NAME, name);
+        set.attrs = attrs.into();
+    }
+    set
+}
+
+/// A rule's body as the first release stored it.
+pub fn without_meter_names(body: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(body.len());
+    for attr in Attrs(body) {
+        if attr.kind == INLINE_SET {
+            out.put_with(INLINE_SET, |out| {
+                request::put_without(out, &attr.nested(), &[NFTA_SET_NAME])
+            });
+        } else {
+            out.put_attr(attr);
+        }
+    }
+    out
 }
 
 /// Writes a rule's body into `out`, taking its anonymous sets from `anonymous`.
@@ -190,7 +221,7 @@ pub fn put_rule(
     let mut inline: Vec<Object> = Vec::new();
     out.put_with(NFTA_RULE_EXPRESSIONS, |out| {
         expr::put_stored(out, attrs.inside(NFTA_RULE_EXPRESSIONS), |name| {
-            inline.push(anonymous(name)?);
+            inline.push(with_meter_name(anonymous(name)?, name));
             u32::try_from(inline.len() - 1).ok()
         });
     });

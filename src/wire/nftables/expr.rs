@@ -1,5 +1,6 @@
 //! The few things that replay must know about expressions. All others pass through untouched.
 
+use super::request;
 use super::uapi::*;
 use crate::wire::netlink::attr::{Attr, Attrs, Put};
 
@@ -85,21 +86,53 @@ pub fn put_stored(
     }
 }
 
-/// Copies stored expressions with the names that their anonymous sets have in this batch.
-pub fn put_bound(out: &mut Vec<u8>, list: Attrs<'_>, sets: &[String]) {
+/// What a request for a rule may need beyond its stored bytes.
+#[derive(Default)]
+pub struct Needs {
+    /// `put_request` may change an expression.
+    pub correction: bool,
+    /// It has an xtables extension: see `xtables_protocol`.
+    pub protocol: bool,
+}
+
+/// It runs for every rule of a repair, so it reads only the names, which the kernel puts first.
+pub fn needs(list: Attrs<'_>) -> Needs {
+    let mut needs = Needs::default();
+    for expression in list {
+        let Some(Attr { data: [name @ .., 0], .. }) = expression.nested().next() else { continue };
+        needs.correction |= request::may_differ(name);
+        needs.protocol |= matches!(name, b"match" | b"target");
+    }
+    needs
+}
+
+/// Copies stored expressions as a request must have them, with the names that their anonymous sets
+/// have in this batch.
+pub fn put_request(out: &mut Vec<u8>, list: Attrs<'_>, sets: &[Vec<u8>]) {
     for expression in list {
         let (name, data) = open(expression);
         let bound = set_attributes(name)
             .and_then(|(set, id)| Some((set, id, sets.get(data.be32(id)? as usize)?)));
-        let Some((set, id, set_name)) = bound else {
+        if let Some((set, id, set_name)) = bound {
+            let mut named = Vec::new();
+            named.put_text(set, set_name);
+            request::put_without(&mut named, &data, &[set, id]);
+            put_expression(out, NFTA_LIST_ELEM, name, |out| {
+                request::put_data(out, name, &Attrs(&named))
+            });
+        } else if request::may_differ(name) {
+            put_expression(out, NFTA_LIST_ELEM, name, |out| request::put_data(out, name, &data));
+        } else {
             out.put_attr(expression);
-            continue;
-        };
-        put_expression(out, NFTA_LIST_ELEM, name, |out| {
-            out.put_text(set, set_name.as_bytes());
-            data.filter(|attr| attr.kind != set && attr.kind != id).for_each(|a| out.put_attr(a));
-        });
+        }
     }
+}
+
+/// Whether a rule ends in `jump { … }`, going by the names that the kernel gives such chains.
+pub fn jumps_to_anonymous_chain(list: Attrs<'_>) -> bool {
+    let Some((b"immediate", data)) = list.last().map(open) else { return false };
+    let verdict = data.inside(NFTA_IMMEDIATE_DATA).inside(NFTA_DATA_VERDICT);
+    verdict.text(NFTA_VERDICT_CHAIN).is_some_and(|chain| chain.starts_with(b"__chain"))
 }
 
 /// The `-p` of a rule with xtables extensions, and whether it is negated. The kernel needs it

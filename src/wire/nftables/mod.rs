@@ -4,4 +4,6 @@ pub mod batch;
 pub mod codec;
 pub mod commit;
 pub mod expr;
+mod request;
 pub mod uapi;
+pub mod volatile;

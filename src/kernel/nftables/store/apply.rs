@@ -24,21 +24,44 @@ impl NftStore {
             Some(generation) if !self.lost && !self.changeset.is_related => generation,
             _ => return Err(ApplyError::Conflict),
         };
-        let batch = self.preliminary(plan, live, generation).unwrap_or_else(|| {
-            Batch::new(plan, live, &|key, item| self.decoder.refs(key, item), generation)
-        });
+        let mut batch = self
+            .preliminary(plan, live, generation)
+            .unwrap_or_else(|| self.encode(plan, live, generation));
         let errors = self
-            .send(batch, generation, plan, live)
+            .send(&mut batch, generation, plan, live)
             .map_err(|error| ApplyError::Whole(format!("the repair could not be sent: {error}")))?
             .ok_or(ApplyError::Conflict)?;
-        errors.first().map_or(Ok(()), |&(_, errno)| Err(refusal(plan, &errors, errno)))
+        let Some(&(_, errno)) = errors.first() else { return Ok(()) };
+        if errors.iter().any(|&(sequence, _)| batch.volatile_set(sequence).is_none()) {
+            return Err(refusal(plan, &errors, errno));
+        }
+        // An empty set is better than none, which would cost every chain that uses it.
+        for &(sequence, errno) in &errors {
+            if let Some(key) = batch.volatile_set(sequence)
+                && self.volatile.sets.remove(key).is_some()
+            {
+                let error = io::Error::from_raw_os_error(errno);
+                tracing::warn!("{key} comes back empty: the kernel refused its elements: {error}");
+            }
+        }
+        self.commit_plan(plan, live)
+    }
+
+    fn encode(&self, plan: &Plan, live: &Ruleset, generation: u32) -> Batch {
+        Batch::with_volatile(
+            plan,
+            live,
+            &|key, item| self.decoder.refs(key, item),
+            &|key, want| self.volatile.requests(key, want),
+            generation,
+        )
     }
 
     /// Sends a batch made at `generation`, again and again while only unrelated commits get ahead
     /// of it. Returns the kernel's errors, or `None` if the plan is out of date.
     fn send(
         &mut self,
-        mut batch: Batch,
+        batch: &mut Batch,
         generation: u32,
         plan: &Plan,
         live: &Ruleset,
@@ -46,7 +69,7 @@ impl NftStore {
         let mut scan = Scan::new(generation);
         for sends in 0..MAX_SENDS {
             let (owners, decoder, renames) = (&self.owners[..], self.decoder, &self.renames);
-            let premises = Premises { plan, batch: &batch, live, owners, decoder, renames };
+            let premises = Premises { plan, batch, live, owners, decoder, renames };
             let refused_at = scan.generation;
             if scan.finds_conflict(&mut self.events, &mut self.filter, &premises)
                 || sends > 0 && scan.generation == refused_at
@@ -63,7 +86,7 @@ impl NftStore {
             }
             batch.set_generation(scan.generation);
             self.handed_over = Some(Instant::now());
-            let errors = self.session.send(&batch)?;
+            let errors = self.session.send(batch)?;
             if !errors.is_empty() {
                 // The commit that came first may not have sent its events yet.
                 self.session.settle()?;
@@ -91,7 +114,7 @@ impl NftStore {
                 ..edit
             };
             let tables: Vec<_> = tables.into_iter().map(keep).collect();
-            Batch::new(&tables, live, &|key, item| self.decoder.refs(key, item), generation)
+            self.encode(&tables, live, generation)
         })
     }
 }

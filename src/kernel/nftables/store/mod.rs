@@ -17,6 +17,7 @@ use super::renames::Renames;
 use super::session::Session;
 use super::untracked::Untracked;
 use super::verify::Verifier;
+use super::volatile::{Selection, VolatileElements};
 use super::wipe;
 use crate::config::Settings;
 use crate::guard::attribution::common_writer;
@@ -26,6 +27,7 @@ use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::{self, Ruleset, Version};
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
+use crate::model::volatile::VolatileSets;
 use crate::wire::nftables::commit::{Commit, distance};
 
 /// Names the writer behind a thread id and name.
@@ -57,6 +59,7 @@ pub struct NftStore {
     changeset_began: Option<Instant>,
     renames: Renames,
     untracked: Untracked,
+    volatile: VolatileElements,
     owners: Vec<Owner>,
 }
 
@@ -88,6 +91,7 @@ impl NftStore {
             changeset_began: None,
             renames: Renames::default(),
             untracked: Untracked::default(),
+            volatile: VolatileElements::default(),
             owners: Vec::new(),
         })
     }
@@ -152,6 +156,7 @@ impl NftStore {
         since: Instant,
         live: &Ruleset,
     ) -> io::Result<Update> {
+        self.volatile.follow(std::mem::take(&mut changeset.volatile), live);
         // A rename changes every jump to the chain, with no event.
         if self.note_renames(&changeset, commit, live) || changeset.incomplete {
             return self.catch_up(commit, since, live);
@@ -179,10 +184,11 @@ impl NftStore {
         let snapshot = dump::snapshot(live, self.filter.interest())?;
         while reached != snapshot.generation {
             let Ok(Some(next)) = self.receive_commit(live) else { break };
-            let changeset = std::mem::take(&mut self.changeset);
+            let mut changeset = std::mem::take(&mut self.changeset);
             if distance(reached, next.generation) != 1 {
                 break;
             }
+            self.volatile.follow(std::mem::take(&mut changeset.volatile), live);
             self.note_renames(&changeset, &next, live);
             self.untracked.note_tables(&changeset.untracked, &next);
             reached = next.generation;
@@ -191,7 +197,7 @@ impl NftStore {
             }
         }
         (self.changeset, self.changeset_began) = Default::default();
-        let update = self.replace(live, &snapshot);
+        let update = self.replace(live, &snapshot)?;
         self.lost = reached != snapshot.generation;
         Ok(match common_writer(writers, &self.owners) {
             Some(writer) if !self.lost => {
@@ -223,21 +229,22 @@ impl NftStore {
             self.filter = Filter::new(interest);
         }
         let snapshot = dump::snapshot(live, self.filter.interest())?;
-        Ok(self.replace(live, &snapshot))
+        self.replace(live, &snapshot)
     }
 
-    fn replace(&mut self, live: &Ruleset, snapshot: &Snapshot) -> Update {
+    fn replace(&mut self, live: &Ruleset, snapshot: &Snapshot) -> io::Result<Update> {
+        self.volatile.refresh(self.volatile.selection.read(&snapshot.rules)?, &snapshot.rules);
         let known = self.generation.replace(snapshot.generation);
         let missed =
             known.map(|known| distance(known, snapshot.generation) - snapshot.unrelated_commits);
         (self.lost, self.new_tables) = (false, None);
         self.verifier.cancel();
         self.renames.survey(&snapshot.rules);
-        Update {
+        Ok(Update {
             span: if matches!(missed, Some(0 | 1)) { Span::One } else { Span::Many },
             since: std::mem::replace(&mut self.current_at, Instant::now()),
             ..self.found(object::changes(live, &snapshot.rules))
-        }
+        })
     }
 
     /// The update for changes that a read found, with no commit to explain them.
@@ -285,6 +292,7 @@ impl NftStore {
             return Ok(update);
         }
         let new = self.new_tables.take().map(|new| new.rules).unwrap_or_default();
+        self.volatile.sets.extend(self.volatile.selection.read(&new)?);
         self.renames.add_tables(&new);
         let tables = live.keys().filter(|key| key.kind == Kind::Table);
         let dropped: Vec<_> = tables.map(|key| &key.scope).filter(|it| !interest(it)).collect();
@@ -298,14 +306,19 @@ impl NftStore {
     /// Starts a full read that is due, and delivers what a finished one found.
     fn verify(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
         let Some(generation) = self.verifier.poll()? else {
-            self.verifier.start_if_requested(live, self.filter.interest())?;
+            self.verifier.start_if_requested(
+                live,
+                self.filter.interest(),
+                &self.volatile.selection,
+            )?;
             return Ok(None);
         };
         let update = self.reach(generation, live)?;
         if update.is_some() || self.lost {
             return Ok(update);
         }
-        let changes = self.verifier.conclude();
+        let (changes, volatile) = self.verifier.conclude();
+        self.volatile.refresh(volatile, live);
         Ok(Some(self.found(changes)))
     }
 
@@ -341,7 +354,8 @@ impl Store for NftStore {
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        let claims = owners.iter().flat_map(|owner| owner.claims.clone()).collect();
+        let claims: Vec<_> = owners.iter().flat_map(|owner| owner.claims.clone()).collect();
+        self.volatile.selection = Selection::new(&claims);
         (self.next_interest, self.new_tables) = (Some(interest::of_claims(claims)), None);
         self.owners = owners.to_vec();
         self.verifier.start_over();
@@ -395,7 +409,19 @@ impl Store for NftStore {
         self.generation = Some(generation);
     }
 
+    fn volatile_sets(&self) -> VolatileSets {
+        self.volatile.sets.clone()
+    }
+
+    fn resume_volatile_sets(&mut self, sets: VolatileSets) {
+        self.volatile.sets = sets;
+    }
+
     fn rereads(&self) -> u64 {
         self.rereads
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.volatile.warnings()
     }
 }

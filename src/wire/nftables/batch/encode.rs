@@ -6,7 +6,7 @@ use crate::model::object::Item;
 use crate::wire::netlink::attr::{Attrs, Put};
 use crate::wire::netlink::message::{NLM_F_APPEND, NLM_F_CREATE, put_message};
 use crate::wire::nftables::uapi::{self, *};
-use crate::wire::nftables::{codec, expr};
+use crate::wire::nftables::{codec, expr, request};
 
 /// A list of elements is one attribute, so it must stay under 64 KiB.
 const ELEMENT_BYTES: usize = 48 << 10;
@@ -141,20 +141,23 @@ impl Encoder {
         let sets = self.add_inline_sets(work, body);
         let attrs = Attrs(body);
         let expressions = attrs.inside(NFTA_RULE_EXPRESSIONS);
+        let needs = expr::needs(expressions.clone());
         let flags = if before.is_some() { NLM_F_CREATE } else { NLM_F_CREATE | NLM_F_APPEND };
         self.message(work.sequence, &work.key, NFT_MSG_NEWRULE, flags, |out| {
             out.put_text(NFTA_RULE_CHAIN, work.key.name.as_bytes());
             before.into_iter().for_each(|handle| out.put_be64(NFTA_RULE_POSITION, handle));
-            if sets.is_empty() {
+            if sets.is_empty() && !needs.correction {
                 out.extend_from_slice(body);
             } else {
                 out.nest(NFTA_RULE_EXPRESSIONS, |out| {
-                    expr::put_bound(out, expressions.clone(), &sets)
+                    expr::put_request(out, expressions.clone(), &sets)
                 });
                 attrs.get(NFTA_RULE_USERDATA).into_iter().for_each(|attr| out.put_attr(attr));
             }
             let ipv6 = work.key.scope.family == Family::Ipv6;
-            if let Some((protocol, negated)) = expr::xtables_protocol(expressions, ipv6) {
+            if needs.protocol
+                && let Some((protocol, negated)) = expr::xtables_protocol(expressions, ipv6)
+            {
                 out.nest(NFTA_RULE_COMPAT, |out| {
                     out.put_be32(NFTA_RULE_COMPAT_PROTO, protocol.into());
                     out.put_be32(
@@ -167,22 +170,25 @@ impl Encoder {
     }
 
     /// Creates a rule's anonymous sets and returns their names.
-    fn add_inline_sets(&mut self, work: &Work, body: &[u8]) -> Vec<String> {
+    fn add_inline_sets(&mut self, work: &Work, body: &[u8]) -> Vec<Vec<u8>> {
         let mut names = Vec::new();
         let mut attrs = Attrs(body).peekable();
         while let Some(declaration) = attrs.find(|attr| attr.kind == codec::INLINE_SET) {
             let id = self.next_set();
-            // Left to pick a name, the kernel parses those of all the table's other sets.
-            let name = format!("__{id:x}_{:x}", self.generation);
+            let name = match declaration.nested().text(NFTA_SET_NAME) {
+                Some(meter) => meter.to_vec(),
+                // Left to pick a name, the kernel parses those of all the table's other sets.
+                None => format!("__{id:x}_{:x}", self.generation).into_bytes(),
+            };
             self.message(work.sequence, &work.key, NFT_MSG_NEWSET, NLM_F_CREATE, |out| {
-                out.put_text(NFTA_SET_NAME, name.as_bytes());
+                out.put_text(NFTA_SET_NAME, &name);
                 out.put_be32(NFTA_SET_ID, id);
-                out.extend_from_slice(declaration.data);
+                request::put_without(out, &declaration.nested(), &[NFTA_SET_NAME]);
             });
             let elements =
                 std::iter::from_fn(|| attrs.next_if(|attr| attr.kind == codec::INLINE_ELEMENT));
             let bodies: Vec<_> = elements.map(|attr| attr.data).collect();
-            self.add_elements(work, name.as_bytes(), &bodies);
+            self.add_elements(work, &name, &bodies);
             names.push(name);
         }
         names

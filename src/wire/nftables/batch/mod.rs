@@ -18,15 +18,34 @@ use crate::wire::netlink::attr::Attrs;
 /// Finds the chains and sets that an item refers to.
 pub type Refs<'a> = &'a dyn Fn(&Key, &Item) -> Vec<Key>;
 
+/// Gives the elements for a set flagged `timeout` or `dynamic` that is created as this object.
+pub type Volatile<'a> = &'a dyn Fn(&Key, &Object) -> Vec<Vec<u8>>;
+
+/// The sequence number of the elements for the first such set. No plan is as long.
+const FIRST_VOLATILE_SEQUENCE: u32 = 1 << 31;
+
 /// The messages for an edit carry its position in the plan, from 1, as their sequence number.
 pub struct Batch {
     bytes: Vec<u8>,
     exceeds_plan: bool,
+    /// The sets that it adds volatile elements to.
+    volatile_sets: Vec<Key>,
 }
 
 impl Batch {
     /// The kernel refuses it unless it is at `generation`; 0 stands for any.
     pub fn new(plan: &[Edit], live: &Ruleset, refs: Refs<'_>, generation: u32) -> Self {
+        Self::with_volatile(plan, live, refs, &|_, _| Vec::new(), generation)
+    }
+
+    /// Like `new`, and fills the sets flagged `timeout` or `dynamic` that it creates.
+    pub fn with_volatile(
+        plan: &[Edit],
+        live: &Ruleset,
+        refs: Refs<'_>,
+        volatile: Volatile<'_>,
+        generation: u32,
+    ) -> Self {
         let work = widen::widen(plan, live, refs);
         let diffs: Vec<_> = work.iter().map(diff).collect();
         let added = diffs.iter().flatten().map(|step| match step {
@@ -51,26 +70,33 @@ impl Batch {
         }
         let bound =
             |work: &Work| work.want.as_deref().is_some_and(|object| is_bound(&work.key, object));
-        let may_go_early = !work.iter().any(bound);
+        let constant =
+            |work: &Work| work.want.as_deref().is_some_and(|it| is_constant(&work.key, it));
+        let may_go_early = !work.iter().any(|work| bound(work) || constant(work));
         let (early, late): (Vec<_>, Vec<_>) =
             all().partition(|(work, diff)| may_go_early && adds_inline_set(work, diff));
         declare_chains(&mut out, &work, &early, refs);
+        // A constant set takes no elements once a rule uses it.
+        let (sets, late): (Vec<_>, Vec<_>) = late.into_iter().partition(|(work, _)| constant(work));
+        sets.iter().for_each(|(work, diff)| add_items(&mut out, work, diff));
         let inner = late.iter().rev().filter(|(work, _)| bound(work));
         for (work, diff) in inner.chain(late.iter().filter(|(work, _)| !bound(work))) {
             add_items(&mut out, work, diff);
         }
-        Self { bytes: out.end(), exceeds_plan: work.iter().any(Work::reaches_others) }
+        let exceeds_plan = work.iter().any(Work::reaches_others);
+        let volatile_sets = add_volatile_elements(&mut out, &work, volatile);
+        Self { bytes: out.end(), exceeds_plan, volatile_sets }
     }
 
     /// Gives chains their names back, by handle. Each comes with its sequence number.
     pub fn renaming(chains: &[(u32, &Key, u64)], generation: u32) -> Self {
         let mut out = Encoder::begin(generation, 0);
         chains.iter().for_each(|&(sequence, key, handle)| out.rename(sequence, key, handle));
-        Self { bytes: out.end(), exceeds_plan: true }
+        Self { bytes: out.end(), exceeds_plan: true, volatile_sets: Vec::new() }
     }
 
     pub fn empty() -> Self {
-        Self { bytes: Encoder::begin(0, 0).end(), exceeds_plan: false }
+        Self { bytes: Encoder::begin(0, 0).end(), exceeds_plan: false, volatile_sets: Vec::new() }
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -82,10 +108,35 @@ impl Batch {
         self.exceeds_plan
     }
 
+    /// The set to which the messages with this sequence number add volatile elements.
+    pub fn volatile_set(&self, sequence: u32) -> Option<&Key> {
+        self.volatile_sets.get(sequence.checked_sub(FIRST_VOLATILE_SEQUENCE)? as usize)
+    }
+
     /// Moves the condition of a batch that has one to another generation.
     pub fn set_generation(&mut self, generation: u32) {
         encode::set_generation(&mut self.bytes, generation);
     }
+}
+
+/// Returns the sets that got any, in the order of their sequence numbers.
+fn add_volatile_elements(out: &mut Encoder, work: &[Work], volatile: Volatile<'_>) -> Vec<Key> {
+    let mut sets = Vec::new();
+    let creates_set =
+        |work: &&Work| work.key.kind == Kind::Set && (work.live.is_none() || work.recreate);
+    for work in work.iter().filter(creates_set) {
+        let Some(want) = &work.want else { continue };
+        let bodies = volatile(&work.key, want);
+        if bodies.is_empty() {
+            continue;
+        }
+        let mut bodies: Vec<_> = bodies.iter().map(Vec::as_slice).collect();
+        codec::sort_elements(&mut bodies);
+        let work = Work { sequence: FIRST_VOLATILE_SEQUENCE + sets.len() as u32, ..work.clone() };
+        out.add_elements(&work, work.key.name.as_bytes(), &bodies);
+        sets.push(work.key);
+    }
+    sets
 }
 
 fn adds_inline_set(work: &Work, diff: &[Step<'_>]) -> bool {
@@ -124,15 +175,16 @@ fn is_bound(key: &Key, object: &Object) -> bool {
             .is_some_and(|flags| flags & NFT_CHAIN_BINDING != 0)
 }
 
+fn is_constant(key: &Key, object: &Object) -> bool {
+    key.kind == Kind::Set && codec::set_flags(object) & NFT_SET_CONSTANT != 0
+}
+
 fn diff(work: &Work) -> Vec<Step<'_>> {
     let (live, want) = (items_of(work.live.as_ref()), items_of(work.want.as_ref()));
     // The two ends of a plain interval are separate elements, which cannot be edited alone.
-    let paired = |set: &Object| {
-        codec::set_flags(set) & (NFT_SET_INTERVAL | NFT_SET_CONCAT) == NFT_SET_INTERVAL
-    };
     if work.recreate
         || work.refill
-        || work.key.kind == Kind::Set && work.live.as_deref().is_some_and(paired)
+        || work.key.kind == Kind::Set && work.live.as_deref().is_some_and(codec::has_paired_ends)
     {
         live.iter().map(Step::Remove).chain(want.iter().map(Step::Add)).collect()
     } else {
@@ -146,8 +198,11 @@ fn remove_items(out: &mut Encoder, work: &Work, diff: &[Step<'_>]) {
         _ => None,
     });
     let removed: Vec<_> = removed.collect();
-    if removed.is_empty() || work.live.as_deref().is_some_and(|object| is_bound(&work.key, object))
-    {
+    // The kernel does not empty these while a rule uses them, but deletes them whole.
+    let goes_whole = |object: &Object| {
+        is_bound(&work.key, object) || is_constant(&work.key, object) && work.deletes()
+    };
+    if removed.is_empty() || work.live.as_deref().is_some_and(goes_whole) {
         return;
     }
     if removed.len() == items_of(work.live.as_ref()).len() {

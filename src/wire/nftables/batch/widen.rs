@@ -9,6 +9,7 @@ use crate::model::update::Edit;
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
+#[derive(Clone)]
 pub struct Work {
     pub sequence: u32,
     pub key: Key,
@@ -30,8 +31,11 @@ impl Work {
     }
 }
 
-fn needs_recreating(kind: Kind, live: &Object, want: &Object) -> bool {
-    let changeable = match kind {
+fn needs_recreating(key: &Key, live: &Object, want: &Object) -> bool {
+    if super::is_constant(key, live) && !live.same_items(want) {
+        return true;
+    }
+    let changeable = match key.kind {
         Kind::Table => Some(NFTA_TABLE_FLAGS),
         Kind::Chain => Some(NFTA_CHAIN_POLICY),
         _ => None,
@@ -44,7 +48,7 @@ pub fn widen(plan: &[Edit], live: &Ruleset, refs: Refs<'_>) -> Vec<Work> {
     let of_edit = |(edit, sequence): (&Edit, u32)| {
         let Edit { key, live, want } = edit.clone();
         let both = live.as_ref().zip(want.as_ref());
-        let recreate = both.is_some_and(|(live, want)| needs_recreating(key.kind, live, want));
+        let recreate = both.is_some_and(|(live, want)| needs_recreating(&key, live, want));
         Work { sequence, key, live, want, recreate, refill: false }
     };
     let mut work: Vec<_> = plan.iter().zip(1..).map(of_edit).collect();
