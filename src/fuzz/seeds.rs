@@ -32,6 +32,11 @@ routes = [{ to = "10.5.0.0/16" }]
 ip_rules = [{ priority = 512 }]
 "#;
 
+const VOLATILE_SETS: &str = "table ip bans {
+set nets { type ipv4_addr; flags interval,timeout; elements = { 10.2.0.0/16 timeout 1h, 10.4.0.1 }; }
+chain c { meter m { ip saddr limit rate 1/second } tcp option maxseg size set 1360; }
+}";
+
 /// It reads as a Service and as an EndpointSlice.
 const WATCH_LINE: &str = r#"{"type":"ADDED","object":{"metadata":{"name":"a","namespace":"b",
 "labels":{"kubernetes.io/service-name":"a"}},"spec":{"type":"LoadBalancer","clusterIPs":["10.0.0.1",
@@ -99,8 +104,8 @@ impl Seeds {
             let mut objects = Vec::from_iter(&rules);
             objects.sort_by_key(|(key, _)| *key);
             self.add("ruleset", postcard::to_stdvec(&objects));
-            // An identity, then one store whose guard holds these objects and four empty lists.
-            let state = (("", 0u64, 0u64), vec![("nf_tables", Some(1u32), objects, [0u8; 4])]);
+            // An identity, then one store whose guard holds these objects, and nothing else.
+            let state = (("", 0u64, 0u64), vec![("nf_tables", Some(1u32), objects, [0u8; 16])]);
             self.add("state", postcard::to_stdvec(&state));
         };
         LAYOUTS.into_iter().for_each(|layout| note(load(layout, &services())));
@@ -108,6 +113,15 @@ impl Seeds {
         feed("iptables-nft-restore", &OTHER_IPTABLES.replace("POD", "10.0.0.1"));
         feed("nft -f -", OTHER_NFTABLES);
         note(nftables::read().unwrap());
+        sh("nft flush ruleset");
+        let rules = [EVERYDAY_RULES, RARE_RULES].map(|list| rules_for(list, "inet")).concat();
+        feed("nft -f -", &native_table("inet", &rules));
+        let native = nftables::read().unwrap();
+        self.add("rule", native.values().flat_map(|object| parts(object)));
+        let mut socket = Socket::open(Some(NETFILTER), NFTABLES_EVENTS).unwrap();
+        feed("nft -f -", VOLATILE_SETS);
+        let events = std::iter::from_fn(|| Some(socket.receive().unwrap()?.0.to_vec()));
+        self.add("nftables", [Vec::from_iter(events.flatten())]);
     }
 
     fn legacy(&mut self) {

@@ -3,7 +3,38 @@
 use std::net::SocketAddr;
 
 use super::ir::{self, Action, CERTAIN, Condition, Rule, Side, Step, Test, Verdict};
+use super::placeholder;
 use crate::model::key::Name;
+use crate::model::object::Item;
+
+/// The `rule` that was decoded from `item`, with a hash if its text leaves something out.
+pub fn show_item(chain: &Name, rule: &Rule, item: &Item) -> String {
+    let text = show_rule(chain, rule);
+    if rule.steps.is_empty() || rule.steps.iter().any(has_placeholder) {
+        format!("{text} {}", placeholder::hash(item))
+    } else {
+        text
+    }
+}
+
+fn has_placeholder(step: &Step) -> bool {
+    match step {
+        Step::If(condition) => matches!(
+            condition.test,
+            Test::Link(..) | Test::Family(_) | Test::Member(_) | Test::Unknown(_)
+        ),
+        // An IPv6 address in brackets is followed by its port.
+        Step::Remark(text) | Step::Do(Action::OtherNat(text)) => text.ends_with(']'),
+        Step::Do(action) => matches!(
+            action,
+            Action::Unknown(_)
+                | Action::VerdictMap(_)
+                | Action::DnatMap(_)
+                | Action::Remember { .. }
+        ),
+        Step::Module(_) | Step::Comment(_) => false,
+    }
+}
 
 /// `-A CHAIN …`
 pub fn show_rule(chain: &Name, rule: &Rule) -> String {

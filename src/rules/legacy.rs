@@ -139,7 +139,7 @@ impl RuleDecoder for LegacyDecoder {
     }
 
     fn show_item(&self, key: &Key, _object: &Object, item: &Item) -> String {
-        iptables::show_rule(&key.name, &self.rule(key, item))
+        iptables::show_item(&key.name, &self.rule(key, item), item)
     }
 }
 

@@ -16,6 +16,7 @@ pub mod masquerade;
 mod meaning;
 pub mod nft;
 mod paths;
+mod placeholder;
 pub mod route;
 pub mod sets;
 #[cfg(test)]
@@ -36,9 +37,8 @@ pub fn fuzz(data: &[u8]) {
     use crate::model::key::{Backend, Family, Kind, Scope};
     use crate::model::object::{Item, Object, Ruleset};
 
-    for (backend, family) in
-        [(Backend::IptablesNft, Family::Ipv4), (Backend::Nftables, Family::Ipv6)]
-    {
+    let native = [Family::Ipv6, Family::Inet, Family::Bridge].map(|it| (Backend::Nftables, it));
+    for (backend, family) in [(Backend::IptablesNft, Family::Ipv4)].into_iter().chain(native) {
         let item = Item::rule(0, data);
         let object = Object { attrs: data.into(), items: vec![item.clone()], ..Object::default() };
         let mut rules = Ruleset::default();

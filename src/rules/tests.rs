@@ -4,17 +4,23 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::fixtures::*;
+use super::legacy::LegacyDecoder;
 use super::{NftDecoder, is_host_port};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
+use crate::kernel::xtables;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Ruleset, put};
 use crate::model::service::Frontend;
 
 fn shown(rules: &Ruleset) -> BTreeSet<String> {
+    shown_by(&NftDecoder, rules)
+}
+
+fn shown_by(decoder: &dyn RuleDecoder, rules: &Ruleset) -> BTreeSet<String> {
     let items = rules.iter().flat_map(|(key, it)| it.items.iter().map(move |item| (key, it, item)));
-    items.map(|(key, object, item)| NftDecoder.show_item(key, object, item)).collect()
+    items.map(|(key, object, item)| decoder.show_item(key, object, item)).collect()
 }
 
 fn mixed() -> Vec<Service> {
@@ -62,12 +68,32 @@ fn native_rules_and_elements_print_as_nft_prints_them() {
 }
 
 #[test]
-fn what_is_unknown_prints_by_name() {
+fn what_is_unknown_prints_by_name_and_with_a_hash() {
     in_namespace(|| {
-        sh("iptables-nft -A OUTPUT -m owner --uid-owner 7 -j ACCEPT
-            nft 'table ip t { chain c { meta skuid 7 ct mark set 1; }; }'");
-        let expected = ["-A OUTPUT -m owner [owner options] -j ACCEPT", "[meta cmp] [ct]"];
-        assert_eq!(shown(&read().unwrap()), expected.map(String::from).into());
+        let lock = tempfile::NamedTempFile::new().unwrap();
+        for tool in ["iptables-nft", "iptables-legacy"] {
+            sh(&format!(
+                "export XTABLES_LOCKFILE={}
+                for n in 7 8; do
+                    {tool} -A OUTPUT -m owner --uid-owner $n -j ACCEPT
+                    {tool} -A OUTPUT -j LOG --log-prefix $n
+                done",
+                lock.path().display()
+            ));
+        }
+        sh("nft 'table ip t { chain c { rt classid 7 accept; rt classid 8 accept; }; }'");
+        let without_hashes = |lines: BTreeSet<String>| {
+            Vec::from_iter(lines.iter().map(|line| line.split_once(" [#").unwrap().0.to_owned()))
+        };
+        let (log, owner) =
+            ("-A OUTPUT -j LOG [options]", "-A OUTPUT -m owner [owner options] -j ACCEPT");
+        let native = "[rt cmp] accept";
+        assert_eq!(
+            without_hashes(shown(&read().unwrap())),
+            [log, log, owner, owner, native, native]
+        );
+        let legacy = shown_by(&LegacyDecoder, &xtables::read().unwrap());
+        assert_eq!(without_hashes(legacy), [log, log, owner, owner]);
     });
 }
 

@@ -32,6 +32,7 @@ mod names;
 mod node;
 mod on_demand;
 mod owners;
+mod pinned;
 mod races;
 mod restarts;
 mod routes;

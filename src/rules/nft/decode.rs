@@ -1,6 +1,6 @@
 //! From nf_tables expressions to a `Rule`, by keeping track of what each register holds.
 
-use super::wire;
+use super::wire::{self, word};
 use crate::model::key::{Backend, Family, Scope, printable};
 use crate::rules::ir::{self, Action, Condition, Field, Lookup, Rule, Set, Side, Step, Test};
 use crate::rules::xt;
@@ -67,15 +67,6 @@ pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
         steps.insert(at, Step::Comment(text));
     }
     Rule { steps }
-}
-
-/// The four old 128-bit registers overlay the sixteen 32-bit ones.
-fn word(register: u32) -> Option<usize> {
-    match register {
-        NFT_REG_1..=NFT_REG_4 => Some((register - NFT_REG_1) as usize * 4),
-        NFT_REG32_00..=NFT_REG32_15 => Some((register - NFT_REG32_00) as usize),
-        _ => None,
-    }
 }
 
 fn host32(bytes: &[u8]) -> Option<u32> {

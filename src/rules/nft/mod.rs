@@ -1,6 +1,8 @@
 //! The decoder of nf_tables, for iptables-nft's tables and native ones alike.
 
 mod decode;
+mod origin;
+mod print;
 mod rewrite;
 pub mod show;
 pub mod wire;
@@ -11,7 +13,7 @@ use super::dialect::{Dialect, Entry, Hook};
 use super::iptables;
 use super::ir::{Element, Rule};
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Key, Kind};
+use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, Version};
 use crate::model::service::{Frontend, ServicePaths};
 use crate::wire::netlink::attr::Attrs;
@@ -99,10 +101,13 @@ impl RuleDecoder for NftDecoder {
     }
 
     fn show_object(&self, key: &Key, object: &Object) -> String {
-        match (key.scope.backend, key.kind, self.blocks_traffic(key, object)) {
-            (Backend::IptablesNft, Kind::Table, false) => format!("*{}", key.name),
-            (Backend::IptablesNft, Kind::Chain, true) => format!(":{} DROP", key.name),
-            (Backend::IptablesNft, Kind::Chain, false) => {
+        if origin::is_native_object(key, object) {
+            return show::object(key, object);
+        }
+        match (key.kind, self.blocks_traffic(key, object)) {
+            (Kind::Table, false) => format!("*{}", key.name),
+            (Kind::Chain, true) => format!(":{} DROP", key.name),
+            (Kind::Chain, false) => {
                 format!(":{} {}", key.name, if object.is_base_chain { "ACCEPT" } else { "-" })
             }
             _ => show::object(key, object),
@@ -110,10 +115,12 @@ impl RuleDecoder for NftDecoder {
     }
 
     fn show_item(&self, key: &Key, object: &Object, item: &Item) -> String {
-        match (key.scope.backend, key.kind) {
-            (_, Kind::Set) => show::set_item(object, item),
-            (Backend::IptablesNft, _) => iptables::show_rule(&key.name, &self.rule(key, item)),
-            _ => show::rule(&self.rule(key, item)),
+        if key.kind == Kind::Set {
+            show::set_item(object, item)
+        } else if origin::is_native_rule(key, object, item) {
+            print::rule(key.scope.family, item)
+        } else {
+            iptables::show_item(&key.name, &self.rule(key, item), item)
         }
     }
 }

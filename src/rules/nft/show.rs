@@ -1,6 +1,5 @@
-//! Rules, elements and declarations in the syntax of `nft list`.
+//! Declarations, elements and single conditions in the syntax of `nft list`. `print` has whole rules.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -9,44 +8,15 @@ use super::wire::{self, datatype};
 use crate::model::key::{Family, Key, Kind, printable};
 use crate::model::object::{Item, Object};
 use crate::rules::dialect::Hook;
-use crate::rules::ir::{self, Action, Condition, Element, Field, Lookup, Rule, Set, Side};
-use crate::rules::ir::{Step, Test, Verdict};
-use crate::rules::sets;
+use crate::rules::ir::{self, Condition, Element, Field, Lookup, Set, Side};
+use crate::rules::ir::{Test, Verdict};
+use crate::rules::{placeholder, sets};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::codec::ends_interval;
 use crate::wire::nftables::uapi::*;
 
 /// A type's number and its length in bytes.
 type Type = (u32, usize);
-
-pub fn rule(rule: &Rule) -> String {
-    let protocol = rule.conditions().find_map(|condition| match condition.test {
-        Test::Protocol(number @ (6 | 17 | 132)) if !condition.negated => Some(number),
-        _ => None,
-    });
-    let header = protocol.map_or_else(|| "th".into(), ir::protocol_name);
-    let mut words: Vec<_> = Vec::new();
-    let mut implied = None;
-    for step in &rule.steps {
-        let text = match step {
-            Step::If(condition) => show_condition(condition, &header),
-            Step::Do(action) => show_action(action, &header),
-            Step::Comment(text) => format!("comment \"{text}\""),
-            Step::Module(name) => format!("xt match \"{name}\""),
-            Step::Remark(text) => text.clone(),
-        };
-        // `tcp dport` says `meta l4proto tcp` as well.
-        if protocol.is_some() && text.starts_with("meta l4proto ") {
-            implied = Some(words.len());
-        } else if ["sport", "dport"].iter().any(|port| text.contains(&format!("{header} {port}")))
-            && let Some(at) = implied.take()
-        {
-            words.remove(at);
-        }
-        words.push(text);
-    }
-    words.join(" ")
-}
 
 fn letter(side: Side) -> char {
     if side == Side::Source { 's' } else { 'd' }
@@ -129,52 +99,6 @@ pub fn show_condition(condition: &Condition, header: &str) -> String {
     format!("{} {not}{value}", field(&subject, header))
 }
 
-fn show_action(action: &Action, header: &str) -> String {
-    let flag_names = |flags: u32| {
-        let names = [
-            (ir::NAT_RANDOM as u16, "random"),
-            (ir::NAT_RANDOM_FULLY as u16, "fully-random"),
-            (ir::NAT_PERSISTENT as u16, "persistent"),
-        ];
-        let names = ir::bit_names(flags as u16, &names);
-        if names.is_empty() { names } else { format!(" {names}") }
-    };
-    match action {
-        Action::Verdict(verdict) => show_verdict(verdict),
-        Action::VerdictMap(map) => format!("{} vmap {}", key(&map.key, header), members(map)),
-        Action::Mark { keep, flip } => match (*keep, *flip) {
-            (0, _) => format!("meta mark set {flip:#010x}"),
-            (u32::MAX, _) => format!("meta mark set meta mark ^ {flip:#010x}"),
-            (_, 0) => format!("meta mark set meta mark & {keep:#010x}"),
-            _ if *keep == !flip => format!("meta mark set meta mark | {flip:#010x}"),
-            _ => format!("meta mark set meta mark & {keep:#010x} ^ {flip:#010x}"),
-        },
-        Action::Dnat { address, port: Some(port), flags } => {
-            format!("dnat to {}{}", SocketAddr::new(*address, *port), flag_names(*flags))
-        }
-        Action::Dnat { address, flags, .. } => format!("dnat to {address}{}", flag_names(*flags)),
-        Action::DnatMap(map) => {
-            let v6 = match &map.set {
-                Set::Inline(all) => {
-                    all.iter().any(|e| e.data.as_ref().is_some_and(|d| d.len() > 8))
-                }
-                Set::Named(_) => matches!(map.key.first(), Some(Field::Address { v6: true, .. })),
-            };
-            let family = if v6 { "ip6" } else { "ip" };
-            format!("dnat {family} to {} map {}", key(&map.key, header), members(map))
-        }
-        Action::Masquerade { flags } => format!("masquerade{}", flag_names(*flags)),
-        Action::Reject(answer) if answer.is_empty() => "reject".into(),
-        Action::Reject(answer) => format!("reject with {answer}"),
-        Action::Remember { verb, key: fields, set } => {
-            format!("{verb} @{set} {{ {} }}", key(fields, header))
-        }
-        Action::Notrack => "notrack".into(),
-        Action::OtherNat(text) => text.clone(),
-        Action::Unknown(name) => format!("[{name}]"),
-    }
-}
-
 pub fn show_verdict(verdict: &Verdict) -> String {
     match verdict {
         Verdict::Accept => "accept".into(),
@@ -205,16 +129,7 @@ fn members(lookup: &Lookup) -> String {
         Field::Link(_) | Field::State | Field::Unknown(..) => 0,
     };
     let types: Vec<_> = lookup.key.iter().map(|field| (type_of(field), field.length())).collect();
-    let show = |member: &&Element| {
-        // Inline maps of data are read only where they feed a DNAT.
-        let data: &[Type] = match member.data.as_ref().map_or(0, Vec::len) {
-            4 => &[(datatype::IPV4, 4)],
-            8 => &[(datatype::IPV4, 4), (datatype::PORT, 2)],
-            16 => &[(datatype::IPV6, 16)],
-            _ => &[(datatype::IPV6, 16), (datatype::PORT, 2)],
-        };
-        element(member, &types, data)
-    };
+    let show = |member: &&Element| element(member, &types, &[]);
     format!("{{ {} }}", elements.iter().map(show).collect::<Vec<_>>().join(", "))
 }
 
@@ -291,7 +206,13 @@ pub fn set_item(object: &Object, item: &Item) -> String {
         let all = wire::elements(&attrs, object.items.iter().map(|item| &*item.body));
         shown.last = all.into_iter().find(|other| other.key == shown.key).and_then(|e| e.last);
     }
-    element(&shown, &key, &data)
+    let (text, own) = (element(&shown, &key, &data), Attrs(&item.body));
+    let unprinted = [NFTA_SET_ELEM_OBJREF, NFTA_SET_ELEM_EXPR, NFTA_SET_ELEM_EXPRESSIONS];
+    if unprinted.iter().any(|&kind| own.get(kind).is_some()) {
+        format!("{text} {}", placeholder::hash(item))
+    } else {
+        text
+    }
 }
 
 pub fn object(key: &Key, object: &Object) -> String {

@@ -25,6 +25,15 @@ pub fn expressions(body: &[u8]) -> impl Iterator<Item = (&[u8], Attrs<'_>)> {
     Attrs(body).inside(NFTA_RULE_EXPRESSIONS).map(expr::open)
 }
 
+/// The four old 128-bit registers overlay the sixteen 32-bit ones.
+pub fn word(register: u32) -> Option<usize> {
+    match register {
+        NFT_REG_1..=NFT_REG_4 => Some((register - NFT_REG_1) as usize * 4),
+        NFT_REG32_00..=NFT_REG32_15 => Some((register - NFT_REG32_00) as usize),
+        _ => None,
+    }
+}
+
 /// The bytes that attribute `kind` holds, unless it holds a verdict.
 pub fn value<'a>(attrs: &Attrs<'a>, kind: u16) -> Option<&'a [u8]> {
     Some(attrs.inside(kind).get(NFTA_DATA_VALUE)?.data)

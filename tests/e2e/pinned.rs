@@ -1,0 +1,91 @@
+//! A host's own nftables firewall, pinned, on a host without Kubernetes.
+
+use crate::scenario::*;
+use crate::support::*;
+
+const CONFIG: &str = "[[owner]]\nname = \"site\"\ntables = [\"inet fw\"]\n";
+const RULES: [&str; 8] = [
+    "tcp flags syn tcp option maxseg size set 1360",
+    "iif \"lo\" accept",
+    "ip saddr @banned drop",
+    "ct state { established, related } accept",
+    "icmp type echo-request limit rate 5/second accept",
+    "tcp dport 22 update @seen { ip saddr limit rate 3/minute counter } accept",
+    "tcp dport 23 meter logins size 128 { ip saddr limit rate 5/second } accept",
+    "osf name \"Linux\" counter",
+];
+
+fn firewall() -> Netns {
+    let netns = Netns::new(Iptables::Nft);
+    let table = format!(
+        "table inet fw {{
+        set seen {{ type ipv4_addr; size 99; flags dynamic,timeout; timeout 1m; }}
+        set banned {{ type ipv4_addr; flags timeout; elements = {{ 203.0.113.1 }}; }}
+        chain input {{ type filter hook input priority 0; policy drop;\n{}\n}}\n}}\n",
+        RULES.join("\n")
+    );
+    netns.feed(&["nft", "-f", "-"], &table);
+    netns
+}
+
+fn listing(netns: &Netns) -> String {
+    netns.sh("nft --stateless list ruleset")
+}
+
+#[track_caller]
+fn assert_restored(netns: &Netns, before: &str) {
+    eventually("the firewall with its bans", || {
+        let now = listing(netns);
+        if now == before { Ok(()) } else { Err(format!("{now}\nis not\n{before}")) }
+    });
+}
+
+#[test]
+fn a_firewall_comes_back_with_its_bans() {
+    let netns = firewall();
+    let launch = Daemon::on(&netns).config(CONFIG);
+    let daemon = launch.start();
+    netns.sh_as(
+        "fail2ban-server",
+        "nft add element inet fw banned { 203.0.113.2 timeout 1d expires 5h, 203.0.113.3 }
+        nft delete element inet fw banned { 203.0.113.3 }",
+    );
+    assert_no_drift(&daemon);
+    let before = listing(&netns);
+    assert!(before.contains("203.0.113.2") && before.contains("meter logins"), "{before}");
+
+    pause(&netns);
+    netns.sh("nft flush ruleset");
+    let told = netns.nfmend(&["check"]).stdout;
+    assert!(RULES.iter().all(|rule| told.contains(rule)), "{told}");
+    resume(&netns);
+    assert_restored(&netns, &before);
+    daemon.wait_in_sync();
+
+    stop_cleanly(daemon);
+    netns.sh("nft flush ruleset");
+    let _daemon = launch.start();
+    assert_restored(&netns, &before);
+    let bans = netns.sh("nft list set inet fw banned");
+    assert!(bans.contains("203.0.113.2 timeout 1d expires 4h5"), "{bans}");
+}
+
+#[test]
+fn a_rule_that_the_kernel_refuses_is_reported_with_its_chain() {
+    let netns = Netns::new(Iptables::Nft);
+    netns.sh("ipset create banned hash:ip; iptables -N SITE
+        iptables -A SITE -m set --match-set banned src -j DROP");
+    let config = "[[owner]]\nname = \"site\"\nchains = [\"SITE\"]\n";
+    let launch = Daemon::on(&netns).config(config);
+    stop_cleanly(launch.start());
+    netns.sh("iptables -F SITE");
+    // The kernel lets go of the ipset a moment after the rule.
+    wait_until("the ipset to go", || {
+        netns.sh("ipset destroy banned || :; ipset list -n").is_empty()
+    });
+    let daemon = launch.start();
+    let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "failed");
+    let text = incident.to_string();
+    assert!(text.contains("chain ip filter SITE: the kernel refused it"), "{text}");
+    assert_eq!(daemon.owner("site", "iptables-nft")["in_sync"], false);
+}
