@@ -71,6 +71,8 @@ struct OpenIncident {
     open: usize,
     /// It is nfmend's own clean-up, and is never reported.
     is_quiet: bool,
+    /// The kernel's refusal of its repair has been reported.
+    has_failed: bool,
 }
 
 /// All open drift of one store.
@@ -195,7 +197,7 @@ impl DriftTracker {
         let incident = self.incidents.entry(id).or_insert_with(|| {
             let own = Update::unexplained(Writer::Nfmend, now);
             let report = DriftReport::new(cause.unwrap_or(&own), Vec::new(), Vec::new(), now);
-            OpenIncident { report, open: 0, is_quiet: cause.is_none() }
+            OpenIncident { report, open: 0, is_quiet: cause.is_none(), has_failed: false }
         });
         incident.open += found.len();
         self.drifted.reserve(found.len());
@@ -246,10 +248,12 @@ impl DriftTracker {
         (!is_quiet).then_some(DriftReport { outcome, ..report })
     }
 
-    /// The drifted objects whose incident has not been reported yet.
+    /// The drifted objects whose incident has not been reported yet, or not as refused.
     pub fn unreported(&self) -> impl Iterator<Item = (&Key, &Drifted)> {
         self.drifted.iter().filter(move |(_, drifted)| {
-            self.incidents.get(&drifted.incident).is_some_and(OpenIncident::is_unreported)
+            self.incidents.get(&drifted.incident).is_some_and(|it| {
+                it.is_unreported() || drifted.refusal.is_some() && !it.is_quiet && !it.has_failed
+            })
         })
     }
 
@@ -257,7 +261,10 @@ impl DriftTracker {
     pub fn report(&mut self, reasons: BTreeMap<IncidentId, (Outcome, String)>) -> Vec<DriftReport> {
         let mut reports = Vec::new();
         for (id, (outcome, reason)) in reasons {
-            if let Some(OpenIncident { report, .. }) = self.incidents.get_mut(&id) {
+            if let Some(OpenIncident { report, has_failed, .. }) = self.incidents.get_mut(&id)
+                && (!report.follow_up || outcome == Outcome::Failed)
+            {
+                *has_failed = outcome == Outcome::Failed;
                 reports.push(DriftReport { outcome, reason: Some(reason), ..report.clone() });
                 report.follow_up = true;
             }

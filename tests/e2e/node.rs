@@ -1,6 +1,7 @@
 //! The Helm chart on a real kubelet. Where a machine cannot run one, `scripts/test` says so and
 //! leaves out the tests whose names contain `on_a_real_node`.
 
+mod docker;
 mod image;
 mod kubelet;
 mod sandbox;

@@ -85,20 +85,56 @@ fn pinned_objects_change_only_through_accept() {
 }
 
 #[test]
-fn the_manuals_entries_for_network_plugins_load() {
-    let manual = include_str!("../../docs/backends.md");
-    let entries = manual.split("```toml\n").nth(1).and_then(|rest| rest.split("```").next());
+fn plain_rules_ipsets_and_route_tables_can_be_claimed() {
     let netns = Netns::new(Iptables::Nft);
-    let daemon = Daemon::on(&netns).config(entries.expect("the entries")).start();
-    for (owner, writer, chain) in [
-        ("flannel", "flanneld", "FLANNEL-FWD"),
-        ("calico", "calico-node", "cali-FORWARD"),
-        ("cilium", "cilium-agent", "CILIUM_FORWARD"),
-        ("docker", "dockerd", "DOCKER"),
-    ] {
-        let mut stand_in = netns.resident(writer);
-        stand_in.sh(&format!("iptables -N {chain}; iptables -A FORWARD -j {chain}"));
-        wait_until(owner, || daemon.owner(owner, "iptables-nft")["state"] == "guarding");
-        undone(&netns, "admin", &format!("iptables -D FORWARD -j {chain}"));
+    let config = "[[owner]]\nname = \"vpn\"\nwriters = [\"vpnd\"]\nipsets = [\"vpn-*\"]\n\
+        rules = [\"-t nat -A POSTROUTING -s 10.8.* -j *\"]\nroutes = [{ table = 88 }]";
+    let daemon = Daemon::on(&netns).config(config).start();
+    let mut vpn = netns.resident("vpnd");
+    vpn.sh("iptables -t nat -A POSTROUTING -s 10.8.1.0/24 -j RETURN
+        iptables -t nat -A POSTROUTING -s 10.8.0.0/16 -j MASQUERADE
+        ipset create vpn-peers hash:ip; ipset add vpn-peers 10.8.0.2
+        ip route add 10.8.0.0/16 dev lo table 88");
+    wait_until("the ipset", || daemon.owner("vpn", "ipset")["state"] == "guarding");
+    assert_no_drift(&daemon);
+    undone(&netns, "admin", "iptables -t nat -D POSTROUTING 1");
+    undone(&netns, "admin", "iptables -t nat -F");
+    netns.sh("ipset destroy vpn-peers; ip route flush table 88");
+    wait_until("the ipset", || netns.try_sh("ipset test vpn-peers 10.8.0.2").success());
+    wait_until("the route", || netns.sh("ip route show table 88").contains("10.8.0.0/16"));
+}
+
+#[test]
+fn a_native_table_called_ip_filter_can_be_claimed() {
+    let netns = Netns::new(Iptables::Nft);
+    netns.sh("nft 'add table ip filter
+        add set ip filter banned { type ipv4_addr; flags timeout; }
+        add element ip filter banned { 203.0.113.5 timeout 1h }
+        add chain ip filter input { type filter hook input priority 0; policy drop; }
+        add rule ip filter input ip saddr @banned drop
+        add rule ip filter input iif lo accept'");
+    let _daemon =
+        Daemon::on(&netns).config("[[owner]]\nname = \"site\"\ntables = [\"ip filter\"]").start();
+    netns.sh("nft flush ruleset");
+    eventually("the table", || {
+        let table = netns.try_sh("nft list table ip filter").stdout;
+        let parts = ["policy drop", "@banned drop", "203.0.113.5"];
+        if parts.iter().all(|it| table.contains(it)) { Ok(()) } else { Err(table) }
+    });
+}
+
+#[test]
+fn a_program_that_is_undone_again_and_again_is_pointed_out() {
+    let netns = Netns::new(Iptables::Nft);
+    netns.sh(CHAINS);
+    let daemon = Daemon::on(&netns).config(&config("\"overlayd\"")).start();
+    let mut renamed = netns.resident("overlayd2");
+    for round in 0..3 {
+        renamed.sh(&format!("iptables -t nat -I OVERLAY-POST -s 10.9.{round}.0/24 -j RETURN"));
+        daemon.wait_for_incident(round, |incident| incident["outcome"] == "repaired");
+        // Writes within a second of each other are one operation.
+        holds_for(1.2, "the edit to stay undone", || !netns.rules().mention("10.9."));
     }
+    daemon.wait_for_log("keeps editing the objects of overlay");
+    wait_until("a warning", || daemon.status().to_string().contains("overlayd2"));
 }

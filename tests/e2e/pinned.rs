@@ -83,7 +83,11 @@ fn a_rule_that_the_kernel_refuses_is_reported_with_its_chain() {
     wait_until("the ipset to go", || {
         netns.sh("ipset destroy banned || :; ipset list -n").is_empty()
     });
+    // The refusal is reported even though the damage already was.
+    pause(&netns);
     let daemon = launch.start();
+    daemon.wait_for_incident(0, |incident| incident["outcome"] == "reported");
+    resume(&netns);
     let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "failed");
     let text = incident.to_string();
     assert!(text.contains("chain ip filter SITE: the kernel refused it"), "{text}");

@@ -54,3 +54,17 @@ fn declared_routes_follow_their_owner_and_nobody_else() {
     wait_until("the routes to return with their link", || declared(&node) == before);
     daemon.wait_in_sync();
 }
+
+#[test]
+fn a_declared_route_returns_when_its_link_is_made_again() {
+    let node = Netns::new(Iptables::Nft);
+    node.sh(LINK);
+    node.sh("ip route add 10.5.1.0/24 via 192.0.2.2");
+    let daemon = Daemon::on(&node).config(FLANNEL).start();
+    let before = declared(&node);
+    node.sh_as("networkd", "ip link del a0");
+    daemon.wait_for_incident(0, |one| one["outcome"] != "repaired");
+    node.sh_as("networkd", LINK);
+    wait_until("the route", || declared(&node) == before);
+    daemon.wait_in_sync();
+}

@@ -167,6 +167,12 @@ impl Rules {
         self
     }
 
+    /// A built-in chain with no rules that accepts might as well not exist.
+    pub fn without_empty_built_in_chains(mut self) -> Self {
+        self.0.retain(|_, lines| *lines != ["policy ACCEPT"]);
+        self
+    }
+
     /// Without what differs between two runs of kube-proxy: the order of its dispatch rules and
     /// jumps, and the empty chains that it has yet to delete.
     pub fn unordered(mut self) -> Self {

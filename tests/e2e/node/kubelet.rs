@@ -34,7 +34,7 @@ pub struct RealNode {
 }
 
 impl RealNode {
-    /// `mode` is one of the two iptables modes. Returns once kube-proxy serves.
+    /// Returns once kube-proxy serves.
     pub fn start(mode: Mode) -> Self {
         let cluster = Cluster::without_proxy(mode);
         let mut node = Self { programs: Vec::new(), sandbox: Sandbox::new(&cluster), cluster };
@@ -98,6 +98,7 @@ impl RealNode {
                 image.link("xtables", &format!("/usr/sbin/{tool}{suffix}"));
             }
         }
+        image.program(&locate("nft"), "/usr/sbin/nft");
         image.libraries_of(EXTENSIONS);
         for file in self.sh(&format!("ls {EXTENSIONS} /etc/protocols")).lines() {
             image.copy(Path::new(file), file);
@@ -117,6 +118,7 @@ impl RealNode {
             // The conntrack and OOM defaults would reach outside the node.
             json!({
                 "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
+                "mode": if self.mode() == Mode::Nftables { "nftables" } else { "iptables" },
                 "clusterCIDR": V4.pod_cidr, "conntrack": {"maxPerCore": 0}, "oomScoreAdj": 0,
             }),
         ];
