@@ -53,7 +53,7 @@ pub fn measure(
     }
 }
 
-fn cpu_percent(process: &Process, window: Duration) -> f64 {
+pub fn cpu_percent(process: &Process, window: Duration) -> f64 {
     let (start, used) = (Instant::now(), process.cpu_time());
     sleep(window);
     100.0 * (process.cpu_time() - used).div_duration_f64(start.elapsed())

@@ -11,6 +11,7 @@ mod legacy;
 mod netlink;
 mod options;
 mod outage;
+mod pod_network;
 mod results;
 mod table;
 
@@ -20,7 +21,7 @@ use std::time::{Instant, SystemTime};
 use clap::Parser;
 
 use floor::Rival;
-use options::{Contender, Options, Size};
+use options::{Contender, Options, Part, Size};
 use results::{Results, Run};
 use support::*;
 
@@ -37,7 +38,7 @@ fn main() -> anyhow::Result<()> {
     for iptables in [Iptables::Legacy, Iptables::Nft] {
         let modes = options.modes.iter().filter(|mode| mode.iptables() == iptables);
         let modes: Vec<Mode> = modes.copied().collect();
-        if modes.is_empty() || options.render_only {
+        if modes.is_empty() || !options.measures_part(Part::Services) {
             continue;
         }
         let mut cluster = Cluster::without_proxy(modes[0]);
@@ -49,6 +50,9 @@ fn main() -> anyhow::Result<()> {
                 results.save(&options.out)?;
             }
         }
+    }
+    if options.measures_part(Part::PodNetwork) {
+        results.pod_networks = pod_network::measure(&options);
     }
     results.save(&options.out)?;
     println!("{}", table::summary(&results));

@@ -13,6 +13,8 @@ use crate::support::{Mode, damage};
 #[derive(Parser)]
 #[command(name = "scripts/bench", bin_name = "scripts/bench")]
 pub struct Options {
+    #[arg(long, value_delimiter = ',', default_value = "services,pod-network")]
+    parts: Vec<Part>,
     #[arg(long, value_delimiter = ',', value_parser = mode)]
     #[arg(default_value = "iptables-nft,nftables,iptables-legacy")]
     pub modes: Vec<Mode>,
@@ -63,7 +65,17 @@ pub struct Options {
 /// From this many endpoints a round takes many seconds, so `--quick` measures little.
 const MIN_HUGE_ENDPOINTS: usize = 20_000;
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Part {
+    Services,
+    PodNetwork,
+}
+
 impl Options {
+    pub fn measures_part(&self, part: Part) -> bool {
+        !self.render_only && self.parts.contains(&part)
+    }
+
     fn is_too_slow(&self, size: Size) -> bool {
         self.quick && size.services * size.endpoints >= MIN_HUGE_ENDPOINTS
     }

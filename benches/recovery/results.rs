@@ -18,6 +18,19 @@ const END: &str = "<!-- ...to here. -->\n";
 pub struct Results {
     version: u32,
     pub runs: Vec<Run>,
+    #[serde(default)]
+    pub pod_networks: Vec<PodNetwork>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PodNetwork {
+    pub rules: usize,
+    pub members: usize,
+    pub rss_mb: f64,
+    pub idle_cpu_percent: f64,
+    /// How long `iptables-restore` took to load the rules, and nfmend to put them back.
+    pub load_ms: f64,
+    pub repair_ms: f64,
 }
 
 /// One mode at one size. It is replaced whole, so that its ratios always come from one run.
@@ -111,7 +124,7 @@ impl Results {
         let mend = || format!("cannot use {}; move it away to start afresh", path.display());
         let results: Self = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                Self { version: VERSION, runs: Vec::new() }
+                Self { version: VERSION, ..Self::default() }
             }
             bytes => serde_json::from_slice(&bytes.with_context(mend)?).with_context(mend)?,
         };
@@ -136,7 +149,10 @@ impl Results {
         // One line per run, so that a diff shows which were measured again.
         let runs: Result<Vec<_>, _> = self.runs.iter().map(serde_json::to_string).collect();
         let runs = runs?.join(",\n");
-        write("performance.json", format!("{{\"version\":{VERSION},\"runs\":[\n{runs}\n]}}\n"))?;
+        let pods = serde_json::to_string(&self.pod_networks)?;
+        let json =
+            format!("{{\"version\":{VERSION},\"runs\":[\n{runs}\n],\"pod_networks\":{pods}}}\n");
+        write("performance.json", json)?;
         write("recovery.svg", chart::render(self))?;
 
         for (name, tables) in [

@@ -57,6 +57,17 @@ pub fn summary(results: &Results) -> String {
          | repair, busy ÷ quiet | ready, busy ÷ quiet | idle CPU % | RSS ÷ kube-proxy's",
         results.runs.iter().map(main_targets),
     );
+    text += &table(
+        "Guarding a Calico-like pod network",
+        "rules | ipset members | RSS, MB | idle CPU % | repair, ms | repair ÷ `iptables-restore`",
+        results.pod_networks.iter().map(|it| {
+            let figures = [it.rss_mb, it.idle_cpu_percent, it.repair_ms, it.repair_ms / it.load_ms];
+            [it.rules.to_string(), it.members.to_string()]
+                .into_iter()
+                .chain(figures.map(figure))
+                .collect()
+        }),
+    );
     text.trim_end().to_owned() + "\n"
 }
 

@@ -42,6 +42,7 @@ mod ownership;
 mod parts;
 mod plain_rules;
 mod plan;
+mod removals;
 mod restore_only;
 pub mod resync;
 mod ruleset_state;
@@ -199,6 +200,7 @@ pub struct Guard {
     accepted: Vec<AcceptedObject>,
     faults: Vec<Fault>,
     losses: VecDeque<Loss>,
+    removals: VecDeque<removals::Removal>,
     editors: Vec<Editor>,
     /// When to try to delete the canary chains, while that is wanted.
     delete_canaries_at: Option<Instant>,
@@ -223,6 +225,7 @@ impl Guard {
             accepted: Vec::new(),
             faults: Vec::new(),
             losses: VecDeque::new(),
+            removals: VecDeque::new(),
             editors: Vec::new(),
             is_initial_read: true,
             delete_canaries_at: None,
@@ -303,6 +306,7 @@ impl Guard {
         self.fights.expire(|key| self.drift.holds(key), now);
         self.expire_unverified(now);
         self.rules.expire_lost_predecessors(now);
+        self.expire_removals(now);
         self.expire_plain_rules();
         self.expire_losses(now);
         self.expire_editors(now);

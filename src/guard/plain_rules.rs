@@ -45,9 +45,10 @@ impl Guard {
         format!("-t {} {}", key.scope.table, self.rules.decoder.show_item(key, chain, rule))
     }
 
-    /// Forgets the plain rules that their owners have removed. An `accept --undo` may need them.
+    /// Forgets the plain rules that their owners have removed. An `accept --undo`, or a removal
+    /// that is taken back, may need them.
     pub(super) fn expire_plain_rules(&mut self) {
-        if !self.accepted.is_empty() {
+        if !self.accepted.is_empty() || !self.removals.is_empty() {
             return;
         }
         let mut all = std::mem::take(&mut self.rules.plain_rules);

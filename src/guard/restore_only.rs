@@ -12,7 +12,7 @@ use super::teardown::{is_removal, is_wipe};
 use super::{Guard, jumps};
 use crate::model::HashSet;
 use crate::model::incident::Outcome;
-use crate::model::key::{Key, Kind};
+use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{Item, items_of};
 use crate::model::owner::{Mode, covered};
 use crate::model::reason::Reason;
@@ -20,6 +20,12 @@ use crate::model::update::{Span, Update, Writer};
 
 /// Over a longer gap the owner may have changed its rules before they were wiped.
 const MAX_UNSEEN_TIME: Duration = Duration::from_secs(3);
+
+/// Whether the writer's tool was given one of these arguments.
+fn has_word(writer: &Writer, words: &[&str]) -> bool {
+    let Writer::Known(writer) = writer else { return false };
+    writer.tool.cmdline.iter().flat_map(|line| line.split(' ')).any(|word| words.contains(&word))
+}
 
 impl Guard {
     pub(super) fn is_restore_only(&self, owner: OwnerId) -> bool {
@@ -55,7 +61,10 @@ impl Guard {
         lost.retain(|change| self.rules.differs(&change.key));
         self.decide_on(Reason::Wiped, &lost);
         self.decide_on(Reason::TargetedEdit, &followed);
-        self.follow(owner, &followed, now);
+        if is_wiped {
+            self.take_back_removals(owner, &update.writer);
+        }
+        self.follow_for_now(owner, &followed, &update.writer, now);
     }
 
     /// Whether an update took the owner's objects without regard to whose they were.
@@ -77,7 +86,9 @@ impl Guard {
         let is_shared = hook.owner.is_none();
         // `iptables-restore` replaces a whole table, and may put everyone else's rules back as they were.
         let is_replaced = is_shared && losses.len() > 1 && self.has_nothing_left(owner, &hook.key);
-        let is_flushed = is_shared && hook.new_items().is_empty() && hook.old_items().len() > 1;
+        let is_flushed = is_shared
+            && hook.new_items().is_empty()
+            && (hook.old_items().len() > 1 || has_word(&update.writer, &["-F", "--flush"]));
         is_replaced
             || is_flushed
             || self.takes_from_others(owner, all)
@@ -125,21 +136,21 @@ impl Guard {
         })
     }
 
-    /// Routes, ip rules and ipsets are wiped when a named program leaves none of the owner's.
+    /// Routes, ip rules and ipsets are wiped when a program leaves none of the owner's.
     fn is_flush_outside_tables(&self, owner: OwnerId, losses: &[&Change], update: &Update) -> bool {
-        let Writer::Known(writer) = &update.writer else { return false };
-        let lost = &losses[0].key;
+        let Some(lost) = losses.first().map(|it| &it.key) else { return false };
         let is_named = |it: &&Change| {
             let name = it.key.name.to_string();
-            let name = name.split(' ').next().unwrap_or_default();
-            writer.tool.cmdline.iter().flat_map(|line| line.split(' ')).any(|word| word == name)
+            has_word(&update.writer, &[name.split(' ').next().unwrap_or_default()])
         };
-        let mut remaining = self
-            .rules
-            .objects_of(owner)
-            .filter(|(key, _)| (&key.scope, key.kind) == (&lost.scope, lost.kind));
-        // The kernel has no process id, and drops the routes of a link that the owner may have removed.
-        writer.tool.pid != 0
+        let is_by_a_program = match &update.writer {
+            // The kernel has no process id, and drops the routes of a link that the owner removes.
+            Writer::Known(writer) => writer.tool.pid != 0,
+            _ => lost.scope.backend == Backend::Ipset && losses.len() > 1,
+        };
+        let is_alike = |(key, _): &(&Key, _)| (&key.scope, key.kind) == (&lost.scope, lost.kind);
+        let mut remaining = self.rules.objects_of(owner).filter(is_alike);
+        is_by_a_program
             && !losses.iter().any(is_named)
             && remaining.all(|(key, _)| items_of(self.rules.live.get(key)).is_empty())
     }

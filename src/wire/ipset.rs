@@ -55,20 +55,24 @@ impl Listing {
                     self.attrs.put_attr(attr)
                 }
                 IPSET_ATTR_DATA => {
-                    self.expires = attr.nested().get(IPSET_ATTR_TIMEOUT).is_some();
+                    self.expires = expires(attr.nested());
                     let kept = attr.nested().filter(|field| !VOLATILE_IN_SET.contains(&field.kind));
                     self.attrs
                         .nest(IPSET_ATTR_DATA, |out| kept.for_each(|field| put_field(out, field)));
                 }
                 IPSET_ATTR_ADT if !self.expires => {
-                    self.members.extend(
-                        attr.nested().filter(|attr| attr.kind == IPSET_ATTR_DATA).map(member),
-                    );
+                    let members = attr.nested().filter(|attr| attr.kind == IPSET_ATTR_DATA);
+                    self.members.extend(members.filter(|it| !expires(it.nested())).map(member));
                 }
                 _ => {}
             }
         }
     }
+}
+
+/// Of a set or a member. A timeout of 0 means never, and kube-router gives all its sets that.
+fn expires(data: Attrs<'_>) -> bool {
+    data.be32(IPSET_ATTR_TIMEOUT).is_some_and(|seconds| seconds != 0)
 }
 
 /// The kernel lists addresses without the byte-order flag that it demands in a request.
@@ -96,7 +100,7 @@ pub fn member(data: Attr<'_>) -> Item {
     Item::member(&key, &body)
 }
 
-/// Whether a set's members expire, so that they are not held.
+/// Whether a set may have members that expire, which are not held.
 pub fn has_timeout(set: &Object) -> bool {
     Attrs(&set.attrs).inside(IPSET_ATTR_DATA).get(IPSET_ATTR_TIMEOUT).is_some()
 }

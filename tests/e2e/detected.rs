@@ -119,12 +119,16 @@ fn native_tables_come_back_after_flush_ruleset() {
 #[test]
 fn routes_and_ip_rules_come_back_after_a_flush_only() {
     let netns = Netns::new(Iptables::Nft);
-    let _agents = ["calico", "aws-vpc-cni"].map(|owner| start(&netns, owner, &["ip"]));
+    let _agents =
+        ["calico", "aws-vpc-cni"].map(|owner| start(&netns, owner, &["ipset", "iptables", "ip"]));
     let daemon = Daemon::start(&netns);
     let show =
         "ip route show proto 80; for rule in 512 1024 1536; do ip rule show priority $rule; done";
     let before = netns.sh(show);
-    for wipe in ["ip route flush table main", "ip rule flush"] {
+    // systemd-networkd deletes the rules that it does not know one at a time.
+    let one_by_one =
+        "for it in 512 1024 1536; do echo rule del priority $it; sleep 0.1; done | ip -b -";
+    for wipe in ["ip route flush table main", one_by_one] {
         netns.sh_as("networkd", wipe);
         wait_until(wipe, || netns.sh(show) == before);
         daemon.wait_in_sync();
@@ -155,7 +159,7 @@ fn targeted_edits_and_restarts_are_followed(mode: Mode) {
     assert!(netns.rules().mention("10.244.9.7") && !netns.rules().mention("10.244.9.9"));
 
     drop(agent);
-    wait_until("the agent's end", || daemon.owner("calico", mode.backend())["running"] == false);
+    wait_until("the agent's end", || daemon.owner("calico", mode.backend())["state"] == "waiting");
     netns.sh_as("firewall", "iptables -F; iptables -X");
     stands(&netns, &daemon, "a wipe after the agent has gone");
 }

@@ -77,14 +77,15 @@ fn a_rule_that_the_kernel_refuses_is_reported_with_its_chain() {
         iptables -A SITE -m set --match-set banned src -j DROP");
     let config = "[[owner]]\nname = \"site\"\nchains = [\"SITE\"]\n";
     let launch = Daemon::on(&netns).config(config);
-    stop_cleanly(launch.start());
+    let daemon = launch.start();
+    pause(&netns);
+    stop_cleanly(daemon);
     netns.sh("iptables -F SITE");
     // The kernel lets go of the ipset a moment after the rule.
     wait_until("the ipset to go", || {
         netns.sh("ipset destroy banned || :; ipset list -n").is_empty()
     });
     // The refusal is reported even though the damage already was.
-    pause(&netns);
     let daemon = launch.start();
     daemon.wait_for_incident(0, |incident| incident["outcome"] == "reported");
     resume(&netns);

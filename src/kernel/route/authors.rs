@@ -55,10 +55,19 @@ impl Heard {
 
 pub fn writer(processes: &ProcessTracker, owners: &[Owner], port: u32, since: Instant) -> Writer {
     let agrees = |process: &Process| {
-        process.pid == port
-            && (Tool::Ip.is(process) || attribution::writes_for(owners, process) || holds(port))
+        if process.pid == port {
+            return Tool::Ip.is(process) || attribution::writes_for(owners, process) || holds(port);
+        }
+        port.cast_signed() < 0 && flushes_rules(process)
     };
     attribution::sole_writer(processes.writers_since(since, &agrees).unwrap_or_default())
+}
+
+/// `ip rule flush` deletes through a second socket, and such a socket's port is negative.
+fn flushes_rules(process: &Process) -> bool {
+    let has =
+        |word| attribution::arguments(process).is_some_and(|mut all| all.any(|it| it == word));
+    Tool::Ip.is(process) && has("rule") && has("flush")
 }
 
 /// Whether the process with this number has the rtnetlink socket with this port open.
