@@ -1,5 +1,6 @@
 //! The guard against a fake kernel and a fake kube-proxy.
 
+mod impact;
 mod kernel;
 mod model;
 mod promises;

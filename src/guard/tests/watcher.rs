@@ -113,7 +113,7 @@ impl Watcher {
 
     fn observe(&mut self, update: Update, world: &World) {
         self.was_blind |= matches!(update.writer, Writer::Unknown(_));
-        self.tell(Input::Presence(&[world.proxy; 2]), world);
+        self.tell(Input::Presence(&vec![world.proxy; self.policy.owners.len()]), world);
         self.tell(Input::Update(update), world);
         self.knows_script &= self.guard.has_drift();
     }
@@ -270,7 +270,7 @@ impl Watcher {
 
     /// Reads and repairs until there is nothing left to do at this moment.
     pub fn work(&mut self, world: &mut World) {
-        self.tell(Input::Presence(&[world.proxy; 2]), world);
+        self.tell(Input::Presence(&vec![world.proxy; self.policy.owners.len()]), world);
         for _ in 0..30 {
             while self.read_one(world) {}
             if !self.plan(world) {

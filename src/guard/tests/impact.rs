@@ -1,0 +1,79 @@
+//! The manual's table of what is broken, intended or unknown.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::kernel::frontend;
+use crate::guard::impact::{Impact, Judgement, ProxyDamage};
+use crate::model::traffic::{Blocker, BlockerKind, Extent, Origin, Passage, Traced};
+use crate::model::update::Writer;
+
+const OPEN: Passage = Passage::Open;
+
+fn blocked(kind: BlockerKind, extent: Extent) -> Passage {
+    let text = format!("{kind:?}");
+    Passage::Blocked(Arc::new(Blocker { kind, extent, text, keys: Vec::new(), rule: None }))
+}
+
+/// Judges two cluster IPs as seen from pods, and a node port as seen from outside.
+fn judge(impact: &mut Impact, passages: [Passage; 3], now: Instant) -> Judgement {
+    let trace = |(passage, service): (Passage, u8)| {
+        let is_cluster_ip = service < 2;
+        let origin = if is_cluster_ip { Origin::Pod } else { Origin::Outside("eth0".into()) };
+        Traced {
+            frontend: frontend(service),
+            service: None,
+            is_cluster_ip,
+            passages: vec![(origin, passage)],
+        }
+    };
+    let traces: Vec<_> = passages.into_iter().zip(0..).map(trace).collect();
+    impact.judge(traces.iter(), &[], ProxyDamage::default(), |_| Writer::Unknown(None), now)
+}
+
+#[test]
+fn a_block_is_an_outage_if_nobody_means_it_or_it_cuts_off_what_worked() {
+    use BlockerKind::{ProxyFault, Rule, Setting};
+    use Extent::{General, Specific};
+    // The traces, and how many are broken: when found at the start, and after all was open.
+    let rows = [
+        ([OPEN, Passage::Unknown, Passage::Refused], 0, 0),
+        ([blocked(ProxyFault, Specific), OPEN, OPEN], 1, 1),
+        ([blocked(Rule, General), blocked(Rule, General), OPEN], 2, 2),
+        ([blocked(Rule, Specific), blocked(Rule, Specific), OPEN], 2, 2),
+        ([blocked(Rule, Specific), OPEN, OPEN], 0, 1),
+        ([OPEN, OPEN, blocked(Rule, General)], 0, 1),
+        ([OPEN, OPEN, blocked(Setting, General)], 1, 1),
+    ];
+    let now = Instant::now();
+    for (passages, at_start, after_a_change) in rows {
+        let mut impact = Impact::default();
+        assert_eq!(
+            judge(&mut impact, passages.clone(), now).status.broken,
+            at_start,
+            "{passages:?}"
+        );
+        judge(&mut impact, [OPEN; 3], now);
+        assert_eq!(
+            judge(&mut impact, passages.clone(), now).status.broken,
+            after_a_change,
+            "{passages:?}"
+        );
+    }
+}
+
+#[test]
+fn an_outage_is_reported_once_it_has_lasted_and_again_when_it_ends() {
+    let (mut impact, start) = (Impact::default(), Instant::now());
+    let at = |seconds| start + Duration::from_secs(seconds);
+    let dark = || [blocked(BlockerKind::Rule, Extent::General), OPEN, OPEN];
+    let mut ends = |passages, seconds| -> Vec<_> {
+        judge(&mut impact, passages, at(seconds)).reports.iter().map(|it| it.ended).collect()
+    };
+    assert_eq!(ends(dark(), 0), []);
+    assert_eq!(ends([OPEN; 3], 1), [], "it was too short");
+    assert_eq!(ends(dark(), 2), []);
+    assert_eq!(ends(dark(), 3), [None]);
+    assert_eq!(ends(dark(), 4), []);
+    assert_eq!(ends([OPEN; 3], 5), [Some(at(5))]);
+}
