@@ -32,6 +32,7 @@ mod monitoring;
 mod names;
 mod node;
 mod on_demand;
+mod operations;
 mod owners;
 mod races;
 mod restarts;
