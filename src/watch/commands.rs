@@ -101,8 +101,11 @@ impl Watch {
     fn undo_accept(&mut self) -> usize {
         self.read_all(ReadMode::Poll);
         let undone = self.guards().map(Guard::undoable).sum();
-        self.tell_all(|| Input::UndoAccept, Instant::now());
-        self.serve_all();
+        // An undo makes the guards forget which expected rules are broken and not to be replayed.
+        if undone > 0 {
+            self.tell_all(|| Input::UndoAccept, Instant::now());
+            self.serve_all();
+        }
         undone
     }
 
