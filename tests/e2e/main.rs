@@ -37,6 +37,7 @@ mod owners;
 mod races;
 mod restarts;
 mod routes;
+mod runbooks;
 mod scenario;
 mod services;
 mod soak;
