@@ -205,7 +205,7 @@ fn a_node_with_nothing_safe_to_replay(mode: Mode) {
         assert_cured(&site);
         site.cluster.wait_for_fresh_rules(damage);
         heals(&site, site.daemon(), mode.flush());
-        site.daemon.take().map(stop_cleanly);
+        site.stop_daemon();
     }
 }
 

@@ -95,8 +95,14 @@ impl Site {
         self.daemon = Some(self.launch().start());
     }
 
+    pub fn stop_daemon(&mut self) {
+        if let Some(daemon) = self.daemon.take() {
+            stop_cleanly(daemon);
+        }
+    }
+
     pub fn restart_daemon(&mut self) {
-        self.daemon.take().map(stop_cleanly);
+        self.stop_daemon();
         self.start_daemon();
     }
 
@@ -155,7 +161,7 @@ impl Site {
     fn serve(&mut self, words: &[&str]) {
         match words {
             ["systemctl", "start", "nfmend"] => self.start_daemon(),
-            ["systemctl", "stop", "nfmend"] => stop_cleanly(self.daemon.take().expect("nfmend")),
+            ["systemctl", "stop", "nfmend"] => self.stop_daemon(),
             ["systemctl", "restart", "nfmend"] => self.restart_daemon(),
             ["systemctl", "reload", "nfmend"] => {
                 self.nfmend(&["run", "--check-config", "--config", CONFIG]).expect("the check");
@@ -173,7 +179,7 @@ impl Site {
             }
             ["dpkg", "--force-confold", "-i", "nfmend_1.deb"] => self.restart_daemon(),
             ["dpkg", "--purge", "nfmend"] => {
-                self.daemon.take().map(stop_cleanly);
+                self.stop_daemon();
                 self.sh("rm -r state etc/nfmend/config.toml");
             }
             ["kubectl", "drain", NODE_NAME, "--ignore-daemonsets"] => {
@@ -194,7 +200,7 @@ impl Site {
         let sets = self.api.get("/apis/apps/v1/namespaces/kube-system/daemonsets");
         let template = sets["items"][0]["spec"]["template"].clone();
         if template != self.pod_template {
-            self.daemon.take().map(stop_cleanly);
+            self.stop_daemon();
         }
         if !template.is_null() {
             let map = self.api.get("/api/v1/namespaces/kube-system/configmaps/nfmend");
