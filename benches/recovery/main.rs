@@ -14,6 +14,7 @@ mod outage;
 mod pod_network;
 mod results;
 mod table;
+mod tracer;
 
 use std::thread;
 use std::time::{Instant, SystemTime};
@@ -95,6 +96,7 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         outages: Vec::new(),
         costs: Vec::new(),
         busy: None,
+        tracing: None,
     };
 
     // Costs come first, because kube-proxy's pace differs on rules that someone else has loaded.
@@ -115,6 +117,9 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         }
         progress(contender.label());
         let daemon = start_daemon(cluster, contender);
+        if let Some(daemon) = daemon.as_ref().filter(|_| contender == Contender::Nfmend) {
+            run.tracing = Some(tracer::measure(cluster, daemon, options));
+        }
         for damage in damages {
             let rival = Rival::prepare(cluster, contender, damage);
             let outage =

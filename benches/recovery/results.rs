@@ -43,6 +43,14 @@ pub struct Run {
     pub outages: Vec<Outage>,
     pub costs: Vec<Cost>,
     pub busy: Option<Busy>,
+    pub tracing: Option<Tracing>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Tracing {
+    /// From another program's DROP rule until the gauge of broken Services rises.
+    pub noticed_ms: f64,
+    pub idle_cpu_percent: f64,
 }
 
 /// Beside 50 foreign commits a second.

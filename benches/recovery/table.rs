@@ -58,6 +58,15 @@ pub fn summary(results: &Results) -> String {
         results.runs.iter().map(main_targets),
     );
     text += &table(
+        "Noticing that another program's rule blocks every Service",
+        "mode | size | noticed after, ms | idle CPU %",
+        results.runs.iter().filter_map(|run| {
+            let it = run.tracing.as_ref()?;
+            let figures = [it.noticed_ms, it.idle_cpu_percent].map(figure);
+            Some([[run.mode.clone(), run.size.to_string()], figures].concat())
+        }),
+    );
+    text += &table(
         "Guarding a Calico-like pod network",
         "rules | ipset members | RSS, MB | idle CPU % | repair, ms | repair ÷ `iptables-restore`",
         results.pod_networks.iter().map(|it| {

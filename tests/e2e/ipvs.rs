@@ -1,5 +1,6 @@
 //! kube-proxy in IPVS mode: virtual servers, ipsets, addresses and its iptables rules.
 
+use crate::scenario::{has_kind, wait_until_broken, wait_until_fine};
 use crate::support::service::Endpoint;
 use crate::support::*;
 
@@ -74,6 +75,16 @@ fn ipvs_mode_is_guarded_from_start_to_cleanup() {
     ] {
         heals(&cluster, &daemon, damage, backend);
     }
+
+    wait_until("a trace", || daemon.metric("nfmend_services_traced", &[]) > 0.0);
+    wait_until_fine(&cluster);
+    let block = "INPUT -d 10.96.0.0/16 -j DROP";
+    cluster.sh(&format!("iptables -w -I {block}"));
+    assert_eq!(cluster.app.get(web), None);
+    wait_until_broken(&cluster, &daemon, "10.96.0.0/16");
+    daemon.wait_for_incident(0, |incident| has_kind(incident, "obstructed"));
+    cluster.sh(&format!("iptables -w -D {block}"));
+    wait_until_fine(&cluster);
 
     let drift = daemon.metric("nfmend_drift_total", &[]);
     cluster.scale_web(&[0]);
