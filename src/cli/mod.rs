@@ -1,6 +1,7 @@
 //! The command line: one file per command.
 
 mod accept;
+mod bundle;
 mod check;
 mod completions;
 mod demo;
@@ -59,6 +60,8 @@ enum Command {
     Check(check::Args),
     /// Print the incident journal
     Incidents(incidents::Args),
+    /// Write one archive for a post-mortem: config, status, journal, metrics and rules
+    Bundle(bundle::Args),
     /// Stop repairs for a while, for maintenance
     Pause(pause::Args),
     /// End a pause
@@ -93,6 +96,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(args, &state_dir()),
         Command::Check(args) => check::run(args, &state_dir()),
         Command::Incidents(args) => incidents::run(args, &state_dir()),
+        Command::Bundle(args) => bundle::run(args, cli.state_dir),
         Command::Pause(args) => pause::run(args, &state_dir()),
         Command::Resume => resume::run(&state_dir()),
         Command::Accept(args) => accept::run(args, &state_dir()),

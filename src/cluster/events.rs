@@ -44,6 +44,7 @@ struct Series {
     heading: Heading,
     backend: Backend,
     writer: String,
+    is_drill: bool,
     first: SystemTime,
     last: SystemTime,
     message: String,
@@ -57,13 +58,18 @@ pub struct Outbox(Vec<Series>);
 
 impl Outbox {
     pub fn add(&mut self, incident: &Incident, now: SystemTime) {
-        let (Incident { backend, writer, .. }, heading) = (incident, heading(incident));
+        let (backend, writer) = (incident.backend, incident.writer_name());
+        let heading = heading(incident);
         let recent = |series: &Series| series.last + SERIES_GAP > now;
         self.0.retain(|series| recent(series) || series.posted < series.count);
         // Once there are too many, the heading alone makes incidents alike.
         let full = self.0.len() >= MAX_SERIES;
         let kin = |series: &Series| series.heading == heading;
-        let alike = |series: &Series| series.backend == *backend && series.writer == *writer;
+        let alike = |series: &Series| {
+            series.backend == backend
+                && series.writer == writer
+                && series.is_drill == incident.drill
+        };
         let found = (self.0.iter().position(|series| kin(series) && alike(series)))
             .or_else(|| self.0.iter().position(|series| full && kin(series)));
         let message = summary(incident).chars().take(MAX_MESSAGE_BYTES).collect();
@@ -74,8 +80,9 @@ impl Outbox {
             }
             None => self.0.push(Series {
                 heading,
-                backend: *backend,
-                writer: writer.clone(),
+                backend,
+                writer: writer.into(),
+                is_drill: incident.drill,
                 first: now,
                 last: now,
                 message,

@@ -7,6 +7,7 @@ use toml::{Table, Value};
 use super::Config;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner, Pattern};
+use crate::model::redact;
 use crate::model::status::StandbyMode;
 
 pub fn describe(Config { settings, api }: &Config) -> String {
@@ -37,6 +38,15 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         lines.extend(owner(declared));
     }
     lines.join("\n")
+}
+
+/// For a bundle, which leaves the node.
+pub fn describe_redacted(config: &Config) -> String {
+    let mut config = config.clone();
+    let command: Vec<_> = config.settings.resync_command.iter().map(String::as_str).collect();
+    config.settings.resync_command = redact::command("", &command);
+    config.api.server = config.api.server.and_then(|it| redact::url(&it.to_string()).parse().ok());
+    describe(&config)
 }
 
 fn standby(mode: StandbyMode) -> Value {

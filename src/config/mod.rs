@@ -8,6 +8,6 @@ mod options;
 pub mod reload;
 mod settings;
 
-pub use describe::{describe, owner as describe_owner};
+pub use describe::{describe, describe_redacted, owner as describe_owner};
 pub use options::{ApiAccess, Config, Options};
 pub use settings::Settings;

@@ -4,6 +4,7 @@ pub mod control;
 pub mod lock;
 mod panic;
 mod pause;
+mod records;
 mod reload;
 mod reports;
 mod resync;

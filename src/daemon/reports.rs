@@ -5,17 +5,24 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use super::records::Records;
 use super::resync;
 use crate::channel::{Report, ResyncMethod};
 use crate::cluster::ApiWatcher;
 use crate::config::Settings;
-use crate::report::journal::Journal;
+use crate::kernel::drill_lock;
+use crate::model::HashSet;
+use crate::model::incident::Incident;
+use crate::model::key::Backend;
+use crate::model::record::Record;
 use crate::report::log;
 use crate::report::metrics::Metrics;
 
 pub struct Reports {
     pub metrics: Arc<Metrics>,
-    pub journal: Journal,
+    pub records: Arc<Records>,
+    /// Where the last incident by an unknown writer was put down to a drill.
+    pub drilled: HashSet<Backend>,
     pub api_watcher: Option<ApiWatcher>,
     pub settings: watch::Receiver<Arc<Settings>>,
     pub resync: Option<JoinHandle<()>>,
@@ -27,13 +34,9 @@ impl Reports {
     pub fn handle(&mut self, report: Report) {
         let metrics = &self.metrics;
         match report {
-            Report::Incident(incident) => {
-                metrics.count(&incident);
-                log::incident(&incident);
-                if let Some(api_watcher) = &self.api_watcher {
-                    api_watcher.announce(&incident);
-                }
-                self.journal.add(*incident);
+            Report::Incident(mut incident) => {
+                self.mark_drill(&mut incident);
+                self.records.add(Record::Incident(incident));
             }
             Report::Repair(backend, result) => {
                 metrics.repairs.with_label_values(&[backend.label(), result.label()]).inc();
@@ -58,6 +61,19 @@ impl Reports {
             Report::Info(text) => log::info(text),
             Report::Warning(text) => log::warning(text),
         }
+    }
+
+    /// Nothing names the writer of a sysctl, so a drill that runs at the time is taken for it.
+    fn mark_drill(&mut self, incident: &mut Incident) {
+        if incident.program.is_some() {
+            return;
+        }
+        if !incident.follow_up && drill_lock::is_held_by_root() {
+            self.drilled.insert(incident.backend);
+        } else if !incident.follow_up {
+            self.drilled.remove(&incident.backend);
+        }
+        incident.drill = self.drilled.contains(&incident.backend);
     }
 
     fn resync(&mut self, method: ResyncMethod, reason: &str) {

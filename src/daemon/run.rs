@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
 use super::control::server::{self, Server};
+use super::records::{Outlets, Records};
 use super::reload::Reloader;
 use super::reports::Reports;
 use super::{lock, panic, pause};
@@ -113,6 +114,8 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
 
     let mut tasks = JoinSet::new();
     let api_watcher = connector.map(|to| ApiWatcher::start(to, &commander, &metrics, &mut tasks));
+    let outlets = Outlets { metrics: metrics.clone(), journal, api_watcher: api_watcher.clone() };
+    let (records, api) = (Arc::new(Records::start(outlets)?), config.api.clone());
     let (publish_settings, settings) = watch::channel(settings);
     let (problem, config_problem) = watch::channel(None);
     let reloader = Reloader {
@@ -128,16 +131,33 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
         let (commander, metrics, api_watcher) =
             (commander.clone(), metrics.clone(), api_watcher.clone());
         let (settings, status) = (settings.clone(), status.clone());
-        let server =
-            Server { state_dir, commander, metrics, api_watcher, settings, status, config_problem };
+        let server = Server {
+            state_dir,
+            commander,
+            metrics,
+            api_watcher,
+            settings,
+            status,
+            config_problem,
+            api,
+            records: records.clone(),
+            heartbeat: heartbeat.clone(),
+        };
         tasks.spawn(server.serve(control));
     }
     tasks.spawn(systemd::attend(heartbeat.clone(), status.clone()));
     tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
 
     let last_save_error = String::new();
-    let reports =
-        Reports { metrics, journal, api_watcher, settings, resync: None, last_save_error };
+    let reports = Reports {
+        metrics,
+        records,
+        drilled: Default::default(),
+        api_watcher,
+        settings,
+        resync: None,
+        last_save_error,
+    };
     Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _locks: locks })
 }
 
@@ -203,6 +223,6 @@ impl Daemon {
         while let Ok(report) = self.inbox.try_recv() {
             self.reports.handle(report);
         }
-        self.reports.journal.drain();
+        self.reports.records.drain();
     }
 }

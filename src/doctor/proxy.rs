@@ -115,7 +115,7 @@ pub fn find(programs: &[String]) -> Option<String> {
         let (pid, folder) = (entry.file_name().to_str()?.parse().ok()?, entry.path());
         let name = fs::read_to_string(folder.join("comm")).ok()?.trim_end().to_owned();
         let exe = fs::read_link(folder.join("exe")).ok().map(|exe| exe.display().to_string());
-        let process = Process { pid, name, exe, cmdline: None };
+        let process = Process { pid, name, exe, ..Process::default() };
         let found = programs.iter().any(|program| process.is(program))
             && network(&pid.to_string()) == network("self");
         let cgroups = || fs::read_to_string(folder.join("cgroup")).unwrap_or_default();

@@ -47,7 +47,7 @@ fn one_of_several(tool: &str, runs: &[WriterProcess]) -> Writer {
     let names: Vec<_> = names.into_iter().take(MAX_NAMES).chain(more).collect();
     let [tool, program] =
         [tool.to_owned(), names.join(" or ")].map(|name| Process { name, ..Process::default() });
-    Writer::Known(Box::new(WriterProcess { tool, program, parent: None }))
+    Writer::Known(Box::new(WriterProcess { tool, program, ..WriterProcess::default() }))
 }
 
 /// The writer who can stand for several commits: the first, if every owner would take them all
@@ -101,7 +101,7 @@ mod tests {
         let run = |program| WriterProcess {
             tool: process("iptables"),
             program: process(program),
-            parent: None,
+            ..WriterProcess::default()
         };
         assert_eq!(sole_writer(vec![run("bash"), run("bash")]), Writer::Known(run("bash").into()));
         assert_eq!(
@@ -129,7 +129,7 @@ mod tests {
             let run = |name| WriterProcess {
                 tool: process("iptables"),
                 program: process(name),
-                parent: None,
+                ..WriterProcess::default()
             };
             let runs: Vec<_> = programs.split_whitespace().map(run).collect();
             let holders: Vec<_> = holders.iter().map(|&index| &owners[index]).collect();

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::ruleset_state::OwnerId;
 use crate::model::HashMap;
-use crate::model::incident::{Drift, DriftKind, LostRules, Outcome};
+use crate::model::incident::{Drift, DriftKind, LostRules, Outcome, Sample, Would};
 use crate::model::key::{Backend, Key};
 use crate::model::owner::Owner;
 use crate::model::reason::{Decision, Reason};
@@ -29,6 +29,9 @@ pub struct DriftReport {
     pub keys: Vec<Key>,
     /// The unguarded chains that the same operation took rules from, each with just those rules.
     pub unguarded: Vec<LostRules>,
+    pub samples: Vec<Sample>,
+    /// Set where audit mode is why it was not repaired.
+    pub would: Option<Would>,
     pub since: Instant,
     pub detected: Instant,
     /// When the first repair was handed to the kernel, and when the last was accepted.
@@ -110,6 +113,8 @@ impl DriftReport {
             drift,
             keys,
             unguarded: Vec::new(),
+            samples: Vec::new(),
+            would: None,
             since: cause.since,
             detected: now,
             repair: None,

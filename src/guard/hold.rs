@@ -81,7 +81,10 @@ impl Guard {
                 reasons.insert(drifted.incident, reason);
             }
         }
-        self.actions.extend(self.drift.report(reasons).into_iter().map(Action::Report));
+        for mut report in self.drift.report(reasons) {
+            report.would = self.would(&report.keys, now);
+            self.actions.push(Action::Report(report));
+        }
         if self.policy.has_api && self.maybe_stale_since(now).is_some() {
             self.actions.push(Action::Confirm);
         }

@@ -19,6 +19,7 @@
 mod accept;
 mod applied;
 pub mod attribution;
+mod audit;
 mod change;
 mod drift;
 mod editors;
@@ -45,6 +46,7 @@ mod plan;
 mod restore_only;
 pub mod resync;
 mod ruleset_state;
+mod samples;
 mod saved;
 mod shared_chains;
 mod standby;

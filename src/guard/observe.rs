@@ -194,9 +194,13 @@ impl Guard {
         now: Instant,
     ) -> Option<IncidentId> {
         let (mut damaged, mut overtaken, mut mended) = (Vec::new(), Vec::new(), Vec::new());
+        let mut again = Vec::new();
         for key in self.rules.take_touched() {
             let (is_in_sync, was_in_sync) =
                 (self.rules.reconcile(&key, now), !self.drift.holds(&key));
+            if !is_in_sync && !was_in_sync && cause.is_some() {
+                again.push(key.clone());
+            }
             if is_in_sync && !was_in_sync {
                 mended.push(key);
             } else if was_in_sync && !is_in_sync {
@@ -212,7 +216,9 @@ impl Guard {
         self.decide(Reason::ForeignRuleReturned, overtaken.iter().map(|drift| &drift.key));
         self.drift.open(overtaken, None, None, &self.policy.owners, now);
         let cause = cause.filter(|update| !self.is_owners_doing(&update.writer, &damaged));
+        let chosen = super::samples::choose(&damaged);
         let opened = self.drift.open(damaged, cause, incident, &self.policy.owners, now);
+        self.keep_samples(chosen, again);
         for key in mended {
             if let Some(report) = self.drift.close(&key, outcome)
                 && !self.is_own_write_in_steps(&report)

@@ -1,6 +1,7 @@
 //! The edge at which nfmend reads, watches and writes the kernel.
 
 pub mod conntrack;
+pub mod drill_lock;
 pub mod ipset;
 pub mod ipvs;
 pub mod netlink;

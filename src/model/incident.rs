@@ -1,13 +1,17 @@
 //! One drift from start to finish, as logs, the journal and Kubernetes Events tell it.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::HashSet;
 use super::decoder::RuleDecoder;
+use super::flows::{HitFrontend, ServiceTraffic};
 use super::key::{Backend, Key, labelled};
-use super::object::Object;
+use super::object::{Object, Version};
 use super::reason::Reason;
 use super::update::{Process, Source};
+use super::who::Who;
 
 /// The most objects and Services that one incident names.
 pub const MAX_NAMED: usize = 20;
@@ -87,6 +91,95 @@ pub struct Incident {
     pub flows_released: usize,
     /// The standby carried the traffic meanwhile.
     pub standby: bool,
+    /// More about `program`.
+    #[serde(default)]
+    pub who: Option<Who>,
+    #[serde(default)]
+    pub diff: Option<Diff>,
+    /// The affected Services that had flows, the worst hit first.
+    #[serde(default)]
+    pub traffic: Vec<ServiceTraffic>,
+    #[serde(default)]
+    pub busy_service_count: usize,
+    /// Flows that began while their rules were missing, released or not.
+    #[serde(default)]
+    pub flows_hit: usize,
+    /// Kept only until `rank_services` has made `traffic` of them.
+    #[serde(skip)]
+    pub frontends: Vec<HitFrontend>,
+    /// `nfmend drill` did the damage.
+    #[serde(default)]
+    pub drill: bool,
+    /// In audit mode, what enforcing would have done.
+    #[serde(default)]
+    pub would: Option<String>,
+}
+
+impl Incident {
+    /// The writer's name in full, or its script's.
+    pub fn writer_name(&self) -> &str {
+        self.who.as_ref().map_or(&self.writer, |who| &who.name)
+    }
+
+    /// Takes the values out of its command lines.
+    pub fn redact(&mut self) {
+        for process in [&mut self.program, &mut self.parent, &mut self.tool].into_iter().flatten() {
+            *process = process.redacted();
+        }
+    }
+}
+
+/// What nfmend would do if it did not only audit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Would {
+    Nothing,
+    Restore(usize),
+    /// kube-proxy may have written unseen, so that depends on the API.
+    RestoreIfConfirmed(usize),
+    Resync,
+}
+
+impl fmt::Display for Would {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Nothing => f.write_str("do nothing"),
+            Self::Restore(1) => f.write_str("restore 1 object"),
+            Self::Restore(count) => write!(f, "restore {count} objects"),
+            Self::RestoreIfConfirmed(count) => {
+                write!(f, "{} once the API confirms, or {}", Self::Restore(count), Self::Resync)
+            }
+            Self::Resync => f.write_str("ask kube-proxy to resync"),
+        }
+    }
+}
+
+/// One drifted object, as it was expected and as it was found.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    pub key: Key,
+    pub expected: Version,
+    /// In a shared chain, only the guarded jumps.
+    pub found: Version,
+    pub is_owned: bool,
+    /// Something was added or changed, not just lost.
+    pub is_edit: bool,
+}
+
+/// Some of what an incident changed, additions and edits first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Diff {
+    pub objects: Vec<ObjectDiff>,
+    /// Lines that did not fit, among the objects that were sampled.
+    pub omitted_lines: usize,
+    /// Drifted objects of which no line is shown.
+    pub omitted_objects: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectDiff {
+    pub object: String,
+    /// In the stock tool's syntax: `- ` for what the kernel lacked, `+ ` for what it had extra.
+    pub lines: Vec<String>,
 }
 
 /// How many of one owner's objects drifted in one way.

@@ -4,16 +4,20 @@
 
 pub mod decoder;
 pub mod diff;
+pub mod flows;
 pub mod incident;
 pub mod key;
 pub mod object;
 pub mod owner;
 pub mod reason;
+pub mod record;
+pub mod redact;
 pub mod service;
 pub mod status;
 pub mod topology;
 pub mod traffic;
 pub mod update;
+pub mod who;
 
 #[cfg(not(test))]
 type Hasher = foldhash::fast::RandomState;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::key::{Key, Kind, labelled};
 use super::object::Version;
+use super::who::Notes;
 
 /// New versions of the objects that changed.
 #[derive(Clone, Debug)]
@@ -71,6 +72,8 @@ pub struct WriterProcess {
     pub program: Process,
     /// The parent of `program`.
     pub parent: Option<Process>,
+    /// A few ancestors above `parent`, the nearest first. Only reports use them.
+    pub elders: Vec<Process>,
 }
 
 /// All text in here is printable and bounded.
@@ -79,9 +82,12 @@ pub struct Process {
     pub pid: u32,
     /// The kernel's name for it: at most 15 bytes.
     pub name: String,
-    /// Its executable and command line, where they could be read before it exited.
+    /// Its executable, which like its command line is known only if it was read in time.
     pub exe: Option<String>,
+    /// It may hold secrets, so only a `redacted` process goes into a record.
     pub cmdline: Option<String>,
+    #[serde(skip)]
+    pub notes: Notes,
 }
 
 /// One transaction. Tables come before their contents, and objects in order of creation.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::log;
 use crate::channel::worker::Queue;
 use crate::model::incident::Incident;
+use crate::model::record::Record;
 
 const CURRENT: &str = "incidents.jsonl";
 const OLDER: &str = "incidents.1.jsonl";
@@ -19,22 +20,22 @@ const MAX_QUEUED: usize = 1024;
 const MAX_FILE_BYTES: u64 = 2 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Record<T> {
+struct Line<T> {
     version: u32,
     #[serde(flatten)]
-    incident: T,
+    record: T,
 }
 
 pub struct Journal {
-    writer: Queue<Incident>,
+    writer: Queue<Record>,
     failures: IntCounter,
 }
 
 impl Journal {
     pub fn start(state_dir: &Path, failures: IntCounter) -> io::Result<Self> {
         let (folder, counter, mut failing) = (state_dir.to_owned(), failures.clone(), false);
-        let writer = Queue::start("journal", MAX_QUEUED, move |incident| {
-            let outcome = append(&folder, &incident, MAX_FILE_BYTES);
+        let writer = Queue::start("journal", MAX_QUEUED, move |record| {
+            let outcome = append(&folder, &record, MAX_FILE_BYTES);
             if let Err(error) = &outcome {
                 counter.inc();
                 if !failing {
@@ -50,8 +51,8 @@ impl Journal {
         Ok(Self { writer, failures })
     }
 
-    pub fn add(&self, incident: Incident) {
-        if self.writer.offer(incident).is_err() {
+    pub fn add(&self, record: Record) {
+        if self.writer.offer(record).is_err() {
             self.failures.inc();
         }
     }
@@ -61,14 +62,14 @@ impl Journal {
     }
 }
 
-fn append(folder: &Path, incident: &Incident, limit: u64) -> io::Result<()> {
+fn append(folder: &Path, record: &impl Serialize, limit: u64) -> io::Result<()> {
     let path = folder.join(CURRENT);
-    let mut line = serde_json::to_vec(&Record { version: VERSION, incident })?;
+    let mut line = serde_json::to_vec(&Line { version: VERSION, record })?;
     line.push(b'\n');
     if path.metadata().is_ok_and(|about| about.len() + line.len() as u64 > limit) {
         fs::rename(&path, folder.join(OLDER))?;
     }
-    // Command lines can hold secrets.
+    // Rules, users and scripts are not for everyone to see.
     let mut file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
     if let Some(end) = file.metadata()?.len().checked_sub(1) {
         let mut last = [0];
@@ -102,21 +103,26 @@ impl Tail {
 
     /// The incidents since the last call; the first call gives all.
     pub fn more(&mut self) -> io::Result<Vec<Incident>> {
+        Ok(self.more_records()?.into_iter().filter_map(Record::into_incident).collect())
+    }
+
+    /// As `more`, with operators' commands among them.
+    pub fn more_records(&mut self) -> io::Result<Vec<Record>> {
         // Newest first: a rotation in between then shows one file twice instead of hiding one.
         let (current, older) = (self.open(CURRENT)?, self.open(OLDER)?);
-        let mut incidents = Vec::new();
-        self.read_on(&mut incidents)?;
+        let mut records = Vec::new();
+        self.read_on(&mut records)?;
         if inode(&current).is_some() && inode(&current) == inode(&self.file) {
-            return Ok(incidents);
+            return Ok(records);
         }
         for next in [older, current] {
             if next.is_some() && inode(&next) != inode(&self.file) {
                 self.skipped += usize::from(!std::mem::take(&mut self.unfinished).is_empty());
                 self.file = next;
-                self.read_on(&mut incidents)?;
+                self.read_on(&mut records)?;
             }
         }
-        Ok(incidents)
+        Ok(records)
     }
 
     fn open(&self, name: &str) -> io::Result<Option<File>> {
@@ -126,13 +132,13 @@ impl Tail {
         }
     }
 
-    fn read_on(&mut self, incidents: &mut Vec<Incident>) -> io::Result<()> {
+    fn read_on(&mut self, records: &mut Vec<Record>) -> io::Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
         file.take(4 * MAX_FILE_BYTES).read_to_end(&mut self.unfinished)?;
         let whole = self.unfinished.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         for line in self.unfinished[..whole].split(|&byte| byte == b'\n') {
             match decode(line) {
-                Some(incident) => incidents.push(incident),
+                Some(record) => records.push(record),
                 None => self.skipped += usize::from(!line.is_empty()),
             }
         }
@@ -145,16 +151,25 @@ fn inode(file: &Option<File>) -> Option<u64> {
     Some(file.as_ref()?.metadata().ok()?.ino())
 }
 
-fn decode(line: &[u8]) -> Option<Incident> {
-    let record: Record<Incident> = serde_json::from_slice(line).ok()?;
-    (record.version == VERSION).then_some(record.incident)
+fn decode(line: &[u8]) -> Option<Record> {
+    let Line { version, mut record } = serde_json::from_slice(line).ok()?;
+    // Release 0.1.0 wrote command lines whole, and no `who`.
+    if let Record::Incident(incident) = &mut record
+        && incident.who.is_none()
+    {
+        incident.redact();
+    }
+    (version == VERSION).then_some(record)
 }
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    if let Some(incident) = decode(data) {
-        assert!(!super::summary::summary(&incident).contains('\n'));
-    }
+    let text = match decode(data) {
+        Some(Record::Incident(incident)) => super::summary::summary(&incident),
+        Some(Record::Command(command)) => super::summary::describe_command(&command),
+        None => return,
+    };
+    assert!(!text.contains('\n'));
 }
 
 #[cfg(test)]
@@ -177,7 +192,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (mut tail, mut followed) = (Tail::new(folder.path()), Vec::new());
         for number in 0..100 {
-            append(folder.path(), &numbered(number), 3000).unwrap();
+            append(folder.path(), &numbered(number), 4500).unwrap();
             if number % 7 == 1 {
                 followed.extend(numbers(tail.more()));
             }
@@ -190,7 +205,7 @@ mod tests {
     #[test]
     fn a_torn_or_newer_line_costs_only_itself() {
         let folder = tempfile::tempdir().unwrap();
-        let newer = serde_json::to_string(&Record { version: 2, incident: sample() }).unwrap();
+        let newer = serde_json::to_string(&Line { version: 2, record: sample() }).unwrap();
         fs::write(folder.path().join(CURRENT), format!("{newer}\n{{\"version\":1,\"ti")).unwrap();
         append(folder.path(), &numbered(1), MAX_FILE_BYTES).unwrap();
         let mut tail = Tail::new(folder.path());
@@ -198,15 +213,17 @@ mod tests {
     }
 
     #[test]
-    fn a_version_1_journal_stays_readable_and_keeps_every_field() {
+    fn a_version_1_journal_stays_readable_and_keeps_every_field_but_secrets() {
         let lines = include_str!("../../tests/fixtures/journal-v1.jsonl");
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join(CURRENT), lines).unwrap();
         let incidents = read(folder.path()).unwrap();
         assert_eq!(incidents.len(), lines.lines().count());
         for (line, incident) in lines.lines().zip(incidents) {
-            let now = serde_json::to_value(Record { version: VERSION, incident }).unwrap();
-            assert_holds(&now, &serde_json::from_str(line).unwrap());
+            let now = serde_json::to_value(Line { version: VERSION, record: incident }).unwrap();
+            let mut then: Value = serde_json::from_str(line).unwrap();
+            then["program"]["cmdline"] = "sh -c ***".into();
+            assert_holds(&now, &then);
         }
     }
 
@@ -222,7 +239,7 @@ mod tests {
 
     #[test]
     fn mangled_lines_never_panic() {
-        let line = serde_json::to_vec(&Record { version: VERSION, incident: sample() }).unwrap();
+        let line = serde_json::to_vec(&Line { version: VERSION, record: sample() }).unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let mut bytes = line.clone();

@@ -144,6 +144,7 @@ fn write(line: Line) {
 
 fn write_incident(incident: &Incident) {
     let Incident { program, parent, tool, .. } = incident;
+    let who = incident.who.as_ref();
     let decisions: Vec<_> = incident.decisions.iter().map(|reason| reason.label()).collect();
     tracing::warn!(
         outcome = incident.outcome.label(),
@@ -156,6 +157,12 @@ fn write_incident(incident: &Incident) {
         parent_pid = parent.as_ref().map(|process| process.pid),
         tool = tool.as_ref().map(|process| process.cmdline.as_deref().unwrap_or(&process.name)),
         tool_pid = tool.as_ref().map(|process| process.pid),
+        script = who.and_then(|who| who.script.as_deref()),
+        unit = who.and_then(|who| who.place.unit.as_deref()),
+        namespace = who.and_then(|who| who.namespace.as_deref()),
+        pod = who.and_then(|who| who.pod.as_deref()),
+        container = who.and_then(|who| who.container.as_deref()),
+        user = who.and_then(|who| who.user.as_deref()),
         object_count = incident.object_count,
         objects = incident.objects.join(", "),
         service_count = incident.service_count,
@@ -165,6 +172,9 @@ fn write_incident(incident: &Incident) {
         recovery_seconds = incident.recovery_seconds,
         outage_seconds = incident.outage_seconds,
         flows_released = incident.flows_released,
+        flows_hit = incident.flows_hit,
+        drill = incident.drill,
+        would = incident.would.as_deref(),
         standby = incident.standby,
         follow_up = incident.follow_up,
         decisions = decisions.join(", "),

@@ -1,14 +1,17 @@
 //! The metrics that count what happens. Those that describe the present are in `gauges`.
 
 use std::fmt::Display;
+use std::sync::{Mutex, PoisonError};
 
 use prometheus::core::Collector;
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+    CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
+    TextEncoder,
 };
 
 use super::gauges;
 use super::summary::is_obstruction;
+use super::writers::{OTHER, UNKNOWN, WriterLabels};
 use crate::channel::{Heartbeat, RepairResult, ResyncMethod};
 use crate::model::incident::{DriftKind, Incident, Outcome};
 use crate::model::key::{Backend, labelled};
@@ -43,6 +46,11 @@ pub struct Metrics {
     drift: IntCounterVec,
     incidents: IntCounterVec,
     obstructions: IntCounterVec,
+    writer_incidents: IntCounterVec,
+    writers: Mutex<WriterLabels>,
+    drill_drift: IntCounterVec,
+    drill_incidents: IntCounterVec,
+    drill_outage: CounterVec,
     flows_released: IntCounter,
     standby_carried: IntCounter,
     pub repairs: IntCounterVec,
@@ -97,6 +105,13 @@ impl Builder {
         self.add(counters)
     }
 
+    fn seconds(&self, name: &str, help: &str, by: &[Label]) -> prometheus::Result<CounterVec> {
+        let names: Vec<_> = by.iter().map(|label| label.0).collect();
+        let sums = CounterVec::new(Opts::new(name, help), &names)?;
+        combinations(by).iter().for_each(|values| drop(sums.with_label_values(values)));
+        self.add(sums)
+    }
+
     fn times(&self, name: &str, help: &str, by: &[Label]) -> prometheus::Result<HistogramVec> {
         let names: Vec<_> = by.iter().map(|label| label.0).collect();
         let times =
@@ -140,6 +155,27 @@ impl Metrics {
             obstructions: new.counters(
                 "nfmend_obstructions_total",
                 "Times that a rule, setting or route began to keep connections from Services.",
+                &[backend()],
+            )?,
+            writer_incidents: new.counters(
+                "nfmend_writer_incidents_total",
+                "Incidents, by the program or script that caused them.",
+                &[label("writer", &[UNKNOWN, OTHER])],
+            )?,
+            writers: Mutex::default(),
+            drill_drift: new.counters(
+                "nfmend_drill_drift_total",
+                "The part of nfmend_drift_total that drills caused.",
+                &[backend(), owner(), label("kind", DriftKind::ALL)],
+            )?,
+            drill_incidents: new.counters(
+                "nfmend_drill_incidents_total",
+                "The part of nfmend_incidents_total that drills caused.",
+                &[backend(), label("outcome", Outcome::ALL)],
+            )?,
+            drill_outage: new.seconds(
+                "nfmend_drill_outage_seconds_total",
+                "The part of nfmend_outage_seconds_sum that drills caused.",
                 &[backend()],
             )?,
             flows_released: new.counter(
@@ -212,22 +248,32 @@ impl Metrics {
         self.fights.with_label_values(&[backend.label(), owner]);
         for kind in DriftKind::ALL.iter().filter(|&&kind| kind != DriftKind::Obstructed) {
             self.drift.with_label_values(&[backend.label(), owner, kind.label()]);
+            self.drill_drift.with_label_values(&[backend.label(), owner, kind.label()]);
         }
     }
 
     pub fn count(&self, incident: &Incident) {
         let backend = incident.backend.label();
+        if !incident.follow_up {
+            let mut writers = self.writers.lock().unwrap_or_else(PoisonError::into_inner);
+            self.writer_incidents.with_label_values(&[writers.label(incident.writer_name())]).inc();
+        }
         if is_obstruction(incident) {
             return self
                 .obstructions
                 .with_label_values(&[backend])
                 .inc_by((!incident.follow_up).into());
         }
-        self.incidents.with_label_values(&[backend, incident.outcome.label()]).inc();
+        let outcome = [backend, incident.outcome.label()];
+        self.incidents.with_label_values(&outcome).inc();
+        self.drill_incidents.with_label_values(&outcome).inc_by(incident.drill.into());
         self.flows_released.inc_by(incident.flows_released as u64);
         self.standby_carried.inc_by(incident.standby.into());
         if let Some(seconds) = incident.outage_seconds {
             self.outage.with_label_values(&[backend]).observe(seconds);
+            if incident.drill {
+                self.drill_outage.with_label_values(&[backend]).inc_by(seconds);
+            }
         }
         if let Some(seconds) = incident.recovery_seconds {
             self.recovery.with_label_values(&[backend]).observe(seconds);
@@ -240,6 +286,7 @@ impl Metrics {
         for drift in incident.drift.iter().filter(|drift| drift.kind != DriftKind::Obstructed) {
             let values = [drift.backend.label(), &drift.owner, drift.kind.label()];
             self.drift.with_label_values(&values).inc();
+            self.drill_drift.with_label_values(&values).inc_by(incident.drill.into());
         }
     }
 

@@ -9,3 +9,4 @@ mod log_filter;
 pub mod metrics;
 pub mod summary;
 pub mod systemd;
+mod writers;

@@ -1,11 +1,13 @@
-//! An incident in one sentence.
+//! An incident, or an operator's command, in one sentence.
 
 use std::collections::BTreeSet;
 
 use crate::config::duration::brief;
 use crate::model::incident::{Drift, DriftKind, Incident};
 use crate::model::key::{Backend, printable};
+use crate::model::record::{CommandKind, CommandRecord};
 use crate::model::status::Unguarded;
+use crate::model::who::Who;
 
 const MAX_IN_A_SENTENCE: usize = 3;
 
@@ -63,7 +65,7 @@ pub fn summary(incident: &Incident) -> String {
         [only] if incident.object_count == 1 => only.clone(),
         _ => count(incident.object_count, "object"),
     };
-    let Incident { backend, writer, .. } = incident;
+    let (backend, writer) = (incident.backend, incident.writer_name());
     if is_obstruction(incident) {
         let state = if incident.follow_up { "work again; they were" } else { "are" };
         text += &format!(": Services {state} obstructed by {writer}");
@@ -78,15 +80,26 @@ pub fn summary(incident: &Incident) -> String {
             text += &format!(" running `{:.80}`", tool.cmdline.as_ref().unwrap_or(&tool.name));
         }
     }
+    if incident.drill {
+        text += " in a drill";
+    }
+    text.extend(incident.who.iter().map(whereabouts));
     if let Some(reason) = &incident.reason {
         text += &format!("; {reason}");
     }
+    if let Some(would) = &incident.would {
+        text += &format!("; enforcing would {would}");
+    }
     let named = &incident.services[..incident.services.len().min(MAX_IN_A_SENTENCE)];
     if !named.is_empty() {
+        let named: Vec<_> = named.iter().map(|name| with_flows(incident, name)).collect();
         text += &format!("; affects {}", named.join(", "));
         if incident.service_count > named.len() {
             text += &format!(" and {} more", incident.service_count - named.len());
         }
+    }
+    if incident.flows_hit > 0 {
+        text += &format!("; {} hit", count(incident.flows_hit, "flow"));
     }
     if let Some(lost) = &incident.not_restored {
         let chains = &lost.chains[..lost.chains.len().min(MAX_IN_A_SENTENCE)];
@@ -111,6 +124,54 @@ pub fn summary(incident: &Incident) -> String {
     printable(text.as_bytes())
 }
 
+fn with_flows(incident: &Incident, service: &str) -> String {
+    match incident.traffic.iter().find(|it| it.service == service) {
+        Some(traffic) => format!("{service} ({})", count(traffic.flows, "flow")),
+        None => service.into(),
+    }
+}
+
+/// For example: ` [unit cron.service, user alice, started by sh < cron]`. Empty if nothing is known.
+fn whereabouts(who: &Who) -> String {
+    let mut parts = Vec::new();
+    parts.extend(who.place.unit.iter().map(|unit| format!("unit {unit}")));
+    match (&who.namespace, &who.pod, &who.place.pod_uid) {
+        (Some(namespace), Some(pod), _) => parts.push(format!("pod {namespace}/{pod}")),
+        (.., Some(uid)) => parts.push(format!("pod {uid}")),
+        _ => {}
+    }
+    match (&who.container, &who.place.container_id) {
+        (Some(name), _) => parts.push(format!("container {name}")),
+        (None, Some(id)) => parts.push(format!("container {id:.12}")),
+        (None, None) => {}
+    }
+    let user = who.user.clone().or(who.place.login_uid.map(|uid| uid.to_string()));
+    parts.extend(user.map(|user| format!("user {user}")));
+    let mut ancestors: Vec<_> = who.ancestors.iter().map(|it| it.name.as_str()).collect();
+    ancestors.dedup();
+    ancestors.truncate(MAX_IN_A_SENTENCE);
+    if !ancestors.is_empty() {
+        parts.push(format!("started by {}", ancestors.join(" < ")));
+    }
+    if parts.is_empty() { String::new() } else { format!(" [{}]", parts.join(", ")) }
+}
+
+/// For example: `paused for 60.00 s by uid 0 (pid 812) [user alice, started by sudo < bash]`.
+pub fn describe_command(record: &CommandRecord) -> String {
+    let objects = count(record.object_count.unwrap_or(0), "object");
+    let mut text = match record.command {
+        CommandKind::Pause => format!("paused for {}", brief(record.seconds.unwrap_or(0.0))),
+        CommandKind::Resume => "resumed".into(),
+        CommandKind::Accept => format!("accept of {objects}"),
+        CommandKind::UndoAccept => format!("accept of {objects} undone"),
+    };
+    text.extend(record.owner.iter().map(|owner| format!(" of {owner}")));
+    text += &format!(" by uid {}", record.uid);
+    text.extend(record.pid.map(|pid| format!(" (pid {pid})")));
+    text.extend(record.who.iter().map(whereabouts));
+    printable(text.as_bytes())
+}
+
 #[cfg(test)]
 pub fn sample() -> Incident {
     let json = serde_json::json!({
@@ -128,6 +189,32 @@ pub fn sample() -> Incident {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn services_with_traffic_come_first_even_from_beyond_the_list() {
+        use crate::model::flows::{FlowCount, HitFrontend};
+        use crate::model::key::Family;
+        use crate::model::service::{Frontend, Protocol};
+
+        let at =
+            |port| Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port };
+        let hit = |port, name: &str, released| HitFrontend {
+            frontend: at(port),
+            service: Some(name.into()),
+            released,
+        };
+        let frontends = vec![hit(1, "a/b", 0), hit(2, "e/f", 0), hit(3, "y/z", 7)];
+        let mut incident = Incident { frontends, ..sample() };
+        let counts =
+            [(at(2), FlowCount { all: 90, stuck: 0 }), (at(3), FlowCount { all: 3, stuck: 1 })];
+        incident.rank_services(&counts.into());
+        assert_eq!(incident.services, ["y/z", "e/f", "a/b", "c/d", "g/h"]);
+        let text = summary(&incident);
+        assert!(
+            text.ends_with("y/z (10 flows), e/f (90 flows), a/b and 2 more; 8 flows hit"),
+            "{text}"
+        );
+    }
 
     #[test]
     fn an_incident_is_one_line_whatever_its_writer_is_called() {

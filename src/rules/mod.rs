@@ -3,6 +3,7 @@
 mod client;
 pub mod connection;
 pub mod dialect;
+pub mod diff;
 pub mod dispatch;
 pub mod exempt;
 pub mod explain;

@@ -200,7 +200,8 @@ impl Watch {
             Vec::new(),
             now,
         );
-        let mut incident = incident(&DriftReport { reason: self.api_check.warning(), ..report });
+        let (reason, would) = (self.api_check.warning(), self.would_resync(true, now));
+        let mut incident = incident(&DriftReport { reason, would, ..report });
         name_services(
             &mut incident,
             established.values().filter_map(|found| found.service.clone()).collect(),

@@ -1,7 +1,7 @@
 //! Completes each of the guard's reports on a worker: finds the Services that it touched, releases
 //! their stuck flows, and works out the outage.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,12 +13,15 @@ use crate::guard::DriftReport;
 use crate::kernel::{conntrack, nftables};
 use crate::model::HashSet;
 use crate::model::decoder::RuleDecoder;
+use crate::model::flows::HitFrontend;
 use crate::model::incident::{Incident, LostRules, MAX_NAMED, Outcome};
 use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, ServicePaths};
-use crate::model::update::{Process, Writer};
+use crate::model::update::{Process, Writer, WriterProcess};
+use crate::model::who::Who;
 use crate::rules::NftDecoder;
+use crate::rules::diff::diff;
 use crate::rules::unguarded::not_restored;
 use crate::standby::outage::{Damage, Outage, outage};
 use crate::standby::{History, Standby};
@@ -72,19 +75,24 @@ fn repaired_at(report: &DriftReport) -> Option<Instant> {
     (report.outcome == Outcome::Repaired).then_some(accepted)
 }
 
-/// Writes up a report. Only the worker can add the Services, the flows and the standby's part.
+/// Writes up a report. Only the worker can add the diff, the Services, the flows and the standby's part.
 pub fn incident(report: &DriftReport) -> Incident {
     let seconds = |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64();
     let time =
         SystemTime::now().checked_sub(report.since.elapsed()).unwrap_or(SystemTime::UNIX_EPOCH);
     let (program, parent, tool) = match &report.writer {
         Writer::Known(process) => {
-            (Some(process.program.clone()), process.parent.clone(), Some(process.tool.clone()))
+            let parent = process.parent.as_ref().map(Process::redacted);
+            (Some(process.program.redacted()), parent, Some(process.tool.redacted()))
         }
         Writer::Unknown(name) => {
             (None, None, name.clone().map(|name| Process { name, ..Process::default() }))
         }
         Writer::Nfmend => (None, None, None),
+    };
+    let known = match &report.writer {
+        Writer::Known(process) => Some(&**process),
+        _ => None,
     };
     let mut named: Vec<_> = report.keys.iter().collect();
     named.sort_unstable();
@@ -114,6 +122,14 @@ pub fn incident(report: &DriftReport) -> Incident {
         outage_seconds: recovery_seconds,
         flows_released: 0,
         standby: false,
+        who: known.map(Who::of),
+        diff: None,
+        traffic: Vec::new(),
+        busy_service_count: 0,
+        flows_hit: 0,
+        frontends: Vec::new(),
+        drill: known.is_some_and(WriterProcess::is_drill),
+        would: report.would.map(|would| would.to_string()),
     }
 }
 
@@ -123,19 +139,27 @@ pub fn name_services(incident: &mut Incident, services: BTreeSet<String>) {
 }
 
 fn work(job: &Job, missed_release: bool, reporter: &Reporter) -> Incident {
-    let mut incident = incident(&job.report);
     let all = job.decoder.paths(&job.expected);
     let missed = missed_release.then(|| translated(&all));
     let routes = narrow(all, &job.report.keys);
     let frontends = translated(&routes);
     let stuck = missed.as_ref().or(job.report.repair.map(|_| &frontends));
-    match stuck.filter(|stuck| !stuck.is_empty()).map(conntrack::release) {
-        Some(Ok(released)) => incident.flows_released = released,
+    let mut released = BTreeMap::new();
+    match stuck.filter(|stuck| !stuck.is_empty()).map(conntrack::release_each) {
+        Some(Ok(counts)) => released = counts,
         Some(Err(error)) => {
             reporter.send(Report::Warning(format!("cannot release stuck flows: {error}")))
         }
         None => {}
     }
+    let mut incident = incident(&job.report);
+    incident.flows_released = released.values().sum();
+    incident.diff = diff(job.decoder, &job.report.samples, incident.object_count);
+    incident.frontends = Vec::from_iter(frontends.iter().map(|&frontend| HitFrontend {
+        frontend,
+        service: routes.get(&frontend).and_then(|route| route.service.clone()),
+        released: released.get(&frontend).copied().unwrap_or(0),
+    }));
     let damage = Damage {
         decoder: job.decoder,
         expected: &job.expected,

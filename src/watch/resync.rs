@@ -7,6 +7,7 @@ use super::Watch;
 use crate::channel::{Report, ResyncMethod};
 use crate::guard::resync::ProxyState;
 use crate::guard::{Guard, Input};
+use crate::model::incident::Would;
 use crate::model::key::Backend;
 
 /// A younger kube-proxy is about to write everything anyway.
@@ -41,6 +42,16 @@ impl Watch {
         }
         self.serve_all();
         self.channels.reporter.send(Report::Resync { method, reason });
+    }
+
+    /// In audit mode, what enforcing would do about a fault that it has no rules to restore for.
+    pub(super) fn would_resync(&self, would_help: bool, now: Instant) -> Option<Would> {
+        if !self.guards().any(|guard| guard.only_audits_services(now)) {
+            return None;
+        }
+        let can_ask = self.resync_method() != ResyncMethod::None
+            && self.liveness.proxy_since(&self.policy).is_some();
+        Some(if would_help && can_ask { Would::Resync } else { Would::Nothing })
     }
 
     /// A fault that lasts until kube-proxy resyncs.

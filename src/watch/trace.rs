@@ -19,7 +19,7 @@ use crate::guard::{DriftReport, Guard, Input, is_same_operation};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology::{self, TopologyEvents};
 use crate::model::HashMap;
-use crate::model::incident::{Drift, DriftKind, Incident, Outcome};
+use crate::model::incident::{Drift, DriftKind, Incident, Outcome, Would};
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Ruleset, put};
 use crate::model::status::{StandbyState, Status, Unguarded};
@@ -284,9 +284,13 @@ impl Watch {
                     (judgement.is_pending, judgement.resync_reason);
                 self.tell_all(|| Input::Faults(&faults), now);
                 for outage in &judgement.reports {
-                    self.channels
-                        .reporter
-                        .send(Report::Incident(Box::new(outage_incident(outage))));
+                    let is_proxys = matches!(
+                        outage.blocker.kind,
+                        BlockerKind::ProxyFault | BlockerKind::Unlisted
+                    );
+                    let would_help = is_proxys && self.tracer.resync_reason.is_some();
+                    let incident = outage_incident(outage, self.would_resync(would_help, now));
+                    self.channels.reporter.send(Report::Incident(Box::new(incident)));
                 }
             }
             Err(error) => {
@@ -302,7 +306,7 @@ impl Watch {
     }
 }
 
-fn outage_incident(outage: &Outage) -> Incident {
+fn outage_incident(outage: &Outage, would: Option<Would>) -> Incident {
     let blocker = &outage.blocker;
     let nameless =
         if blocker.kind == BlockerKind::Route { Backend::Route } else { Backend::Nftables };
@@ -318,6 +322,7 @@ fn outage_incident(outage: &Outage) -> Incident {
         outcome: if outage.ended.is_some() { Outcome::Resolved } else { Outcome::Reported },
         reason: Some(blocker.text.clone()),
         follow_up: outage.ended.is_some(),
+        would: would.filter(|_| outage.ended.is_none()),
         ..DriftReport::new(&cause, vec![drift], blocker.keys.clone(), outage.since)
     });
     incident.outage_seconds = outage.ended.map(|ended| (ended - outage.since).as_secs_f64());

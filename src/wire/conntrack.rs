@@ -47,18 +47,18 @@ impl Flow {
             && (unanswered || refused)
     }
 
-    /// Whether it goes to one of `frontends`. A node port is on every local address.
-    pub fn is_for(
+    /// Which of `frontends` it goes to. A node port is on every local address.
+    pub fn frontend(
         &self,
         frontends: &BTreeSet<Frontend>,
         is_local: impl Fn(IpAddr) -> bool,
-    ) -> bool {
+    ) -> Option<Frontend> {
         let (address, port) = (self.destination.ip(), self.destination.port());
         let family = if address.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 };
-        let has = |address| {
-            frontends.contains(&Frontend { family, protocol: self.protocol, address, port })
+        let find = |address| {
+            frontends.get(&Frontend { family, protocol: self.protocol, address, port }).copied()
         };
-        has(Some(address)) || has(None) && is_local(address)
+        find(Some(address)).or_else(|| find(None).filter(|_| is_local(address)))
     }
 }
 

@@ -21,6 +21,7 @@ mod explain;
 mod firewalls;
 mod flows;
 mod foreign;
+mod forensics;
 mod harness;
 mod heal;
 mod holdoff;

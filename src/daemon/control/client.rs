@@ -29,6 +29,16 @@ pub fn discover(state_dir: &Path) -> anyhow::Result<Vec<Unguarded>> {
     ask(state_dir, &Request::Discover)
 }
 
+/// The settings in force as a config file, without secrets.
+pub fn config(state_dir: &Path) -> anyhow::Result<String> {
+    ask(state_dir, &Request::Config)
+}
+
+/// The page `/metrics`, wherever the daemon listens.
+pub fn metrics(state_dir: &Path) -> anyhow::Result<String> {
+    ask(state_dir, &Request::Metrics)
+}
+
 /// In force once this returns. Gives a warning if a restart of the daemon would forget it.
 pub fn pause(state_dir: &Path, length: Duration) -> anyhow::Result<Option<String>> {
     ask(state_dir, &Request::Pause { millis: length.as_millis().try_into()? })

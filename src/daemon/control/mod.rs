@@ -1,6 +1,7 @@
 //! The control socket: one JSON request and one JSON answer per connection. Only `wrap` gets two
 //! answers, one as its hold begins and one as it ends.
 
+mod caller;
 pub mod client;
 pub(super) mod server;
 mod wrap;
@@ -40,6 +41,9 @@ enum Request {
     },
     UndoAccept,
     Discover,
+    /// The settings in force, without secrets.
+    Config,
+    Metrics,
     /// Holds repairs back until the client stops sending, or for this long.
     Wrap {
         millis: u64,

@@ -9,6 +9,7 @@ use rustix::fs::Mode;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
@@ -16,13 +17,16 @@ use tokio::time::{sleep, timeout};
 
 use super::wrap::Wraps;
 use super::{
-    ANSWER_TIME, Overview, Request, SOCKET, TOO_BUSY, TRANSFER_TIME, await_answer, with_address,
+    ANSWER_TIME, Overview, Request, SOCKET, TOO_BUSY, TRANSFER_TIME, await_answer, caller,
+    with_address,
 };
-use crate::channel::{Command, Commander};
+use crate::channel::{Command, Commander, Heartbeat};
 use crate::cluster::ApiWatcher;
-use crate::config::Settings;
 use crate::config::duration::{MAX_DURATION, brief};
+use crate::config::{ApiAccess, Config, Settings, describe_redacted};
 use crate::daemon::pause;
+use crate::daemon::records::Records;
+use crate::model::record::{CommandKind, CommandRecord, Record};
 use crate::model::status::Status;
 use crate::report::log;
 use crate::report::metrics::Metrics;
@@ -51,6 +55,9 @@ pub struct Server {
     /// `None` until the guard loop has first read the kernel.
     pub status: watch::Receiver<Option<Status>>,
     pub config_problem: watch::Receiver<Option<String>>,
+    pub api: ApiAccess,
+    pub records: Arc<Records>,
+    pub heartbeat: Arc<Heartbeat>,
 }
 
 impl Server {
@@ -69,7 +76,8 @@ impl Server {
     }
 
     async fn converse(self: Arc<Self>, mut stream: UnixStream, wraps: Wraps) -> io::Result<()> {
-        let user = stream.peer_cred()?.uid();
+        let peer = stream.peer_cred()?;
+        let user = peer.uid();
         if user != 0 && user != rustix::process::geteuid().as_raw() {
             return Ok(());
         }
@@ -79,14 +87,16 @@ impl Server {
         let answer = match serde_json::from_slice(&line) {
             Ok(Request::Status) => encode(self.overview().await),
             Ok(Request::Check) => encode(self.ask(Command::Check).await.flatten()),
-            Ok(Request::Pause { millis }) => {
-                encode(self.pause(Some(Duration::from_millis(millis).min(MAX_DURATION))).await)
-            }
-            Ok(Request::Resume) => encode(self.pause(None).await),
-            Ok(Request::Accept) => encode(self.accept(None).await),
-            Ok(Request::AcceptOwner { owner }) => encode(self.accept(Some(owner)).await),
+            Ok(Request::Pause { millis }) => encode(
+                self.pause(peer, Some(Duration::from_millis(millis).min(MAX_DURATION))).await,
+            ),
+            Ok(Request::Resume) => encode(self.pause(peer, None).await),
+            Ok(Request::Accept) => encode(self.accept(peer, None).await),
+            Ok(Request::AcceptOwner { owner }) => encode(self.accept(peer, Some(owner)).await),
             Ok(Request::Discover) => encode(self.ask(Command::Discover).await),
-            Ok(Request::UndoAccept) => encode(self.undo_accept().await),
+            Ok(Request::UndoAccept) => encode(self.undo_accept(peer).await),
+            Ok(Request::Config) => encode(Ok(self.config())),
+            Ok(Request::Metrics) => encode(self.metrics()),
             Ok(Request::Wrap { millis }) => {
                 // A task of its own, so that a long hold takes no other client's place.
                 tokio::spawn(wraps.hold(stream, Duration::from_millis(millis).min(MAX_DURATION)));
@@ -122,20 +132,41 @@ impl Server {
         Ok(Overview { version: env!("CARGO_PKG_VERSION").into(), guard, api, standby_mode })
     }
 
-    async fn accept(&self, owner: Option<String>) -> Result<usize, String> {
-        let objects = self.ask(|done| Command::Accept(owner, done)).await.flatten()?;
+    fn config(&self) -> String {
+        let settings = Settings::clone(&self.settings.borrow());
+        describe_redacted(&Config { settings, api: self.api.clone() })
+    }
+
+    fn metrics(&self) -> Result<String, String> {
+        let page = self.metrics.render(self.status.borrow().as_ref(), &self.heartbeat);
+        page.map_err(|error| error.to_string())
+    }
+
+    fn journal(&self, record: CommandRecord) {
+        self.records.add(Record::Command(Box::new(record)));
+    }
+
+    async fn accept(&self, peer: UCred, owner: Option<String>) -> Result<usize, String> {
+        let record = caller::record(peer, CommandKind::Accept).await;
+        let objects = self.ask(|done| Command::Accept(owner.clone(), done)).await.flatten()?;
+        self.journal(CommandRecord { owner, object_count: Some(objects), ..record });
         log::info(format!("the live state is now expected; {objects} objects had drifted"));
         Ok(objects)
     }
 
-    async fn undo_accept(&self) -> Result<usize, String> {
+    async fn undo_accept(&self, peer: UCred) -> Result<usize, String> {
+        let record = caller::record(peer, CommandKind::UndoAccept).await;
         let objects = self.ask(Command::UndoAccept).await?;
+        self.journal(CommandRecord { object_count: Some(objects), ..record });
         log::info(format!("{objects} objects are expected as before the last accept"));
         Ok(objects)
     }
 
-    async fn pause(&self, length: Option<Duration>) -> Result<Option<String>, String> {
+    async fn pause(&self, peer: UCred, length: Option<Duration>) -> Result<Option<String>, String> {
+        let kind = if length.is_some() { CommandKind::Pause } else { CommandKind::Resume };
+        let record = caller::record(peer, kind).await;
         self.ask(|done| Command::Pause(length, done)).await?;
+        self.journal(CommandRecord { seconds: length.map(|it| it.as_secs_f64()), ..record });
         log::info(length.map_or("resumed by command".into(), |length| {
             format!("paused by command for {}", brief(length.as_secs_f64()))
         }));

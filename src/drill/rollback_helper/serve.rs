@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixDatagram};
+use std::os::unix::net::UnixListener;
 use std::process::Command;
 
 use anyhow::{Context, anyhow, ensure};
@@ -17,6 +16,7 @@ use crate::drill::preflight;
 use crate::drill::prompt::Prompt;
 use crate::drill::scenario::{Scenario, Unfit};
 use crate::drill::tools;
+use crate::kernel::drill_lock;
 use crate::model::key::Kind;
 
 pub fn serve() -> anyhow::Result<()> {
@@ -38,10 +38,9 @@ pub fn serve() -> anyhow::Result<()> {
 }
 
 /// A second drill would take the first one's damage for the state to return to.
-fn open() -> anyhow::Result<(Node, Prompt, UnixDatagram)> {
+fn open() -> anyhow::Result<(Node, Prompt, UnixListener)> {
     let node = Node::open()?;
-    let name = net::SocketAddr::from_abstract_name("nfmend-drill")?;
-    let lock = UnixDatagram::bind_addr(&name);
+    let lock = drill_lock::take();
     let lock = lock.context("another drill is running on this node; wait for it to end")?;
     Ok((node, Prompt::start(Command::new(tools::nfmend()?))?, lock))
 }

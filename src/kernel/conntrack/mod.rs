@@ -1,4 +1,4 @@
-//! Releases flows that began while their rules were missing.
+//! Counts the Services' flows, and releases those that began while their rules were missing.
 //!
 //! NAT is decided on a flow's first packet. One that met no rule stays untranslated for as long as
 //! its entry lives, and every retransmission keeps the entry alive.
@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
 
@@ -14,6 +14,7 @@ use rustix::net::netlink;
 
 use super::netlink::socket::Socket;
 use crate::model::HashSet;
+use crate::model::flows::FlowCount;
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
 use crate::wire::address;
@@ -26,13 +27,60 @@ const DELETE: u16 = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_DELETE;
 /// A `struct ifaddrmsg` that selects every address.
 const IFADDRMSG: [u8; 8] = [0; 8];
 
+/// Entries by frontend. Those with none are left out.
+pub type Counts = BTreeMap<Frontend, FlowCount>;
+
 /// Deletes the entries of stuck TCP and UDP flows to `frontends`, and says how many there were.
 pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
+    Ok(release_each(frontends)?.values().sum())
+}
+
+/// As `release`, with a count for each frontend.
+pub fn release_each(frontends: &BTreeSet<Frontend>) -> io::Result<BTreeMap<Frontend, usize>> {
+    // Deleting on a second socket, as the dump goes by, keeps nothing in memory.
+    let mut deleter = Socket::open(Some(netlink::NETFILTER), 0)?;
+    let (mut released, mut failure) = (BTreeMap::new(), None);
+    walk(frontends, put_dump, |frontend, flow, entry| {
+        if !flow.is_stuck() {
+            return;
+        }
+        let attrs = entry.attrs(HEADER);
+        let Some(request) = entry.payload.first().and_then(|&it| deletion(it, &attrs)) else {
+            return;
+        };
+        match deleter.request(DELETE, 0, |out| out.extend(request), |_| ()) {
+            Ok(()) => *released.entry(frontend).or_default() += 1,
+            // It has expired, or made way for a new flow.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => failure = Some(error),
+        }
+    })?;
+    failure.map_or(Ok(released), Err)
+}
+
+/// Counts every flow to `frontends`. It reads the whole table, so it is slower than `release`.
+pub fn count(frontends: &BTreeSet<Frontend>) -> io::Result<Counts> {
+    let mut counts = Counts::new();
+    let unfiltered = |out: &mut Vec<u8>, family| out.extend([family, 0, 0, 0]);
+    walk(frontends, unfiltered, |frontend, flow, _| {
+        let count = counts.entry(frontend).or_default();
+        count.all += 1;
+        count.stuck += usize::from(flow.is_stuck());
+    })?;
+    Ok(counts)
+}
+
+/// Visits the entries that `put_request` asks for, and that go to one of `frontends`.
+fn walk(
+    frontends: &BTreeSet<Frontend>,
+    put_request: fn(&mut Vec<u8>, u8),
+    mut visit: impl FnMut(Frontend, Flow, Message<'_>),
+) -> io::Result<()> {
     let wanted =
         |family| frontends.iter().any(|to| to.family == family && to.protocol != Protocol::Sctp);
     // Each dump walks the whole hash table, so two families share one.
     let family = match (wanted(Family::Ipv4), wanted(Family::Ipv6)) {
-        (false, false) => return Ok(0),
+        (false, false) => return Ok(()),
         (true, false) => libc::AF_INET,
         (false, true) => libc::AF_INET6,
         (true, true) => libc::AF_UNSPEC,
@@ -40,28 +88,15 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
     let node_ports = frontends.iter().any(|frontend| frontend.address.is_none());
     let own = if node_ports { own_addresses()? } else { HashSet::default() };
     let is_local = |address: IpAddr| address.is_loopback() || own.contains(&address);
-
-    // Deleting on a second socket, as the dump goes by, keeps nothing in memory.
-    let mut reader = Socket::open(Some(netlink::NETFILTER), 0)?;
-    let mut deleter = Socket::open(Some(netlink::NETFILTER), 0)?;
-    let (mut released, mut failure) = (0, None);
     let each = |entry: Message<'_>| {
-        let attrs = entry.attrs(HEADER);
-        if !Flow::parse(&attrs).is_some_and(|f| f.is_stuck() && f.is_for(frontends, is_local)) {
-            return;
-        }
-        let Some(request) = entry.payload.first().and_then(|&it| deletion(it, &attrs)) else {
-            return;
-        };
-        match deleter.request(DELETE, 0, |out| out.extend(request), |_| ()) {
-            Ok(()) => released += 1,
-            // It has expired, or made way for a new flow.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => failure = Some(error),
+        if let Some(flow) = Flow::parse(&entry.attrs(HEADER))
+            && let Some(frontend) = flow.frontend(frontends, is_local)
+        {
+            visit(frontend, flow, entry);
         }
     };
-    reader.request(GET, NLM_F_DUMP, |out| put_dump(out, family as u8), each)?;
-    failure.map_or(Ok(released), Err)
+    let mut reader = Socket::open(Some(netlink::NETFILTER), 0)?;
+    reader.request(GET, NLM_F_DUMP, |out| put_request(out, family as u8), each)
 }
 
 fn own_addresses() -> io::Result<HashSet<IpAddr>> {

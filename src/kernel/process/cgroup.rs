@@ -1,6 +1,8 @@
 //! What a process's cgroup says of the unit or the container that it runs in.
 
 const CONTAINER_ID_LENGTH: usize = 64;
+/// A static pod's UID is a hash, without the dashes.
+const POD_UID_LENGTHS: [usize; 2] = [32, 36];
 
 /// The parts of each path in `/proc/PID/cgroup`, the innermost first.
 fn parts(cgroups: &str) -> impl Iterator<Item = &str> {
@@ -21,9 +23,46 @@ pub fn container_id(cgroups: &str) -> Option<&str> {
     parts(cgroups).flat_map(|part| part.split(['-', '.', ':', ' '])).find(is_id)
 }
 
+/// The container's id and its pod's UID.
+pub fn container(cgroups: &str) -> (Option<&str>, Option<String>) {
+    // A node that is itself a container has that one's id further up, or in other controllers.
+    let found = cgroups.lines().filter_map(|line| {
+        let id = parts(line).take(2).find_map(container_id)?;
+        Some((id, parts(line).find_map(pod_uid), parts(line).count()))
+    });
+    let best = found.max_by_key(|(_, uid, depth)| (uid.is_some(), *depth));
+    best.map_or((None, None), |(id, uid, _)| (Some(id), uid))
+}
+
+/// As in `podUID`, or `kubepods-burstable-podUID.slice` with `_` for each dash.
+fn pod_uid(part: &str) -> Option<String> {
+    let uid = part.split('.').next()?.rsplit_once("pod")?.1.replace('_', "-");
+    let is_hex = uid.bytes().all(|it| it.is_ascii_hexdigit() || it == b'-');
+    (is_hex && POD_UID_LENGTHS.contains(&uid.len())).then_some(uid)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pod_is_found_under_both_drivers_and_in_a_node_that_is_a_container() {
+        let (id, outer, uid) =
+            ("5f".repeat(32), "ab".repeat(32), "0a1b2c3d-0000-4000-8000-123456789abc");
+        let slice = format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
+        for cgroups in [
+            format!(
+                "0::/kubepods.slice/kubepods-burstable.slice/{slice}/cri-containerd-{id}.scope"
+            ),
+            format!("0::/../../{slice}/crio-{id}.scope/container"),
+            format!("3:pids:/system.slice/containerd.service/{slice}:cri-containerd:{id}"),
+            format!("5:rdma:/docker/{outer}\n4:cpu:/docker/{outer}/kubepods/pod{uid}/{id}"),
+        ] {
+            assert_eq!(container(&cgroups), (Some(&*id), Some(uid.into())), "{cgroups}");
+        }
+        assert_eq!(container(&format!("0::/system.slice/docker-{id}.scope")), (Some(&*id), None));
+        assert_eq!(container(&format!("0::/docker/{outer}/system.slice/a.service")), (None, None));
+    }
 
     #[test]
     fn units_and_containers_are_found_in_both_layouts() {

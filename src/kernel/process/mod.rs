@@ -11,6 +11,7 @@ mod image;
 mod listeners;
 mod names;
 mod perf;
+pub mod place;
 mod presence;
 mod procfs;
 mod record;
@@ -98,7 +99,10 @@ impl ProcessTracker {
         // Should a thread fail to start, each question still drains the records itself.
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         let (for_reader, for_follower) = (Arc::downgrade(&shared), Arc::downgrade(&shared));
-        let _ = thread("cmdlines").spawn(move || threads::read_details(&for_reader, &requests));
+        let (to_place, unplaced) = sync_channel(QUEUED_READS);
+        let _ = thread("places").spawn(move || threads::read_places(&unplaced));
+        let _ = thread("cmdlines")
+            .spawn(move || threads::read_details(&for_reader, &requests, &to_place));
         shared.list(&procfs::pids());
         let _ = thread("processes").spawn(move || match epoll {
             Some(epoll) => threads::follow_records(&for_follower, &epoll),

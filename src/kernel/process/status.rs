@@ -83,7 +83,12 @@ pub fn start_ticks(stat: &[u8]) -> Option<u64> {
 pub fn details(exe: Option<&[u8]>, cmdline: &[u8], network: Option<u64>) -> Details {
     let bounded = |bytes: &[u8]| printable(&bytes[..bytes.len().min(MAX_TEXT_BYTES)]);
     let arguments: Vec<_> = cmdline.split(|&byte| byte == 0).collect();
+    let start = &cmdline[..cmdline.len().min(MAX_TEXT_BYTES)];
+    let mut words: Vec<_> = start.split(|&byte| byte == 0).map(printable).collect();
+    words.truncate(words.iter().rposition(|word| !word.is_empty()).map_or(0, |last| last + 1));
+    words.shrink_to_fit();
     Details {
+        arguments: words,
         // A program that was upgraded while it runs is still that program.
         exe: exe.map(|path| bounded(path.strip_suffix(b" (deleted)").unwrap_or(path))),
         cmdline: (!cmdline.is_empty()).then(|| bounded(arguments.join(&b' ').trim_ascii_end())),

@@ -66,8 +66,13 @@ fn running_here<'a>(programs: impl Iterator<Item = &'a str> + Clone) -> Vec<u32>
         let Some(details) = procfs::details(pid).filter(|details| !details.is_oneshot) else {
             return false;
         };
-        let process =
-            Process { pid, name: status.name, exe: details.exe, cmdline: details.cmdline };
+        let process = Process {
+            pid,
+            name: status.name,
+            exe: details.exe,
+            cmdline: details.cmdline,
+            ..Process::default()
+        };
         programs.clone().any(|program| process.is(program))
     };
     let found: Vec<_> = procfs::pids().into_iter().filter(is_one).collect();

@@ -1,10 +1,10 @@
-//! The threads that keep the table current. One drains records; the other reads command lines,
-//! because that can block for as long as a process is stuck.
+//! The threads that keep the table current. One drains records. Another reads command lines,
+//! because that can block for as long as a process is stuck, and a third reads cgroups.
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Weak;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, SyncSender};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use rustix::event::{Timespec, epoll};
 use super::feed::Feed;
 use super::image::ProcessInfo;
 use super::record::Event;
-use super::{Shared, procfs};
+use super::{Shared, place, procfs};
 use crate::model::HashSet;
 use crate::model::status::Attribution;
 
@@ -92,7 +92,11 @@ pub fn follow_listings(shared: &Weak<Shared>) {
 }
 
 /// Reads new processes' command lines until the tracker is dropped.
-pub fn read_details(shared: &Weak<Shared>, requests: &Receiver<Vec<ProcessInfo>>) {
+pub fn read_details(
+    shared: &Weak<Shared>,
+    requests: &Receiver<Vec<ProcessInfo>>,
+    to_place: &SyncSender<ProcessInfo>,
+) {
     hurry();
     let mut waiting: Vec<(ProcessInfo, Instant)> = Vec::new();
     loop {
@@ -104,12 +108,24 @@ pub fn read_details(shared: &Weak<Shared>, requests: &Receiver<Vec<ProcessInfo>>
         let Some(shared) = shared.upgrade() else { return };
         let now = Instant::now();
         waiting.extend(newer.into_iter().flatten().map(|who| (who, now)));
-        waiting.retain(|(who, asked)| !describe(&shared, who) && now < *asked + EXEC_MAY_TAKE);
+        waiting.retain(|(who, asked)| {
+            !describe(&shared, who, to_place) && now < *asked + EXEC_MAY_TAKE
+        });
+    }
+}
+
+/// Repairs on the polled back ends depend on command lines, which must not wait for a cgroup.
+pub fn read_places(requests: &Receiver<ProcessInfo>) {
+    hurry();
+    for who in requests {
+        if let Some(place) = place::read(who.pid) {
+            let _ = who.notes.place.set(place);
+        }
     }
 }
 
 /// False if it is too early.
-fn describe(shared: &Shared, who: &ProcessInfo) -> bool {
+fn describe(shared: &Shared, who: &ProcessInfo, to_place: &SyncSender<ProcessInfo>) -> bool {
     let Some(details) = procfs::details(who.pid) else { return true };
     if details.cmdline.is_none() {
         // A kernel thread has neither, now or later.
@@ -119,7 +135,12 @@ fn describe(shared: &Shared, who: &ProcessInfo) -> bool {
     let state = shared.current();
     let now = state.table.get(who.pid).map(|entry| &entry.image.who.details);
     if now.is_some_and(|slot| std::sync::Arc::ptr_eq(slot, &who.details)) {
-        let _ = who.details.set(details);
+        let is_here = details.network == shared.network;
+        who.set_details(details);
+        drop(state);
+        if is_here {
+            let _ = to_place.try_send(who.clone());
+        }
     }
     true
 }

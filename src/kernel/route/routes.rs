@@ -131,7 +131,7 @@ impl Routes {
         Writer::Known(Box::new(by_owner.unwrap_or(WriterProcess {
             tool: program.clone(),
             program,
-            parent: None,
+            ..WriterProcess::default()
         })))
     }
 

@@ -26,10 +26,10 @@ fn run(words: &str) -> Run {
     let [pid, program, line] = words.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!() };
     let name = line.split(' ').next().unwrap().chars().take(15).collect();
     let cmdline = line.contains(' ').then(|| line.into());
-    let tool = Process { pid: pid.parse().unwrap(), name, exe: None, cmdline };
+    let tool = Process { pid: pid.parse().unwrap(), name, cmdline, ..Process::default() };
     let program = Process { pid: 100 + tool.pid, name: program.into(), ..Process::default() };
     Run {
-        writer_process: WriterProcess { tool, program, parent: None },
+        writer_process: WriterProcess { tool, program, ..WriterProcess::default() },
         started: Instant::now(),
         ended: None,
     }

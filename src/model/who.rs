@@ -1,0 +1,171 @@
+//! Who is behind a write or a command, in the words that an operator searches for.
+
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use super::redact;
+use super::update::{Process, WriterProcess};
+
+/// How many of a program's ancestors are named, its parent included.
+pub const MAX_ANCESTORS: usize = 5;
+
+/// Where a process runs, and whose login it descends from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub unit: Option<String>,
+    pub container_id: Option<String>,
+    pub pod_uid: Option<String>,
+    pub login_uid: Option<u32>,
+}
+
+/// What is read of a process for reports alone. It may arrive after the write was judged.
+#[derive(Clone, Debug, Default)]
+pub struct Notes(Arc<NoteSlots>);
+
+#[derive(Debug, Default)]
+pub struct NoteSlots {
+    /// Unlike `Process::cmdline`, these show where an argument with spaces ends.
+    pub arguments: OnceLock<Vec<String>>,
+    pub place: OnceLock<Place>,
+}
+
+impl std::ops::Deref for Notes {
+    type Target = NoteSlots;
+
+    fn deref(&self) -> &NoteSlots {
+        &self.0
+    }
+}
+
+/// Two writes by one process have one writer, whether or not its notes had been read in between.
+impl PartialEq for Notes {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Notes {}
+
+/// A program as a record names it. It holds no argument but the script's path.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Who {
+    /// The script's or the program's file name, in full.
+    pub name: String,
+    pub script: Option<String>,
+    #[serde(flatten)]
+    pub place: Place,
+    pub namespace: Option<String>,
+    pub pod: Option<String>,
+    pub container: Option<String>,
+    /// The name that goes with the login's user id.
+    pub user: Option<String>,
+    /// The parent first.
+    #[serde(default)]
+    pub ancestors: Vec<Ancestor>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ancestor {
+    pub pid: u32,
+    pub name: String,
+}
+
+impl Who {
+    /// The names of the pod and the user are on disk, and are left for the caller to look up.
+    pub fn of(writer: &WriterProcess) -> Self {
+        // The tool's place comes first: systemd and runc start it in a cgroup that is not theirs.
+        let place = writer.tool.notes.place.get().or(writer.program.notes.place.get());
+        let ancestor = |it: &Process| Ancestor { pid: it.pid, name: it.full_name() };
+        Self {
+            name: writer.program.full_name(),
+            script: writer.program.script(),
+            place: place.cloned().unwrap_or_default(),
+            ancestors: writer.ancestors().map(ancestor).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+impl WriterProcess {
+    fn ancestors(&self) -> impl Iterator<Item = &Process> {
+        self.parent.iter().chain(&self.elders)
+    }
+
+    /// Whether `nfmend drill` made the write, by itself or through a script.
+    pub fn is_drill(&self) -> bool {
+        let is_drill = |it: &Process| match &it.arguments()[..] {
+            [program, command, ..] => {
+                redact::file_name(program).starts_with("nfmend") && *command == "drill"
+            }
+            _ => false,
+        };
+        is_drill(&self.program) || self.ancestors().any(is_drill)
+    }
+}
+
+impl Process {
+    fn arguments(&self) -> Vec<&str> {
+        match self.notes.arguments.get() {
+            Some(arguments) => arguments.iter().map(String::as_str).collect(),
+            None => self.cmdline.iter().flat_map(|line| line.split(' ')).collect(),
+        }
+    }
+
+    fn script(&self) -> Option<String> {
+        let arguments = self.arguments();
+        Some((*arguments.get(redact::script_index(&self.name, &arguments)?)?).to_owned())
+    }
+
+    /// The script that it runs, or else its own name without the kernel's limit of 15 bytes.
+    fn full_name(&self) -> String {
+        if let Some(script) = self.script() {
+            return redact::file_name(&script).to_owned();
+        }
+        let arguments = self.arguments();
+        let first_word = arguments.first().and_then(|first| first.split(' ').next());
+        let mut names = first_word.into_iter().chain(self.exe.as_deref()).map(redact::file_name);
+        names.find(|name| redact::is_named(&self.name, name)).unwrap_or(&self.name).to_owned()
+    }
+
+    /// The only form in which a process may be logged or saved.
+    pub fn redacted(&self) -> Self {
+        let arguments = self.arguments();
+        let cmdline =
+            (!arguments.is_empty()).then(|| redact::command(&self.name, &arguments).join(" "));
+        Self { cmdline, notes: Notes::default(), ..self.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn process(name: &str, cmdline: &str) -> Process {
+        Process { name: name.into(), cmdline: Some(cmdline.into()), ..Process::default() }
+    }
+
+    #[test]
+    fn a_script_or_a_long_name_is_given_in_full() {
+        for (name, cmdline, expected) in [
+            ("sh", "sh -e /etc/cron.daily/harden now", "harden"),
+            ("nightly-complia", "/bin/sh /opt/nightly-compliance-job", "nightly-compliance-job"),
+            ("a-very-long-pro", "/opt/a-very-long-program -v", "a-very-long-program"),
+            ("sh", "sh -c /etc/harden", "sh"),
+            ("sshd", "sshd: alice [priv]", "sshd"),
+        ] {
+            assert_eq!(process(name, cmdline).full_name(), expected, "{cmdline}");
+        }
+    }
+
+    #[test]
+    fn a_drill_is_known_by_an_ancestor_but_not_by_a_wrapped_commands_name() {
+        let under = |cmdline| WriterProcess {
+            program: process("sh", "sh -ec true"),
+            elders: vec![process("nfmend", cmdline)],
+            ..WriterProcess::default()
+        };
+        assert!(under("/usr/bin/nfmend drill --prompt").is_drill());
+        assert!(!under("/usr/bin/nfmend wrap -- drill").is_drill());
+    }
+}
