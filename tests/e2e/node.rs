@@ -54,7 +54,7 @@ fn pods_come_and_go_around_repairs(mode: Mode) {
 
     let proxy = node.wait_for_pod(SYSTEM_PODS, "kube-proxy");
     node.delete_pod(SYSTEM_PODS, &proxy);
-    node.wait_for_pod(SYSTEM_PODS, "kube-proxy");
+    let proxy = node.wait_for_pod(SYSTEM_PODS, "kube-proxy");
     node.wait_for_proxy_sync();
     assert_eq!(incidents(&node), [] as [Value; 0], "a new pod and a new kube-proxy are no drift");
 
@@ -76,6 +76,11 @@ fn pods_come_and_go_around_repairs(mode: Mode) {
     warnings
         .retain(|text| text.contains("FailedKillPod") || text.contains("FailedCreatePodSandBox"));
     assert_eq!(warnings, [""; 0]);
+
+    node.exec(&proxy, "iptables -t nat -F");
+    let flush = wait_for("a second incident", || incidents(&node).into_iter().nth(1));
+    let place = ["namespace", "pod", "container"].map(|field| flush["who"][field].as_str());
+    assert_eq!(place, ["kube-system", &proxy, "kube-proxy"].map(Some), "{flush}");
 }
 
 #[track_caller]

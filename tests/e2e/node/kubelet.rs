@@ -188,6 +188,14 @@ impl RealNode {
         self.wait_for_pod(SYSTEM_PODS, "nfmend");
     }
 
+    /// As `kubectl exec` would. kubelet names a container's log after its id.
+    pub fn exec(&self, pod: &str, command: &str) {
+        self.sandbox.sh(&format!(
+            "log=$(ls -t /var/log/containers/{pod}_*.log | head -1); id=${{log##*-}}
+             ctr -n k8s.io tasks exec --exec-id test ${{id%.log}} {command} </dev/null"
+        ));
+    }
+
     /// Runs a pod, labelled `app=NAME`, that answers with its name.
     #[track_caller]
     pub fn add_pod(&self, name: &str, host_port: u16) {
