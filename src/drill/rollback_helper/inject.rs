@@ -90,7 +90,9 @@ impl<'a> Round<'a> {
     fn new(view: &'a mut View, fault: &'a Fault, writer_pid: u32) -> Self {
         let (before, mut pods) = (view.live.clone(), Pods::new(None));
         pods.departed(&before, &before, Instant::now());
-        let owners = Settings::default().all_owners();
+        // A detected owner's rules are guarded only while it runs, so a round cannot wait for them.
+        let mut owners = Settings::default().all_owners();
+        owners.retain(|owner| !owner.is_detected);
         // A script's writes lead to its shell, whose PID is not known here. Taken for another
         // program's, they would become the state to return to.
         let landed = fault.call.is_script();
