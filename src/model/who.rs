@@ -1,6 +1,6 @@
 //! Who is behind a write or a command, in the words that an operator searches for.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,17 @@ pub struct Notes(Arc<NoteSlots>);
 pub struct NoteSlots {
     /// Unlike `Process::cmdline`, these show where an argument with spaces ends.
     pub arguments: OnceLock<Vec<String>>,
-    pub place: OnceLock<Place>,
+    place: Mutex<Option<Place>>,
+}
+
+impl NoteSlots {
+    fn place(&self) -> Option<Place> {
+        self.place.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set_place(&self, place: Place) {
+        *self.place.lock().unwrap_or_else(PoisonError::into_inner) = Some(place);
+    }
 }
 
 impl std::ops::Deref for Notes {
@@ -75,12 +85,12 @@ impl Who {
     /// The names of the pod and the user are on disk, and are left for the caller to look up.
     pub fn of(writer: &WriterProcess) -> Self {
         // The tool's place comes first: systemd and runc start it in a cgroup that is not theirs.
-        let place = writer.tool.notes.place.get().or(writer.program.notes.place.get());
+        let place = writer.tool.notes.place().or_else(|| writer.program.notes.place());
         let ancestor = |it: &Process| Ancestor { pid: it.pid, name: it.full_name() };
         Self {
             name: writer.program.full_name(),
             script: writer.program.script(),
-            place: place.cloned().unwrap_or_default(),
+            place: place.unwrap_or_default(),
             ancestors: writer.ancestors().map(ancestor).collect(),
             ..Self::default()
         }

@@ -30,6 +30,8 @@ fn bounded(name: &str) -> String {
 /// May wait for the kernel's cgroup lock, which a starting container holds.
 pub(super) fn read(pid: u32) -> Option<Place> {
     let cgroups = read_text(&format!("/proc/{pid}/cgroup"), MAX_CGROUP_BYTES)?;
+    // Under cgroup v1, a process that is exiting shows the root of every hierarchy.
+    procfs::network(pid)?;
     let login = read_text(&format!("/proc/{pid}/loginuid"), 16);
     let login_uid = login.and_then(|text| text.trim().parse().ok()).filter(|&id| id != NO_LOGIN);
     let (container_id, pod_uid) = cgroup::container(&cgroups);
@@ -55,7 +57,7 @@ pub fn living(pid: u32) -> Option<WriterProcess> {
     });
     let program: Process = line.next()?;
     if let Some(place) = read(pid) {
-        let _ = program.notes.place.set(place);
+        program.notes.set_place(place);
     }
     let parent = line.next();
     Some(WriterProcess { tool: program.clone(), program, parent, elders: line.collect() })

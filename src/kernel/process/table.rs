@@ -13,6 +13,9 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(30);
 const MAX_DEAD: usize = 4096;
 /// Beyond this many processes or threads, new ones are left to `/proc`.
 const MAX_TASKS: usize = 1 << 16;
+/// runc's name once it is in the container's cgroup. The tool that it then becomes may be too quick
+/// to be asked where it runs.
+const RUNC_IN_CONTAINER: &str = "runc:[2:INIT]";
 
 /// One process, living or lately ended.
 #[derive(Clone, Debug)]
@@ -97,7 +100,7 @@ impl Table {
         self.processes.values().filter(move |entry| entry.birth.is_some_and(is_young))
     }
 
-    /// Returns the process, if it has begun to run a new program.
+    /// Returns the process, if it has begun to run a new program or has entered a container.
     pub fn apply(&mut self, event: Event, at: Instant) -> Option<ProcessInfo> {
         match event {
             Event::Fork { pid, parent, thread } => {
@@ -124,7 +127,9 @@ impl Table {
                 return Some(who);
             }
             Event::Rename { pid, name } => {
-                self.processes.get_mut(&pid)?.image.who.name = name.into();
+                let who = &mut self.processes.get_mut(&pid)?.image.who;
+                who.name = name.into();
+                return (*who.name == *RUNC_IN_CONTAINER).then(|| who.clone());
             }
             Event::Network { pid, inode } => self.processes.get_mut(&pid)?.network = Some(inode),
             Event::Exit { tid } => self.bury(tid, at),

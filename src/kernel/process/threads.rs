@@ -119,7 +119,7 @@ pub fn read_places(requests: &Receiver<ProcessInfo>) {
     hurry();
     for who in requests {
         if let Some(place) = place::read(who.pid) {
-            let _ = who.notes.place.set(place);
+            who.notes.set_place(place);
         }
     }
 }
