@@ -19,6 +19,7 @@
 mod accept;
 mod applied;
 pub mod attribution;
+mod audit;
 mod change;
 mod drift;
 mod editors;
@@ -46,6 +47,7 @@ mod removals;
 mod restore_only;
 pub mod resync;
 mod ruleset_state;
+mod samples;
 mod saved;
 mod shared_chains;
 mod standby;
