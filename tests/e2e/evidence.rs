@@ -37,7 +37,8 @@ fn a_node_that_was_broken_before_it_started(mode: Mode) {
     let mut cluster = brisk_cluster(mode);
     cluster.sh(mode.flush());
     let daemon = able_to_resync(&cluster).api(&cluster).start();
-    daemon.wait_for_incident(0, |incident| has_kind(incident, "stale"));
+    // Whichever finds it first: the API or the tracer.
+    daemon.wait_for_incident(0, |it| has_kind(it, "stale") || has_kind(it, "obstructed"));
     daemon.wait_for_log("resync");
     let restarts = converge(&mut cluster, "a resync");
     assert_eq!(restarts > 0, mode == Mode::Nftables);

@@ -132,11 +132,12 @@ impl Node {
             responders.push(Responder::start(&pod, &name, POD_PORT));
             pods.push(pod);
         }
-        // The client stands in for the default gateway, and drops what was not translated.
+        // The client stands in for the default gateway. It drops what was not translated, and what
+        // is for other nodes' pods.
         let routes = [V4, V6].map(|Plan { client, service_cidr, external_cidr, remote_cidr, .. }| {
             format!(
                 "route add {service_cidr} via {client}\nroute add {external_cidr} via {client}\n\
-                 route add unreachable {remote_cidr}\n"
+                 route add {remote_cidr} via {client}\n"
             )
         });
         netns.feed(&["ip", "-batch", "-"], &routes.concat());
