@@ -55,10 +55,12 @@ fn remove_nat_chains(kernel: &mut Kernel) {
 }
 
 fn start_flannel(world: &mut World, watcher: &mut Watcher) {
-    world.write_as("flanneld", |kernel| {
+    let write = |kernel: &mut Kernel| {
         kernel.insert(&chain("nat", "FLANNEL-POSTRTG"), 0, "masquerade");
         kernel.insert(&chain("nat", "PREROUTING"), 0, ">FLANNEL-POSTRTG");
-    });
+    };
+    write(&mut world.meant);
+    world.write_as("flanneld", write);
     watcher.settle(world);
 }
 
