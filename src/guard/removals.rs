@@ -27,7 +27,7 @@ pub struct Removal {
 
 fn program_of(writer: &Writer) -> Option<u32> {
     match writer {
-        Writer::Known(process) => Some(process.program.pid),
+        Writer::Known(process) if process.program.pid != 0 => Some(process.program.pid),
         _ => None,
     }
 }

@@ -143,10 +143,11 @@ impl Guard {
             let name = it.key.name.to_string();
             has_word(&update.writer, &[name.split(' ').next().unwrap_or_default()])
         };
+        let is_ipset = lost.scope.backend == Backend::Ipset;
         let is_by_a_program = match &update.writer {
             // The kernel has no process id, and drops the routes of a link that the owner removes.
-            Writer::Known(writer) => writer.tool.pid != 0,
-            _ => lost.scope.backend == Backend::Ipset && losses.len() > 1,
+            Writer::Known(writer) => is_ipset || writer.tool.pid != 0,
+            _ => is_ipset && losses.len() > 1,
         };
         let is_alike = |(key, _): &(&Key, _)| (&key.scope, key.kind) == (&lost.scope, lost.kind);
         let mut remaining = self.rules.objects_of(owner).filter(is_alike);
