@@ -12,7 +12,7 @@ use super::teardown::{is_removal, is_wipe};
 use super::{Guard, jumps};
 use crate::model::HashSet;
 use crate::model::incident::Outcome;
-use crate::model::key::{Backend, Key, Kind};
+use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, items_of};
 use crate::model::owner::{Mode, covered};
 use crate::model::reason::Reason;
@@ -143,7 +143,7 @@ impl Guard {
             let name = it.key.name.to_string();
             has_word(&update.writer, &[name.split(' ').next().unwrap_or_default()])
         };
-        let is_ipset = lost.scope.backend == Backend::Ipset;
+        let is_ipset = lost.kind == Kind::Set;
         let is_by_a_program = match &update.writer {
             // The kernel has no process id, and drops the routes of a link that the owner removes.
             Writer::Known(writer) => is_ipset || writer.tool.pid != 0,

@@ -78,7 +78,8 @@ fn pods_come_and_go_around_repairs(mode: Mode) {
         .retain(|text| text.contains("FailedKillPod") || text.contains("FailedCreatePodSandBox"));
     assert_eq!(warnings, [""; 0]);
 
-    node.exec(&proxy, "iptables -t nat -F");
+    // A process that exits at once may be gone before its cgroup is read.
+    node.exec(&proxy, "sh -c 'sleep 1; iptables -t nat -F; sleep 1; exit'");
     let flush = wait_for("a second incident", || incidents(&node).into_iter().nth(1));
     let place = ["namespace", "pod", "container"].map(|field| flush["who"][field].as_str());
     assert_eq!(place, ["kube-system", &proxy, "kube-proxy"].map(Some), "{flush}");
