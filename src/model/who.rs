@@ -35,8 +35,11 @@ impl NoteSlots {
         self.place.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
+    /// An exiting process shows no cgroup, so an empty place must not hide a known one.
     pub fn set_place(&self, place: Place) {
-        *self.place.lock().unwrap_or_else(PoisonError::into_inner) = Some(place);
+        if place != Place::default() {
+            *self.place.lock().unwrap_or_else(PoisonError::into_inner) = Some(place);
+        }
     }
 }
 
