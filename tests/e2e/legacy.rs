@@ -32,7 +32,6 @@ fn legacy_damage_is_undone_and_kube_proxys_churn_is_not() {
         (&incident["backend"], &incident["writer"]),
         (&json!(BACKEND.1), &json!("firewall"))
     );
-    assert_eq!(incident["source"], "event");
     probe.wait_healthy();
     drop(probe);
 
@@ -53,6 +52,8 @@ fn legacy_damage_is_undone_and_kube_proxys_churn_is_not() {
         cluster.sh("iptables-save -c -t nat").contains("[7:700] -A POSTROUTING -s 203.0.113.1")
     );
     assert!(daemon.metric("nfmend_repairs_total", &[BACKEND, ("result", "ok")]) >= 7.0);
+    // A poll may come between one write and the release of the lock, but not every time.
+    assert!(daemon.metric("nfmend_detection_seconds_count", &[BACKEND, ("source", "event")]) > 0.0);
     wait_for("an IPv6 answer", || cluster.client.get(V6.node_port(NODE_PORT)));
 
     let holder = cluster.spawn(

@@ -41,9 +41,11 @@ fn declared_routes_follow_their_owner_and_nobody_else() {
         let earlier = daemon.incidents().len();
         node.sh_as("networkd", &format!("{damage}; true"));
         let incident = daemon.wait_for_incident(earlier, |one| one["outcome"] == "repaired");
-        assert!(incident["writer"] == "networkd" && incident["source"] == "event", "{incident}");
+        assert_eq!(incident["writer"], "networkd", "{incident}");
         assert_eq!(declared(&node), before, "after {damage}");
     }
+    // A poll may come between one write and its event, but not every time.
+    assert!(daemon.incidents().iter().any(|incident| incident["source"] == "event"));
     assert_eq!(node.sh("ip route show 10.6.0.0/24"), "", "nobody declared it");
 
     let earlier = daemon.incidents().len();
