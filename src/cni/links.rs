@@ -12,9 +12,8 @@ use crate::model::HashMap;
 use crate::wire::address::ip;
 use crate::wire::netlink::attr::{Attrs, Put};
 use crate::wire::netlink::message::{Message, NLM_F_DUMP};
+use crate::wire::route::{ADDRESS_HEADER, LINK_HEADER};
 
-const IFINFOMSG_LEN: usize = 16;
-const IFADDRMSG_LEN: usize = 8;
 const IFA_TARGET_NETNSID: u16 = 10;
 const MAX_DUMP_ATTEMPTS: usize = 4;
 
@@ -68,10 +67,10 @@ impl Links for NodeLinks {
     fn by_address(&mut self) -> HashMap<IpAddr, u32> {
         let mut links = HashMap::default();
         let Some(socket) = self.socket() else { return links };
-        let mut request = vec![0; IFINFOMSG_LEN];
+        let mut request = vec![0; LINK_HEADER];
         request.put(libc::IFLA_EXT_MASK, &libc::RTEXT_FILTER_SKIP_STATS.to_ne_bytes());
         for end in dump(socket, libc::RTM_GETLINK, &request, far_end) {
-            let mut request = vec![0; IFADDRMSG_LEN];
+            let mut request = vec![0; ADDRESS_HEADER];
             request.put(IFA_TARGET_NETNSID, &end.namespace);
             let addresses = dump(socket, libc::RTM_GETADDR, &request, address).into_iter();
             links.extend(addresses.filter(|(on, _)| *on == end.peer).map(|(_, ip)| (ip, end.link)));
@@ -100,7 +99,7 @@ fn index(payload: &[u8]) -> Option<u32> {
 }
 
 pub fn far_end(payload: &[u8]) -> Option<FarEnd> {
-    let (link, attrs) = (index(payload)?, Attrs(payload.get(IFINFOMSG_LEN..)?));
+    let (link, attrs) = (index(payload)?, Attrs(payload.get(LINK_HEADER..)?));
     // Old kernels leave the peer's index out where it equals the link's own.
     let peer =
         attrs.get(libc::IFLA_LINK).and_then(|peer| peer.array()).map_or(link, u32::from_ne_bytes);
@@ -108,7 +107,7 @@ pub fn far_end(payload: &[u8]) -> Option<FarEnd> {
 }
 
 pub fn address(payload: &[u8]) -> Option<(u32, IpAddr)> {
-    let attrs = Attrs(payload.get(IFADDRMSG_LEN..)?);
+    let attrs = Attrs(payload.get(ADDRESS_HEADER..)?);
     let address = attrs.get(libc::IFA_LOCAL).or_else(|| attrs.get(libc::IFA_ADDRESS))?;
     Some((index(payload)?, ip(address.data)?))
 }

@@ -5,15 +5,16 @@
 use std::fmt::Write;
 
 use ipnet::IpNet;
-use libc::{IFA_ADDRESS, IFA_BROADCAST, IFA_LOCAL, RTA_OIF, RTM_F_CLONED};
+use libc::{IFA_ADDRESS, IFA_BROADCAST, IFA_LOCAL, IFLA_IFNAME, RTA_OIF, RTM_F_CLONED};
 
 use super::address::ip;
 use super::netlink::attr::{Attr, Attrs, Put, align};
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 
-/// `struct rtmsg` and `struct fib_rule_hdr`; `struct ifaddrmsg`; `struct rtnexthop`.
+/// `struct rtmsg` and `struct fib_rule_hdr`; `struct ifaddrmsg`; `struct ifinfomsg`; `struct rtnexthop`.
 pub const HEADER: usize = 12;
 pub const ADDRESS_HEADER: usize = 8;
+pub const LINK_HEADER: usize = 16;
 const HOP_HEADER: usize = 8;
 
 pub const RTA_DST: u16 = 1;
@@ -42,6 +43,18 @@ pub struct Link {
     pub index: u32,
     pub name: Name,
     pub up: bool,
+}
+
+/// A link, and its message's attributes.
+pub fn link(payload: &[u8]) -> Option<(Link, Attrs<'_>)> {
+    let &[_, index, flags, ..] = payload.as_chunks().0 else { return None };
+    let attrs = Attrs(payload.get(LINK_HEADER..)?);
+    let link = Link {
+        index: u32::from_ne_bytes(index),
+        name: attrs.text(IFLA_IFNAME)?.into(),
+        up: u32::from_ne_bytes(flags) & libc::IFF_UP as u32 != 0,
+    };
+    Some((link, attrs))
 }
 
 pub fn word(attrs: &Attrs<'_>, kind: u16) -> Option<u32> {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use libc::{IFA_ADDRESS, IFA_LOCAL, IFLA_AF_SPEC, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND};
+use libc::{IFA_ADDRESS, IFA_LOCAL, IFLA_AF_SPEC, IFLA_INFO_DATA, IFLA_INFO_KIND};
 use libc::{IFLA_LINKINFO, IFLA_MASTER, RTA_OIF, RTA_PREFSRC, RTM_F_CLONED};
 
 use super::address::ip;
@@ -12,8 +12,6 @@ use super::route::{RTA_PRIORITY, RTA_SRC, RTA_TABLE, word};
 use crate::model::key::Name;
 use crate::model::topology::{Interface, IpRule, IpRuleAction, Route};
 
-/// `struct ifinfomsg`.
-pub const LINK_HEADER: usize = 16;
 const IFLA_INET_CONF: u16 = 1;
 const IFLA_INET6_CONF: u16 = 2;
 const IFLA_BR_NF_CALL_IPTABLES: u16 = 36;
@@ -51,8 +49,7 @@ const FR_ACT_PROHIBIT: u8 = 8;
 
 /// A link, without its addresses.
 pub fn link(payload: &[u8]) -> Option<Interface> {
-    let &[_, index, flags, ..] = payload.as_chunks().0 else { return None };
-    let attrs = Attrs(payload.get(LINK_HEADER..)?);
+    let (link, attrs) = route::link(payload)?;
     let is_on = |family: i32, kind, place: usize| {
         let all = attrs.inside(IFLA_AF_SPEC).inside(family as u16).get(kind);
         all.and_then(|all| all.data.as_chunks::<4>().0.get(place)).is_some_and(|it| *it != [0; 4])
@@ -61,10 +58,10 @@ pub fn link(payload: &[u8]) -> Option<Interface> {
     let calls = |kind| info.inside(IFLA_INFO_DATA).get(kind).is_some_and(|it| it.data == [1]);
     let kind = Name::from(info.text(IFLA_INFO_KIND).unwrap_or_default());
     Some(Interface {
-        index: u32::from_ne_bytes(index),
-        name: attrs.text(IFLA_IFNAME)?.into(),
+        index: link.index,
+        name: link.name,
         master: word(&attrs, IFLA_MASTER),
-        is_up: u32::from_ne_bytes(flags) & libc::IFF_UP as u32 != 0,
+        is_up: link.up,
         forwards_ipv4: is_on(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_FORWARDING - 1),
         forwards_ipv6: is_on(libc::AF_INET6, IFLA_INET6_CONF, DEVCONF_FORCE_FORWARDING),
         routes_localnet: is_on(libc::AF_INET, IFLA_INET_CONF, IPV4_DEVCONF_ROUTE_LOCALNET - 1),

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use super::authors::{self, Heard};
-use super::links::{self, RTM_DELLINK, RTM_NEWLINK, link_index};
+use libc::{RTM_DELLINK, RTM_NEWLINK};
+
+use super::links::{self, link_index};
 use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::polled::attribution;

@@ -2,28 +2,15 @@
 
 use std::io;
 
+use libc::{IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, RTM_GETLINK, RTM_NEWLINK};
+
 use crate::kernel::netlink::socket::Socket;
 use crate::wire::netlink::attr::Put;
 use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
-use crate::wire::route::Link;
-
-pub const RTM_NEWLINK: u16 = 16;
-pub const RTM_DELLINK: u16 = 17;
-const RTM_GETLINK: u16 = 18;
-const HEADER: usize = 16;
-const IFLA_IFNAME: u16 = 3;
-const IFLA_LINKINFO: u16 = 18;
-const IFLA_INFO_KIND: u16 = 1;
-const IFF_UP: u32 = 1;
+use crate::wire::route::{self, LINK_HEADER, Link};
 
 pub fn decode(message: Message<'_>) -> Option<Link> {
-    let &[_, index, flags, ..] = message.payload.as_chunks().0 else { return None };
-    let name = message.attrs(HEADER).text(IFLA_IFNAME)?.into();
-    Some(Link {
-        index: u32::from_ne_bytes(index),
-        name,
-        up: u32::from_ne_bytes(flags) & IFF_UP != 0,
-    })
+    route::link(message.payload).map(|(link, _)| link)
 }
 
 pub fn all(socket: &mut Socket) -> io::Result<Vec<Link>> {
@@ -31,7 +18,7 @@ pub fn all(socket: &mut Socket) -> io::Result<Vec<Link>> {
     socket.request(
         RTM_GETLINK,
         NLM_F_DUMP,
-        |out| out.extend([0; HEADER]),
+        |out| out.extend([0; LINK_HEADER]),
         |reply| links.extend(decode(reply)),
     )?;
     Ok(links)
@@ -41,7 +28,7 @@ pub fn all(socket: &mut Socket) -> io::Result<Vec<Link>> {
 pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
     let mut index = None;
     let fill = |out: &mut Vec<u8>| {
-        out.extend([0; HEADER]);
+        out.extend([0; LINK_HEADER]);
         out.put_text(IFLA_IFNAME, name.as_bytes());
     };
     match socket.request(RTM_GETLINK, 0, fill, |reply| index = decode(reply).map(|link| link.index))
@@ -53,7 +40,7 @@ pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
 
 pub fn create_dummy(socket: &mut Socket, name: &str) -> io::Result<()> {
     let fill = |out: &mut Vec<u8>| {
-        out.extend([0; HEADER]);
+        out.extend([0; LINK_HEADER]);
         out.put_text(IFLA_IFNAME, name.as_bytes());
         out.nest(IFLA_LINKINFO, |info| info.put_text(IFLA_INFO_KIND, b"dummy"));
     };

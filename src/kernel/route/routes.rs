@@ -91,7 +91,7 @@ impl Routes {
                 return;
             }
             // A route may be the first thing on a link that the last read did not list.
-            if event.kind == links::RTM_NEWLINK {
+            if event.kind == libc::RTM_NEWLINK {
                 self.links.extend(
                     links::decode(event)
                         .filter(|new| self.links.iter().all(|it| it.index != new.index)),

@@ -45,7 +45,7 @@ pub fn read() -> io::Result<Topology> {
         }
     };
     let (mut links, mut routes, mut rules) = (Vec::new(), Vec::new(), Vec::new());
-    dump(libc::RTM_GETLINK, topology::LINK_HEADER, &mut |it| links.extend(topology::link(it)))?;
+    dump(libc::RTM_GETLINK, route::LINK_HEADER, &mut |it| links.extend(topology::link(it)))?;
     links.sort_by_key(|link| link.index);
     dump(libc::RTM_GETADDR, route::ADDRESS_HEADER, &mut |payload| {
         if let Some((index, address)) = topology::address(payload)
