@@ -6,6 +6,7 @@
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
+use std::time::Instant;
 
 use serde_json::Value;
 
@@ -84,14 +85,13 @@ impl Guest {
         });
     }
 
-    /// Replaces kube-proxy's unit, and waits for its rules.
-    fn run_proxy(&self, mode: Mode) {
+    fn replace_proxy_unit(&self, mode: Mode) {
         let flavour = if mode == Mode::IptablesLegacy { "legacy" } else { "nft" };
         let command = ProxySetup::new(&self.cluster, mode).argv(&self.cluster).join(" ");
         if self.try_sh("systemctl stop kube-proxy").is_ok() {
             self.sh(&format!("{command} --cleanup || true"));
         }
-        let unit = format!("[Service]\nExecStart={command}\n");
+        let unit = format!("[Service]\nExecStart={command}\nRestart=always\n");
         fs::write("/etc/systemd/system/kube-proxy.service", unit).unwrap();
         self.sh(&format!(
             "for tool in iptables ip6tables; do
@@ -99,6 +99,11 @@ impl Guest {
              done
              systemctl daemon-reload; systemctl start kube-proxy"
         ));
+    }
+
+    /// Replaces kube-proxy's unit, and waits for its rules.
+    fn run_proxy(&self, mode: Mode) {
+        self.replace_proxy_unit(mode);
         let mut last = String::new();
         within(60.0, "kube-proxy's rules", || {
             std::thread::sleep(patience(0.5));
@@ -165,12 +170,14 @@ fn the_shipped_unit_guards_a_node() {
         reload_checks_the_file_and_the_sandbox_lets_the_api_through,
         legacy_iptables_works_in_the_sandbox,
         ipvs_works_in_the_sandbox,
+        kube_proxy_is_restarted_when_nothing_can_be_replayed,
         a_daemon_that_cannot_start_holds_nothing_up,
         an_upgrade_restarts_it_and_a_purge_leaves_the_rules,
     ];
     // A run takes minutes, so one failure does not hide the stages after it.
-    let mut failures = 0;
-    for stage in stages {
+    let (began, mut failures) = (Instant::now(), 0);
+    for (index, stage) in stages.iter().enumerate() {
+        println!("stage {} of {}, after {:.0?}", index + 1, stages.len(), began.elapsed());
         if catch_unwind(AssertUnwindSafe(|| stage(&guest))).is_err() {
             failures += 1;
             guest.print_logs();
@@ -201,11 +208,15 @@ fn an_upgrade_restarts_it_and_a_purge_leaves_the_rules(guest: &Guest) {
 }
 
 fn the_firewalls_restart_is_healed(guest: &Guest) {
-    assert_eq!(guest.incidents(), [] as [Value; 0]);
+    // An emulated kube-proxy may take so long over its first sync that this counts as an outage.
+    let mut incidents = guest.incidents();
+    incidents.retain(|it| it["reason"] != "kube-proxy runs, but has no rules");
+    assert_eq!(incidents, [] as [Value; 0]);
     guest.sh("nfmend doctor | grep 'in the unit kube-proxy.service'");
     let incident = guest.heals("systemctl restart nftables", "iptables-nft");
     assert_eq!(incident["writer"], "systemd");
     assert_eq!(incident["tool"]["name"], "nft");
+    assert_eq!(incident["who"]["unit"], "nftables.service", "{incident}");
     guest.until("journalctl -u nfmend NFMEND_OUTCOME=repaired NFMEND_WRITER=systemd | grep nft");
     guest.heals("sysctl -w net.ipv4.ip_forward=0", "sysctl");
     guest.until("systemctl show -p StatusText nfmend | grep 'guarding, in sync'");
@@ -261,6 +272,21 @@ fn ipvs_works_in_the_sandbox(guest: &Guest) {
     assert_eq!(guest.heals(&as_vandal("ipvsadm -C"), "ipvs")["writer"], "vandal");
     guest.heals(&as_vandal("ipset flush"), "ipset");
     guest.heals(&as_vandal("ip link del kube-ipvs0"), "address");
+}
+
+fn kube_proxy_is_restarted_when_nothing_can_be_replayed(guest: &Guest) {
+    let has_rules = format!("nft list table ip kube-proxy | grep 'dnat.*{}'", V4.pod(0));
+    guest.sh("systemctl stop nfmend; rm /var/lib/nfmend/state");
+    guest.sh("echo 'audit = false' >/etc/nfmend/config.toml");
+    guest.replace_proxy_unit(Mode::Nftables);
+    within(60.0, "kube-proxy's rules", || guest.try_sh(&has_rules));
+    guest.until("nft list table ip6 kube-proxy | grep dnat");
+
+    guest.sh("nft flush table ip kube-proxy; systemctl start nfmend");
+    guest.until("journalctl -u nfmend | grep 'to be started again by systemd'");
+    within(60.0, "the new kube-proxy's rules", || guest.try_sh(&has_rules));
+    guest.until("nfmend check");
+    assert_eq!(guest.sh("systemctl show --value -p NRestarts kube-proxy"), "1");
 }
 
 fn a_daemon_that_cannot_start_holds_nothing_up(guest: &Guest) {
