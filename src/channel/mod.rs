@@ -33,6 +33,8 @@ pub enum Command {
     Accept(Option<String>, oneshot::Sender<Result<usize, String>>),
     /// Answers with the number of objects that are expected as before the last `Accept`.
     UndoAccept(oneshot::Sender<usize>),
+    /// Takes the blocks that now break Services as meant. The next status shows the result.
+    AcceptBlocks(oneshot::Sender<()>),
     Discover(oneshot::Sender<Vec<Unguarded>>),
     /// Holds repairs back for `nfmend wrap`. Answers once the standby is up.
     BeginWrap(oneshot::Sender<()>),

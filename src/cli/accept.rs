@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 
 use crate::daemon::control::client;
 use crate::model::key::printable;
@@ -26,6 +26,9 @@ pub struct Args {
     /// Take the last accept back, so that what it took is repaired
     #[arg(long, conflicts_with_all = ["dry_run", "owner"])]
     undo: bool,
+    /// Take no rules, but say that the firewall rules which now block Services are meant
+    #[arg(long, conflicts_with_all = ["owner", "undo"])]
+    blocks: bool,
     /// Do not ask first
     #[arg(long, short)]
     yes: bool,
@@ -34,6 +37,9 @@ pub struct Args {
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     if args.undo {
         return undo(state_dir);
+    }
+    if args.blocks {
+        return accept_blocks(&args, state_dir);
     }
     let mut check = client::check(state_dir)?;
     let status = client::status(state_dir)?.guard;
@@ -64,13 +70,12 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
         lines.push(format!("would accept {} as expected", count(drifted, "object")));
     }
     // A reader that has left must not keep the accept from happening.
-    let printed =
-        lines.iter().try_for_each(|line| writeln!(io::stdout(), "{}", printable(line.as_bytes())));
+    let printed = print(&lines);
     if args.dry_run {
         return super::verdict(true, printed);
     }
-    if drifted > 0 && !args.yes && io::stdin().is_terminal() && !is_confirmed()? {
-        bail!("nothing was accepted");
+    if drifted > 0 {
+        confirm(&args, "Take this as the expected state?")?;
     }
     match client::accept(state_dir, args.owner)? {
         0 => writeln!(io::stdout(), "nothing had drifted; the live state is the expected state")?,
@@ -94,11 +99,42 @@ fn preview(check: &Check, drifted: usize) -> Vec<String> {
     lines
 }
 
-fn is_confirmed() -> io::Result<bool> {
-    write!(io::stderr(), "Take this as the expected state? [y/N] ")?;
+fn print(lines: &[String]) -> io::Result<()> {
+    lines.iter().try_for_each(|line| writeln!(io::stdout(), "{}", printable(line.as_bytes())))
+}
+
+fn confirm(args: &Args, question: &str) -> anyhow::Result<()> {
+    if args.yes || !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    write!(io::stderr(), "{question} [y/N] ")?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
-    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
+    ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was accepted");
+    Ok(())
+}
+
+fn accept_blocks(args: &Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
+    let broken = || -> anyhow::Result<Vec<String>> {
+        Ok(client::status(state_dir)?.guard.services.iter().flat_map(service_lines).collect())
+    };
+    let before = broken()?;
+    if before.is_empty() {
+        return super::verdict(true, writeln!(io::stdout(), "no Service is broken"));
+    }
+    let printed = print(&before);
+    if args.dry_run {
+        return super::verdict(true, printed);
+    }
+    confirm(args, "Are these blocks meant? nfmend will no longer report them.")?;
+    client::accept_blocks(state_dir)?;
+    let left = broken()?;
+    let outcome = if left.is_empty() {
+        "accepted as meant; the traffic stays blocked"
+    } else {
+        "these cannot be taken as meant, so mend their cause, or see the setting trace_from:"
+    };
+    super::verdict(left.is_empty(), print(&[outcome.into()]).and_then(|()| print(&left)))
 }
 
 fn undo(state_dir: &Path) -> anyhow::Result<ExitCode> {

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::incident::MAX_NAMED;
 use crate::model::key::{Family, Key};
 use crate::model::service::Frontend;
@@ -38,6 +40,13 @@ enum Past {
     Intended,
 }
 
+/// An outage as the state file keeps it. Without it, a new daemon would take the block for intent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedOutage {
+    blocker: String,
+    origins: BTreeSet<Origin>,
+}
+
 /// What one blocker breaks.
 #[derive(Clone)]
 pub struct Outage {
@@ -46,6 +55,8 @@ pub struct Outage {
     pub since: Instant,
     /// When traffic was back.
     pub ended: Option<Instant>,
+    /// It ended because an operator said that the block is meant.
+    pub is_accepted: bool,
     pub services: BTreeSet<String>,
     frontends: BTreeSet<Frontend>,
     untraceable: usize,
@@ -65,6 +76,7 @@ pub struct Judgement {
     pub resync_reason: Option<String>,
     /// An outage is too young to report, so another round is due.
     pub is_pending: bool,
+    pub saved: Vec<SavedOutage>,
 }
 
 #[derive(Default)]
@@ -72,6 +84,10 @@ pub struct Impact {
     past: HashMap<(Frontend, Origin), Past>,
     /// By their blocker's text.
     outages: BTreeMap<String, Outage>,
+    /// The last daemon's outages, until there is something to trace.
+    resumed: Vec<SavedOutage>,
+    /// The next round judges other programs' blocks as if they had been there from the start.
+    accepts_blocks: bool,
 }
 
 impl Outage {
@@ -83,6 +99,7 @@ impl Outage {
             writer,
             since: now,
             ended: None,
+            is_accepted: false,
             services,
             frontends,
             untraceable: 0,
@@ -140,6 +157,14 @@ fn is_never_meant(
 }
 
 impl Impact {
+    pub fn resume(resumed: Vec<SavedOutage>) -> Self {
+        Self { resumed, ..Self::default() }
+    }
+
+    pub fn accept_blocks(&mut self) {
+        self.accepts_blocks = true;
+    }
+
     /// Takes one round of traces. `blame` names whoever is behind a new blocker.
     pub fn judge<'a>(
         &mut self,
@@ -172,7 +197,21 @@ impl Impact {
         widest.sort_by_key(|outage| std::cmp::Reverse(outage.frontends()));
         judgement.status.causes = widest.into_iter().take(MAX_NAMED).map(Outage::cause).collect();
         self.report(outages, damage, &mut judgement, now);
+        self.accepts_blocks = false;
+        if judgement.status.traced > 0 {
+            self.resumed.clear();
+        }
+        judgement.saved = self.save();
         judgement
+    }
+
+    fn save(&self) -> Vec<SavedOutage> {
+        let foreign = self.outages.values().filter(|it| !it.is_proxys());
+        let saved = foreign.map(|it| SavedOutage {
+            blocker: it.blocker.text.clone(),
+            origins: it.origins.clone(),
+        });
+        saved.chain(self.resumed.iter().cloned()).take(MAX_OPEN_INCIDENTS).collect()
     }
 
     /// Counts the frontends, and groups the broken ones by their blockers.
@@ -210,6 +249,9 @@ impl Impact {
                                 has_worked
                             }
                             BlockerKind::Unlisted => continue,
+                            _ if self.accepts_blocks => {
+                                is_never_meant(traced, origin, blocker, &working)
+                            }
                             // A Service that is made during an outage shares it.
                             _ if past.is_none() && self.is_outage_for(blocker, origin) => true,
                             _ => has_worked || is_never_meant(traced, origin, blocker, &working),
@@ -235,6 +277,10 @@ impl Impact {
 
     fn is_outage_for(&self, blocker: &Blocker, origin: &Origin) -> bool {
         self.outages.get(&blocker.text).is_some_and(|outage| outage.origins.contains(origin))
+            || self
+                .resumed
+                .iter()
+                .any(|it| it.blocker == blocker.text && it.origins.contains(origin))
     }
 
     /// Opens and closes incidents. `self.outages` holds those whose blocker has gone.
@@ -256,7 +302,8 @@ impl Impact {
             if present.values().any(is_still_dark) {
                 lingering.push((text, outage));
             } else {
-                judgement.reports.push(Outage { ended: Some(now), ..outage });
+                let is_accepted = self.accepts_blocks && !outage.is_proxys();
+                judgement.reports.push(Outage { ended: Some(now), is_accepted, ..outage });
             }
         }
         let mut open = lingering.len() + present.values().filter(|it| it.is_reported).count();

@@ -19,6 +19,7 @@ labelled! {
         Resume = "resume",
         Accept = "accept",
         UndoAccept = "undo-accept",
+        AcceptBlocks = "accept-blocks",
     }
 }
 

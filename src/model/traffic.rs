@@ -18,7 +18,7 @@ labelled! {
 }
 
 /// Where a traced connection starts.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Origin {
     /// Another host, by way of this link.
     Outside(Name),

@@ -164,6 +164,7 @@ pub fn describe_command(record: &CommandRecord) -> String {
         CommandKind::Resume => "resumed".into(),
         CommandKind::Accept => format!("accept of {objects}"),
         CommandKind::UndoAccept => format!("accept of {objects} undone"),
+        CommandKind::AcceptBlocks => "blocks accepted as meant".into(),
     };
     text.extend(record.owner.iter().map(|owner| format!(" of {owner}")));
     text += &format!(" by uid {}", record.uid);

@@ -34,6 +34,10 @@ impl Watch {
                     self.tend_tracer(false, now);
                 }
                 Command::UndoAccept(answer) => drop(answer.send(self.undo_accept())),
+                Command::AcceptBlocks(answer) => {
+                    self.tracer.accepts_blocks = true;
+                    let _ = answer.send(());
+                }
                 Command::Pause(length, answer) => {
                     self.paused_until = length.and_then(|length| now.checked_add(length));
                     self.apply_suspension(now);

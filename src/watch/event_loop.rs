@@ -187,7 +187,7 @@ impl Watch {
         self.compare_with_api(now);
         self.tend_tracer(is_tick, now);
         self.resync_if_due(now);
-        self.saver.tend(&self.reconcilers, now);
+        self.saver.tend(&self.reconcilers, &self.tracer.outages, now);
 
         // Published before the incidents, so that whoever sees one finds the gauges up to date.
         let status = self.status(now);
@@ -292,6 +292,6 @@ impl Watch {
         self.standby.stop();
         // Takes in the standby's last commit, so that the saved generation is the kernel's.
         self.read_all(ReadMode::Events);
-        self.saver.finish(&self.reconcilers);
+        self.saver.finish(&self.reconcilers, &self.tracer.outages);
     }
 }

@@ -189,7 +189,7 @@ pub fn start(
     let (post_repair, api_check) =
         (PostRepairWorker::start(&channels)?, ApiConsistencyCheck::start(&channels, now)?);
     let checks = Checks::start(&channels)?;
-    let tracer = ServiceTracer::start(&channels, processes.clone(), now)?;
+    let tracer = ServiceTracer::start(&channels, processes.clone(), loaded.outages(), now)?;
     let watch = move || -> io::Result<Watch> {
         scheduling::request_short_slice();
         Ok(Watch {

@@ -11,9 +11,10 @@ use anyhow::Context;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::reconciler::StoreReconciler;
-use super::state_file::{self, Identity, SavedStore, Unusable};
+use super::state_file::{self, Identity, SavedState, SavedStore, Unusable};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report, Reporter};
+use crate::guard::impact::SavedOutage;
 
 const MIN_REST: Duration = Duration::from_millis(25);
 /// Saving takes at most one part in this many of a core.
@@ -24,11 +25,16 @@ const AFTER_FAILURE: Duration = Duration::from_secs(5);
 const TOUCH_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_FILE_BYTES: u64 = 2 << 30;
 
-/// A guard's revision and its store's generation, for each post.
-type Mark = Vec<(u64, Option<u32>)>;
+/// What tells one state from another.
+#[derive(Default, PartialEq)]
+struct Mark {
+    /// Each guard's revision and its store's generation.
+    stores: Vec<(u64, Option<u32>)>,
+    outages: Vec<SavedOutage>,
+}
 
 enum Job {
-    Save(Vec<SavedStore>),
+    Save(SavedState),
     Touch,
 }
 
@@ -45,22 +51,28 @@ pub struct Saver {
 
 /// What the last run left.
 #[derive(Default)]
-pub struct LoadedState(Vec<SavedStore>, Duration);
+pub struct LoadedState {
+    state: SavedState,
+    age: Duration,
+}
 
 impl LoadedState {
     /// A store's state, and the time up to which it was right.
     pub fn take(&mut self, name: &str) -> Option<(SavedStore, Instant)> {
-        let store = self.0.swap_remove(self.0.iter().position(|store| store.name == name)?);
+        let stores = &mut self.state.stores;
+        let store = stores.swap_remove(stores.iter().position(|store| store.name == name)?);
         let now = Instant::now();
-        Some((store, now.checked_sub(self.1).unwrap_or(now)))
+        Some((store, now.checked_sub(self.age).unwrap_or(now)))
+    }
+
+    pub fn outages(self) -> Vec<SavedOutage> {
+        self.state.outages
     }
 }
 
-fn mark(reconcilers: &[StoreReconciler]) -> Mark {
-    reconcilers
-        .iter()
-        .map(|reconciler| (reconciler.guard.revision(), reconciler.store.generation()))
-        .collect()
+fn mark(reconcilers: &[StoreReconciler], outages: &[SavedOutage]) -> Mark {
+    let stores = reconcilers.iter().map(|it| (it.guard.revision(), it.store.generation()));
+    Mark { stores: stores.collect(), outages: outages.to_vec() }
 }
 
 impl Saver {
@@ -72,7 +84,7 @@ impl Saver {
         let work = move |job| {
             let began = Instant::now();
             let result = match job {
-                Job::Save(stores) => save(&path, &identity, &stores),
+                Job::Save(state) => save(&path, &identity, &state),
                 Job::Touch => {
                     File::open(&path).and_then(|file| file.set_modified(SystemTime::now()))
                 }
@@ -90,7 +102,7 @@ impl Saver {
         Ok((
             Self {
                 worker,
-                saved: Mark::new(),
+                saved: Mark::default(),
                 is_busy: false,
                 is_stale: false,
                 rest_until: now,
@@ -104,37 +116,38 @@ impl Saver {
         (self.is_stale && !self.is_busy).then_some(self.rest_until)
     }
 
-    pub fn tend(&mut self, reconcilers: &[StoreReconciler], now: Instant) {
+    pub fn tend(&mut self, reconcilers: &[StoreReconciler], outages: &[SavedOutage], now: Instant) {
         if let Some(took) = self.worker.collect().last() {
             self.is_busy = false;
             self.rest_until = now
                 + took
                     .map_or(AFTER_FAILURE, |took| (took * REST_PER_WORK).clamp(MIN_REST, MAX_REST));
             if took.is_none() {
-                self.saved.clear();
+                self.saved = Mark::default();
             }
         }
-        let mark = mark(reconcilers);
+        let mark = mark(reconcilers, outages);
         self.is_stale = mark != self.saved;
         let is_wanted = self.is_stale || now >= self.touched + TOUCH_INTERVAL;
         if is_wanted && !self.is_busy && now >= self.rest_until {
-            self.begin(reconcilers);
+            self.begin(reconcilers, outages);
             (self.saved, self.is_stale, self.touched) = (mark, false, now);
         }
     }
 
-    fn begin(&mut self, reconcilers: &[StoreReconciler]) {
+    fn begin(&mut self, reconcilers: &[StoreReconciler], outages: &[SavedOutage]) {
         let job = if self.is_stale {
-            Job::Save(reconcilers.iter().map(StoreReconciler::save).collect())
+            let stores = reconcilers.iter().map(StoreReconciler::save).collect();
+            Job::Save(SavedState { stores, outages: outages.to_vec() })
         } else {
             Job::Touch
         };
         self.is_busy = self.worker.offer(job).is_ok();
     }
 
-    pub fn finish(&mut self, reconcilers: &[StoreReconciler]) {
+    pub fn finish(&mut self, reconcilers: &[StoreReconciler], outages: &[SavedOutage]) {
         self.is_stale = true;
-        self.begin(reconcilers);
+        self.begin(reconcilers, outages);
         self.worker.finish();
     }
 }
@@ -168,7 +181,7 @@ fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedSt
             return Ok(Err(Unusable::NotOurs));
         }
         let age = metadata.modified()?.elapsed().unwrap_or_default();
-        Ok(state_file::read(&fs::read(path)?, identity).map(|stores| LoadedState(stores, age)))
+        Ok(state_file::read(&fs::read(path)?, identity).map(|state| LoadedState { state, age }))
     };
     let (why, is_routine) = match load() {
         Ok(Ok(loaded)) => return loaded,
@@ -190,12 +203,12 @@ fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedSt
 }
 
 /// The file is of no use after a reboot, so it need not reach the disk: there is no `fsync`.
-fn save(path: &Path, identity: &Identity, stores: &[SavedStore]) -> io::Result<()> {
+fn save(path: &Path, identity: &Identity, state: &SavedState) -> io::Result<()> {
     let temporary = path.with_extension("new");
     let _ = fs::remove_file(&temporary);
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
     // Unlike renaming over a file, an exchange does not make ext4 write it out at once.
-    let result = state_file::write(file, identity, stores).and_then(|()| {
+    let result = state_file::write(file, identity, state).and_then(|()| {
         renameat_with(CWD, &temporary, CWD, path, RenameFlags::EXCHANGE)
             .or_else(|_| fs::rename(&temporary, path))
     });

@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
+use crate::guard::impact::SavedOutage;
 use crate::guard::{Saved, SavedRules};
 use crate::model::volatile::VolatileSets;
 
@@ -19,6 +20,12 @@ pub struct Identity {
     pub namespace_inode: u64,
     /// Unlike the inode it is never reused. 0 before Linux 5.14.
     pub namespace_cookie: u64,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SavedState {
+    pub stores: Vec<SavedStore>,
+    pub outages: Vec<SavedOutage>,
 }
 
 /// One store's part of the file.
@@ -62,11 +69,11 @@ impl<W: Write> Write for Summing<W> {
     }
 }
 
-pub fn write(to: impl Write, identity: &Identity, stores: &[SavedStore]) -> io::Result<()> {
+pub fn write(to: impl Write, identity: &Identity, state: &SavedState) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, Summing(to, Xxh3Default::new()));
     out.write_all(MAGIC)?;
     out.write_all(&VERSION.to_le_bytes())?;
-    let encoded = postcard::to_io(&(identity, stores), &mut out).map(drop);
+    let encoded = postcard::to_io(&(identity, state), &mut out).map(drop);
     // postcard hides why a write failed; trying again brings that out.
     out.flush()?;
     encoded.map_err(io::Error::other)?;
@@ -75,7 +82,7 @@ pub fn write(to: impl Write, identity: &Identity, stores: &[SavedStore]) -> io::
 }
 
 /// Decodes a file of any released version, if it is from this boot and namespace.
-pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> {
+pub fn read(bytes: &[u8], here: &Identity) -> Result<SavedState, Unusable> {
     let unrecognised = if MAGIC.starts_with(bytes) { Unusable::Corrupt } else { Unusable::NotOurs };
     let (version, rest) = bytes
         .strip_prefix(MAGIC)
@@ -93,17 +100,17 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<Vec<SavedStore>, Unusable> 
         return Err(Unusable::Corrupt);
     }
     let decoded = if version == 1 { read_version_1(data) } else { postcard::from_bytes(data) };
-    let (identity, stores) = decoded.map_err(|_| Unusable::Corrupt)?;
+    let (identity, state) = decoded.map_err(|_| Unusable::Corrupt)?;
     if identity.boot != here.boot {
         Err(Unusable::OtherBoot)
     } else if identity != *here {
         Err(Unusable::OtherNamespace)
     } else {
-        Ok(stores)
+        Ok(state)
     }
 }
 
-fn read_version_1(data: &[u8]) -> postcard::Result<(Identity, Vec<SavedStore>)> {
+fn read_version_1(data: &[u8]) -> postcard::Result<(Identity, SavedState)> {
     let (identity, stores): (_, Vec<StoreVersion1>) = postcard::from_bytes(data)?;
     let migrate = |(name, generation, guard)| SavedStore {
         name,
@@ -111,7 +118,8 @@ fn read_version_1(data: &[u8]) -> postcard::Result<(Identity, Vec<SavedStore>)> 
         guard: Saved::from(guard),
         volatile_sets: VolatileSets::new(),
     };
-    Ok((identity, stores.into_iter().map(migrate).collect()))
+    let stores = stores.into_iter().map(migrate).collect();
+    Ok((identity, SavedState { stores, outages: Vec::new() }))
 }
 
 /// Reads `data` as a file, and as the content of one whose checksum is right.
@@ -129,6 +137,8 @@ mod tests {
 
     /// Written by the first release, on a node with one pinned chain that had been flushed.
     const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/state-v1");
+    /// Written beside kube-proxy in iptables mode, while a rule kept outsiders off node ports.
+    const VERSION_2: &[u8] = include_bytes!("../../tests/fixtures/state-v2");
 
     fn identity_of(file: &[u8]) -> Identity {
         postcard::take_from_bytes(&file[MAGIC.len() + 4..]).unwrap().0
@@ -137,19 +147,31 @@ mod tests {
     #[test]
     fn a_version_1_file_opens_whole() {
         let identity = identity_of(VERSION_1);
-        let stores = read(VERSION_1, &identity).unwrap();
+        let state = read(VERSION_1, &identity).unwrap();
         let mut again = Vec::new();
-        write(&mut again, &identity, &stores).unwrap();
-        assert_eq!(read(&again, &identity).unwrap(), stores);
+        write(&mut again, &identity, &state).unwrap();
+        assert_eq!(read(&again, &identity).unwrap(), state);
         let data = &VERSION_1[MAGIC.len() + 4..VERSION_1.len() - 8];
         let old: (Identity, Vec<StoreVersion1>) = postcard::from_bytes(data).unwrap();
         assert_eq!(postcard::to_stdvec(&old).unwrap(), data);
-        let text = format!("{:?}", stores.iter().find(|store| store.name == "nf_tables"));
+        let text = format!("{:?}", state.stores.iter().find(|store| store.name == "nf_tables"));
         let chain = "backend: IptablesNft, family: Ipv4, table: filter }, kind: Chain, name: MINE";
         assert!(
             text.contains(&format!("SavedDrift {{ key: Key {{ scope: Scope {{ {chain}")),
             "{text}"
         );
+    }
+
+    #[test]
+    fn a_version_2_file_opens_whole() {
+        let identity = identity_of(VERSION_2);
+        let state = read(VERSION_2, &identity).unwrap();
+        let mut again = Vec::new();
+        write(&mut again, &identity, &state).unwrap();
+        assert_eq!(again.len(), VERSION_2.len());
+        assert_eq!(read(&again, &identity).unwrap(), state);
+        assert!(format!("{:?}", state.stores).contains("name: KUBE-SERVICES"));
+        assert!(format!("{:?}", state.outages).contains("--dport 30000:32767 -j DROP"));
     }
 
     #[test]

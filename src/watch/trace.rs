@@ -14,7 +14,7 @@ use super::reconciler::StoreReconciler;
 use super::trace_job::{Circumstances, Done, Job, TraceState};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
-use crate::guard::impact::{Outage, ProxyDamage};
+use crate::guard::impact::{Outage, ProxyDamage, SavedOutage};
 use crate::guard::{DriftReport, Guard, Input, is_same_operation};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology::{self, TopologyEvents};
@@ -51,6 +51,9 @@ pub struct ServiceTracer {
     pub status: Option<ServicesStatus>,
     counted_at: Instant,
     pub resync_reason: Option<String>,
+    pub outages: Vec<SavedOutage>,
+    /// An operator has said that the present blocks are meant.
+    pub accepts_blocks: bool,
     /// Callers of `status`, who wait for the next round, and those who wait for the present one.
     pub waiting: Vec<oneshot::Sender<Status>>,
     served: Vec<oneshot::Sender<Status>>,
@@ -61,9 +64,15 @@ pub struct ServiceTracer {
 }
 
 impl ServiceTracer {
-    pub fn start(channels: &LoopEnd, processes: ProcessTracker, now: Instant) -> io::Result<Self> {
+    pub fn start(
+        channels: &LoopEnd,
+        processes: ProcessTracker,
+        outages: Vec<SavedOutage>,
+        now: Instant,
+    ) -> io::Result<Self> {
         let events = TopologyEvents::subscribe(processes)?;
-        let (topology_events, mut state) = (events.descriptor()?, TraceState::new(events));
+        let topology_events = events.descriptor()?;
+        let mut state = TraceState::new(events, outages.clone());
         let (revisions, settings, circumstances, waiting, served) = Default::default();
         Ok(Self {
             worker: Worker::start("tracer", 1, move |job| state.run(job), channels.waker())?,
@@ -79,6 +88,8 @@ impl ServiceTracer {
             status: None,
             counted_at: now,
             resync_reason: None,
+            outages,
+            accepts_blocks: false,
             waiting,
             served,
             discoverers: Vec::new(),
@@ -163,6 +174,7 @@ impl Watch {
         let is_due = tracer.has_topology_events(now)
             || !tracer.discoverers.is_empty()
             || tracer.is_pending
+            || tracer.accepts_blocks
             || has_untracked_writes
             || stores.iter().any(Option::is_some)
             || (settings, &circumstances) != (tracer.settings, &tracer.circumstances);
@@ -179,6 +191,7 @@ impl Watch {
             lists,
             writes,
             has_untracked_writes,
+            accepts_blocks: std::mem::take(&mut self.tracer.accepts_blocks),
             quiet_at,
             circumstances,
             discovery,
@@ -282,6 +295,7 @@ impl Watch {
                 });
                 (tracer.is_pending, tracer.resync_reason) =
                     (judgement.is_pending, judgement.resync_reason);
+                tracer.outages = judgement.saved;
                 self.tell_all(|| Input::Faults(&faults), now);
                 for outage in &judgement.reports {
                     let is_proxys = matches!(
@@ -317,9 +331,14 @@ fn outage_incident(outage: &Outage, would: Option<Would>) -> Incident {
         kind: DriftKind::Obstructed,
         objects: outage.frontends(),
     };
+    let outcome = match outage.ended {
+        None => Outcome::Reported,
+        Some(_) if outage.is_accepted => Outcome::Accepted,
+        Some(_) => Outcome::Resolved,
+    };
     let cause = Update::unexplained(outage.writer.clone(), outage.since);
     let mut incident = incident(&DriftReport {
-        outcome: if outage.ended.is_some() { Outcome::Resolved } else { Outcome::Reported },
+        outcome,
         reason: Some(blocker.text.clone()),
         follow_up: outage.ended.is_some(),
         would: would.filter(|_| outage.ended.is_none()),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::authors::{Authors, Write};
-use crate::guard::impact::{Impact, Judgement, ProxyDamage};
+use crate::guard::impact::{Impact, Judgement, ProxyDamage, SavedOutage};
 use crate::kernel::nftables;
 use crate::kernel::polled::pace::Pace;
 use crate::kernel::route::topology::{self, TopologyEvents};
@@ -38,6 +38,7 @@ pub struct Job {
     pub lists: Ruleset,
     pub writes: Vec<Write>,
     pub has_untracked_writes: bool,
+    pub accepts_blocks: bool,
     /// No event about the topology was waiting at this time.
     pub quiet_at: Instant,
     pub circumstances: Circumstances,
@@ -67,12 +68,12 @@ pub struct TraceState {
 }
 
 impl TraceState {
-    pub fn new(events: TopologyEvents) -> Self {
-        let (tracer, impact, authors, lists, frontends) = Default::default();
+    pub fn new(events: TopologyEvents, outages: Vec<SavedOutage>) -> Self {
+        let (tracer, authors, lists, frontends) = Default::default();
         Self {
             events,
             tracer,
-            impact,
+            impact: Impact::resume(outages),
             authors,
             lists,
             frontends,
@@ -86,6 +87,9 @@ impl TraceState {
         let (discovery, index) = (job.discovery.take(), job.stores.len());
         self.is_untracked_current &= !job.has_untracked_writes;
         let reads_untracked = !self.is_untracked_current;
+        if job.accepts_blocks {
+            self.impact.accept_blocks();
+        }
         let judgement = self.trace(job);
         let untracked = self.tracer.stores().get(index).filter(|_| reads_untracked).cloned();
         if let Some((protected, answers)) = discovery {

@@ -106,7 +106,7 @@ fn a_block_that_is_meant() {
     for rule in [outsiders, one_service] {
         site.sh(&format!("iptables -A {rule}"));
         wait_for_outage(&site);
-        site.type_in(quoted(BROKEN, "systemctl restart nfmend"));
+        site.type_in(quoted(BROKEN, "nfmend accept --blocks"));
         stays_blocked_and_fine(&site);
         site.sh(&format!("iptables -D {rule}"));
         assert_cured(&site);

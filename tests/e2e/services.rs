@@ -219,3 +219,31 @@ fn a_change_to_one_service_has_only_that_one_traced_again() {
         assert!(counts().iter().all(|&count| count <= 4), "{mode:?}: {:?}", counts());
     }
 }
+
+#[test]
+fn a_block_stays_an_outage_across_restarts_until_it_is_accepted_as_meant() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let daemon = Daemon::start(&cluster);
+    wait_until_fine(&cluster);
+    cluster.sh("iptables -t mangle -A PREROUTING -i v-client -p tcp --dport 30000:32767 -j DROP");
+    daemon.wait_for_incident(0, |one| has_kind(one, "obstructed"));
+    daemon.crash();
+
+    let daemon = Daemon::start(&cluster);
+    wait_until_broken(&cluster, &daemon, "30000:32767");
+    daemon.wait_for_incident(1, |one| has_kind(one, "obstructed"));
+    cluster.nfmend(&["accept"]).expect("nfmend accept");
+    cluster.nfmend(&["accept", "--blocks", "--dry-run"]).expect("a dry run");
+    assert_eq!(cluster.nfmend(&["status"]).code, 1);
+    cluster.nfmend(&["accept", "--blocks"]).expect("nfmend accept --blocks");
+    assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
+    daemon.wait_for_incident(2, |one| one["outcome"] == "accepted");
+    daemon.crash();
+
+    let daemon = Daemon::start(&cluster);
+    daemon.never_breaks("the block is meant", || cluster.nfmend(&["status"]).success());
+    cluster.sh("iptables -I FORWARD -j DROP");
+    wait_until_broken(&cluster, &daemon, "FORWARD");
+    let refused = cluster.nfmend(&["accept", "--blocks"]);
+    assert!(refused.code == 1 && refused.stdout.contains("cannot be taken"), "{refused:?}");
+}

@@ -59,6 +59,10 @@ pub fn undo_accept(state_dir: &Path) -> anyhow::Result<usize> {
     ask(state_dir, &Request::UndoAccept)
 }
 
+pub fn accept_blocks(state_dir: &Path) -> anyhow::Result<()> {
+    ask(state_dir, &Request::AcceptBlocks)
+}
+
 /// Repairs are held back until this is ended or dropped, or the process dies.
 pub struct Hold(BufReader<UnixStream>);
 

@@ -40,6 +40,7 @@ enum Request {
         owner: String,
     },
     UndoAccept,
+    AcceptBlocks,
     Discover,
     /// The settings in force, without secrets.
     Config,

@@ -95,6 +95,7 @@ impl Server {
             Ok(Request::AcceptOwner { owner }) => encode(self.accept(peer, Some(owner)).await),
             Ok(Request::Discover) => encode(self.ask(Command::Discover).await),
             Ok(Request::UndoAccept) => encode(self.undo_accept(peer).await),
+            Ok(Request::AcceptBlocks) => encode(self.accept_blocks(peer).await),
             Ok(Request::Config) => encode(Ok(self.config())),
             Ok(Request::Metrics) => encode(self.metrics()),
             Ok(Request::Wrap { millis }) => {
@@ -160,6 +161,13 @@ impl Server {
         self.journal(CommandRecord { object_count: Some(objects), ..record });
         log::info(format!("{objects} objects are expected as before the last accept"));
         Ok(objects)
+    }
+
+    async fn accept_blocks(&self, peer: UCred) -> Result<(), String> {
+        let record = caller::record(peer, CommandKind::AcceptBlocks).await;
+        self.ask(Command::AcceptBlocks).await?;
+        self.journal(record);
+        Ok(())
     }
 
     async fn pause(&self, peer: UCred, length: Option<Duration>) -> Result<Option<String>, String> {

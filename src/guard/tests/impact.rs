@@ -77,3 +77,46 @@ fn an_outage_is_reported_once_it_has_lasted_and_again_when_it_ends() {
     assert_eq!(ends(dark(), 4), []);
     assert_eq!(ends([OPEN; 3], 5), [Some(at(5))]);
 }
+
+/// Judges a block of one Service after all was open, until it is reported.
+fn report_a_block(impact: &mut Impact, passages: &[Passage; 3], start: Instant) -> Judgement {
+    judge(impact, [OPEN; 3], start);
+    judge(impact, passages.clone(), start);
+    judge(impact, passages.clone(), start + Duration::from_secs(1))
+}
+
+#[test]
+fn an_outage_outlasts_a_restart_but_not_its_block() {
+    let (dark, now) = ([blocked(BlockerKind::Rule, Extent::Specific), OPEN, OPEN], Instant::now());
+    let saved = report_a_block(&mut Impact::default(), &dark, now).saved;
+
+    let mut impact = Impact::resume(saved.clone());
+    let damage = ProxyDamage::default();
+    let untraced = impact.judge([].iter(), &[], damage, |_| Writer::Unknown(None), now);
+    assert_eq!(untraced.saved, saved);
+    let first = judge(&mut impact, dark.clone(), now);
+    assert_eq!((first.status.broken, &first.saved), (1, &saved));
+    assert_eq!(judge(&mut impact, dark, now).status.broken, 1);
+
+    assert_eq!(judge(&mut Impact::resume(saved), [OPEN; 3], now).saved, []);
+}
+
+#[test]
+fn only_a_block_that_someone_may_mean_can_be_accepted() {
+    use BlockerKind::{ProxyFault, Rule};
+    use Extent::{General, Specific};
+    for (passages, stays_broken) in [
+        ([blocked(Rule, Specific), OPEN, OPEN], 0),
+        ([OPEN, OPEN, blocked(Rule, General)], 0),
+        ([blocked(Rule, General), blocked(Rule, General), OPEN], 2),
+        ([blocked(ProxyFault, Specific), OPEN, OPEN], 1),
+    ] {
+        let (mut impact, now) = (Impact::default(), Instant::now());
+        report_a_block(&mut impact, &passages, now);
+        impact.accept_blocks();
+        let accepted = judge(&mut impact, passages.clone(), now);
+        assert_eq!(accepted.reports.iter().any(|it| it.is_accepted), stays_broken == 0);
+        assert_eq!(judge(&mut impact, passages.clone(), now).status.broken, stays_broken);
+        assert!(report_a_block(&mut impact, &passages, now).status.broken > 0, "made again");
+    }
+}
