@@ -90,11 +90,15 @@ impl Who {
         // The tool's place comes first: systemd and runc start it in a cgroup that is not theirs.
         let place = writer.tool.notes.place().or_else(|| writer.program.notes.place());
         let ancestor = |it: &Process| Ancestor { pid: it.pid, name: it.full_name() };
+        let is_exec = writer.program.is_container_runtime();
+        let named = if is_exec { &writer.tool } else { &writer.program };
+        let runtime = is_exec.then_some(&writer.program);
+        let ancestors = runtime.into_iter().chain(writer.ancestors()).take(MAX_ANCESTORS);
         Self {
-            name: writer.program.full_name(),
-            script: writer.program.script(),
+            name: named.full_name(),
+            script: named.script(),
             place: place.unwrap_or_default(),
-            ancestors: writer.ancestors().map(ancestor).collect(),
+            ancestors: ancestors.map(ancestor).collect(),
             ..Self::default()
         }
     }
@@ -118,6 +122,11 @@ impl WriterProcess {
 }
 
 impl Process {
+    /// It starts the command of a `kubectl exec`, so its own name says nothing of that command.
+    pub fn is_container_runtime(&self) -> bool {
+        self.name.starts_with("runc:[") || ["runc", "crun"].contains(&self.name.as_str())
+    }
+
     fn arguments(&self) -> Vec<&str> {
         match self.notes.arguments.get() {
             Some(arguments) => arguments.iter().map(String::as_str).collect(),
@@ -169,6 +178,16 @@ mod tests {
         ] {
             assert_eq!(process(name, cmdline).full_name(), expected, "{cmdline}");
         }
+    }
+
+    #[test]
+    fn a_command_that_a_container_runtime_starts_goes_by_its_own_name() {
+        let who = Who::of(&WriterProcess {
+            program: process("runc:[1:CHILD]", "runc init"),
+            tool: process("iptables", "iptables -F"),
+            ..WriterProcess::default()
+        });
+        assert_eq!((&*who.name, &*who.ancestors[0].name), ("iptables", "runc:[1:CHILD]"));
     }
 
     #[test]

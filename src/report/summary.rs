@@ -73,7 +73,8 @@ pub fn summary(incident: &Incident) -> String {
         text += &format!(": {objects} of {owners} {kinds} on {backend} by {writer}");
     }
     if let Some(program) = &incident.program {
-        text += &format!(" (pid {})", program.pid);
+        let named = incident.tool.as_ref().filter(|_| program.is_container_runtime());
+        text += &format!(" (pid {})", named.unwrap_or(program).pid);
         // Init starts every unit's commands, so only the command tells which unit it was.
         if let Some(tool) = incident.tool.as_ref().filter(|tool| program.pid == 1 && tool.pid != 1)
         {
