@@ -2,8 +2,10 @@
 //! leaves out the tests whose names contain `on_a_real_node`.
 
 mod docker;
+mod engine;
 mod image;
 mod kubelet;
+mod podman;
 mod sandbox;
 
 use serde_json::{Value, json};

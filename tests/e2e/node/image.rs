@@ -65,6 +65,10 @@ impl<'a> Image<'a> {
         }
     }
 
+    pub fn root(&self) -> PathBuf {
+        self.dir.join("root")
+    }
+
     /// Packs it in the format of `docker save`, as `REGISTRY/name`.
     pub fn archive(self, name: &str, entrypoint: &[&str]) -> PathBuf {
         let dir = self.dir.display();
