@@ -1,5 +1,5 @@
 //! The owners that nfmend detects, as stand-ins: a program of the right name loads what the real
-//! one's source writes, from `tests/fixtures/owners`. Real Docker is in `node/docker.rs`.
+//! one's source writes, from `tests/fixtures/owners`. Real Docker and Podman are in `node/`.
 
 use std::path::Path;
 
