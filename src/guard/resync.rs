@@ -57,7 +57,7 @@ impl Guard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyState {
     Running,
-    /// nfmend is paused or only audits, so a request waits.
+    /// nfmend is paused or only audits, or kube-proxy is still writing, so a request waits.
     OffLimits,
     /// A kube-proxy that starts writes everything anyway.
     Gone,

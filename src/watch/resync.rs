@@ -1,17 +1,22 @@
 //! Asks kube-proxy to write everything again: by the command, by deleting its canary chains, or by
 //! having it restarted.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::Watch;
 use crate::channel::{Report, ResyncMethod};
 use crate::guard::resync::ProxyState;
 use crate::guard::{Guard, Input};
+use crate::kernel::process::names::is_firewall_tool;
 use crate::model::incident::Would;
 use crate::model::key::Backend;
 
 /// A younger kube-proxy is about to write everything anyway.
 const MIN_AGE_FOR_RESTART: Duration = Duration::from_secs(10);
+/// On a large cluster, kube-proxy's `iptables-restore` can run for many minutes. A resync would
+/// only begin it anew. After the end of this range, the tool is taken for hung.
+const LONG_SYNC: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(1800);
 
 impl Watch {
     pub(super) fn resync_if_due(&mut self, now: Instant) {
@@ -85,11 +90,23 @@ impl Watch {
     fn proxy_state(&self, method: ResyncMethod, now: Instant) -> ProxyState {
         let Some(since) = self.liveness.proxy_since(&self.policy) else { return ProxyState::Gone };
         let is_too_young = method == ResyncMethod::Restart && now < since + MIN_AGE_FOR_RESTART;
-        if self.wraps == 0 && !is_too_young && self.guards().all(|guard| guard.guards_services(now))
-        {
-            ProxyState::Running
-        } else {
+        let is_held = self.wraps > 0 || !self.guards().all(|guard| guard.guards_services(now));
+        if is_held || is_too_young || self.is_in_long_sync(now) {
             ProxyState::OffLimits
+        } else {
+            ProxyState::Running
         }
+    }
+
+    fn is_in_long_sync(&self, now: Instant) -> bool {
+        let Some(proxy) = self.policy.owners.iter().find(|it| it.profile.routes_services) else {
+            return false;
+        };
+        let runs = self.liveness.processes.runs_since(now, &|tool| is_firewall_tool(&tool.name));
+        runs.unwrap_or_default().iter().any(|run| {
+            run.ended.is_none()
+                && proxy.wrote(&run.writer_process)
+                && LONG_SYNC.contains(&now.saturating_duration_since(run.started))
+        })
     }
 }

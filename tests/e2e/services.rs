@@ -247,3 +247,21 @@ fn a_block_stays_an_outage_across_restarts_until_it_is_accepted_as_meant() {
     let refused = cluster.nfmend(&["accept", "--blocks"]);
     assert!(refused.code == 1 && refused.stdout.contains("cannot be taken"), "{refused:?}");
 }
+
+/// The stand-in's `iptables-restore` runs until its input ends.
+#[test]
+fn a_long_first_sync_is_an_outage_but_is_not_begun_anew() {
+    let netns = Netns::new(Iptables::Nft);
+    let first_sync = "iptables -t mangle -N KUBE-PROXY-CANARY
+        { touch begun; until [ -e synced ]; do sleep 0.1; done; } | iptables-restore --noflush
+        sleep 600";
+    let _proxy = netns.spawn_as("kube-proxy", first_sync);
+    wait_until("the first sync", || netns.dir().join("begun").exists());
+    let daemon = Daemon::start(&netns);
+    let has_canary = || netns.rules().has("ip mangle KUBE-PROXY-CANARY");
+    daemon.wait_for_incident(0, |one| one["reason"] == "kube-proxy runs, but has no rules");
+    daemon.never_breaks("no resync during the sync", has_canary);
+
+    netns.write("synced", "");
+    wait_until("a resync, since that sync wrote nothing", || !has_canary());
+}

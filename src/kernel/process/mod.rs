@@ -9,7 +9,7 @@ pub mod cgroup;
 mod feed;
 mod image;
 mod listeners;
-mod names;
+pub mod names;
 mod perf;
 pub mod place;
 mod presence;
