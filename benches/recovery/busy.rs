@@ -50,7 +50,7 @@ fn ready_time(netns: &Netns) -> f64 {
     let mut times = Vec::new();
     for _ in 0..STARTS {
         let _ = std::fs::remove_dir_all(netns.state_dir());
-        let (began, _daemon) = (Instant::now(), Daemon::on(netns).spawn());
+        let (began, _daemon) = (Instant::now(), Daemon::on(netns).at_usual_priority().spawn());
         while !matches!(netns.http(HTTP_PORT, "/readyz"), Ok((200, _))) {
             assert!(began.elapsed() < Duration::from_secs(120), "nfmend did not get ready");
             sleep((began.elapsed() / 20).max(Duration::from_millis(2)));

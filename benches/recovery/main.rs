@@ -149,7 +149,7 @@ fn start_daemon(cluster: &Cluster, contender: Contender) -> Option<Daemon> {
         _ => return None,
     };
     let _ = std::fs::remove_dir_all(cluster.state_dir());
-    let daemon = Daemon::on(cluster).api(cluster).config(config).start();
+    let daemon = Daemon::on(cluster).at_usual_priority().api(cluster).config(config).start();
     wait::within(300.0, "the API cache and the standby", || {
         let standby = &daemon.status()["standby"];
         let ready = daemon.metric("nfmend_api_synced", &[]) == 1.0

@@ -25,7 +25,7 @@ fn measure_size(rules: usize, members: usize, options: &Options) -> PodNetwork {
     agent.sh(&format!("iptables-restore {file:?}"));
     let load_ms = began.elapsed().as_secs_f64() * 1e3;
 
-    let daemon = Daemon::start(&netns);
+    let daemon = Daemon::on(&netns).at_usual_priority().start();
     wait_until_quiet(&daemon);
     // Long enough to hold one count of the ipset's members.
     let idle_cpu_percent = cpu_percent(&daemon, options.idle.max(Duration::from_secs(12)));

@@ -17,6 +17,8 @@ pub const HTTP_PORT: u16 = 10293;
 /// journal. With the API it may also undo an unknown writer's change after 3 s.
 const MAX_REACTION_SECONDS: f64 = 1.5;
 const MAX_REACTION_SECONDS_WITH_API: f64 = 4.5;
+/// As in the systemd unit. At the usual priority, other tests' API servers keep nfmend waiting.
+const NICE: i8 = -10;
 
 pub fn binary() -> String {
     std::env::var("NFMEND_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_nfmend").into())
@@ -38,6 +40,7 @@ impl Netns {
 #[derive(Clone)]
 pub struct Launch {
     netns: Netns,
+    nice: i8,
     wrapper: Vec<String>,
     args: Vec<String>,
     env: Vec<(String, String)>,
@@ -60,6 +63,11 @@ impl Launch {
         self
     }
 
+    /// With no more claim to the processor than the benchmark's other contenders.
+    pub fn at_usual_priority(self) -> Self {
+        Self { nice: 0, ..self }
+    }
+
     /// As in a pod without `hostPID`: it can name no writer.
     pub fn in_pid_namespace(self) -> Self {
         self.wrapper(&["unshare", "--pid", "--fork", "--mount-proc"])
@@ -79,7 +87,9 @@ impl Launch {
 
     /// Does not wait for it to be ready.
     pub fn spawn(&self) -> Daemon {
-        let argv = [self.wrapper.clone(), vec![binary(), "run".into()], self.args.clone()].concat();
+        let nice = vec!["nice".into(), format!("--adjustment={}", self.nice)];
+        let argv =
+            [nice, self.wrapper.clone(), vec![binary(), "run".into()], self.args.clone()].concat();
         let mut command = self.netns.command(&argv);
         command.envs(self.env.iter().cloned());
         let mut process = self.netns.spawn_command("nfmend", command);
@@ -110,7 +120,13 @@ impl Daemon {
     }
 
     pub fn on(netns: &Netns) -> Launch {
-        Launch { netns: netns.clone(), wrapper: Vec::new(), args: Vec::new(), env: Vec::new() }
+        Launch {
+            netns: netns.clone(),
+            nice: NICE,
+            wrapper: Vec::new(),
+            args: Vec::new(),
+            env: Vec::new(),
+        }
     }
 
     #[track_caller]
