@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(long, default_value = "21", default_value_if("quick", "true", "3"))]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     pub changes: u16,
-    /// Short defaults, and only the rows that the targets need: about 15 minutes.
+    /// Short defaults, and only the rows that the targets need.
     #[arg(long)]
     pub quick: bool,
     /// Keeps earlier results for the modes and sizes that this run leaves out.
