@@ -68,7 +68,8 @@ pub fn since_boot(clock: ClockId) -> Duration {
     Duration::try_from(clock_gettime(clock)).unwrap_or_default()
 }
 
-/// The processes among `pids`, each with its start.
+/// The processes among `pids`, each with its start. One that is exiting is left out: the record of
+/// its exit may be past, and it would then count as a running writer for ever.
 pub fn list(pids: &[u32]) -> Vec<(Image, Instant)> {
     let statuses: HashMap<_, _> =
         pids.iter().filter_map(|&pid| Some((pid, status(pid)?))).collect();
@@ -79,7 +80,8 @@ pub fn list(pids: &[u32]) -> Vec<(Image, Instant)> {
         whos.get(&status.pid).cloned().unwrap_or_else(|| ProcessInfo::new(status.pid, &status.name))
     };
     let found = |&pid: &u32| Some((status::trace(pid, &status_of, &who)?, started(pid)?));
-    pids.iter().filter_map(found).collect()
+    let is_alive = |pid: &&u32| read(**pid, "stat").is_some_and(|stat| !status::is_exiting(&stat));
+    pids.iter().filter(is_alive).filter_map(found).collect()
 }
 
 /// When a process was forked, rounded down to a clock tick.

@@ -74,10 +74,22 @@ pub fn trace(
     line.iter().rev().fold(None, |parent, status| Some(Image::found(who(status), parent.as_ref())))
 }
 
-/// The start of a process in clock ticks since boot, from `/proc/PID/stat`.
-pub fn start_ticks(stat: &[u8]) -> Option<u64> {
+/// A number in `/proc/PID/stat`, counted from the field after the name.
+fn stat_field(stat: &[u8], index: usize) -> Option<u64> {
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    str::from_utf8(after_name).ok()?.split_whitespace().nth(19)?.parse().ok()
+    str::from_utf8(after_name).ok()?.split_whitespace().nth(index)?.parse().ok()
+}
+
+/// The start of a process in clock ticks since boot.
+pub fn start_ticks(stat: &[u8]) -> Option<u64> {
+    const STARTTIME: usize = 19;
+    stat_field(stat, STARTTIME)
+}
+
+/// Whether a process is a zombie, or on its way to be one.
+pub fn is_exiting(stat: &[u8]) -> bool {
+    const FLAGS: usize = 6;
+    stat_field(stat, FLAGS).is_some_and(|flags| flags & libc::PF_EXITING as u64 != 0)
 }
 
 pub fn details(exe: Option<&[u8]>, cmdline: &[u8], network: Option<u64>) -> Details {

@@ -282,3 +282,15 @@ fn random_bytes_do_not_panic() {
         fuzz(&std::iter::repeat_with(&mut byte).take(96).collect::<Vec<_>>());
     }
 }
+
+#[test]
+fn a_zombie_is_not_listed_as_running() {
+    use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+    let mut child = std::process::Command::new("true").spawn().unwrap();
+    let leave_unreaped = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    waitid(WaitId::Pid(Pid::from_child(&child)), leave_unreaped).unwrap();
+    let listed = super::procfs::list(&[child.id(), std::process::id()]);
+    child.wait().unwrap();
+    let pids: Vec<_> = listed.iter().map(|(image, _)| image.who.pid).collect();
+    assert_eq!(pids, [std::process::id()]);
+}
