@@ -8,7 +8,7 @@ use super::change::Change;
 use super::ruleset_state::OwnerId;
 use super::teardown::is_removal;
 use crate::model::key::Key;
-use crate::model::object::Version;
+use crate::model::object::{Version, items_of};
 use crate::model::update::Writer;
 
 /// A route for each node of the largest cluster, in both families.
@@ -61,10 +61,17 @@ impl Guard {
         for removal in std::mem::take(&mut self.removals).into_iter().rev() {
             if removal.owner != owner || Some(removal.program) != program_of(writer) {
                 self.removals.push_front(removal);
-            } else if self.rules.expected().get(&removal.key) == removal.after.as_ref() {
+            } else if self.is_as_left_by(&removal) {
                 self.rules.expect(&removal.key, removal.before);
             }
         }
+    }
+
+    fn is_as_left_by(&self, removal: &Removal) -> bool {
+        let (now, after) = (self.rules.expected().get(&removal.key), removal.after.as_ref());
+        // A shared chain leaves the expected state with its last guarded rule.
+        let is_shared = self.rules.owner_of(&removal.key).is_none();
+        now == after || is_shared && now.is_none() && items_of(after).is_empty()
     }
 
     pub(super) fn expire_removals(&mut self, now: Instant) {

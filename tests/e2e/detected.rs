@@ -67,6 +67,7 @@ fn stands(netns: &Netns, daemon: &Daemon, what: &str) {
 in_modes!([iptables legacy]:
     every_owners_rules_come_back_after_each_kind_of_flush,
     each_owner_alone_comes_back_as_found_at_start,
+    a_wipe_that_begins_like_an_edit_comes_back_whole,
     targeted_edits_and_restarts_are_followed,
     what_the_owner_writes_again_is_there_once,
 );
@@ -104,6 +105,14 @@ fn each_owner_alone_comes_back_as_found_at_start(mode: Mode) {
         comes_back(&netns, &daemon, &format!("{EACH_TABLE} iptables -t $table -F; done"));
         daemon.wait_for_incident(0, |it| it["drift"][0]["owner"] == owner);
     }
+}
+
+/// Without its command line, the flush of a chain with one rule looks like this deletion.
+fn a_wipe_that_begins_like_an_edit_comes_back_whole(mode: Mode) {
+    let netns = Netns::new(mode.iptables());
+    let _agent = start(&netns, "kube-router", &["ipset", "iptables"]);
+    let daemon = Daemon::start(&netns);
+    comes_back(&netns, &daemon, "iptables -t nat -D POSTROUTING 1; sleep 0.2; iptables -F; true");
 }
 
 #[test]
