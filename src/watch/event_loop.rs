@@ -181,6 +181,9 @@ impl Watch {
             self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
             self.refresh_presence(now);
             self.tell_all(|| Input::Tick, now);
+            for reconciler in &mut self.reconcilers {
+                reconciler.align_poll(&self.settings, now, self.next_housekeeping);
+            }
         }
         self.has_untold_news = false;
         self.tend_standby();

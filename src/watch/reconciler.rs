@@ -28,6 +28,7 @@ use crate::standby::Standby;
 const MAX_UPDATES: usize = 1000;
 const MAX_PLANS: usize = 16;
 const MAX_NOTED_WRITES: usize = 256;
+const MAX_POLL_SLACK: Duration = Duration::from_millis(20);
 
 /// One store and its guard.
 pub struct StoreReconciler {
@@ -172,13 +173,29 @@ impl StoreReconciler {
         }
     }
 
-    /// The read that is due. Polls may come a little early, so that stores share a wake-up.
+    /// How early a poll may come, so that stores share a wake-up.
+    fn poll_slack(&self) -> Duration {
+        MAX_POLL_SLACK.min(self.store.poll_interval().unwrap_or(MAX_POLL_SLACK) / 4)
+    }
+
+    /// Brings a slow poll forward to this tick if it would fall before the next. Much of an idle
+    /// daemon's CPU time goes into waking up.
+    pub fn align_poll(&mut self, settings: &Settings, now: Instant, next_tick: Instant) {
+        let is_slow = now + self.poll_interval(settings) >= next_tick;
+        if is_slow && self.next_poll + self.poll_slack() < next_tick {
+            self.next_poll = self.next_poll.min(now);
+        }
+    }
+
+    fn poll_interval(&self, settings: &Settings) -> Duration {
+        self.store.poll_interval().unwrap_or(settings.poll_interval)
+    }
+
+    /// The read that is due.
     pub fn due_read(&self, is_readable: bool, now: Instant) -> Option<ReadMode> {
-        const EARLY: Duration = Duration::from_millis(20);
         if is_readable || self.is_behind {
             Some(ReadMode::Events)
-        } else if now + EARLY.min(self.store.poll_interval().unwrap_or(EARLY) / 4) < self.next_poll
-        {
+        } else if now + self.poll_slack() < self.next_poll {
             None
         } else {
             Some(if now >= self.next_reread { ReadMode::Full } else { ReadMode::Poll })
@@ -221,7 +238,7 @@ impl StoreReconciler {
             }
         };
         self.is_behind = updates == MAX_UPDATES;
-        let interval = self.store.poll_interval().unwrap_or(context.settings.poll_interval);
+        let interval = self.poll_interval(context.settings);
         self.next_poll = if first == ReadMode::Events {
             self.next_poll.min(began + interval)
         } else {
