@@ -33,7 +33,9 @@ fn without_a_daemon_the_command_runs_as_from_a_shell() {
 fn signals_reach_the_command() {
     let host = Netns::new(Iptables::Nft);
     let script = "trap 'echo reload' HUP; trap 'exit 9' TERM; echo up; while :; do sleep 0.1; done";
-    let mut wrap = host.spawn("wrap", &[&binary(), "wrap", "--", "sh", "-c", script]);
+    // Under `nohup` the shell would inherit an ignored SIGHUP, which it cannot trap.
+    let command = ["env", "--default-signal=HUP", &binary(), "wrap", "--", "sh", "-c", script];
+    let mut wrap = host.spawn("wrap", &command);
     wait_until("the traps", || wrap.log().contains("up\n"));
     wrap.signal(Signal::HUP);
     wait_until("the first signal", || wrap.log().contains("reload"));
