@@ -135,6 +135,8 @@ impl Api {
 fn launch(netns: &Netns, program: &str, flags: &str) -> Process {
     let mut command = netns.command(&[locate(program)]);
     command.args(flags.split_whitespace());
+    // Most tests start both servers, and these settings save a quarter of that processor time.
+    command.env("GOGC", "400").env("GOMAXPROCS", "1");
     let mut process = netns.spawn_command(program, command);
     process.lines_on_failure = 2;
     process

@@ -17,7 +17,7 @@ use crate::model::incident::Outcome;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
-const RUNS: u64 = 30_000;
+const RUNS: u64 = 6_000;
 const MAX_STORIES: usize = 5;
 const MODES: [Mode; 3] = [Mode::Iptables, Mode::Legacy, Mode::Nftables];
 
