@@ -8,6 +8,8 @@ use crate::model::owner::covered;
 use crate::model::update::{ApplyError, Edit, Plan};
 
 const MAX_DOUBLINGS: u32 = 5;
+/// A fault that a long sync has cured is still on record until its rules are read and traced.
+const MIN_TIME_AFTER_LONG_SYNC: Duration = Duration::from_secs(10);
 const LOCK_RETRY: Duration = Duration::from_millis(100);
 
 impl Guard {
@@ -57,8 +59,10 @@ impl Guard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyState {
     Running,
-    /// nfmend is paused or only audits, or kube-proxy is still writing, so a request waits.
+    /// nfmend is paused or only audits, or kube-proxy has just started, so a request waits.
     OffLimits,
+    /// kube-proxy is still writing, so a request waits for the result.
+    InLongSync,
     /// A kube-proxy that starts writes everything anyway.
     Gone,
 }
@@ -70,6 +74,7 @@ pub struct ResyncQueue {
     last: Option<Instant>,
     /// Requests since the node last needed none.
     in_vain: u32,
+    long_sync_seen_at: Option<Instant>,
 }
 
 impl ResyncQueue {
@@ -109,7 +114,12 @@ impl ResyncQueue {
         if proxy == ProxyState::Gone {
             self.pending = None;
         }
-        if proxy != ProxyState::Running || self.is_too_soon(interval, now) {
+        if proxy == ProxyState::InLongSync {
+            self.long_sync_seen_at = Some(now);
+        }
+        let has_just_synced =
+            self.long_sync_seen_at.is_some_and(|seen| now < seen + MIN_TIME_AFTER_LONG_SYNC);
+        if proxy != ProxyState::Running || has_just_synced || self.is_too_soon(interval, now) {
             return None;
         }
         self.in_vain = if need.is_some() { self.in_vain.saturating_add(1) } else { 0 };
@@ -121,7 +131,7 @@ impl ResyncQueue {
 
 #[cfg(test)]
 mod tests {
-    use super::ProxyState::{Gone, OffLimits, Running};
+    use super::ProxyState::{Gone, InLongSync, OffLimits, Running};
     use super::*;
 
     const INTERVAL: Duration = Duration::from_secs(10);
@@ -135,6 +145,19 @@ mod tests {
         };
         let requests: Vec<_> = (0..1000).filter(is_due).collect();
         assert_eq!(requests, [0, 10, 30, 70, 150, 310, 630, 950]);
+    }
+
+    #[test]
+    fn a_request_waits_until_a_long_sync_has_been_traced() {
+        let (mut queue, start) = (ResyncQueue::default(), Instant::now());
+        let mut is_due = |proxy, second| {
+            let now = start + Duration::from_secs(second);
+            queue.take_due(proxy, Some("broken"), INTERVAL, now).is_some()
+        };
+        assert!(!is_due(InLongSync, 0));
+        assert!(!is_due(InLongSync, 600));
+        assert!(!is_due(Running, 609));
+        assert!(is_due(Running, 610));
     }
 
     #[test]

@@ -91,7 +91,9 @@ impl Watch {
         let Some(since) = self.liveness.proxy_since(&self.policy) else { return ProxyState::Gone };
         let is_too_young = method == ResyncMethod::Restart && now < since + MIN_AGE_FOR_RESTART;
         let is_held = self.wraps > 0 || !self.guards().all(|guard| guard.guards_services(now));
-        if is_held || is_too_young || self.is_in_long_sync(now) {
+        if self.is_in_long_sync(now) {
+            ProxyState::InLongSync
+        } else if is_held || is_too_young {
             ProxyState::OffLimits
         } else {
             ProxyState::Running

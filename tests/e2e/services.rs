@@ -265,3 +265,27 @@ fn a_long_first_sync_is_an_outage_but_is_not_begun_anew() {
     netns.write("synced", "");
     wait_until("a resync, since that sync wrote nothing", || !has_canary());
 }
+
+#[test]
+fn a_long_first_sync_that_succeeds_is_not_followed_by_a_resync() {
+    let netns = Netns::new(Iptables::Nft);
+    let rules = "*nat\n:KUBE-SERVICES - [0:0]\n:KUBE-NODEPORTS - [0:0]\n\
+        -A PREROUTING -j KUBE-SERVICES\n-A OUTPUT -j KUBE-SERVICES\n\
+        -A KUBE-SERVICES -m addrtype --dst-type LOCAL -j KUBE-NODEPORTS\nCOMMIT\n";
+    netns.write("rules", rules);
+    let first_sync = "iptables -t mangle -N KUBE-PROXY-CANARY
+        { touch begun; until [ -e synced ]; do sleep 0.1; done; cat rules; } |
+            iptables-restore --noflush
+        sleep 600";
+    let _proxy = netns.spawn_as("kube-proxy", first_sync);
+    wait_until("the first sync", || netns.dir().join("begun").exists());
+    let daemon = Daemon::start(&netns);
+    daemon.wait_for_incident(0, |one| one["reason"] == "kube-proxy runs, but has no rules");
+    let has_not_asked = || daemon.metrics().sum("nfmend_resyncs_total", &[]) == 0.0;
+    daemon.never_breaks("no resync during the sync", has_not_asked);
+
+    netns.write("synced", "");
+    daemon.wait_for_incident(0, |one| one["outcome"] == "resolved");
+    daemon.never_breaks("no resync after the sync", has_not_asked);
+    assert!(netns.rules().has("ip mangle KUBE-PROXY-CANARY"));
+}
