@@ -65,7 +65,7 @@ labelled! {
     }
 }
 
-/// From the guard loop.
+/// From the guard loop. Log lines do not come this way: `tracing` has a queue of its own.
 #[derive(Debug)]
 pub enum Report {
     Incident(Box<Incident>),
@@ -83,13 +83,9 @@ pub enum Report {
     Fight {
         backend: Backend,
         owner: String,
-        writer: String,
-        objects: Vec<String>,
     },
     /// Writing the saved state failed.
-    SaveFailed(String),
-    Info(String),
-    Warning(String),
+    SaveFailed,
 }
 
 /// The guard loop's signs of life.
@@ -140,7 +136,7 @@ impl Commander {
     }
 }
 
-/// The reports that ask for an action, which a flood of log lines must not push out. One that
+/// The reports that ask for an action, which a flood of others must not push out. One that
 /// still waits stands for any later one of its kind, so there are never more than a few.
 #[derive(Default)]
 struct Requests {
@@ -280,9 +276,9 @@ mod tests {
     }
 
     #[test]
-    fn a_flood_of_log_lines_loses_no_request() {
+    fn a_flood_of_reports_loses_no_request() {
         let (channels, mut outside) = channels().unwrap();
-        (0..REPORTS + 7).for_each(|_| channels.reporter.send(Report::Info(String::new())));
+        (0..REPORTS + 7).for_each(|_| channels.reporter.send(Report::SaveFailed));
         for _ in 0..REPORTS {
             channels.reporter.send(resync(ResyncMethod::Canary));
             channels.reporter.send(resync(ResyncMethod::Command));
@@ -292,7 +288,7 @@ mod tests {
         for sent in [resync(ResyncMethod::Canary), resync(ResyncMethod::Command), Report::Confirm] {
             assert!(is_same_request(&outside.reports.try_recv().unwrap(), &sent));
         }
-        assert!(matches!(outside.reports.try_recv(), Ok(Report::Info(_))));
+        assert!(matches!(outside.reports.try_recv(), Ok(Report::SaveFailed)));
     }
 
     #[tokio::test]

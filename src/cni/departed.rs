@@ -39,16 +39,10 @@ impl Departed {
         self.reason(key, item) == Some(Reason::PodGone)
     }
 
-    /// For the operator, where rules are given up for want of evidence.
-    pub fn warning(&self) -> Option<String> {
+    /// How many rules are given up for want of evidence.
+    pub fn unproven(&self) -> usize {
         let reasons = self.rules.values().flat_map(HashMap::values);
-        let unproven = reasons.filter(|reason| **reason == Reason::NoLink).count();
-        (unproven > 0).then(|| {
-            format!(
-                "{unproven} lost CNI rules are not restored, because no link shows that their pods still \
-                 run; restart any pod that has lost its hostPort or masquerading"
-            )
-        })
+        reasons.filter(|reason| **reason == Reason::NoLink).count()
     }
 
     pub(super) fn add(&mut self, rules: &[(&Key, u64)], reason: Reason) {

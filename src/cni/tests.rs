@@ -76,7 +76,7 @@ fn a_pod_that_goes_in_the_gap_has_departed_even_if_another_takes_its_address() {
         sh("ip link del pod");
         let _successor = add_pod();
         let departed = pods.departed(rules, &none, now);
-        assert_eq!((count(&departed, rules), departed.warning()), (PODS_RULES, None));
+        assert_eq!((count(&departed, rules), departed.unproven()), (PODS_RULES, 0));
     });
 }
 
@@ -115,7 +115,7 @@ fn after_a_restart_only_a_saved_link_brings_lost_rules_back() {
         assert!(Pods::new(Some(file.clone())).departed(rules, &none, now).is_empty());
 
         let unproven = Pods::new(None).departed(rules, &none, now);
-        assert!(count(&unproven, rules) == PODS_RULES && unproven.warning().is_some());
+        assert!(count(&unproven, rules) == PODS_RULES && unproven.unproven() > 0);
 
         sh("ip link del pod");
         let _successor = add_pod();

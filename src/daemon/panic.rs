@@ -9,7 +9,7 @@ use crate::report::log;
 pub fn exit_on_any() {
     std::panic::set_hook(Box::new(|panic| {
         let thread = thread::current();
-        log::last_error(format!("exiting: thread {} {panic}", thread.name().unwrap_or("unnamed")));
+        log::last_error(&format!("exiting: thread {} {panic}", thread.name().unwrap_or("unnamed")));
         std::process::exit(2);
     }));
 }

@@ -9,7 +9,6 @@ use tokio::sync::watch;
 use crate::channel::{Command, Commander};
 use crate::config::reload::FileWatch;
 use crate::config::{Config, Options, Settings};
-use crate::report::log;
 use crate::report::metrics::Metrics;
 
 pub struct Reloader {
@@ -38,7 +37,9 @@ impl Reloader {
                 Ok(fixed) => Some(format!("restart nfmend to apply the new {}", fixed.join(", "))),
                 Err(error) => Some(format!("the old config stays in force: {error:#}")),
             };
-            problem.iter().for_each(log::warning);
+            if let Some(problem) = &problem {
+                tracing::warn!("{problem}");
+            }
             self.problem.send_replace(problem);
         }
     }
@@ -63,7 +64,7 @@ impl Reloader {
             self.settings.send_replace(settings);
             self.running = config;
         }
-        log::info(format!("reloaded the config {}", self.options.path().display()));
+        tracing::info!(path = ?self.options.path(), "reloaded the config");
         Ok(fixed)
     }
 }

@@ -15,7 +15,6 @@ use crate::model::HashSet;
 use crate::model::incident::Incident;
 use crate::model::key::Backend;
 use crate::model::record::Record;
-use crate::report::log;
 use crate::report::metrics::Metrics;
 
 pub struct Reports {
@@ -26,8 +25,6 @@ pub struct Reports {
     pub api_watcher: Option<ApiWatcher>,
     pub settings: watch::Receiver<Arc<Settings>>,
     pub resync: Option<JoinHandle<()>>,
-    /// A full disk fails every save in the same way; once is enough for the log.
-    pub last_save_error: String,
 }
 
 impl Reports {
@@ -43,23 +40,10 @@ impl Reports {
             }
             Report::Confirm => self.api_watcher.iter().for_each(ApiWatcher::confirm),
             Report::Resync { method, reason } => self.resync(method, &reason),
-            Report::Fight { backend, owner, writer, objects } => {
+            Report::Fight { backend, owner } => {
                 metrics.fights.with_label_values(&[backend.label(), &owner]).inc();
-                log::warning(format!(
-                    "fight: {writer} keeps undoing repairs to the objects of {owner} on {backend}, \
-                     so nfmend is backing off from {}; stop it, or add it to the owner's `writers`",
-                    objects.join(", ")
-                ));
             }
-            Report::SaveFailed(error) => {
-                metrics.save_failures.with_label_values(&["state"]).inc();
-                if error != self.last_save_error {
-                    log::warning(format!("cannot save the expected state: {error}; repairs go on"));
-                    self.last_save_error = error;
-                }
-            }
-            Report::Info(text) => log::info(text),
-            Report::Warning(text) => log::warning(text),
+            Report::SaveFailed => metrics.save_failures.with_label_values(&["state"]).inc(),
         }
     }
 
@@ -86,21 +70,21 @@ impl Reports {
             }
         };
         self.metrics.resyncs.with_label_values(&[method.label()]).inc();
-        log::warning(format!("kube-proxy must resync ({reason}); {how}"));
+        tracing::warn!(%method, reason, "kube-proxy must resync; {how}");
         if method != ResyncMethod::Command {
             return;
         }
         if self.resync.as_ref().is_some_and(|task| !task.is_finished()) {
-            return log::warning("resync_command is still running, so it is not started again");
+            return tracing::warn!("resync_command is still running, so it is not started again");
         }
         let command = self.settings.borrow().resync_command.clone();
         let failures = self.metrics.resync_failures.clone();
         self.resync = Some(tokio::spawn(async move {
             match resync::run(&command, resync::TIME_LIMIT).await {
-                Ok(()) => log::info("resync_command succeeded"),
+                Ok(()) => tracing::info!("resync_command succeeded"),
                 Err(error) => {
                     failures.inc();
-                    log::warning(format!("resync_command failed: {error}"));
+                    tracing::warn!(%error, "resync_command failed");
                 }
             }
         }));
@@ -120,7 +104,7 @@ impl Reports {
                 ),
             };
             resyncs.with_label_values(&[method.label()]).inc();
-            log::warning(format!("kube-proxy must resync ({reason}); {how}"));
+            tracing::warn!(%method, reason, "kube-proxy must resync; {how}");
         });
     }
 }

@@ -57,7 +57,7 @@ pub fn run(options: Options) -> anyhow::Result<ExitCode> {
         daemon.finish();
         Ok(outcome.map_or_else(
             |error| {
-                log::error(format!("{error:#}"));
+                tracing::error!("{error:#}");
                 ExitCode::from(2)
             },
             |()| ExitCode::SUCCESS,
@@ -86,7 +86,7 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     })?;
     let control = match server::bind(&state_dir) {
         Err(error) if lock::is_full(&error) || locks.1.is_none() => {
-            log::warning("the disk is full: repairs work, but commands will not until a restart");
+            tracing::warn!("the disk is full: repairs work, but commands will not until a restart");
             None
         }
         bound => Some(bound.context("cannot create the control socket in the state directory")?),
@@ -104,13 +104,13 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     carry_on_pause(&state_dir, &commander)?;
     let guard_end =
         await_end(crate::watch::start(settings.clone(), connector.is_some(), channels)?)?;
-    log::info(format!(
-        "nfmend {} started{}; state in {}, metrics at http://{}/metrics",
-        env!("CARGO_PKG_VERSION"),
-        if settings.audit { " in audit mode" } else { "" },
-        state_dir.display(),
-        listener.local_addr()?,
-    ));
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        audit = settings.audit,
+        ?state_dir,
+        listen = %listener.local_addr()?,
+        "nfmend started"
+    );
 
     let mut tasks = JoinSet::new();
     let api_watcher = connector.map(|to| ApiWatcher::start(to, &commander, &metrics, &mut tasks));
@@ -148,7 +148,6 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     tasks.spawn(systemd::attend(heartbeat.clone(), status.clone()));
     tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
 
-    let last_save_error = String::new();
     let reports = Reports {
         metrics,
         records,
@@ -156,7 +155,6 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
         api_watcher,
         settings,
         resync: None,
-        last_save_error,
     };
     Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _locks: locks })
 }
@@ -167,13 +165,11 @@ fn carry_on_pause(state_dir: &Path, commander: &Commander) -> anyhow::Result<()>
         Ok(Some(left)) => {
             let queued = commander.send(Command::Pause(Some(left), oneshot::channel().0));
             anyhow::ensure!(queued, "cannot carry on with the pause");
-            log::info(format!("still paused for {}", brief(left.as_secs_f64())));
+            tracing::info!(left = brief(left.as_secs_f64()), "still paused");
             return Ok(());
         }
         Ok(None) => {}
-        Err(error) => {
-            log::warning(format!("ignoring the saved pause, which is unreadable: {error}"))
-        }
+        Err(error) => tracing::warn!(%error, "ignoring the saved pause, which is unreadable"),
     }
     // Reserves the file's space; a failure is reported when a pause needs it.
     let _ = pause::save(state_dir, None);
@@ -204,7 +200,7 @@ impl Daemon {
         };
         systemd::stopping();
         timeout(STOP_TIME, self.stop_guard()).await.context("the guard loop did not stop")??;
-        log::info("stopped; the rules stay as they are");
+        tracing::info!("stopped; the rules stay as they are");
         outcome
     }
 

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use prometheus::IntCounter;
 use serde::{Deserialize, Serialize};
 
-use super::log;
 use crate::channel::worker::Queue;
 use crate::model::incident::Incident;
 use crate::model::record::Record;
@@ -39,11 +38,11 @@ impl Journal {
             if let Err(error) = &outcome {
                 counter.inc();
                 if !failing {
-                    let path = folder.join(CURRENT);
-                    log::warning(format!(
-                        "cannot write {}: {error}; repairs go on, and incidents are only logged",
-                        path.display()
-                    ));
+                    tracing::warn!(
+                        path = ?folder.join(CURRENT),
+                        %error,
+                        "cannot write the journal; repairs go on, and incidents are only logged"
+                    );
                 }
             }
             failing = outcome.is_err();

@@ -1,4 +1,5 @@
-//! The daemon's log. One thread writes it, so a stuck reader costs lines and nothing else.
+//! The daemon's log. Any thread logs with `tracing`'s macros, which only put a printable line in a
+//! queue. One thread writes the lines, so a stuck reader costs lines and nothing else.
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -84,12 +85,8 @@ pub fn warning(text: impl Into<String>) {
     tracing::warn!("{}", printable(text.into().as_bytes()));
 }
 
-pub fn error(text: impl Into<String>) {
-    tracing::error!("{}", printable(text.into().as_bytes()));
-}
-
 /// Logs an error just before an exit, and waits a bounded time for it to be written.
-pub fn last_error(text: String) {
+pub fn last_error(text: &str) {
     if std::thread::current().name() == Some(THREAD) {
         // With stderr gone, the exit status is all that is left to say.
         let _ = writeln!(io::stderr(), "{}", printable(text.as_bytes()));
@@ -97,7 +94,7 @@ pub fn last_error(text: String) {
     }
     // Makes room, in case the queue is full.
     drain();
-    error(text);
+    tracing::error!("{text}");
     drain();
 }
 

@@ -142,10 +142,18 @@ impl Watch {
                     );
                 }
                 Action::Fight { backend, owner, writer, objects } => {
-                    let objects = objects.iter().take(MAX_NAMED).map(ToString::to_string).collect();
-                    self.channels.reporter.send(Report::Fight { backend, owner, writer, objects });
+                    let objects = objects.iter().take(MAX_NAMED).map(ToString::to_string);
+                    tracing::warn!(
+                        writer,
+                        owner,
+                        %backend,
+                        objects = Vec::from_iter(objects).join(", "),
+                        "fight: a program keeps undoing repairs, so nfmend is backing off; \
+                         stop it, or add it to the owner's `writers`"
+                    );
+                    self.channels.reporter.send(Report::Fight { backend, owner });
                 }
-                Action::Warn(text) => self.channels.reporter.send(Report::Warning(text)),
+                Action::Warn(text) => tracing::warn!("{text}"),
                 Action::Confirm => self.api_check.confirm(Instant::now()),
                 Action::Resync(reason) => self.resync.request(reason),
                 Action::Synced(backend) => {
@@ -164,7 +172,7 @@ impl Watch {
 
     pub(super) fn apply_suspension(&mut self, now: Instant) {
         if self.paused_until.take_if(|until| now >= *until).is_some() {
-            self.channels.reporter.send(Report::Info("the pause is over; repairs resume".into()));
+            tracing::info!("the pause is over; repairs resume");
         }
         let suspension = if self.settings.audit {
             Some(Suspension::Audit)
@@ -213,7 +221,7 @@ impl Watch {
         let (reconciler, mut context) = self.reconciler(self.standby_source);
         reconciler.update_standby(&mut context);
         for failure in self.standby.take_failures() {
-            self.channels.reporter.send(Report::Warning(failure));
+            tracing::warn!("{failure}");
         }
     }
 

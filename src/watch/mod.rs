@@ -32,7 +32,7 @@ use self::reconciler::StoreReconciler;
 use self::saver::Saver;
 use self::trace::ServiceTracer;
 pub use self::trace_once::{discover_once, trace_once};
-use crate::channel::{LoopEnd, Report};
+use crate::channel::LoopEnd;
 use crate::config::Settings;
 use crate::guard::resync::ResyncQueue;
 use crate::guard::{Guard, Policy};
@@ -170,7 +170,7 @@ pub fn start(
     let processes = ProcessTracker::start();
     let stores = open_stores(&processes)?;
     if let Some(warning) = attribution_warning(processes.attribution()) {
-        channels.reporter.send(Report::Warning(warning.into()));
+        tracing::warn!(attribution = %processes.attribution(), "{warning}");
     }
     let (now, policy) = (Instant::now(), policy(&settings, has_api));
     let (saver, mut loaded) = Saver::start(&settings.state_dir, &channels)?;

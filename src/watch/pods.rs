@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use crate::channel::{Report, Reporter};
 use crate::cni::{Pods, Reason};
 use crate::guard::{Action, Guard, Input};
 use crate::owners::cni;
@@ -22,12 +21,7 @@ impl PodWatch {
 
     /// Has the guard forget departed pods' rules. It runs after each read of the store, and again
     /// before each plan, since a pod may go without a write while its repair waits.
-    pub fn forget_departed(
-        &mut self,
-        guard: &mut Guard,
-        is_poll: bool,
-        reporter: &Reporter,
-    ) -> Vec<Action> {
+    pub fn forget_departed(&mut self, guard: &mut Guard, is_poll: bool) -> Vec<Action> {
         let updates = Some(guard.updates_to(cni::NAME));
         let is_due = std::mem::replace(&mut self.updates, updates) != updates
             || is_poll && self.pods.is_watching()
@@ -40,8 +34,12 @@ impl PodWatch {
         if departed.is_empty() {
             return Vec::new();
         }
-        if let Some(warning) = departed.warning() {
-            reporter.send(Report::Warning(warning));
+        if departed.unproven() > 0 {
+            tracing::warn!(
+                rules = departed.unproven(),
+                "lost CNI rules are not restored, because no link shows that their pods still run; \
+                 restart any pod that has lost its hostPort or masquerading"
+            );
         }
         let unattributed = guard.unattributed_drift(cni::NAME);
         let is_obsolete = &|key: &_, item: &_| match departed.reason(key, item) {

@@ -138,7 +138,7 @@ pub fn name_services(incident: &mut Incident, services: BTreeSet<String>) {
     incident.services = services.into_iter().take(MAX_NAMED).collect();
 }
 
-fn work(job: &Job, missed_release: bool, reporter: &Reporter) -> Incident {
+fn work(job: &Job, missed_release: bool) -> Incident {
     let all = job.decoder.paths(&job.expected);
     let missed = missed_release.then(|| translated(&all));
     let routes = narrow(all, &job.report.keys);
@@ -147,9 +147,7 @@ fn work(job: &Job, missed_release: bool, reporter: &Reporter) -> Incident {
     let mut released = BTreeMap::new();
     match stuck.filter(|stuck| !stuck.is_empty()).map(conntrack::release_each) {
         Some(Ok(counts)) => released = counts,
-        Some(Err(error)) => {
-            reporter.send(Report::Warning(format!("cannot release stuck flows: {error}")))
-        }
+        Some(Err(error)) => tracing::warn!(%error, "cannot release stuck flows"),
         None => {}
     }
     let mut incident = incident(&job.report);
@@ -216,10 +214,10 @@ fn count_outage_once(incident: &mut Incident, job: &Job, counted: &mut VecDeque<
 impl PostRepairWorker {
     pub fn start(channels: &LoopEnd) -> io::Result<Self> {
         let missed_release = Arc::new(AtomicBool::new(false));
-        let (missed, reporter) = (missed_release.clone(), channels.reporter.clone());
+        let missed = missed_release.clone();
         let mut counted = VecDeque::new();
         let work = move |job: Job| {
-            let mut incident = work(&job, missed.swap(false, Ordering::Relaxed), &reporter);
+            let mut incident = work(&job, missed.swap(false, Ordering::Relaxed));
             count_outage_once(&mut incident, &job, &mut counted);
             incident
         };

@@ -111,9 +111,9 @@ impl StoreReconciler {
         }
     }
 
-    fn forget_departed_pods(&mut self, is_poll: bool, reporter: &Reporter) {
+    fn forget_departed_pods(&mut self, is_poll: bool) {
         let Some(pods) = &mut self.pods else { return };
-        for action in pods.forget_departed(&mut self.guard, is_poll, reporter) {
+        for action in pods.forget_departed(&mut self.guard, is_poll) {
             self.take(action, None);
         }
     }
@@ -247,16 +247,17 @@ impl StoreReconciler {
 
         let error = outcome.as_ref().err().map(ToString::to_string);
         if let (Some(error), None) = (&error, &self.error) {
-            context.reporter.send(Report::Warning(format!(
-                "cannot read {}: {error}; trying again",
-                self.store.name()
-            )));
+            tracing::warn!(
+                store = self.store.name(),
+                error,
+                "cannot read the kernel; trying again"
+            );
         }
         let has_news = updates > 0 || error != self.error || !self.has_read;
         self.error = error;
         if let Ok(quiet_at) = outcome {
             self.quiet_at = quiet_at;
-            self.forget_departed_pods(first != ReadMode::Events, context.reporter);
+            self.forget_departed_pods(first != ReadMode::Events);
             if first == ReadMode::Full {
                 self.tell(Input::InitialReadDone, Instant::now());
                 (self.has_read, self.resumed) = (true, None);
@@ -301,7 +302,7 @@ impl StoreReconciler {
             }
         }
         loop {
-            self.forget_departed_pods(false, context.reporter);
+            self.forget_departed_pods(false);
             let standby_load =
                 if context.feeds_standby { context.standby.load_time() } else { None };
             let input = Input::CaughtUp { desired: context.desired, standby_load };

@@ -13,7 +13,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use super::reconciler::StoreReconciler;
 use super::state_file::{self, Identity, SavedState, SavedStore, Unusable};
 use crate::channel::worker::Worker;
-use crate::channel::{LoopEnd, Report, Reporter};
+use crate::channel::{LoopEnd, Report};
 use crate::guard::impact::SavedOutage;
 
 const MIN_REST: Duration = Duration::from_millis(25);
@@ -24,6 +24,7 @@ const AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// The file's time says until when it was right, which dates damage done while nfmend is down.
 const TOUCH_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_FILE_BYTES: u64 = 2 << 30;
+const STATE_UNUSED: &str = "cannot use the saved state, so the live rules are taken as expected";
 
 /// What tells one state from another.
 #[derive(Default, PartialEq)]
@@ -80,7 +81,8 @@ impl Saver {
         let (path, reporter) = (state_dir.join("state"), channels.reporter.clone());
         let identity =
             identity().context("cannot identify this boot and namespace; is /proc mounted?")?;
-        let loaded = load_state(&path, &identity, &reporter);
+        let loaded = load_state(&path, &identity);
+        let mut last_error = None;
         let work = move |job| {
             let began = Instant::now();
             let result = match job {
@@ -91,12 +93,16 @@ impl Saver {
             };
             let took = began.elapsed();
             return_free_memory();
-            result
-                .map_err(|error| {
-                    reporter.send(Report::SaveFailed(format!("{}: {error}", path.display())))
-                })
-                .ok()
-                .map(|()| took)
+            let error = result.err().map(|error| error.to_string());
+            if error.is_some() {
+                reporter.send(Report::SaveFailed);
+            }
+            // A full disk fails every save in the same way; once is enough for the log.
+            if error.is_some() && error != last_error {
+                tracing::warn!(?path, error, "cannot save the expected state; repairs go on");
+            }
+            last_error = error;
+            last_error.is_none().then_some(took)
         };
         let (worker, now) = (Worker::start("saver", 2, work, channels.waker())?, Instant::now());
         Ok((
@@ -174,7 +180,7 @@ fn identity() -> io::Result<Identity> {
 }
 
 /// Reads the state file, and sets it aside if it cannot be used.
-fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedState {
+fn load_state(path: &Path, identity: &Identity) -> LoadedState {
     let load = || -> io::Result<Result<LoadedState, Unusable>> {
         let metadata = fs::metadata(path)?;
         if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES {
@@ -190,15 +196,11 @@ fn load_state(path: &Path, identity: &Identity, reporter: &Reporter) -> LoadedSt
         Err(error) => (error.to_string(), false),
     };
     let aside = path.with_extension("unusable");
-    let outcome = match fs::rename(path, &aside) {
-        Ok(()) => format!("set it aside as {}", aside.display()),
-        Err(error) => format!("could not set it aside ({error})"),
-    };
-    let text = format!(
-        "cannot use the saved state {}: {why}; {outcome}, and took the live rules as expected",
-        path.display()
-    );
-    reporter.send(if is_routine { Report::Info(text) } else { Report::Warning(text) });
+    match fs::rename(path, &aside) {
+        Ok(()) if is_routine => tracing::info!(?path, why, ?aside, "{STATE_UNUSED}"),
+        Ok(()) => tracing::warn!(?path, why, ?aside, "{STATE_UNUSED}"),
+        Err(error) => tracing::warn!(?path, why, %error, "{STATE_UNUSED}; cannot set it aside"),
+    }
     LoadedState::default()
 }
 

@@ -309,8 +309,7 @@ impl Watch {
             }
             Err(error) => {
                 if earlier.error.is_none() {
-                    let text = format!("cannot trace the Services: {error}; trying again");
-                    self.channels.reporter.send(Report::Warning(text));
+                    tracing::warn!(%error, "cannot trace the Services; trying again");
                 }
                 tracer.status = Some(ServicesStatus { error: Some(error.to_string()), ..earlier });
                 tracer.is_pending = true;

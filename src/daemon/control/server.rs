@@ -28,7 +28,6 @@ use crate::daemon::pause;
 use crate::daemon::records::Records;
 use crate::model::record::{CommandKind, CommandRecord, Record};
 use crate::model::status::Status;
-use crate::report::log;
 use crate::report::metrics::Metrics;
 
 const MAX_CLIENTS: usize = 16;
@@ -151,7 +150,7 @@ impl Server {
         let record = caller::record(peer, CommandKind::Accept).await;
         let objects = self.ask(|done| Command::Accept(owner.clone(), done)).await.flatten()?;
         self.journal(CommandRecord { owner, object_count: Some(objects), ..record });
-        log::info(format!("the live state is now expected; {objects} objects had drifted"));
+        tracing::info!(drifted = objects, "the live state is now expected");
         Ok(objects)
     }
 
@@ -159,7 +158,7 @@ impl Server {
         let record = caller::record(peer, CommandKind::UndoAccept).await;
         let objects = self.ask(Command::UndoAccept).await?;
         self.journal(CommandRecord { object_count: Some(objects), ..record });
-        log::info(format!("{objects} objects are expected as before the last accept"));
+        tracing::info!(objects, "the expected state is as before the last accept");
         Ok(objects)
     }
 
@@ -175,9 +174,12 @@ impl Server {
         let record = caller::record(peer, kind).await;
         self.ask(|done| Command::Pause(length, done)).await?;
         self.journal(CommandRecord { seconds: length.map(|it| it.as_secs_f64()), ..record });
-        log::info(length.map_or("resumed by command".into(), |length| {
-            format!("paused by command for {}", brief(length.as_secs_f64()))
-        }));
+        match length {
+            Some(length) => {
+                tracing::info!(length = brief(length.as_secs_f64()), "paused by command")
+            }
+            None => tracing::info!("resumed by command"),
+        }
         let state_dir = self.state_dir.clone();
         let saved = tokio::task::spawn_blocking(move || pause::save(&state_dir, length)).await;
         Ok(saved.unwrap_or_else(|error| Err(error.into())).err().map(|error| {

@@ -12,7 +12,6 @@ use tokio::time::{sleep, timeout};
 use super::{TOO_BUSY, TRANSFER_TIME, await_answer};
 use crate::channel::{Command, Commander};
 use crate::config::duration::brief;
-use crate::report::log;
 
 const MAX_HOLDS: usize = 32;
 const RETRY_AFTER: Duration = Duration::from_millis(20);
@@ -41,17 +40,17 @@ impl Wraps {
             return tell(&mut client, Err(TOO_BUSY.into())).await;
         }
         // From here on every path must reach `end`, or repairs would be held back for good.
-        log::info(format!("holding repairs back for `nfmend wrap` (pid {pid})"));
+        tracing::info!(pid, "holding repairs back for `nfmend wrap`");
         let _ = tell(&mut client, await_answer(begun).await).await;
         let is_late = timeout(limit, client.read_u8()).await.is_err();
         let repaired = self.end().await;
         if !is_late {
-            log::info(format!("`nfmend wrap` (pid {pid}) no longer holds repairs back"));
+            tracing::info!(pid, "`nfmend wrap` no longer holds repairs back");
             return tell(&mut client, repaired).await;
         }
         let limit = brief(limit.as_secs_f64());
         let text = format!("repairs resumed after {limit}, while the command still ran");
-        log::warning(format!("`nfmend wrap` (pid {pid}): {text}"));
+        tracing::warn!(pid, limit, "repairs resume while the command of `nfmend wrap` still runs");
         tell(&mut client, Err(format!("{text}; allow it longer with --max-hold"))).await
     }
 
