@@ -53,6 +53,23 @@ fn kube_proxy_serves_every_shape_on_nftables() {
 }
 
 #[test]
+fn pods_of_both_nodes_reach_each_other_on_every_pod_network() {
+    for network in PodNetwork::ALL {
+        for node in [Node::new(Iptables::Nft), Node::bridged(Iptables::Nft)] {
+            let peer = Peer::attach(&node, network);
+            node.sh(&peer.way_there());
+            for plan in [V4, V6] {
+                let there =
+                    wait_for("the peer's pod", || node.app.get((plan.remote_pod(0), POD_PORT)));
+                assert_eq!((there.pod.as_str(), there.source), ("far", plan.app()), "{network:?}");
+                let here = wait_for("our pod", || peer.pod.get((plan.pod(0), POD_PORT)));
+                assert_eq!(here.source, plan.remote_pod(0), "{network:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_comparison_of_nftables_rules_misses_no_detail() {
     const TABLE: &str = r#"flush ruleset
         table ip t { comment "table";

@@ -5,7 +5,6 @@
 mod support;
 
 mod accept;
-mod activity;
 mod api;
 mod attribution;
 mod brakes;

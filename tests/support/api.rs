@@ -1,110 +1,88 @@
-//! A real etcd and kube-apiserver on a node's loopback.
+//! One test's Kubernetes API, on port 6443 of its node.
 
+use std::fs;
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::SystemTime;
 
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use serde_json::{Value, json};
-use tokio::runtime::Runtime;
+use serde_json::Value;
 
+use super::api_server::{ApiServer, EMPTIED, kubeconfig};
 use super::netns::Netns;
-use super::node::{V4, V6};
-use super::process::{Process, Signal, locate};
-use super::wait::within;
+use super::process::Signal;
+use super::relay::Relay;
 
 pub const API_PORT: u16 = 6443;
+pub const NODES: &str = "/api/v1/nodes";
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";
 pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 /// Asked for by this name, the server shows `marked.crt`: self-signed, and marked as a CA's.
 pub const MARKED_NAME: &str = "marked.test";
 
-/// Each user's token is its name: nothing outside the namespace can reach the server.
-const USERS: &str = "admin,admin,1,system:masters\nproxier,system:kube-proxy,2\nnobody,nobody,3\n";
-const CERTIFICATE: &str = "[req]\ndistinguished_name=name\nx509_extensions=server\n[name]\n\
-    [server]\nbasicConstraints=CA:FALSE\n\
-    subjectAltName=DNS:localhost,IP:127.0.0.1,IP:192.0.2.1,IP:10.96.0.1\n";
+/// Starting a new server is quicker than deleting more objects than this.
+const MAX_OBJECTS_TO_DELETE: usize = 300;
 
+/// Dereferences to its [`ApiServer`], which no other test uses meanwhile.
 pub struct Api {
-    pub server: Process,
-    pub etcd: Process,
-    client: kube::Client,
-    runtime: Runtime,
+    /// `None` while the server is stopped.
+    relay: Option<Relay>,
+    /// `None` only while this is dropped.
+    servers: Option<ApiServer>,
     netns: Netns,
     last_write: Mutex<SystemTime>,
+    created: AtomicUsize,
+    /// The test may have changed something that is not emptied for the next one.
+    is_altered: AtomicBool,
 }
 
 impl Api {
     pub fn start(netns: &Netns) -> Self {
-        netns.write("tokens.csv", USERS);
-        netns.write("openssl.cnf", CERTIFICATE);
-        netns.sh("openssl req -x509 -config openssl.cnf -subj /CN=api -nodes -newkey ec \
-                  -pkeyopt ec_paramgen_curve:prime256v1 -keyout api.key -out api.crt");
-        netns.sh(&format!(
-            "openssl req -x509 -config /dev/null -subj /CN=marked -nodes -newkey ec \
-             -pkeyopt ec_paramgen_curve:prime256v1 -keyout marked.key -out marked.crt \
-             -addext subjectAltName=DNS:{MARKED_NAME} -addext basicConstraints=critical,CA:TRUE"
-        ));
-        let flags = "--data-dir=etcd --unsafe-no-fsync --heartbeat-interval=20 \
-            --election-timeout=200 --listen-peer-urls=http://127.0.0.1:2380 \
-            --listen-client-urls=http://127.0.0.1:2379 \
-            --advertise-client-urls=http://127.0.0.1:2379";
-        let etcd = launch(netns, "etcd", flags);
-        within(60.0, "etcd", || match netns.http(2379, "/health") {
-            Ok((200, _)) => Ok(()),
-            other => Err(format!("{other:?}")),
-        });
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.expect("a runtime");
-        let client = runtime.block_on(async {
-            let file = Kubeconfig::read_from(kubeconfig(netns, "admin")).expect("a kubeconfig");
-            let options = KubeConfigOptions::default();
-            let config = kube::Config::from_custom_kubeconfig(file, &options).await;
-            let mut config = config.expect("a kubeconfig");
-            config.proxy_url = None;
-            kube::Client::try_from(config).expect("an API client")
-        });
-        let (server, last_write) = (launch_server(netns), Mutex::new(SystemTime::UNIX_EPOCH));
-        let api = Self { server, etcd, client, runtime, netns: netns.clone(), last_write };
-        api.wait_ready();
-        api
+        let servers = ApiServer::take();
+        for file in ["api.crt", "marked.crt"] {
+            fs::copy(servers.netns.dir().join(file), netns.dir().join(file)).expect(file);
+        }
+        Self {
+            relay: Some(Relay::start(netns, &servers.netns, API_PORT)),
+            servers: Some(servers),
+            netns: netns.clone(),
+            last_write: Mutex::new(SystemTime::UNIX_EPOCH),
+            created: AtomicUsize::new(0),
+            is_altered: AtomicBool::new(false),
+        }
+    }
+
+    /// Serves the same API on another node too.
+    pub fn relay_to(&self, netns: &Netns) -> Relay {
+        Relay::start(netns, &self.deref().netns, API_PORT)
     }
 
     pub fn stop_server(&mut self) {
-        self.server.stop(Signal::KILL);
+        self.relay = None;
+        self.servers.as_mut().expect("a server").server.stop(Signal::KILL);
     }
 
     pub fn start_server(&mut self) {
-        self.server = launch_server(&self.netns);
-        self.wait_ready();
-    }
-
-    fn wait_ready(&self) {
-        within(120.0, "kube-apiserver", || {
-            self.request("GET", "/readyz", &Value::Null)?;
-            self.request("GET", &format!("{SLICES}/kubernetes"), &Value::Null)
-        });
+        self.servers.as_mut().expect("a server").restart();
+        self.relay = Some(self.relay_to(&self.netns));
     }
 
     /// For `admin`, `proxier` (only `system:node-proxier`) or `nobody` (no rights).
     pub fn kubeconfig(&self, user: &str) -> PathBuf {
+        self.is_altered.fetch_or(user == "admin", Ordering::Relaxed);
         kubeconfig(&self.netns, user)
     }
 
     /// As the administrator. A PATCH is a merge patch; an answer that is not JSON is a string.
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Result<Value, String> {
-        let kind = if method == "PATCH" { "merge-patch+json" } else { "json" };
-        let request = http::Request::builder().method(method).uri(path);
-        let request = request.header("content-type", format!("application/{kind}"));
-        let bytes = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
-        let request = request.body(bytes).expect("a request");
         if method != "GET" {
             *self.last_write.lock().expect("a lock") = SystemTime::now();
+            let is_emptied = EMPTIED.iter().any(|collection| path.starts_with(collection));
+            self.is_altered.fetch_or(!is_emptied, Ordering::Relaxed);
+            self.created.fetch_add(usize::from(method == "POST"), Ordering::Relaxed);
         }
-        // The runtime has no threads of its own, so every connection is made inside.
-        let text = self.netns.enter(|| self.runtime.block_on(self.client.request_text(request)));
-        let text = text.map_err(|error| format!("{method} {path}: {error}"))?;
-        Ok(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+        self.send(method, path, body)
     }
 
     #[track_caller]
@@ -132,44 +110,24 @@ impl Api {
     }
 }
 
-fn launch(netns: &Netns, program: &str, flags: &str) -> Process {
-    let mut command = netns.command(&[locate(program)]);
-    command.args(flags.split_whitespace());
-    // Most tests start both servers, and these settings save a quarter of that processor time.
-    command.env("GOGC", "400").env("GOMAXPROCS", "1");
-    let mut process = netns.spawn_command(program, command);
-    process.lines_on_failure = 2;
-    process
-}
+impl Deref for Api {
+    type Target = ApiServer;
 
-fn launch_server(netns: &Netns) -> Process {
-    let flags = format!(
-        "--etcd-servers=http://127.0.0.1:2379 --advertise-address={} --cert-dir=. \
-         --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv \
-         --tls-sni-cert-key=marked.crt,marked.key \
-         --authorization-mode=RBAC --service-account-key-file=api.crt \
-         --service-account-signing-key-file=api.key --service-account-issuer=https://api.invalid \
-         --enable-priority-and-fairness=false --allow-privileged --profiling=false \
-         --service-cluster-ip-range={},{}",
-        V4.node, V4.service_cidr, V6.service_cidr
-    );
-    launch(netns, "kube-apiserver", &flags)
-}
-
-fn kubeconfig(netns: &Netns, user: &str) -> PathBuf {
-    let path = netns.dir().join(format!("{user}.kubeconfig"));
-    let cluster = json!({
-        "server": format!("https://127.0.0.1:{API_PORT}"),
-        "certificate-authority": netns.dir().join("api.crt"),
-    });
-    let config = json!({
-        "apiVersion": "v1", "kind": "Config", "current-context": "test",
-        "clusters": [{"name": "test", "cluster": cluster}],
-        "users": [{"name": "test", "user": {"token": user}}],
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-    });
-    if !path.exists() {
-        std::fs::write(&path, config.to_string()).expect("writing a kubeconfig");
+    fn deref(&self) -> &ApiServer {
+        self.servers.as_ref().expect("a server")
     }
-    path
+}
+
+impl Drop for Api {
+    fn drop(&mut self) {
+        let is_reusable = self.relay.is_some()
+            && !*self.is_altered.get_mut()
+            && *self.created.get_mut() <= MAX_OBJECTS_TO_DELETE
+            && !std::thread::panicking();
+        if let Some(servers) = self.servers.take().filter(|_| is_reusable) {
+            // The test may have frozen it.
+            servers.server.signal(Signal::CONT);
+            servers.put_back();
+        }
+    }
 }

@@ -1,16 +1,12 @@
 //! A node with a real etcd, kube-apiserver and kube-proxy.
 
-use std::io;
-use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::ops::Deref;
-use std::thread;
 use std::time::{Instant, UNIX_EPOCH};
 
 use serde_json::json;
 
-use super::api::{API_PORT, Api};
+use super::api::{Api, NODES};
 use super::http::Metrics;
-use super::netns::Netns;
 use super::node::{NODE_NAME, Node, V4, V6};
 use super::process::{Process, Signal};
 use super::proxy::{self, LAST_SYNC, Mode, ProxySetup};
@@ -43,11 +39,15 @@ impl Cluster {
     }
 
     pub fn without_proxy(mode: Mode) -> Self {
-        let node = Node::new(mode.iptables());
+        Self::on(Node::new(mode.iptables()), mode)
+    }
+
+    /// Adds the API to a node, but does not start kube-proxy.
+    pub fn on(node: Node, mode: Mode) -> Self {
         let api = Api::start(&node);
         let addresses = [V4, V6].map(|plan| json!({"type": "InternalIP", "address": plan.node}));
         let object = json!({"metadata": {"name": NODE_NAME}, "status": {"addresses": addresses}});
-        api.post("/api/v1/nodes", &object);
+        api.post(NODES, &object);
         api.create(&Service::web());
         api.kubeconfig("proxier");
         Self { proxy: None, setup: ProxySetup::new(&node, mode), api, node }
@@ -133,7 +133,7 @@ impl Cluster {
             V4.gateway(),
             V6.gateway()
         ));
-        let _relay = Relay::start(&twin, self);
+        let _relay = self.api.relay_to(&twin);
         let _proxy = ProxySetup { wrapper: Vec::new(), ..self.setup.clone() }.start(&twin);
         let mut last = Rules::default();
         eventually("a fresh kube-proxy's rules", || {
@@ -156,38 +156,5 @@ impl Deref for Cluster {
 
     fn deref(&self) -> &Node {
         &self.node
-    }
-}
-
-/// Makes one namespace's API server appear on another's loopback.
-struct Relay(TcpListener);
-
-impl Relay {
-    fn start(from: &Netns, to: &Netns) -> Self {
-        let address = (Ipv4Addr::LOCALHOST, API_PORT);
-        let listener = from.enter(|| TcpListener::bind(address)).expect("a free port");
-        let (accepting, to) = (listener.try_clone().expect("a socket"), to.clone());
-        thread::spawn(move || -> io::Result<()> {
-            loop {
-                let (near, far) =
-                    (accepting.accept()?.0, to.enter(|| TcpStream::connect(address))?);
-                for (mut input, mut output) in [(near.try_clone()?, far.try_clone()?), (far, near)]
-                {
-                    output.set_nodelay(true)?;
-                    thread::spawn(move || {
-                        let _ = io::copy(&mut input, &mut output);
-                        output.shutdown(Shutdown::Both)
-                    });
-                }
-            }
-        });
-        Self(listener)
-    }
-}
-
-impl Drop for Relay {
-    fn drop(&mut self) {
-        // Wakes the thread that waits in `accept`.
-        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
     }
 }

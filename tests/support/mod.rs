@@ -14,15 +14,18 @@
 #![allow(dead_code, unused_imports, reason = "the tests and the benchmark each use a part")]
 
 pub mod api;
+pub mod api_server;
 pub mod cluster;
 pub mod daemon;
 pub mod damage;
 pub mod http;
 pub mod netns;
 pub mod node;
+pub mod peer;
 pub mod probe;
 pub mod process;
 pub mod proxy;
+pub mod relay;
 pub mod rules;
 pub mod service;
 pub mod traffic;
@@ -34,6 +37,7 @@ pub use daemon::Daemon;
 pub use http::Metrics;
 pub use netns::Netns;
 pub use node::{Iptables, NODE_NAME, NODE_PORT, Node, POD_PORT, V4, V6};
+pub use peer::{Peer, PodNetwork};
 pub use probe::Probe;
 pub use process::{Output, Process, Resident, Signal};
 pub use proxy::Mode;

@@ -7,6 +7,7 @@
 //! ```
 //!
 //! The node's links are `v-client`, `v-app` and `v-pod-N`; the other end of each is `eth0`.
+//! The client is the default gateway, and forwards nothing. [`super::Peer`] adds a second node.
 
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -21,6 +22,8 @@ pub const NODE_NAME: &str = "node-1";
 pub const NODE_PORT: u16 = 30000;
 pub const POD_PORT: u16 = 8080;
 pub const PODS: usize = 3;
+const APP_HOST: usize = 9;
+const FIRST_POD_HOST: usize = 10;
 
 /// What the `iptables` commands mean on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,11 +74,11 @@ impl Plan {
     }
 
     pub fn app(&self) -> IpAddr {
-        nth(self.pod_cidr, 9)
+        nth(self.pod_cidr, APP_HOST)
     }
 
     pub fn pod(&self, index: usize) -> IpAddr {
-        nth(self.pod_cidr, 10 + index)
+        nth(self.pod_cidr, FIRST_POD_HOST + index)
     }
 
     pub fn remote_pod(&self, index: usize) -> IpAddr {
@@ -119,26 +122,42 @@ pub struct Node {
 }
 
 impl Node {
+    /// Each pod has a route of its own, as with Calico.
     pub fn new(iptables: Iptables) -> Self {
+        Self::with_pods(Netns::new(iptables), iptables, attach_routed)
+    }
+
+    /// The pods are on the bridge `cni0`, as with flannel.
+    pub fn bridged(iptables: Iptables) -> Self {
         let netns = Netns::new(iptables);
+        netns.sh(&format!(
+            "ip link add cni0 up address 02:00:00:00:00:01 type bridge
+             ip addr add {}/24 dev cni0; ip addr add {}/64 dev cni0",
+            V4.gateway(),
+            V6.gateway()
+        ));
+        Self::with_pods(netns, iptables, attach_bridged)
+    }
+
+    /// `attach_pod` takes the node, a pod's name and the host part of its addresses.
+    fn with_pods(
+        netns: Netns,
+        iptables: Iptables,
+        attach_pod: fn(&Netns, &str, usize) -> Netns,
+    ) -> Self {
         netns.set_sysctl("net.ipv4.ip_forward", "1");
         netns.set_sysctl("net.ipv6.conf.all.forwarding", "1");
         let client = attach(&netns, "client", |plan| (plan.node, plan.client));
-        let app = attach(&netns, "app", |plan| (plan.gateway(), plan.app()));
+        let app = attach_pod(&netns, "app", APP_HOST);
         let (mut pods, mut responders) = (Vec::new(), Vec::new());
         for index in 0..PODS {
             let name = format!("pod-{index}");
-            let pod = attach(&netns, &name, |plan| (plan.gateway(), plan.pod(index)));
+            let pod = attach_pod(&netns, &name, FIRST_POD_HOST + index);
             responders.push(Responder::start(&pod, &name, POD_PORT));
             pods.push(pod);
         }
-        // The client stands in for the default gateway. It drops what was not translated, and what
-        // is for other nodes' pods.
-        let routes = [V4, V6].map(|Plan { client, service_cidr, external_cidr, remote_cidr, .. }| {
-            format!(
-                "route add {service_cidr} via {client}\nroute add {external_cidr} via {client}\n\
-                 route add {remote_cidr} via {client}\n"
-            )
+        let routes = [V4, V6].map(|Plan { client, remote_cidr, .. }| {
+            format!("route add default via {client}\nroute add {remote_cidr} via {client}\n")
         });
         netns.feed(&["ip", "-batch", "-"], &routes.concat());
         for plan in [V4, V6] {
@@ -157,6 +176,27 @@ impl Deref for Node {
     fn deref(&self) -> &Netns {
         &self.netns
     }
+}
+
+fn attach_routed(node: &Netns, name: &str, host: usize) -> Netns {
+    attach(node, name, |plan| (plan.gateway(), nth(plan.pod_cidr, host)))
+}
+
+fn attach_bridged(node: &Netns, name: &str, host: usize) -> Netns {
+    let pod = node.sibling();
+    node.sh(&format!(
+        "ip link add v-{name} up master cni0 type veth peer name eth0 netns {}
+         bridge link set dev v-{name} hairpin on",
+        pod.path()
+    ));
+    for (plan, length) in [(V4, 24), (V6, 64)] {
+        pod.sh(&format!(
+            "ip link set eth0 up; ip addr add {}/{length} dev eth0; ip route add default via {}",
+            nth(plan.pod_cidr, host),
+            plan.gateway()
+        ));
+    }
+    pod
 }
 
 /// A new namespace, linked to the node. `ends` gives the node's address, then the new one's.

@@ -37,6 +37,7 @@ impl RealNode {
     /// Returns once kube-proxy serves.
     pub fn start(mode: Mode) -> Self {
         let cluster = Cluster::without_proxy(mode);
+        cluster.api.kubeconfig("admin");
         let mut node = Self { programs: Vec::new(), sandbox: Sandbox::new(&cluster), cluster };
         node.start_containerd();
         node.install_kube_proxy();
