@@ -1,4 +1,4 @@
-//! The traffic that other people's rules let past kube-proxy's jump in a shared chain.
+//! The traffic that other people's rules accept or divert ahead of kube-proxy's jump in a shared chain.
 
 use super::ir::{Action, Condition, Verdict};
 use super::view::{MAX_DEPTH, View};
@@ -6,7 +6,7 @@ use crate::model::key::{Key, Kind};
 use crate::owners::is_kube_proxys;
 
 /// Beyond these, everything is taken to be exempt.
-const MAX_EXEMPTIONS: usize = 64;
+const MAX_EXEMPTIONS: usize = 256;
 const MAX_RULES: usize = 4096;
 
 /// Traffic that a foreign rule keeps from kube-proxy's jump.
@@ -64,7 +64,10 @@ impl Exemptions {
             here.when.extend(rule.conditions().cloned());
             for action in rule.actions() {
                 match action {
-                    Action::Verdict(Verdict::Accept) => self.found.push(here.clone()),
+                    // Not `Masquerade`: that is what kube-proxy's chain would do too.
+                    Action::Verdict(Verdict::Accept)
+                    | Action::Dnat { .. }
+                    | Action::OtherNat(_) => self.found.push(here.clone()),
                     Action::Verdict(Verdict::Return | Verdict::Goto(_)) if is_entry => {
                         self.found.push(here.clone());
                     }
@@ -78,7 +81,7 @@ impl Exemptions {
                     }
                     Action::Verdict(Verdict::Return) => so_far.exact = false,
                     Action::Unknown(name) if MERE_EDITS.contains(&name.as_str()) => {}
-                    Action::Unknown(_) | Action::VerdictMap(_) => {
+                    Action::Unknown(_) | Action::VerdictMap(_) | Action::DnatMap(_) => {
                         self.found.push(Exemption { exact: false, ..here.clone() });
                     }
                     _ => {}

@@ -12,6 +12,7 @@ mod layout;
 mod loader;
 mod mirror;
 pub mod outage;
+mod pinned;
 mod shared;
 mod table;
 #[cfg(test)]

@@ -8,7 +8,7 @@ use super::copy::{Action, FrontendRules};
 use super::layout::{self, Role, SetId};
 use crate::model::key::{Family, Kind, Name, Scope};
 use crate::model::object::{Item, Object, Version};
-use crate::model::service::Frontend;
+use crate::model::service::{Frontend, Protocol};
 use crate::model::update::{Edit, Plan};
 
 /// A chain or a set within the table.
@@ -76,6 +76,14 @@ impl Table {
             .iter()
             .filter(|(_, entry)| !entry.slots.is_empty())
             .map(|(frontend, _)| frontend)
+    }
+
+    /// Each UDP frontend with each of its endpoints.
+    pub fn udp_routes(&self) -> impl Iterator<Item = (Frontend, SocketAddr)> {
+        let first =
+            Frontend { family: self.family, protocol: Protocol::Udp, address: None, port: 0 };
+        let udp = self.entries.range(first..).take_while(|(to, _)| to.protocol == Protocol::Udp);
+        udp.flat_map(|(frontend, entry)| entry.slots.iter().map(|endpoint| (*frontend, *endpoint)))
     }
 
     /// How many frontends have session affinity.

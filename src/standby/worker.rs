@@ -1,12 +1,15 @@
 //! The standby's thread: it traces the rules that the loop hands over, and talks to the kernel.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::mem::take;
 use std::time::Instant;
 
 use super::dialect;
 use super::loader::Loader;
+use super::pinned::Offered;
 use super::shared::{Coverage, Request, Shared, Snapshot, State, lock};
+use super::table::Table;
 use crate::kernel::conntrack;
 use crate::model::key::Key;
 use crate::model::object::{Object, put};
@@ -20,6 +23,7 @@ struct Worker {
     loader: Loader,
     rules: Option<Snapshot>,
     mode: StandbyMode,
+    offered: Offered,
     /// The failures that the loop has been told of.
     told: BTreeSet<String>,
 }
@@ -30,6 +34,7 @@ pub fn run(shared: &Shared, wake: impl Fn()) {
         loader: Loader::new(),
         rules: None,
         mode: StandbyMode::Never,
+        offered: Offered::default(),
         told: BTreeSet::new(),
     };
     loop {
@@ -77,6 +82,9 @@ pub fn run(shared: &Shared, wake: impl Fn()) {
             let mut released = lock(&shared.released);
             *released = conntrack::release(&worker.loader.translated()).unwrap_or(0);
         }
+        if let Err(error) = worker.free_pinned_flows() {
+            tracing::warn!(%error, "cannot free the UDP flows to removed endpoints");
+        }
     }
 }
 
@@ -119,6 +127,19 @@ impl Worker {
                 );
             }
         }
+    }
+
+    fn free_pinned_flows(&mut self) -> io::Result<()> {
+        // Without kube-proxy's rules, nothing says which endpoints have been removed.
+        if self.rules.is_none() {
+            return Ok(());
+        }
+        let tables = self.loader.families.iter().map(|family| &family.mirror.table);
+        let current = tables.flat_map(Table::udp_routes).collect();
+        if self.loader.is_up() {
+            self.offered.note(&current);
+        }
+        self.offered.free_removed(&current)
     }
 
     /// Notes when the tables left the kernel or arrived in it, and what they carry.

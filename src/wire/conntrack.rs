@@ -15,7 +15,7 @@ pub struct Flow {
     protocol: Protocol,
     destination: SocketAddr,
     /// Where replies are expected from.
-    replier: SocketAddr,
+    pub replier: SocketAddr,
     status: u32,
     tcp_state: Option<u8>,
 }
@@ -75,6 +75,13 @@ pub fn put_dump(out: &mut Vec<u8>, family: u8) {
     out.extend([family, 0, 0, 0]);
     out.put_be32(CTA_STATUS, 0);
     out.put_be32(CTA_STATUS_MASK, IPS_DST_NAT | IPS_ASSURED);
+}
+
+/// Asks for the flows whose destination was translated. Kernels before 5.19 ignore the filter.
+pub fn put_translated_dump(out: &mut Vec<u8>, family: u8) {
+    out.extend([family, 0, 0, 0]);
+    out.put_be32(CTA_STATUS, IPS_DST_NAT);
+    out.put_be32(CTA_STATUS_MASK, IPS_DST_NAT);
 }
 
 /// Names this very entry, and not a later one with the same tuple. Without a tuple, the same

@@ -340,6 +340,42 @@ fn what_another_rule_exempts_stays_exempt() {
 }
 
 #[test]
+fn a_diverted_client_never_reaches_a_pod_and_a_udp_flow_leaves_a_removed_one() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let dns = |pod| Service::new("dns", 53).protocol("UDP").pods(&[pod]);
+    cluster.api.create(&dns(0));
+    cluster.settle();
+    let daemon = start(&cluster, "");
+
+    // The stopped daemon leaves the standby behind kube-proxy, as a large ruleset does.
+    let flow = cluster.app.connect_udp((V4.cluster_ip(53), 80)).unwrap();
+    assert_eq!(ask(&flow).unwrap().pod, "pod-0");
+    daemon.signal(Signal::STOP);
+    cluster.api.scale(&dns(1));
+    wait_until("kube-proxy to move the flow", || ask(&flow).is_ok_and(|it| it.pod == "pod-1"));
+    cluster.proxy().signal(Signal::STOP);
+    cluster.sh("iptables -t nat -F PREROUTING; conntrack -D -p udp");
+    assert_eq!(ask(&flow).unwrap().pod, "pod-0");
+    daemon.signal(Signal::CONT);
+    wait_until("the flow to leave", || ask(&flow).is_ok_and(|it| it.pod == "pod-1"));
+    daemon.wait_in_sync();
+
+    cluster.sh(&format!(
+        "iptables -t nat -I PREROUTING -s {} -p tcp --dport {NODE_PORT} -j REDIRECT --to-ports 9
+         iptables -t nat -I PREROUTING -s {} -p tcp --dport 80 -j DNAT --to {}:9",
+        V4.client,
+        V4.app(),
+        V4.gateway()
+    ));
+    wait_until("the copy", || listing(&cluster).contains(&format!("ip saddr {} ", V4.app())));
+    daemon.signal(Signal::STOP);
+    cluster.sh("iptables -t nat -F");
+    assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
+    assert_eq!(cluster.app.get(V4.web()), None);
+    wait_for("an answer to the others", || cluster.client.get(V4.web()));
+}
+
+#[test]
 fn pause_standing_down_and_exit_remove_it_on_nftables() {
     let mut cluster = Cluster::start(Mode::Nftables);
     let mut daemon = start(&cluster, "stand_down_after = \"2s\"\n");

@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::net::netlink;
 
@@ -18,7 +18,7 @@ use crate::model::flows::FlowCount;
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
 use crate::wire::address;
-use crate::wire::conntrack::{Flow, deletion, put_dump};
+use crate::wire::conntrack::{Flow, deletion, put_dump, put_translated_dump};
 use crate::wire::netlink::message::{Message, NLM_F_DUMP};
 use crate::wire::nftables::uapi::*;
 
@@ -30,6 +30,9 @@ const IFADDRMSG: [u8; 8] = [0; 8];
 /// Entries by frontend. Those with none are left out.
 pub type Counts = BTreeMap<Frontend, FlowCount>;
 
+/// Frontends, each paired with one of its endpoints.
+pub type Routes = BTreeSet<(Frontend, SocketAddr)>;
+
 /// Deletes the entries of stuck TCP and UDP flows to `frontends`, and says how many there were.
 pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
     Ok(release_each(frontends)?.values().sum())
@@ -37,11 +40,29 @@ pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
 
 /// As `release`, with a count for each frontend.
 pub fn release_each(frontends: &BTreeSet<Frontend>) -> io::Result<BTreeMap<Frontend, usize>> {
+    delete(frontends, put_dump, |_, flow| flow.is_stuck())
+}
+
+/// Deletes the entries of the flows that take one of `routes`, so that each is routed anew.
+pub fn unpin(routes: &Routes) -> io::Result<()> {
+    let frontends = routes.iter().map(|(frontend, _)| *frontend).collect();
+    delete(&frontends, put_translated_dump, |to, flow| routes.contains(&(to, flow.replier)))?;
+    Ok(())
+}
+
+fn delete(
+    frontends: &BTreeSet<Frontend>,
+    put_request: fn(&mut Vec<u8>, u8),
+    is_unwanted: impl Fn(Frontend, &Flow) -> bool,
+) -> io::Result<BTreeMap<Frontend, usize>> {
+    if frontends.is_empty() {
+        return Ok(BTreeMap::new());
+    }
     // Deleting on a second socket, as the dump goes by, keeps nothing in memory.
     let mut deleter = Socket::open(Some(netlink::NETFILTER), 0)?;
     let (mut released, mut failure) = (BTreeMap::new(), None);
-    walk(frontends, put_dump, |frontend, flow, entry| {
-        if !flow.is_stuck() {
+    walk(frontends, put_request, |frontend, flow, entry| {
+        if !is_unwanted(frontend, &flow) {
             return;
         }
         let attrs = entry.attrs(HEADER);
