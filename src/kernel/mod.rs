@@ -8,6 +8,7 @@ pub mod netlink;
 pub mod nftables;
 pub mod polled;
 pub mod process;
+mod references;
 pub mod route;
 pub mod store;
 pub mod sysctl;

@@ -11,6 +11,7 @@ use crate::model::key::{Family, Key, Kind, printable};
 use crate::model::object::{Item, Object, Ruleset, Version};
 use crate::model::service::{Frontend, ServicePaths};
 use crate::rules;
+use crate::wire::references::body_with_names;
 use crate::wire::xtables::codec;
 use crate::wire::xtables::entry;
 use crate::wire::xtables::entry::{Entry, before_nul};
@@ -115,6 +116,11 @@ impl RuleDecoder for LegacyDecoder {
 
     fn blocks_traffic(&self, _key: &Key, object: &Object) -> bool {
         codec::policy(object) == Some(entry::DROP)
+    }
+
+    fn same_meaning(&self, key: &Key, one: &Item, other: &Item) -> bool {
+        // An older state file has no names for ipsets.
+        body_with_names(key, &one.body, &[]) == body_with_names(key, &other.body, &[])
     }
 
     fn paths(&self, rules: &Ruleset) -> ServicePaths {

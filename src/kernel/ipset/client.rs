@@ -17,7 +17,6 @@ use crate::wire::netlink::message::{NLM_F_DUMP, NLM_F_EXCL};
 const SUBSYSTEM: u16 = 6 << 8;
 const IPSET_CMD_CREATE: u16 = 2;
 const IPSET_CMD_DESTROY: u16 = 3;
-const IPSET_CMD_RENAME: u16 = 5;
 const IPSET_CMD_SWAP: u16 = 6;
 const IPSET_CMD_LIST: u16 = 7;
 const IPSET_CMD_ADD: u16 = 9;
@@ -32,7 +31,7 @@ const IPSET_FLAG_LIST_SETNAME: u32 = 2;
 const IPSET_FLAG_LIST_HEADER: u32 = 4;
 const IPSET_ATTR_ELEMENTS: u16 = 24;
 
-const SO_IP_SET: i32 = 83;
+pub(super) const SO_IP_SET: i32 = 83;
 const IP_SET_OP_VERSION: u32 = 0x100;
 /// Error numbers from here up are ipset's own.
 const IPSET_ERR_PRIVATE: i32 = 4096;
@@ -139,12 +138,6 @@ impl Client {
 
     pub fn destroy(&mut self, name: &Name) -> io::Result<()> {
         self.command(IPSET_CMD_DESTROY, 0, name, |_| ())
-    }
-
-    pub fn rename(&mut self, name: &Name, to: &Name) -> io::Result<()> {
-        self.command(IPSET_CMD_RENAME, 0, name, |out| {
-            out.put_text(IPSET_ATTR_SETNAME2, to.as_bytes())
-        })
     }
 
     pub fn swap(&mut self, name: &Name, with: &Name) -> io::Result<()> {

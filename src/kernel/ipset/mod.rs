@@ -1,6 +1,7 @@
 //! The ipsets that some owner claims. The kernel sends no events for them.
 
 mod client;
+mod numbers;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 pub use crate::rules::ipvs::ipset::fuzz;
 pub use crate::wire::ipset::listener;
 pub use client::Client;
+pub use numbers::Numbers;
 
 use super::polled::attribution;
 use super::polled::attribution::Tool;
@@ -25,10 +27,8 @@ use crate::model::object::{Object, Ruleset, Version};
 use crate::model::owner::{Mode, Owner};
 use crate::model::update::{Edit, Writer};
 
-/// The prefix of sets that exist only during a repair.
-const SCRATCH: &str = "nfmend-scratch-";
-/// The most free numbers that are stepped over to give a set its old one.
-const MAX_FILLERS: u64 = 256;
+/// The name of a set that exists only during a repair.
+const SCRATCH: &str = "nfmend-scratch-swap";
 /// The most members of a set that is read at every poll.
 const MAX_SENTINEL: usize = 256;
 /// A larger set is only counted, and listed again when its count changes.
@@ -89,30 +89,12 @@ impl Ipsets {
         }
     }
 
-    /// An iptables rule holds a set's number, not its name, and a new set gets the lowest free
-    /// one. So the free numbers below its old one are filled for a moment.
-    fn create_in_place(&mut self, name: &Name, set: &Object) -> io::Result<()> {
-        let mut fillers = Vec::new();
-        let mut create = || loop {
-            self.client.create(name, set)?;
-            let handle = self.client.set(name)?.map_or(0, |made| made.handle);
-            if handle == 0 || handle >= set.handle || fillers.len() as u64 >= MAX_FILLERS {
-                return Ok(());
-            }
-            let filler = Name::from(format!("{SCRATCH}{handle}").as_str());
-            self.client.rename(name, &filler)?;
-            fillers.push(filler);
-        };
-        let created = create();
-        fillers.iter().try_for_each(|filler| self.client.destroy(filler)).and(created)
-    }
-
     /// A set that rules refer to cannot be destroyed, only swapped with one of a like type.
     fn redefine(&mut self, name: &Name, set: &Object) -> io::Result<()> {
         if self.client.destroy(name).is_ok() {
-            return self.create_in_place(name, set);
+            return self.client.create(name, set);
         }
-        let scratch = Name::from(format!("{SCRATCH}swap").as_str());
+        let scratch = Name::from(SCRATCH);
         self.client.create(&scratch, set)?;
         let swapped = self.client.swap(name, &scratch);
         self.client.destroy(&scratch).and(swapped)
@@ -124,7 +106,7 @@ impl Ipsets {
         let mut live = edit.live.clone();
         match live.take_if(|live| live.attrs != want.attrs) {
             Some(_) => self.redefine(name, want)?,
-            None if live.is_none() => self.create_in_place(name, want)?,
+            None if live.is_none() => self.client.create(name, want)?,
             None => {}
         }
         only_in(&edit.want, &live).try_for_each(|member| self.client.add(name, member))?;

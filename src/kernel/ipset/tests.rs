@@ -19,7 +19,7 @@ fn members() -> String {
 }
 
 #[test]
-fn sets_come_back_with_their_members_and_numbers() {
+fn sets_come_back_with_their_members() {
     in_namespace(|| {
         sh(SETS);
         let (before, mut rig) = (members(), rig());
@@ -40,8 +40,11 @@ fn sets_come_back_with_their_members_and_numbers() {
             "ipset destroy",
         ] {
             sh(damage);
-            rig.restore(&want);
-            assert_eq!(members(), before, "after {damage}");
+            rig.look(ReadMode::Full);
+            rig.apply(&want).unwrap();
+            rig.look(ReadMode::Events);
+            rig.look(ReadMode::Full);
+            assert_eq!((members(), rig.lines()), (before.clone(), lines.clone()), "after {damage}");
         }
         assert_eq!(sh("ipset list -name"), "KUBE-A\nKUBE-B\nKUBE-C\nKUBE-D\n");
         rig.live.remove(&key(b"KUBE-D"));

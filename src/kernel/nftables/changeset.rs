@@ -287,11 +287,7 @@ impl ChangesetBuilder {
         let mut reader = Reader::open()?;
         for (key, pending) in self.objects.iter_mut().filter(|(_, it)| it.unsure_of_order) {
             // A read beside a commit may skip rules, but lists none out of order.
-            let mut ranks = HashMap::default();
-            reader.each_rule(key, |handle, _| {
-                ranks.insert(handle, ranks.len());
-            })?;
-            pending.reorder(&ranks);
+            pending.reorder(&reader.ranks(key)?);
         }
         Ok(())
     }

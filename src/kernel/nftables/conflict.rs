@@ -8,7 +8,7 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Ruleset};
 use crate::model::owner::{Owner, covered};
-use crate::model::update::Plan;
+use crate::model::update::Edit;
 use crate::wire::netlink::message::Message;
 use crate::wire::nftables::batch::Batch;
 use crate::wire::nftables::codec;
@@ -20,7 +20,7 @@ const MAX_PEEKED_BYTES: usize = 64 << 20;
 
 /// What a batch was made from, and so relies on.
 pub struct Premises<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a [Edit],
     pub batch: &'a Batch,
     pub live: &'a Ruleset,
     pub owners: &'a [Owner],

@@ -137,7 +137,7 @@ impl<'a> Dump<'a> {
             Some((key, known)) if **known == object => (key.clone(), known.clone()),
             Some((key, known)) => {
                 for (item, twin) in object.items.iter_mut().zip(&known.items) {
-                    if item.hash == twin.hash {
+                    if item.body == twin.body {
                         item.body = twin.body.clone();
                     }
                 }

@@ -6,6 +6,7 @@ use rustix::net::netlink::NETFILTER;
 
 use super::interest::Filter;
 use crate::kernel::netlink::socket::Socket;
+use crate::kernel::references;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Item, Object};
 use crate::model::{HashMap, HashSet};
@@ -114,6 +115,10 @@ impl Reader {
             object.attrs = attrs.into();
         } else {
             object.items = self.items(key, object)?;
+            // `dump` reads a chain again if a rule went in the meantime.
+            if let Some(named) = references::with_names(key, object, &[], |_| true)? {
+                *object = named;
+            }
         }
         Ok(())
     }
@@ -140,11 +145,7 @@ impl Reader {
     }
 
     /// Passes each of a chain's rules to `each`, with its handle.
-    pub fn each_rule(
-        &mut self,
-        chain: &Key,
-        mut each: impl FnMut(u64, Attrs<'_>),
-    ) -> io::Result<()> {
+    fn each_rule(&mut self, chain: &Key, mut each: impl FnMut(u64, Attrs<'_>)) -> io::Result<()> {
         // A transaction that is open meanwhile, and then fails, can have rules listed twice.
         let mut seen = HashSet::default();
         self.ask(NFT_MSG_GETRULE, NLM_F_DUMP, Some((NFTA_RULE_CHAIN, chain)), |reply| {
@@ -154,6 +155,15 @@ impl Reader {
                 each(handle, attrs);
             }
         })
+    }
+
+    /// The handles of a chain's rules, each with its place.
+    pub fn ranks(&mut self, chain: &Key) -> io::Result<HashMap<u64, usize>> {
+        let mut ranks = HashMap::default();
+        self.each_rule(chain, |handle, _| {
+            ranks.insert(handle, ranks.len());
+        })?;
+        Ok(ranks)
     }
 
     fn rules(&mut self, chain: &Key) -> io::Result<Vec<Item>> {

@@ -6,7 +6,7 @@ use super::changeset::ChangesetBuilder;
 use crate::model::HashMap;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::Ruleset;
-use crate::model::update::Plan;
+use crate::model::update::Edit;
 
 const MAX_REMEMBERED: usize = 1024;
 
@@ -66,7 +66,7 @@ impl Renames {
 
     /// The chains that a plan would create but that only need their names back, each with its
     /// position in the plan, from 1, and its handle.
-    pub fn to_undo<'a>(&self, plan: &'a Plan, live: &Ruleset) -> Vec<(u32, &'a Key, u64)> {
+    pub fn to_undo<'a>(&self, plan: &'a [Edit], live: &Ruleset) -> Vec<(u32, &'a Key, u64)> {
         let in_force = self
             .recent
             .iter()

@@ -17,6 +17,7 @@ mod tests;
 mod waiter;
 
 use std::io;
+use std::path::PathBuf;
 
 pub use crate::rules::legacy::LegacyDecoder;
 #[cfg(any(test, fuzzing))]
@@ -29,16 +30,22 @@ use crate::model::object::{Ruleset, put};
 
 pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
     let lock = std::env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
-    let lock = lock.unwrap_or_else(|| "/run/xtables.lock".into());
-    Ok(Box::new(store::Legacy::new(lock.into(), processes)?))
+    open_with_lock(lock.map_or_else(|| "/run/xtables.lock".into(), PathBuf::from), processes)
+}
+
+pub(super) fn open_with_lock(
+    lock: PathBuf,
+    processes: ProcessTracker,
+) -> io::Result<Box<dyn Store>> {
+    Ok(Box::new(store::Legacy::new(lock, processes)?))
 }
 
 /// Every legacy table that exists.
 pub fn read() -> io::Result<Ruleset> {
     let mut rules = Ruleset::default();
     for scope in scopes()? {
-        let snapshot = socket::TableSocket::open(&scope)?.read()?;
-        for (key, version) in table::changes(&scope, &snapshot, &rules)? {
+        let socket = socket::TableSocket::open(&scope)?;
+        for (key, version) in table::changes(&scope, &socket, &socket.read()?, &rules)? {
             put(&mut rules, &key, version);
         }
     }

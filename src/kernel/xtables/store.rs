@@ -18,6 +18,7 @@ use crate::kernel::polled;
 use crate::kernel::polled::attribution;
 use crate::kernel::polled::attribution::Tool;
 use crate::kernel::process::{ProcessTracker, Run};
+use crate::kernel::references::Resolver;
 use crate::kernel::store::{ReadMode, Store};
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Scope};
@@ -53,6 +54,7 @@ pub struct Legacy {
     /// A repair was put off until the writers of some changes are known.
     is_put_off: bool,
     unlisted: Option<String>,
+    resolver: Resolver,
     nft: NftProbe,
     split: Option<(Instant, bool)>,
 }
@@ -73,6 +75,7 @@ impl Legacy {
             follow_up: false,
             is_put_off: false,
             unlisted: None,
+            resolver: Resolver::default(),
             nft: NftProbe::default(),
             split: None,
         })
@@ -238,7 +241,7 @@ impl Legacy {
 
         let ahead = table.backlog.ahead_of(live, &table.scope);
         let before = ahead.as_ref().unwrap_or(live);
-        let changes = table::changes(&table.scope, &snapshot, before)
+        let changes = table::changes(&table.scope, &table.socket, &snapshot, before)
             .inspect_err(|_| table.seen = last_seen)?;
         if changes.is_empty() {
             return Ok(());
@@ -338,6 +341,7 @@ impl Store for Legacy {
             self.is_put_off = true;
             return Err(ApplyError::Locked("other programs are writing to legacy iptables".into()));
         }
+        let plan = &self.resolver.resolve(plan)?;
         let reads: Duration = self.tables.iter().map(|table| table.pace.cost()).sum();
         self.lock.take(MAX_UNCLAIMED + 4 * reads)?;
         let is_undisturbed = self.lock.is_undisturbed();
@@ -351,9 +355,8 @@ impl Store for Legacy {
             let since = Instant::now();
             table.latest.take_if(|_| !is_undisturbed || since > table.same_shape_at + RECENT);
             let done = Repair::prepare(table, plan, live).and_then(|repair| {
-                let changes =
-                    repair.edits().iter().map(|edit| (edit.key.clone(), edit.want.clone()));
-                Ok((repair.commit()?, changes.collect()))
+                let (seen, edits) = (repair.commit()?, repair.edits().iter());
+                Ok((seen, edits.map(|it| (it.key.clone(), self.resolver.confirm(it))).collect()))
             });
             match done {
                 Ok((seen, changes)) => {

@@ -10,9 +10,10 @@ use super::socket::{Snapshot, TableSocket};
 use crate::kernel::polled::pace::Pace;
 use crate::kernel::process::tool::Tool;
 use crate::kernel::process::{ProcessTracker, Run};
+use crate::kernel::references;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind, Scope};
-use crate::model::object::{Ruleset, Version};
+use crate::model::object::{Ruleset, Version, items_of};
 use crate::wire::xtables::codec;
 use crate::wire::xtables::codec::{Info, Table};
 
@@ -99,8 +100,10 @@ impl Watched {
     }
 }
 
+/// What turns `live` into a snapshot that was just read through `socket`.
 pub fn changes(
     scope: &Scope,
+    socket: &TableSocket,
     snapshot: &Snapshot,
     live: &Ruleset,
 ) -> io::Result<Vec<(Key, Version)>> {
@@ -118,7 +121,11 @@ pub fn changes(
         let key = scope.key(Kind::Chain, chain.name);
         let known = live.get(&key);
         let object = table.object(chain, known).ok_or_else(unreadable)?;
-        if !known.is_some_and(|known| Arc::ptr_eq(known, &object)) {
+        let named = references::with_names(&key, &object, items_of(known), |_| {
+            socket.info().is_ok_and(|info| info == snapshot.info)
+        })?;
+        let object = named.map_or(object, Arc::new);
+        if known != Some(&object) {
             changes.push((key, Some(object)));
         }
     }

@@ -177,7 +177,7 @@ pub fn encode(
         size += if chain.is_base_chain { 0 } else { entry::label_size(family) };
         starts.insert(name.as_bytes(), size);
         for item in &chain.items {
-            size += split_body(family, name, item)?.0.bytes.len();
+            size += split_body(family, name, item)?.0.target.data_range().end;
         }
         size += entry::verdict_size(family);
     }
@@ -193,7 +193,7 @@ pub fn encode(
         for item in &chain.items {
             let (entry, to) = split_body(family, name, item)?;
             let at = out.len();
-            out.extend_from_slice(entry.bytes);
+            entry.put_with_notes(&[], &mut out);
             if entry.verdict() == Some(0) {
                 let offset =
                     if to.is_empty() { Some(out.len() - room) } else { starts.get(to).copied() };

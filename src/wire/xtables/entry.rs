@@ -1,7 +1,7 @@
 //! One rule as the kernel lays it out: `struct ipt_entry` or `ip6t_entry`, matches and a target.
 //!
 //! An item's body is such an entry without its counters and its jump's offset, followed by the
-//! name of the chain that it jumps to.
+//! name of the chain that it jumps to. It may have notes behind its target, which are nfmend's own.
 
 use std::ops::Range;
 
@@ -100,6 +100,19 @@ impl<'a> Entry<'a> {
     /// The name of the chain that this entry opens. The table's last entry has one too.
     pub fn label(&self) -> Option<&'a [u8]> {
         (self.target.name == b"ERROR").then(|| before_nul(self.target.data))
+    }
+
+    /// What a stored entry holds behind its target.
+    pub fn notes(&self) -> &'a [u8] {
+        &self.bytes[self.target.data_range().end..]
+    }
+
+    /// Appends the entry with other notes. With none, it is as the kernel takes it.
+    pub fn put_with_notes(&self, notes: &[u8], out: &mut Vec<u8>) {
+        let start = out.len();
+        out.extend_from_slice(&self.bytes[..self.target.data_range().end]);
+        out.extend_from_slice(notes);
+        set_offsets(self.family, &mut out[start..], self.target.at);
     }
 
     /// Appends the entry, with one of its matches left out.

@@ -8,7 +8,7 @@ use super::NftStore;
 use crate::kernel::nftables::conflict::{Premises, Scan};
 use crate::model::key::Kind;
 use crate::model::object::Ruleset;
-use crate::model::update::{ApplyError, Edit, Plan};
+use crate::model::update::{ApplyError, Edit};
 use crate::wire::nftables::batch::Batch;
 
 /// How often one batch is sent while unrelated commits get ahead of it.
@@ -18,7 +18,7 @@ const MAX_WAIT_FOR_GAP: Duration = Duration::from_millis(50);
 
 impl NftStore {
     /// Commits `plan`, or the part of it that the kernel must have first.
-    pub(super) fn commit_plan(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
+    pub(super) fn commit_plan(&mut self, plan: &[Edit], live: &Ruleset) -> Result<(), ApplyError> {
         let generation = match self.generation {
             // A changeset holds the first events of a commit, which a scan would not see.
             Some(generation) if !self.lost && !self.changeset.is_related => generation,
@@ -47,7 +47,7 @@ impl NftStore {
         self.commit_plan(plan, live)
     }
 
-    fn encode(&self, plan: &Plan, live: &Ruleset, generation: u32) -> Batch {
+    fn encode(&self, plan: &[Edit], live: &Ruleset, generation: u32) -> Batch {
         Batch::with_volatile(
             plan,
             live,
@@ -63,7 +63,7 @@ impl NftStore {
         &mut self,
         batch: &mut Batch,
         generation: u32,
-        plan: &Plan,
+        plan: &[Edit],
         live: &Ruleset,
     ) -> io::Result<Option<Vec<(u32, i32)>>> {
         let mut scan = Scan::new(generation);
@@ -99,7 +99,7 @@ impl NftStore {
     }
 
     /// What must be committed by itself, before the rest can be planned.
-    fn preliminary(&self, plan: &Plan, live: &Ruleset, generation: u32) -> Option<Batch> {
+    fn preliminary(&self, plan: &[Edit], live: &Ruleset, generation: u32) -> Option<Batch> {
         let renamed = self.renames.to_undo(plan, live);
         if !renamed.is_empty() {
             return Some(Batch::renaming(&renamed, generation));
@@ -120,7 +120,7 @@ impl NftStore {
 }
 
 /// Names the objects for which the kernel refused a batch.
-fn refusal(plan: &Plan, errors: &[(u32, i32)], errno: i32) -> ApplyError {
+fn refusal(plan: &[Edit], errors: &[(u32, i32)], errno: i32) -> ApplyError {
     let reason = format!("the kernel refused it: {}", io::Error::from_raw_os_error(errno));
     let blamed =
         errors.iter().filter_map(|(sequence, _)| plan.get((*sequence as usize).checked_sub(1)?));

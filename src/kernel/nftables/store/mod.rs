@@ -13,6 +13,7 @@ use super::changeset::ChangesetBuilder;
 use super::dump::{self, Snapshot};
 use super::events::{Events, is_overflow};
 use super::interest::{self, Filter, Interest};
+use super::reader::Reader;
 use super::renames::Renames;
 use super::session::Session;
 use super::untracked::Untracked;
@@ -21,6 +22,7 @@ use super::volatile::{Selection, VolatileElements};
 use super::wipe;
 use crate::config::Settings;
 use crate::guard::attribution::common_writer;
+use crate::kernel::references::{self, Resolver};
 use crate::kernel::store::{ReadMode, Store};
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind, Scope};
@@ -58,6 +60,7 @@ pub struct NftStore {
     changeset: ChangesetBuilder,
     changeset_began: Option<Instant>,
     renames: Renames,
+    resolver: Resolver,
     untracked: Untracked,
     volatile: VolatileElements,
     owners: Vec<Owner>,
@@ -90,6 +93,7 @@ impl NftStore {
             changeset: ChangesetBuilder::default(),
             changeset_began: None,
             renames: Renames::default(),
+            resolver: Resolver::default(),
             untracked: Untracked::default(),
             volatile: VolatileElements::default(),
             owners: Vec::new(),
@@ -164,9 +168,35 @@ impl NftStore {
         changeset.settle_order()?;
         let mut changes = changeset.finish(live);
         changes.retain(|(key, version)| version.is_some() || live.contains_key(key));
+        for (key, version) in &mut changes {
+            self.name_references(key, version, commit, live)?;
+        }
         let writer = if changes.is_empty() { Writer::Unknown(None) } else { self.writer(commit) };
         (self.generation, self.lost, self.current_at) = (Some(commit.generation), false, since);
         Ok(Update { changes, writer, span: Span::One, source: Source::Event, since })
+    }
+
+    /// Notes which ipsets and links the items that `commit` left refer to.
+    fn name_references(
+        &mut self,
+        key: &Key,
+        version: &mut Version,
+        commit: &Commit,
+        live: &Ruleset,
+    ) -> io::Result<()> {
+        let Some(object) = version else { return Ok(()) };
+        let mut present = None;
+        let named = references::with_names(key, object, object::items_of(live.get(key)), |rule| {
+            self.session.generation().is_ok_and(|now| now == commit.generation)
+                || present
+                    .get_or_insert_with(|| Reader::open()?.ranks(key))
+                    .as_ref()
+                    .is_ok_and(|ranks| ranks.contains_key(&rule.handle))
+        })?;
+        if let Some(named) = named {
+            *object = Arc::new(named);
+        }
+        Ok(())
     }
 
     fn writer(&self, commit: &Commit) -> Writer {
@@ -394,7 +424,11 @@ impl Store for NftStore {
     }
 
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
-        self.commit_plan(plan, live)
+        let plan = self.resolver.resolve(plan)?;
+        self.commit_plan(&plan, live)?;
+        // The commit's events report the result.
+        plan.iter().for_each(|edit| drop(self.resolver.confirm(edit)));
+        Ok(())
     }
 
     fn handed_over(&self) -> Option<Instant> {
