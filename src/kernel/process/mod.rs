@@ -55,6 +55,8 @@ pub struct ProcessTracker(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
+    /// Apart from `state`, so that a slow look into `/proc` costs no records.
+    liveness: Mutex<Liveness>,
     /// The kernel's thread ids mean nothing in this PID namespace.
     isolated: bool,
     /// This network namespace, as `/proc` and as the records identify it.
@@ -66,7 +68,10 @@ struct Shared {
 struct State {
     feed: Feed,
     table: Table,
-    liveness: LivenessCache,
+}
+
+struct Liveness {
+    cache: LivenessCache,
     listeners: Option<Listeners>,
 }
 
@@ -88,13 +93,14 @@ impl ProcessTracker {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).ok();
         let feed = epoll.as_ref().map_or(Feed::None, |epoll| Feed::open(best, epoll));
         let epoll = if matches!(feed, Feed::None) { None } else { epoll };
-        let listeners = Listeners::open().ok();
-        let state =
-            State { feed, table: Table::new(), liveness: LivenessCache::default(), listeners };
+        let state = Mutex::new(State { feed, table: Table::new() });
+        let liveness =
+            Liveness { cache: LivenessCache::default(), listeners: Listeners::open().ok() };
         let (to_read, requests) = sync_channel(QUEUED_READS);
         let (network, network_inode) = (procfs::network("thread-self"), procfs::network_inode());
-        let state = Mutex::new(state);
-        let shared = Arc::new(Shared { state, isolated, network, network_inode, to_read });
+        let liveness = Mutex::new(liveness);
+        let shared =
+            Arc::new(Shared { state, liveness, isolated, network, network_inode, to_read });
 
         // Should a thread fail to start, each question still drains the records itself.
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
@@ -187,15 +193,18 @@ impl ProcessTracker {
         })
     }
 
+    /// Whether one of an owner's writers runs in this network namespace.
     pub fn presence(&self, owner: &Owner) -> Presence {
-        let State { table, liveness, listeners, .. } = &mut *self.0.current();
+        let Liveness { cache, listeners } =
+            &mut *self.0.liveness.lock().unwrap_or_else(PoisonError::into_inner);
+        let candidates = cache.candidates(owner, &self.0.current().table, Instant::now());
         let is_here = |pid| procfs::network(pid).is_some_and(|n| Some(n) == self.0.network);
         // k3s runs on with its kube-proxy switched off, and hides its arguments.
         let needs_proof = |writer: &str| owner.name == KUBE_PROXY && writer.starts_with("k3s");
         let counts = |pid, writer: &str| {
             !needs_proof(writer) || listeners.as_mut().is_none_or(|all| all.are_held_by(pid))
         };
-        let seen = liveness.call(owner, table, Instant::now(), is_here, counts);
+        let seen = cache.call(owner, candidates, is_here, counts);
         let is_proxy = owner.writers.iter().any(|writer| writer == KUBE_PROXY);
         // Asked even when the process is seen, so that a restart is dated when it happens.
         let listeners = if is_proxy && self.0.isolated { listeners.as_mut() } else { None };

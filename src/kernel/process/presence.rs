@@ -14,31 +14,40 @@ const MAX_OWNERS: usize = 256;
 #[derive(Default)]
 pub struct LivenessCache(HashMap<String, (u32, Instant)>);
 
+/// What the table says of one owner's writers, before `/proc` is asked about them.
+pub struct Candidates<'a> {
+    /// Each process with its start, once for each writer that it runs as.
+    running: Vec<(u32, Instant, &'a str)>,
+    /// The table cannot tell yet whether the process of the last answer still runs.
+    is_last_unsettled: bool,
+}
+
 impl LivenessCache {
+    /// Does no I/O, since the table is locked meanwhile.
+    pub fn candidates<'a>(&self, owner: &'a Owner, table: &Table, now: Instant) -> Candidates<'a> {
+        let mut running = Vec::new();
+        for entry in table.living() {
+            let writers =
+                owner.writers.iter().filter(|it| runs(entry, it) && is_resident(entry, now));
+            running.extend(writers.map(|writer| (entry.image.who.pid, entry.started, &**writer)));
+        }
+        let last = self.0.get(&owner.name);
+        Candidates { running, is_last_unsettled: last.is_some_and(|it| is_unsettled(table, it.0)) }
+    }
+
     /// `is_here` says whether a process lives in this network namespace, and `counts` whether one
     /// that runs as one of the owner's writers does that owner's work.
     pub fn call(
         &mut self,
         owner: &Owner,
-        table: &Table,
-        now: Instant,
+        candidates: Candidates<'_>,
         is_here: impl Fn(u32) -> bool,
         mut counts: impl FnMut(u32, &str) -> bool,
     ) -> Presence {
         let last = self.0.get(&owner.name).copied();
-        let is_resident = |entry: &Entry| match entry.image.who.details.get() {
-            Some(details) => !details.is_oneshot,
-            None => entry.started + READING_TIME < now,
-        };
-        let youngest = table
-            .living()
-            .filter(|entry| owner.writers.iter().any(|writer| runs(entry, writer)))
-            .filter(|entry| is_resident(entry) && is_here(entry.image.who.pid))
-            .filter(|entry| {
-                let pid = entry.image.who.pid;
-                owner.writers.iter().any(|writer| runs(entry, writer) && counts(pid, writer))
-            })
-            .map(|entry| (entry.image.who.pid, entry.started))
+        let youngest = (candidates.running.into_iter())
+            .filter(|&(pid, _, writer)| is_here(pid) && counts(pid, writer))
+            .map(|(pid, started, _)| (pid, started))
             // A fork has its parent's start, and must not take its place.
             .max_by_key(|&(pid, started)| (started, last.is_some_and(|last| last.0 == pid)));
         let found = match (youngest, last) {
@@ -48,7 +57,7 @@ impl LivenessCache {
             {
                 Some(last)
             }
-            (None, Some((pid, _))) if is_unsettled(table, pid) && is_here(pid) => last,
+            (None, Some((pid, _))) if candidates.is_last_unsettled && is_here(pid) => last,
             _ => youngest,
         };
         if found != last {
@@ -59,6 +68,13 @@ impl LivenessCache {
             self.0.extend(found.map(|found| (owner.name.clone(), found)));
         }
         found.map_or(Presence::Gone, |(_, since)| Presence::Running { since })
+    }
+}
+
+fn is_resident(entry: &Entry, now: Instant) -> bool {
+    match entry.image.who.details.get() {
+        Some(details) => !details.is_oneshot,
+        None => entry.started + READING_TIME < now,
     }
 }
 
