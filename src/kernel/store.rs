@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::Settings;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Scope};
+use crate::model::key::{Backend, Family, Scope};
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Update, Writer};
@@ -35,6 +35,9 @@ pub trait Store: Send {
 
     /// Called before the first look, and before the full look that follows a reload.
     fn configure(&mut self, _settings: &Settings, _owners: &[Owner]) {}
+
+    /// Says in which IP families the node routes Services. Called about once a second.
+    fn set_service_families(&mut self, _families: &[Family]) {}
 
     /// Readable when there may be something new. `next` must drain it.
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {

@@ -12,6 +12,7 @@ use super::{Watch, attribution_warning};
 use crate::channel::Report;
 use crate::guard::{Action, Guard, Input, Suspension};
 use crate::kernel::store::ReadMode;
+use crate::kernel::sysctl::service_families;
 use crate::model::incident::MAX_NAMED;
 use crate::model::key::Backend;
 use crate::model::status::Status;
@@ -189,7 +190,10 @@ impl Watch {
             self.next_housekeeping = now + HOUSEKEEPING_INTERVAL;
             self.refresh_presence(now);
             self.tell_all(|| Input::Tick, now);
+            let families: Vec<_> =
+                self.guards().flat_map(|guard| service_families(guard.expected())).collect();
             for reconciler in &mut self.reconcilers {
+                reconciler.store.set_service_families(&families);
                 reconciler.align_poll(&self.settings, now, self.next_housekeeping);
             }
         }

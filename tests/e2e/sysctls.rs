@@ -43,7 +43,8 @@ fn an_unloaded_br_netfilter_is_reported_and_left_unloaded() {
     const BRIDGE: &str = "net.bridge.bridge-nf-call-iptables";
     let node = Netns::new(Iptables::Nft);
     assert_eq!(node.sh("grep -c guest_init= /proc/cmdline || true"), "1\n", "not in the guest");
-    node.sh("modprobe br_netfilter");
+    node.sh("modprobe br_netfilter; ip link add cni0 up type bridge
+        ip addr add 10.244.0.1/24 dev cni0; ip link add pod0 master cni0 up type veth");
     let _proxy = node.resident("kube-proxy");
     let daemon = Daemon::start(&node);
     let warns = || daemon.status()["warnings"].to_string().contains("br_netfilter is not loaded");

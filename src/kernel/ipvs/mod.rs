@@ -71,6 +71,12 @@ fn names(run: &WriterProcess, listener: Option<Listener>) -> bool {
     })
 }
 
+/// Whether every server went at once.
+fn is_cleared(changes: &Changes, live: &Ruleset) -> bool {
+    !live.is_empty()
+        && changes.iter().filter(|(_, version)| version.is_none()).count() == live.len()
+}
+
 impl Ipvs {
     fn has_link(&mut self) -> bool {
         !matches!(link_index(&mut self.links, IPVS_LINK), Ok(None))
@@ -78,9 +84,6 @@ impl Ipvs {
 
     /// Who removed every server at once.
     fn cleared_by(&mut self, runs: Vec<WriterProcess>, since: Instant) -> Writer {
-        if runs.is_empty() && self.has_link() {
-            std::thread::sleep(CLEANUP_GAP);
-        }
         if self.has_link() {
             attribution::sole_writer(runs)
         } else {
@@ -137,14 +140,20 @@ impl Subsystem for Ipvs {
         self.reader.read(live)
     }
 
+    fn patience(&mut self, changes: &Changes, live: &Ruleset, since: Instant) -> Duration {
+        let may_be_cleanup = is_cleared(changes, live)
+            && self.has_link()
+            && attribution::writers(&self.processes, Tool::Ipvsadm, since)
+                .is_none_or(|runs| runs.is_empty());
+        if may_be_cleanup { CLEANUP_GAP } else { Duration::ZERO }
+    }
+
     fn blame(&mut self, changes: &Changes, live: &Ruleset, since: Instant) -> Vec<Writer> {
         if changes.is_empty() {
             return Vec::new();
         }
         let runs = attribution::writers(&self.processes, Tool::Ipvsadm, since).unwrap_or_default();
-        let removed = changes.iter().filter(|(_, version)| version.is_none()).count();
-        let cleared =
-            (removed > 0 && removed == live.len()).then(|| self.cleared_by(runs.clone(), since));
+        let cleared = is_cleared(changes, live).then(|| self.cleared_by(runs.clone(), since));
         let writer = |(key, new): &(Key, Version)| match (&cleared, new) {
             (Some(writer), None) => writer.clone(),
             _ => {

@@ -17,13 +17,14 @@ use super::netlink::socket::Socket;
 use super::store::{ReadMode, Store};
 use crate::config::Settings;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Key};
+use crate::model::key::{Backend, Family, Key};
 use crate::model::object::{self, Item, Object, Ruleset, Version, items_of};
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
 use crate::wire::netlink::message::Message;
 
 const RELAXED_SHARE_FACTOR: u32 = 20;
+const MIN_POLL: Duration = Duration::from_millis(5);
 
 /// New versions of objects; `None` for one that is gone.
 pub type Changes = Vec<(Key, Version)>;
@@ -37,6 +38,9 @@ pub trait Subsystem: Send {
     fn decoder(&self) -> &'static dyn RuleDecoder;
 
     fn configure(&mut self, settings: &Settings, owners: &[Owner]);
+
+    /// See `Store::set_service_families`.
+    fn set_service_families(&mut self, _families: &[Family]) {}
 
     /// With a wake-up, polling is only a backstop and is done at the slow interval.
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
@@ -55,6 +59,11 @@ pub trait Subsystem: Send {
 
     /// Everything that it guards, as it is now.
     fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset>;
+
+    /// How long to hold these changes back, where what comes next tells who made them.
+    fn patience(&mut self, _changes: &Changes, _live: &Ruleset, _since: Instant) -> Duration {
+        Duration::ZERO
+    }
 
     /// The writer of each change to `live`, all of them made after `since`.
     fn blame(&mut self, changes: &Changes, _live: &Ruleset, _since: Instant) -> Vec<Writer> {
@@ -120,6 +129,8 @@ pub struct Polled<S> {
     looked_at: Instant,
     /// A read is called for, by a change that had not happened at this moment.
     dirty_since: Option<Instant>,
+    /// Changes have been seen at this time, and are held back until the other.
+    held: Option<(Instant, Instant)>,
     refused: bool,
 }
 
@@ -136,6 +147,7 @@ impl<S: Subsystem + 'static> Polled<S> {
             continuous: false,
             looked_at: now,
             dirty_since: None,
+            held: None,
             refused: false,
         })
     }
@@ -171,6 +183,15 @@ impl<S: Subsystem + 'static> Polled<S> {
         let last_read = self.pace.read_at();
         let continuous = std::mem::take(&mut self.continuous);
         let changes = self.read_settled(live)?;
+        let now = Instant::now();
+        let seen_at = self.held.take().map_or(now, |(seen_at, _)| seen_at);
+        let until = seen_at + self.system.patience(&changes, live, last_read);
+        if now < until {
+            (self.held, self.continuous) = (Some((seen_at, until)), continuous);
+            self.dirty_since.get_or_insert(last_read);
+            self.pace.record(last_read, self.pace.cost());
+            return Ok(());
+        }
         self.continuous = true;
         let dirty_since = self.dirty_since.take();
         let woken = dirty_since.is_some() && self.system.wakeup().is_some();
@@ -239,11 +260,18 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         self.system.configure(settings, owners);
     }
 
+    fn set_service_families(&mut self, families: &[Family]) {
+        self.system.set_service_families(families);
+    }
+
     fn wakeup(&self) -> Option<BorrowedFd<'_>> {
         self.system.wakeup()
     }
 
     fn poll_interval(&self) -> Option<Duration> {
+        if let Some((_, until)) = self.held {
+            return Some(until.saturating_duration_since(Instant::now()).max(MIN_POLL));
+        }
         let fast = self.dirty_since.is_some()
             || self.in_use && self.system.wakeup().is_none() && self.system.is_urgent();
         Some(if fast { self.fast_poll } else { self.slow_poll })
@@ -262,7 +290,11 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
                 self.dirty_since.get_or_insert(if has_events { now } else { self.looked_at });
             }
             self.looked_at = now;
-            let called_for = self.dirty_since.is_some() && self.pace.may_hurry(now);
+            if look != ReadMode::Full && self.held.is_some_and(|(_, until)| now < until) {
+                return Ok(None);
+            }
+            let called_for =
+                self.held.is_some() || self.dirty_since.is_some() && self.pace.may_hurry(now);
             if called_for
                 || look == ReadMode::Full
                 || look == ReadMode::Poll && self.pace.is_due(now)
@@ -273,7 +305,14 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         Ok(self.queue.pop_front())
     }
 
+    fn is_verifying(&self) -> bool {
+        self.held.is_some()
+    }
+
     fn apply(&mut self, plan: &Plan, live: &Ruleset) -> Result<(), ApplyError> {
+        if self.held.is_some() {
+            return Err(ApplyError::Locked("another program is still writing".into()));
+        }
         let unreadable =
             |error| ApplyError::Whole(format!("cannot read {}: {error}", S::BACKEND[0]));
         let current = self.read(live).map_err(unreadable)?;
@@ -300,5 +339,51 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
 
     fn warnings(&self) -> Vec<String> {
         self.system.warnings()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::rig::Rig;
+    use super::*;
+    use crate::model::key::{Kind, Scope};
+    use crate::rules::route::RouteDecoder;
+
+    /// Gains one object after its first read, and wants that held back.
+    struct Hesitant(Duration, usize);
+
+    impl Subsystem for Hesitant {
+        const BACKEND: &'static [Backend; 1] = &[Backend::Route];
+        const IDLE_SHARE: u32 = 1;
+
+        fn decoder(&self) -> &'static dyn RuleDecoder {
+            &RouteDecoder
+        }
+
+        fn configure(&mut self, _: &Settings, _: &[Owner]) {}
+
+        fn read(&mut self, _: &Ruleset) -> io::Result<Ruleset> {
+            self.1 += 1;
+            let key = Scope::new(Backend::Route, Family::Ipv4, "").key(Kind::Route, "new");
+            Ok((self.1 > 1).then(|| (key, Arc::default())).into_iter().collect())
+        }
+
+        fn patience(&mut self, changes: &Changes, _: &Ruleset, _: Instant) -> Duration {
+            self.0 * changes.len() as u32
+        }
+
+        fn write(&mut self, _: &Edit) -> Result<(), String> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn held_changes_come_at_a_later_look_and_no_look_waits_for_them() {
+        let mut rig = Rig::new(Polled::boxed(Hesitant(Duration::from_secs(3600), 0)), Vec::new());
+        assert!(rig.look(ReadMode::Full).is_empty() && rig.store.is_verifying());
+
+        let mut rig = Rig::new(Polled::boxed(Hesitant(Duration::from_millis(20), 0)), Vec::new());
+        assert_eq!(rig.wait(ReadMode::Poll)[0].span, Span::One);
+        assert!(!rig.store.is_verifying());
     }
 }
