@@ -70,9 +70,10 @@ fn a_firewall_comes_back_with_its_bans() {
     assert!(bans.contains("203.0.113.2 timeout 1d expires 4h5"), "{bans}");
 }
 
-#[test]
-fn a_rule_that_the_kernel_refuses_is_reported_with_its_chain() {
-    let netns = Netns::new(Iptables::Nft);
+in_modes!([iptables legacy]: a_rule_waits_for_its_own_ipset_across_a_restart);
+
+fn a_rule_waits_for_its_own_ipset_across_a_restart(mode: Mode) {
+    let netns = Netns::new(mode.iptables());
     netns.sh("ipset create banned hash:ip; iptables -N SITE
         iptables -A SITE -m set --match-set banned src -j DROP");
     let config = "[[owner]]\nname = \"site\"\nchains = [\"SITE\"]\n";
@@ -85,12 +86,18 @@ fn a_rule_that_the_kernel_refuses_is_reported_with_its_chain() {
     wait_until("the ipset to go", || {
         netns.sh("ipset destroy banned || :; ipset list -n").is_empty()
     });
+    netns.sh("ipset create friends hash:ip");
     // The refusal is reported even though the damage already was.
     let daemon = launch.start();
     daemon.wait_for_incident(0, |incident| incident["outcome"] == "reported");
     resume(&netns);
     let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "failed");
     let text = incident.to_string();
-    assert!(text.contains("chain ip filter SITE: the kernel refused it"), "{text}");
-    assert_eq!(daemon.owner("site", "iptables-nft")["in_sync"], false);
+    assert!(text.contains("chain ip filter SITE: a rule needs ipset banned"), "{text}");
+    assert_eq!(daemon.owner("site", mode.backend())["in_sync"], false);
+    assert_eq!(netns.sh("iptables -S SITE"), "-N SITE\n");
+
+    netns.sh("ipset create banned hash:ip");
+    daemon.wait_in_sync();
+    assert!(netns.sh("iptables -S SITE").contains("--match-set banned src -j DROP"));
 }
