@@ -1,13 +1,16 @@
-//! Gives up an expected state that leaves Services broken. Putting it back would undo the cure of
-//! an operator who deletes the table and restarts kube-proxy.
+//! Gives up the expected objects that break Services, and no others. Putting them back would undo
+//! an operator's cure.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::Guard;
+use super::ruleset_state::OwnerId;
+use crate::model::HashSet;
 use crate::model::incident::Outcome;
-use crate::model::key::{Key, Scope};
+use crate::model::key::Key;
 use crate::model::object::{Object, Version};
+use crate::model::owner::covered;
 use crate::model::reason::{Decision, Reason};
 
 const MAX_FAULTS: usize = 64;
@@ -34,19 +37,25 @@ impl Guard {
         self.faults = faults;
     }
 
-    /// The tables with a fault that kube-proxy has not written over since.
-    pub(super) fn faulty_tables(&self) -> Vec<Scope> {
+    /// The blamed objects that kube-proxy has not written over since.
+    pub(super) fn standing_faults(&self) -> Vec<Key> {
         let stands = |(key, was): &&Fault| fingerprint(key, self.rules.expected().get(key)) == *was;
-        self.faults.iter().filter(stands).map(|(key, _)| key.scope.clone()).collect()
+        self.faults.iter().filter(stands).map(|(key, _)| key.clone()).collect()
     }
 
-    /// Follows what someone has done to kube-proxy's rules in the back end and family of a fault.
-    pub(super) fn yield_broken_state(&mut self, faulty: &[Scope], now: Instant) {
-        let Some(proxy) = self.proxy().filter(|_| !faulty.is_empty()) else { return };
+    /// Follows what someone has done to the faulty objects. A deleted one comes back empty, so
+    /// that the jumps to it can, and its Services are still seen to be broken.
+    pub(super) fn yield_faulty_objects(&mut self, faults: &[Key], now: Instant) {
+        let Some(proxy) = self.proxy().filter(|_| !faults.is_empty()) else { return };
         let mut keys = self.drift.keys_of(proxy);
-        keys.retain(|Key { scope, .. }| {
-            faulty.iter().any(|it| (it.backend, it.family) == (scope.backend, scope.family))
+        keys.retain(|key| self.rules.owner_of(key) == Some(proxy));
+        // The tracer blames only the first fault on a connection's way.
+        keys.retain(|key| {
+            faults.contains(key)
+                || self.is_emptied_for_good(proxy, key)
+                    && faults.iter().any(|fault| fault.scope == key.scope)
         });
+        let mut gone = HashSet::default();
         for key in &keys {
             // Its incident ends before the decisions are added to those that are open.
             self.drift.note(&Decision {
@@ -54,10 +63,44 @@ impl Guard {
                 key: key.clone(),
                 objects: 1,
             });
-            self.rules.adopt(key, Some(proxy));
+            let is_deleted = !self.rules.live.contains_key(key);
+            if is_deleted && self.is_written_once(proxy, key) {
+                gone.insert(key.clone());
+            } else if is_deleted {
+                self.rules.expect(key, self.empty_accepting(key));
+            } else {
+                self.rules.adopt(key, Some(proxy));
+            }
+        }
+        if !gone.is_empty() {
+            self.rules.leave_out(&gone);
+            self.request_resync("it has to write a faulty endpoint's chain anew");
         }
         self.decide(Reason::BrokenState, &keys);
         self.update_drift(None, Outcome::Accepted, now);
+    }
+
+    /// In nftables mode kube-proxy takes an `endpoint-` chain that exists for a sound one, even at
+    /// its start. So the empty and the faulty ones must go before it is restarted.
+    pub(super) fn prepare_restart(&mut self, now: Instant) {
+        let Some(proxy) = self.proxy() else { return };
+        let mut gone: HashSet<_> = self.standing_faults().into_iter().collect();
+        gone.retain(|key| self.is_written_once(proxy, key));
+        let keys = self.rules.expected().keys();
+        gone.extend(keys.filter(|key| self.is_emptied_for_good(proxy, key)).cloned());
+        self.rules.leave_out(&gone);
+        self.update_drift(None, Outcome::Resolved, now);
+    }
+
+    fn is_written_once(&self, owner: OwnerId, key: &Key) -> bool {
+        covered(&self.policy.owners[owner].profile.written_once, key)
+            && self.rules.owner_of(key) == Some(owner)
+    }
+
+    /// Whether a chain is expected empty, and its owner will not fill it while it exists.
+    fn is_emptied_for_good(&self, owner: OwnerId, key: &Key) -> bool {
+        self.rules.expected().get(key).is_some_and(|chain| chain.items.is_empty())
+            && self.is_written_once(owner, key)
     }
 }
 

@@ -283,6 +283,14 @@ impl Impact {
                 .any(|it| it.blocker == blocker.text && it.origins.contains(origin))
     }
 
+    /// Whether an emptied list of Services has gone altogether. That is no sign that they work.
+    fn has_lost_its_family(&self, outage: &Outage) -> bool {
+        let Some(list) = outage.blocker.keys.first().filter(|_| outage.untraceable > 0) else {
+            return false;
+        };
+        self.past.keys().all(|(frontend, _)| frontend.family != list.scope.family)
+    }
+
     /// Opens and closes incidents. `self.outages` holds those whose blocker has gone.
     fn report(
         &mut self,
@@ -299,7 +307,8 @@ impl Impact {
                 !other.frontends.is_disjoint(&outage.frontends)
                     || other.untraceable + outage.untraceable > 0
             };
-            if present.values().any(is_still_dark) {
+            let is_unlisted = judgement.status.traced == 0 || self.has_lost_its_family(&outage);
+            if is_unlisted || present.values().any(is_still_dark) {
                 lingering.push((text, outage));
             } else {
                 let is_accepted = self.accepts_blocks && !outage.is_proxys();

@@ -23,7 +23,6 @@ mod audit;
 mod change;
 mod drift;
 mod editors;
-mod empty_chains;
 mod evidence;
 mod faults;
 mod fights;
@@ -260,7 +259,7 @@ impl Guard {
             Input::Wrap(is_wrapped) => self.holdoff.set_wrapped(is_wrapped),
             Input::Verified(taken) => self.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
-            Input::PrepareRestart => self.prune_empty_endpoint_chains(now),
+            Input::PrepareRestart => self.prepare_restart(now),
             Input::DeleteCanaries => self.delete_canaries_at = Some(now),
             Input::Obsolete { owner, is_obsolete } => self.forget(owner, is_obsolete, now),
             Input::Accept(owner) => self.accept(owner, now),

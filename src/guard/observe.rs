@@ -33,7 +33,7 @@ impl Guard {
             self.measure_loss(now);
             return;
         }
-        let faulty = self.faulty_tables();
+        let faults = self.standing_faults();
         let owners = 0..self.policy.owners.len();
         let roles: Vec<_> = owners.map(|owner| self.role(owner, &update.writer, now)).collect();
         self.assign_owners(&mut changes, &roles);
@@ -58,7 +58,7 @@ impl Guard {
         let incident = self.update_incident(earlier, Some(&update), Outcome::Resolved, now);
         self.drift.mark_maybe_stale(&maybe_stale, now);
         if self.proxy().is_some_and(|proxy| roles[proxy] != Role::Owner) {
-            self.yield_broken_state(&faulty, now);
+            self.yield_faulty_objects(&faults, now);
         }
 
         let mut damage = Vec::new();

@@ -52,7 +52,7 @@ impl Guard {
         plan
     }
 
-    fn empty_accepting(&self, key: &Key) -> Version {
+    pub(super) fn empty_accepting(&self, key: &Key) -> Version {
         Some(Arc::new(self.rules.decoder.empty_accepting(key, self.rules.expected().get(key)?)))
     }
 

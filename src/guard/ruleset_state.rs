@@ -355,6 +355,25 @@ impl RulesetState {
         }
     }
 
+    /// Stops expecting these chains. A rule that picks among several keeps the others.
+    pub fn leave_out(&mut self, gone: &HashSet<Key>) {
+        if gone.is_empty() {
+            return;
+        }
+        let is_gone = |target: &Key| gone.contains(target);
+        let mut versions: Vec<_> = gone.iter().map(|key| (key.clone(), None)).collect();
+        for (key, object) in self.expected.iter().filter(|(key, _)| !is_gone(key)) {
+            if self.refs(key, &object.items).any(|target| is_gone(&target)) {
+                let items = object.items.iter();
+                let kept = items.filter_map(|it| self.decoder.without_targets(key, it, &is_gone));
+                versions.push((key.clone(), Some(Arc::new(object.with_items(kept.collect())))));
+            }
+        }
+        for (key, version) in versions {
+            self.expect(&key, version);
+        }
+    }
+
     /// Whose objects have drifted at `key`, and how.
     pub fn drift_kinds(&self, key: &Key) -> Vec<(OwnerId, DriftKind)> {
         let (expected, live) = (self.expected.get(key), self.live.get(key));

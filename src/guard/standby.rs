@@ -30,7 +30,6 @@ impl Guard {
     /// Whether the standby may serve the expected state: only if the guard would replay it.
     pub fn can_serve(&self, now: Instant) -> bool {
         self.guards_services(now)
-            && self.faulty_tables().is_empty()
             && !self.proxy().is_some_and(|id| self.drift.has_maybe_stale(id))
     }
 

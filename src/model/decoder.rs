@@ -45,6 +45,17 @@ pub trait RuleDecoder: Sync {
         Vec::new()
     }
 
+    /// An item that leads to none of the `is_gone` objects. A rule that picks among several
+    /// endpoints shares its traffic among the rest; any other that leads there is left out.
+    fn without_targets(
+        &self,
+        key: &Key,
+        item: &Item,
+        is_gone: &dyn Fn(&Key) -> bool,
+    ) -> Option<Item> {
+        (!self.refs(key, item).iter().any(is_gone)).then(|| item.clone())
+    }
+
     /// The object's declaration in its stock tool's syntax, on one printable line.
     fn show_object(&self, key: &Key, object: &Object) -> String;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::dialect::Dialect;
 use super::dispatch::{self, DispatchRule};
-use super::ir::{Action, Element, Field, Rule, Set, Test};
+use super::ir::{Action, Element, Field, Rule, Set, Test, Verdict};
 use super::paths::{Reach, Targets};
 use super::view::View;
 use super::{sets, xt};
@@ -123,6 +123,29 @@ fn thin(
         }
     }
     Some(kept)
+}
+
+/// A rule that picks a chain at random, less the choices that are gone. `None` if none is left, or
+/// if it is another kind of rule.
+pub fn without_choices(
+    dialect: &dyn Dialect,
+    key: &Key,
+    item: &Item,
+    is_gone: &dyn Fn(&Key) -> bool,
+) -> Option<Item> {
+    let (rule, mut kept) = (dialect.rule(key, item), Vec::new());
+    let choices = choices(&rule)?;
+    for element in &choices {
+        match &element.verdict {
+            Some(Verdict::Jump(name) | Verdict::Goto(name))
+                if is_gone(&key.scope.key(Kind::Chain, name.clone())) => {}
+            _ => kept.push(element.index),
+        }
+    }
+    if kept.is_empty() || kept.len() == choices.len() {
+        return None;
+    }
+    dialect.with_choices(item, &kept)
 }
 
 /// The elements, by number, of a map that a rule picks from at random.

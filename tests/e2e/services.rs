@@ -112,16 +112,37 @@ fn a_node_that_was_broken_first_can_be_cured(mode: Mode) {
     wait_until("a resync", || daemon.metric("nfmend_resyncs_total", &[]) > 0.0);
 
     cluster.sh(removal);
-    let incident = daemon.wait_for_incident(0, |one| one["outcome"] == "accepted");
+    let incident = daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
     assert!(incident["decisions"].to_string().contains("broken-state"), "{incident}");
-    assert_eq!(daemon.metric("nfmend_repairs_total", &[]), 0.0);
+    assert_eq!(cluster.nfmend(&["status"]).code, 1);
     cluster.restart_proxy();
     wait_until("traffic", || all_answer(&cluster));
     wait_until_fine(&cluster);
     heals(&cluster, &daemon, mode.flush());
 }
 
-/// A restart alone does not refill the emptied endpoint chains.
+/// kube-proxy does not refill an emptied endpoint chain, even after a restart.
+#[test]
+fn one_emptied_endpoint_chain_is_cured_and_costs_no_other_rule_its_guard() {
+    let mut cluster = brisk_cluster(Mode::Nftables);
+    let empty_one = "nft flush chain ip kube-proxy \
+        $(nft list table ip kube-proxy | grep -om1 'endpoint-[^ ]*/web/tcp[^ ]*')";
+    cluster.sh(empty_one);
+    let daemon = Daemon::on(&cluster).config("restart_kube_proxy = false").start();
+    wait_until_broken(&cluster, &daemon, "is empty");
+    cluster.sh("nft flush ruleset");
+    daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
+    assert!((0..20).all(|_| all_answer(&cluster)));
+    cluster.restart_proxy();
+    cluster.wait_for_fresh_rules("a restart by hand");
+    stop_cleanly(daemon);
+
+    std::fs::remove_file(cluster.state_dir().join("state")).unwrap();
+    cluster.sh(empty_one);
+    let _daemon = able_to_resync(&cluster).start();
+    assert_eq!(converge(&mut cluster, "one emptied chain"), 1);
+}
+
 #[test]
 fn a_resync_cures_an_emptied_nftables_table() {
     let mut cluster = brisk_cluster(Mode::Nftables);

@@ -78,6 +78,17 @@ fn an_outage_is_reported_once_it_has_lasted_and_again_when_it_ends() {
     assert_eq!(ends([OPEN; 3], 5), [Some(at(5))]);
 }
 
+#[test]
+fn an_outage_does_not_end_because_nothing_is_left_to_trace() {
+    let (mut impact, now) = (Impact::default(), Instant::now());
+    let dark = [blocked(BlockerKind::ProxyFault, Extent::General), OPEN, OPEN];
+    assert_eq!(report_a_block(&mut impact, &dark, now).reports.len(), 1);
+    let damage = ProxyDamage::default();
+    let untraced = impact.judge([].iter(), &[], damage, |_| Writer::Unknown(None), now);
+    assert_eq!(untraced.reports.len(), 0);
+    assert_eq!(judge(&mut impact, [OPEN; 3], now).reports[0].ended, Some(now));
+}
+
 /// Judges a block of one Service after all was open, until it is reported.
 fn report_a_block(impact: &mut Impact, passages: &[Passage; 3], start: Instant) -> Judgement {
     judge(impact, [OPEN; 3], start);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::kernel::texts;
+use super::kernel::{Kernel, texts};
 use super::promises::served;
 use super::proxy::{Mode, Services, chain};
 use super::watcher::Watcher;
@@ -10,7 +10,7 @@ use super::world::{World, program};
 use crate::config::Settings;
 use crate::guard::Input;
 use crate::model::incident::Outcome;
-use crate::model::key::Kind;
+use crate::model::key::{Key, Kind};
 use crate::model::owner::{Claim, Owner};
 
 fn node(settings: &Settings) -> (World, Watcher) {
@@ -263,20 +263,58 @@ fn an_accept_is_taken_back_as_far_as_kube_proxy_has_not_written_since() {
     }
 }
 
+fn blame(key: &Key, world: &World, watcher: &mut Watcher) {
+    let fault = [(key.clone(), world.kernel.rules.get(key).cloned())];
+    watcher.tell(Input::Faults(&fault), world);
+}
+
 #[test]
-fn a_broken_state_is_defended_again_once_kube_proxy_has_mended_it() {
+fn a_fault_costs_only_its_object_the_guard_and_only_until_kube_proxy_has_mended_it() {
     let (mut world, mut watcher) = node(&Settings::default());
-    let key = chain("nat", "KUBE-SVC-0");
-    let fault = [(key.clone(), world.kernel.rules.get(&key).cloned())];
-    watcher.tell(Input::Faults(&fault), &world);
+    let faulty = chain("nat", "KUBE-SEP-00");
+    world.write_as("kube-proxy", |kernel| kernel.insert(&faulty, 0, "drop"));
+    watcher.settle(&mut world);
+    blame(&faulty, &world, &mut watcher);
     watcher.save();
     watcher.restart(&mut world);
-    assert!(!watcher.guard.can_serve(world.now));
-    world.services.insert(0, [1].into());
+    assert!(watcher.guard.can_serve(world.now));
+    world.begin_script("nat");
+    world.end_script();
+    watcher.settle(&mut world);
+    assert_eq!(rules(&world, "nat", "KUBE-SEP-00"), [""; 0]);
+    assert_eq!(served(&world.kernel.rules).len(), 1);
+
+    world.is_full_sync_due = true;
     world.sync_now();
     flush(&mut world, "nat");
     watcher.settle(&mut world);
-    assert_eq!(outcomes(&watcher), [Outcome::Repaired]);
+    assert_eq!(served(&world.kernel.rules).len(), 2);
+    assert_eq!(outcomes(&watcher), [Outcome::Repaired; 2]);
+}
+
+#[test]
+fn an_emptied_endpoint_chain_is_left_out_of_a_repair_and_goes_before_a_restart() {
+    for is_table_deleted in [true, false] {
+        let mut world = World::new(Mode::Nftables, Services::from([(0, [0].into())]));
+        let emptied = ["endpoint-blamed", "endpoint-behind"].map(|name| chain("kube-proxy", name));
+        world.write_as("kube-proxy", |kernel| {
+            for key in &emptied {
+                kernel.ensure(key);
+                kernel.insert(&chain("kube-proxy", "KUBE-SVC-0"), 0, &format!(">{}", key.name));
+            }
+        });
+        let mut watcher = Watcher::start(&mut world, &Settings::default(), false);
+        blame(&emptied[0], &world, &mut watcher);
+        if is_table_deleted {
+            world.tamper(Kernel::clear);
+        } else {
+            watcher.tell(Input::PrepareRestart, &world);
+        }
+        watcher.settle(&mut world);
+        assert_eq!(rules(&world, "kube-proxy", "KUBE-SVC-0"), [">KUBE-SEP-00"]);
+        assert!(emptied.iter().all(|key| !world.kernel.rules.contains_key(key)));
+        assert_eq!(watcher.requests, usize::from(is_table_deleted));
+    }
 }
 
 #[test]
@@ -288,7 +326,7 @@ fn forgotten_rules_are_not_restored_and_leave_the_kernel() {
         ..Owner::default()
     };
     let (mut world, mut watcher) = node(&Settings { owners: vec![owner], ..Settings::default() });
-    let add = |kernel: &mut super::kernel::Kernel| {
+    let add = |kernel: &mut Kernel| {
         kernel.insert(&chain("nat", "POD-1"), 0, "pod 1 masquerade");
         kernel.insert(&chain("nat", "PREROUTING"), 9, "pod 1 >POD-1");
         Ok(())

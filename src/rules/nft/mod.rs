@@ -100,6 +100,18 @@ impl RuleDecoder for NftDecoder {
         super::without(self, rules, stale)
     }
 
+    fn without_targets(
+        &self,
+        key: &Key,
+        item: &Item,
+        is_gone: &dyn Fn(&Key) -> bool,
+    ) -> Option<Item> {
+        if !self.refs(key, item).iter().any(is_gone) {
+            return Some(item.clone());
+        }
+        super::without::without_choices(self, key, item, is_gone)
+    }
+
     fn show_object(&self, key: &Key, object: &Object) -> String {
         if origin::is_native_object(key, object) {
             return show::object(key, object);
