@@ -123,7 +123,9 @@ impl Guard {
             return Vec::new();
         }
         let mut rest = match &update.writer {
-            Writer::Known(writer) if self.is_gone(owner) => {
+            Writer::Known(writer)
+                if self.is_gone(owner) || self.is_replacing(owner, own, writer) =>
+            {
                 self.follow_teardown(owner, own, all, writer, now)
             }
             _ => own.to_vec(),

@@ -81,8 +81,8 @@ impl Guard {
         if goes_on {
             return true;
         }
-        let unhooked: Vec<_> = losses.iter().filter(|it| self.is_unhooked_by(owner, it)).collect();
-        let Some(hook) = unhooked.first() else { return false };
+        let mut unhooked = losses.iter().filter(|it| self.is_unhooked_by(owner, it));
+        let Some(hook) = unhooked.find(|it| !self.is_renaming(it, all)) else { return false };
         let is_shared = hook.owner.is_none();
         // `iptables-restore` replaces a whole table, and may put everyone else's rules back as they were.
         let is_replaced = is_shared && losses.len() > 1 && self.has_nothing_left(owner, &hook.key);
@@ -95,7 +95,7 @@ impl Guard {
             || is_shared && is_wipe(all, &self.rules.live)
     }
 
-    fn takes_from(&self, owner: OwnerId, change: &Change) -> bool {
+    pub(super) fn takes_from(&self, owner: OwnerId, change: &Change) -> bool {
         if change.owner.is_some() {
             return change.is_loss();
         }
@@ -110,6 +110,18 @@ impl Guard {
         };
         change.old.as_ref().is_some_and(|old| old.is_base_chain)
             && !change.new_items().iter().any(is_owners)
+    }
+
+    /// Whether a base chain now jumps to a new chain with the rules of one that it used to jump to.
+    /// Cilium renames its chains to `OLD_CILIUM_*` before it builds new ones.
+    fn is_renaming(&self, hook: &Change, all: &[Change]) -> bool {
+        let before: HashSet<_> = self.rules.refs(&hook.key, hook.old_items()).collect();
+        let after: HashSet<_> = self.rules.refs(&hook.key, hook.new_items()).collect();
+        let left = all.iter().filter(|it| before.contains(&it.key) && !after.contains(&it.key));
+        let created = all.iter().filter(|it| it.old.is_none() && after.contains(&it.key));
+        left.filter_map(|it| it.old.as_ref()).any(|old| {
+            created.clone().filter_map(|it| it.new.as_ref()).any(|new| new.same_items(old))
+        })
     }
 
     fn has_nothing_left(&self, owner: OwnerId, in_table_of: &Key) -> bool {

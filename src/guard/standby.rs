@@ -29,8 +29,7 @@ impl Guard {
 
     /// Whether the standby may serve the expected state: only if the guard would replay it.
     pub fn can_serve(&self, now: Instant) -> bool {
-        self.guards_services(now)
-            && !self.proxy().is_some_and(|id| self.drift.has_maybe_stale(id))
+        self.guards_services(now) && !self.proxy().is_some_and(|id| self.drift.has_maybe_stale(id))
     }
 
     /// Whether an on-demand standby should be up.

@@ -45,6 +45,12 @@ pub fn is_removal(change: &Change) -> bool {
 }
 
 impl Guard {
+    /// Whether a program that does an owner's job in another way takes some of its rules away.
+    pub(super) fn is_replacing(&self, owner: OwnerId, own: &[&Change], by: &WriterProcess) -> bool {
+        self.policy.owners[owner].profile.successors.iter().any(|name| by.program.is(name))
+            && own.iter().any(|it| it.key.is_in_table() && self.takes_from(owner, it))
+    }
+
     /// Follows someone's removal of an absent owner's objects, and returns the other changes.
     /// A wipe is not followed, since the owner may only be restarting.
     pub(super) fn follow_teardown<'a>(

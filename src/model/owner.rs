@@ -66,6 +66,8 @@ pub struct WriteProfile {
     pub static_objects: Vec<Claim>,
     /// Chains whose name decides their rules, and that it never writes again while they exist.
     pub written_once: Vec<Claim>,
+    /// Programs that can do its job in another way, and then remove its rules even while it runs.
+    pub successors: Vec<String>,
     /// Chains that it makes for the admin's own rules.
     pub admin_chains: Vec<Claim>,
     /// Chains whose absence makes it write everything again.

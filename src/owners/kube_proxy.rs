@@ -96,6 +96,8 @@ pub fn owner(sysctls: &[String]) -> Owner {
             ]
             .concat(),
             written_once: native(Kind::Chain, "endpoint-*"),
+            // Felix, in Calico's eBPF mode.
+            successors: ["calico-node", "calico-felix", "calico"].map(String::from).into(),
             canaries: chains_in("mangle", CANARY),
             exact_names: [&hashed[..], &plain].concat(),
             admin_chains: Vec::new(),

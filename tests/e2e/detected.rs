@@ -69,6 +69,7 @@ in_modes!([iptables legacy]:
     each_owner_alone_comes_back_as_found_at_start,
     a_wipe_that_begins_like_an_edit_comes_back_whole,
     targeted_edits_and_restarts_are_followed,
+    renamed_chains_are_no_wipe,
     what_the_owner_writes_again_is_there_once,
 );
 
@@ -171,6 +172,15 @@ fn targeted_edits_and_restarts_are_followed(mode: Mode) {
     wait_until("the agent's end", || daemon.owner("calico", mode.backend())["state"] == "waiting");
     netns.sh_as("firewall", "iptables -F; iptables -X");
     stands(&netns, &daemon, "a wipe after the agent has gone");
+}
+
+/// Cilium's first step when it writes its rules anew, under a name that nfmend does not know.
+fn renamed_chains_are_no_wipe(mode: Mode) {
+    let netns = Netns::new(mode.iptables());
+    let _agent = start(&netns, "cilium", &["ipset", "iptables"]);
+    let daemon = Daemon::start(&netns);
+    netns.sh_as("cilium-next", "iptables -t raw -E CILIUM_PRE_raw OLD_CILIUM_PRE_raw");
+    assert_no_drift(&daemon);
 }
 
 fn what_the_owner_writes_again_is_there_once(mode: Mode) {

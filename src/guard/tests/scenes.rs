@@ -11,6 +11,7 @@ use crate::config::Settings;
 use crate::guard::Input;
 use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind};
+use crate::model::object::Item;
 use crate::model::owner::{Claim, Owner};
 
 fn node(settings: &Settings) -> (World, Watcher) {
@@ -361,5 +362,52 @@ fn a_full_sync_right_after_a_repair_of_its_maps_asks_for_another() {
         world.sync_now();
         watcher.settle(&mut world);
         assert_eq!(watcher.requests, resyncs);
+    }
+}
+
+/// Starts a pod network that has one chain, and a jump to it.
+fn start_agent(agent: &str, name: &str, world: &mut World, watcher: &mut Watcher) {
+    world.write_as(agent, |kernel| {
+        kernel.insert(&chain("nat", name), 0, "masquerade");
+        kernel.insert(&chain("nat", "PREROUTING"), 0, &format!(">{name}"));
+    });
+    world.meant = world.kernel.clone();
+    watcher.settle(world);
+}
+
+#[test]
+fn renaming_a_restore_only_owners_chains_is_no_wipe() {
+    for (writer, is_named) in [("cilium-agent", true), ("cilium-agent", false), ("next", true)] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        start_agent("cilium-agent", "CILIUM_PRE_nat", &mut world, &mut watcher);
+        world.names_writers = is_named;
+        world.write_as(writer, |kernel| {
+            let renamed = kernel.rules.remove(&chain("nat", "CILIUM_PRE_nat")).unwrap();
+            kernel.rules.insert(chain("nat", "OLD_CILIUM_PRE_nat"), renamed);
+            kernel.edit(&chain("nat", "PREROUTING"), |hook| {
+                hook.items[0] = Item::rule(hook.items[0].handle, b">OLD_CILIUM_PRE_nat");
+            });
+        });
+        watcher.settle(&mut world);
+        assert_eq!(outcomes(&watcher), [], "{writer}, named: {is_named}");
+    }
+}
+
+#[test]
+fn calico_may_remove_the_rules_of_a_kube_proxy_that_runs() {
+    for mode in [Mode::Iptables, Mode::Nftables] {
+        for (writer, is_followed) in [("calico-node", true), ("kube-router", false)] {
+            let mut world = World::new(mode, Services::from([(0, [0].into())]));
+            let mut watcher = Watcher::start(&mut world, &Settings::default(), false);
+            world.write_as(writer, |kernel| {
+                kernel.edit(&chain("nat", "PREROUTING"), |hook| hook.items.clear());
+                kernel.rules.retain(|key, it| match key.scope.table.as_bytes() {
+                    b"nat" => key.kind == Kind::Table || it.is_base_chain,
+                    table => table != b"kube-proxy",
+                });
+            });
+            watcher.settle(&mut world);
+            assert_eq!(served(&world.kernel.rules).is_empty(), is_followed, "{writer}, {mode:?}");
+        }
     }
 }
