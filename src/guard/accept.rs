@@ -13,9 +13,9 @@ use crate::model::update::{Update, Writer};
 
 /// One object of the last `accept`.
 pub struct AcceptedObject {
-    key: Key,
-    owners: Vec<OwnerId>,
-    earlier: Version,
+    pub key: Key,
+    pub owners: Vec<OwnerId>,
+    pub earlier: Version,
     /// For a shared chain, the places of its jumps.
     layout: Version,
     /// The fingerprint of what became expected.

@@ -48,14 +48,14 @@ impl Guard {
     /// Forgets the plain rules that their owners have removed. An `accept --undo`, or a removal
     /// that is taken back, may need them.
     pub(super) fn expire_plain_rules(&mut self) {
-        if !self.accepted.is_empty() || !self.removals.is_empty() {
-            return;
-        }
         let mut all = std::mem::take(&mut self.rules.plain_rules);
         all.retain(|key, owners| {
+            let accepted = self.accepted.iter().filter(|it| it.key == *key).map(|it| &it.earlier);
+            let removed = self.removals.iter().filter(|it| it.key == *key).map(|it| &it.before);
+            let earlier = accepted.chain(removed).flat_map(|version| items_of(version.as_ref()));
             let kept =
                 items_of(self.rules.expected().get(key)).iter().chain(self.rules.retired(key));
-            let kept: HashSet<_> = kept.map(|rule| rule.hash).collect();
+            let kept: HashSet<_> = kept.chain(earlier).map(|rule| rule.hash).collect();
             owners.retain(|hash, _| kept.contains(hash));
             !owners.is_empty()
         });

@@ -17,9 +17,9 @@ const REMEMBERED_FOR: Duration = Duration::from_secs(2);
 
 /// What was expected of an object before and after a removal was followed.
 pub struct Removal {
-    owner: OwnerId,
-    key: Key,
-    before: Version,
+    pub owner: OwnerId,
+    pub key: Key,
+    pub before: Version,
     after: Version,
     program: u32,
     at: Instant,

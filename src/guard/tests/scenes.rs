@@ -411,3 +411,18 @@ fn calico_may_remove_the_rules_of_a_kube_proxy_that_runs() {
         }
     }
 }
+
+#[test]
+fn a_plain_rule_that_its_owner_removes_after_an_accept_is_forgotten() {
+    let (mut world, mut watcher) = node(&Settings::default());
+    flush(&mut world, "nat");
+    while watcher.read_one(&mut world) {}
+    watcher.tell(Input::Accept(None), &world);
+    let forward = chain("filter", "FORWARD");
+    world.write_as("dockerd", |kernel| kernel.insert(&forward, 0, "x accept"));
+    world.write_as("dockerd", |kernel| kernel.edit(&forward, |it| drop(it.items.remove(0))));
+    watcher.settle(&mut world);
+    world.tamper(|kernel| kernel.insert(&forward, 0, "x accept"));
+    watcher.settle(&mut world);
+    assert_eq!(texts(watcher.guard.expected().get(&forward)), [">KUBE-FORWARD", ">KUBE-SERVICES"]);
+}
