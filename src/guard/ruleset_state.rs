@@ -340,6 +340,17 @@ impl RulesetState {
         }
     }
 
+    /// Whether the present claims let `version` be expected for one of `owners`.
+    pub fn may_hold(&self, key: &Key, version: &Version, owners: &[OwnerId]) -> bool {
+        match self.owner_of(key) {
+            Some(owner) => owners.contains(&owner),
+            None => version.as_ref().is_some_and(|chain| {
+                chain.is_base_chain
+                    && chain.items.iter().all(|rule| self.jump_owner(key, rule).is_some())
+            }),
+        }
+    }
+
     fn jumps_of(&self, owner: OwnerId, key: &Key, chain: Option<&Arc<Object>>) -> Object {
         let own = items_of(chain).iter().filter(|rule| self.jump_owner(key, rule) == Some(owner));
         Object::default().with_items(own.cloned().collect())

@@ -166,12 +166,19 @@ impl Guard {
             .iter()
             .map(|owner| state_of(&owner.name).unwrap_or_else(|| OwnerState::new(now)))
             .collect();
-        self.drift
-            .renumber(|id| owners.iter().position(|owner| owner.name == earlier.owners[id].name));
+        let number =
+            |id: usize| owners.iter().position(|owner| owner.name == earlier.owners[id].name);
+        self.drift.renumber(number);
+        self.removals.retain_mut(|it| number(it.owner).map(|id| it.owner = id).is_some());
+        for object in &mut self.accepted {
+            object.owners = object.owners.iter().filter_map(|&id| number(id)).collect();
+        }
         self.unverified.clear();
-        self.accepted.clear();
         self.editors.clear();
         self.load(saved, now, now);
+        // What the new claims give to someone else, or to nobody, cannot be taken back.
+        self.accepted.retain(|it| self.rules.may_hold(&it.key, &it.earlier, &it.owners));
+        self.removals.retain(|it| self.rules.may_hold(&it.key, &it.before, &[it.owner]));
     }
 
     fn load(&mut self, saved: Saved, since: Instant, now: Instant) {
@@ -190,7 +197,9 @@ impl Guard {
         for (key, hash, name) in plain_rules {
             // A declared owner's rules are those that its patterns match now.
             let is_kept = |&id: &usize| {
-                self.policy.owners[id].is_detected || saved.drifted.iter().any(|it| it.key == key)
+                self.policy.owners[id].is_detected
+                    || saved.drifted.iter().any(|it| it.key == key)
+                    || self.accepted.iter().any(|it| it.key == key)
             };
             if let Some(owner) = self.owner_named(&name).filter(is_kept) {
                 self.rules.plain_rules.entry(key).or_default().insert(hash, owner);

@@ -426,3 +426,34 @@ fn a_plain_rule_that_its_owner_removes_after_an_accept_is_forgotten() {
     watcher.settle(&mut world);
     assert_eq!(texts(watcher.guard.expected().get(&forward)), [">KUBE-FORWARD", ">KUBE-SERVICES"]);
 }
+
+/// Settings in which every detected owner has moved down the list by one.
+fn with_one_more_owner() -> Settings {
+    let claims = vec![Claim::chains("SITE")];
+    let site = Owner { name: "site".into(), claims, ..Owner::default() };
+    Settings { owners: vec![site], ..Settings::default() }
+}
+
+#[test]
+fn an_accept_can_be_undone_after_a_reload() {
+    let (mut world, mut watcher) = node(&Settings::default());
+    flush(&mut world, "nat");
+    while watcher.read_one(&mut world) {}
+    watcher.tell(Input::Accept(None), &world);
+    watcher.reload(&with_one_more_owner(), &world);
+    watcher.tell(Input::UndoAccept, &world);
+    watcher.settle(&mut world);
+    assert_eq!(served(&world.kernel.rules).len(), 2);
+}
+
+#[test]
+fn the_first_step_of_a_wipe_is_taken_back_across_a_reload() {
+    let (mut world, mut watcher) = node(&Settings::default());
+    start_agent("flanneld", "FLANNEL-POSTRTG", &mut world, &mut watcher);
+    world.tamper(|kernel| kernel.refill(&chain("nat", "FLANNEL-POSTRTG"), &[]));
+    watcher.settle(&mut world);
+    watcher.reload(&with_one_more_owner(), &world);
+    flush(&mut world, "nat");
+    watcher.settle(&mut world);
+    assert_eq!(rules(&world, "nat", "FLANNEL-POSTRTG"), ["masquerade"]);
+}
