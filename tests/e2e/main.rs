@@ -47,5 +47,6 @@ mod standby;
 mod sysctls;
 mod teardown;
 mod tracer;
+mod twins;
 mod unguarded;
 mod wrap;

@@ -1,0 +1,125 @@
+//! Compares the two nodes by real TCP and UDP, by other programs' rules, and by `nfmend status`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::thread;
+
+use super::site::{Site, dns, far};
+use crate::support::wait::within;
+use crate::support::*;
+
+/// With three pods, a wrong one then goes unseen about once in 25 tries.
+const REQUESTS_PER_FLOW: usize = 8;
+/// Far shorter than kube-proxy's own recovery from a failed sync.
+const MAX_SECONDS_TO_CATCH_UP: f64 = 20.0;
+
+struct Flow<'a> {
+    name: String,
+    from: &'a Netns,
+    to: SocketAddr,
+    is_udp: bool,
+    /// The pods that may answer. None may where a NetworkPolicy forbids the flow.
+    allowed: BTreeSet<String>,
+}
+
+/// What came of one flow's requests.
+#[derive(Debug)]
+struct Traffic {
+    /// It is allowed, and some request got no answer.
+    is_cut: bool,
+    /// The removed or forbidden pods that answered.
+    wrong_pods: BTreeSet<String>,
+}
+
+fn flows(site: &Site) -> Vec<Flow<'_>> {
+    let node = &site.cluster;
+    let pods: BTreeSet<_> = site.pods.iter().map(|pod| format!("pod-{pod}")).collect();
+    let mut all =
+        vec![("policy".into(), &node.pods[2], (V4.pod(0), POD_PORT).into(), false, [].into())];
+    for plan in [V4, V6] {
+        let family = plan.family;
+        let [dns, far] = [dns(), far()].map(|service| (plan.cluster_ip(service.host), 80).into());
+        all.extend([
+            (format!("{family} web"), &node.app, plan.web(), false, pods.clone()),
+            (
+                format!("{family} port"),
+                &node.client,
+                plan.node_port(NODE_PORT),
+                false,
+                pods.clone(),
+            ),
+            (format!("{family} dns"), &node.app, dns, true, pods.clone()),
+            (format!("{family} far"), &node.app, far, false, ["far".into()].into()),
+        ]);
+    }
+    let all = all.into_iter();
+    all.map(|(name, from, to, is_udp, allowed)| Flow { name, from, to, is_udp, allowed }).collect()
+}
+
+impl Flow<'_> {
+    fn send(&self) -> Traffic {
+        let mut wrong_pods = BTreeSet::new();
+        for _ in 0..REQUESTS_PER_FLOW {
+            let reply =
+                if self.is_udp { self.from.get_udp(self.to) } else { self.from.get(self.to) };
+            let Some(Reply { pod, .. }) = reply else {
+                return Traffic { is_cut: !self.allowed.is_empty(), wrong_pods };
+            };
+            if !self.allowed.contains(&pod) {
+                wrong_pods.insert(pod);
+            }
+        }
+        Traffic { is_cut: false, wrong_pods }
+    }
+}
+
+/// All flows at once, since each that is dropped waits for its time-out.
+fn traffic(site: &Site) -> BTreeMap<String, Traffic> {
+    let flows = flows(site);
+    thread::scope(|scope| {
+        let senders: Vec<_> = flows.iter().map(|flow| scope.spawn(|| flow.send())).collect();
+        let results = senders.into_iter().map(|sender| sender.join().expect("a flow"));
+        flows.iter().map(|flow| flow.name.clone()).zip(results).collect()
+    })
+}
+
+#[track_caller]
+pub fn assert_no_worse(guarded: &mut Site, bare: &Site) {
+    within(MAX_SECONDS_TO_CATCH_UP, "the node with nfmend to be no worse", || {
+        guarded.serve_resync();
+        let (ours, theirs) = thread::scope(|scope| {
+            let theirs = scope.spawn(|| traffic(bare));
+            (traffic(guarded), theirs.join().expect("traffic"))
+        });
+        for ((name, ours), theirs) in ours.iter().zip(theirs.values()) {
+            if ours.is_cut && !theirs.is_cut || !ours.wrong_pods.is_subset(&theirs.wrong_pods) {
+                return Err(format!("{name}: {ours:?}, but without nfmend {theirs:?}"));
+            }
+        }
+        status_agrees(guarded, &ours)?;
+        foreign_rules(bare).same_as(&foreign_rules(guarded))
+    });
+}
+
+fn status_agrees(site: &Site, traffic: &BTreeMap<String, Traffic>) -> Result<(), String> {
+    let cut: Vec<_> = traffic.iter().filter(|(_, it)| it.is_cut).map(|(name, _)| name).collect();
+    let output = site.cluster.nfmend(&["status", "--json"]);
+    let status: serde_json::Value = serde_json::from_str(&output.stdout).expect("a status");
+    // Damage that only a pause keeps in place may cut off clients that this test does not have.
+    let is_paused = !status["paused_seconds_left"].is_null();
+    let agrees = if cut.is_empty() { output.success() || is_paused } else { !output.success() };
+    if agrees {
+        return Ok(());
+    }
+    Err(format!("cut off: {cut:?}, but\n{}", site.cluster.nfmend(&["status"]).stdout))
+}
+
+/// Less the pod network's, which nfmend restores.
+fn foreign_rules(site: &Site) -> Rules {
+    let mut rules = site.cluster.rules();
+    rules.0.retain(|name, lines| {
+        lines.retain(|line| !line.contains("cali-"));
+        !name.contains("cali-")
+    });
+    rules.foreign()
+}

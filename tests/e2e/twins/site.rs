@@ -1,0 +1,252 @@
+//! One of the two nodes, with kube-proxy, a peer and a pod network, and how it takes each step.
+
+use std::fs;
+
+use serde_json::json;
+
+use super::step::{BLOCKS, Pods, Step, firewall};
+use crate::cli::after_mounting;
+use crate::scenario::stop_cleanly;
+use crate::support::api::SLICES;
+use crate::support::daemon::{Launch, binary};
+use crate::support::*;
+
+/// A NetworkPolicy under which pod-2 opens no connection. Running it again changes nothing.
+const POLICY: &str = "ipset -exist create cali40denied hash:ip
+    ipset -exist add cali40denied 10.244.0.12
+    printf '%s\\n' '*filter' ':cali-FORWARD -' '-A cali-FORWARD -m conntrack --ctstate NEW \
+      -m set --match-set cali40denied src -j DROP' COMMIT | iptables-restore -w --noflush
+    iptables -w -C FORWARD -j cali-FORWARD || iptables -w -I FORWARD -j cali-FORWARD";
+/// The new set gets the old one's number, and holds the pod that makes the test's requests.
+const REMAKE_IPSETS: &str = "iptables -w -F; sleep 0.3
+    printf '%s\\n' destroy 'create blocklist hash:ip' 'add blocklist 10.244.0.9' | ipset restore";
+const BOOT_ID: &str = "mount --bind boot_id /proc/sys/kernel/random/boot_id";
+
+pub struct Site {
+    nfmend: Option<(Daemon, Launch)>,
+    pod_network: Resident,
+    peer: Peer,
+    pub cluster: Cluster,
+    /// The endpoints of `web` and `dns`.
+    pub pods: Pods,
+    /// kube-proxy's rules have been damaged since it last started.
+    has_cause_to_resync: bool,
+    /// Makes names and boot ids differ.
+    serial: usize,
+}
+
+pub fn dns() -> Service {
+    Service::new("dns", 53).protocol("UDP").pods(&[0, 1, 2])
+}
+
+pub fn far() -> Service {
+    Service::new("far", 81).remote([0])
+}
+
+impl Site {
+    pub fn start(mode: Mode) -> Self {
+        let mut cluster = Cluster::without_proxy(mode);
+        cluster.setup.flags.push("--iptables-sync-period=2s".into());
+        cluster.api.create(&dns());
+        cluster.api.create(&far());
+        let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
+        let mut pod_network = cluster.resident("calico-node");
+        pod_network.sh(&peer.way_there());
+        pod_network.sh(POLICY);
+        cluster.start_proxy();
+        let pods = vec![0, 1, 2];
+        Self {
+            nfmend: None,
+            pod_network,
+            peer,
+            cluster,
+            pods,
+            has_cause_to_resync: false,
+            serial: 0,
+        }
+    }
+
+    pub fn add_nfmend(&mut self, has_api: bool) {
+        self.renew_boot_id();
+        let mut launch = after_mounting(Daemon::on(&self.cluster), BOOT_ID).config(&self.config());
+        if has_api {
+            launch = launch.api(&self.cluster);
+        }
+        self.nfmend = Some((launch.start(), launch));
+    }
+
+    fn config(&self) -> String {
+        format!(
+            "resync_command = [\"touch\", {:?}]\nresync_interval = \"2s\"\nproxy_lag = \"{}ms\"\n",
+            self.cluster.dir().join("resync"),
+            3000 + self.serial % 1000
+        )
+    }
+
+    fn renew_boot_id(&self) {
+        self.cluster.write("boot_id", format!("00000000-0000-4000-8000-{:012}\n", self.serial));
+    }
+
+    pub fn print_log(&self) {
+        let log = self.nfmend.as_ref().map(|(daemon, _)| daemon.log()).unwrap_or_default();
+        let lines: Vec<_> = log.lines().collect();
+        for line in &lines[lines.len().saturating_sub(20)..] {
+            eprintln!("{line:.600}");
+        }
+    }
+
+    /// Restarts kube-proxy if nfmend has asked for that, which it may only do with a cause.
+    pub fn serve_resync(&mut self) {
+        if fs::remove_file(self.cluster.dir().join("resync")).is_ok() {
+            assert!(self.has_cause_to_resync, "a resync with no cause on this node");
+            self.restart_proxy();
+        }
+    }
+
+    fn restart_proxy(&mut self) {
+        self.cluster.restart_proxy();
+        self.has_cause_to_resync = false;
+    }
+
+    /// Returns how the step's other program ended.
+    pub fn begin(&mut self, step: &Step) -> Output {
+        let mode = self.cluster.mode();
+        self.serial += 1;
+        self.has_cause_to_resync |= step.damages_proxy_rules();
+        let mut outcome = Output { code: 0, stdout: String::new(), stderr: String::new() };
+        match step {
+            Step::Scale(pods) => self.scale(pods),
+            Step::OddService(kind) => self.create_odd_slice(*kind),
+            Step::Damage(damage) => outcome = self.cluster.try_sh(&damage.script(mode)),
+            Step::DamageWhileScaling(damage, pods) => {
+                self.scale(pods);
+                // Its status depends on the race with kube-proxy's sync, on either node.
+                self.cluster.try_sh(&damage.script(mode));
+            }
+            Step::Firewall { pause_ms, is_wrapped } => {
+                let script = firewall(mode, *pause_ms);
+                outcome = if *is_wrapped && self.nfmend.is_some() {
+                    self.cluster.try_run(&[&binary(), "wrap", "--", "sh", "-ec", &script])
+                } else {
+                    self.cluster.try_sh(&script)
+                };
+            }
+            Step::RemakeIpsets => outcome = self.cluster.try_sh(REMAKE_IPSETS),
+            Step::BounceTunnel => {
+                outcome = self.cluster.try_sh("ip link set overlay down; ip link set overlay up");
+            }
+            Step::Block(index) => outcome = self.edit_block("-I", *index),
+            Step::DamageDuringPause(damage) => {
+                self.tell_nfmend(&["pause", "--for", "1h"]);
+                outcome = self.cluster.try_sh(&damage.script(mode));
+            }
+            Step::AcceptDamage(damage) => {
+                self.tell_nfmend(&["pause", "--for", "1h"]);
+                outcome = self.cluster.try_sh(&damage.script(mode));
+                self.tell_nfmend(&["accept", "--yes"]);
+            }
+            Step::DamageWhileNfmendIsDown { damage, is_killed } => {
+                let launch = self.stop_nfmend(*is_killed);
+                outcome = self.cluster.try_sh(&damage.script(mode));
+                self.nfmend = launch.map(|launch| (launch.start(), launch));
+            }
+            Step::ReloadNfmend => {
+                if let Some((daemon, _)) = &self.nfmend {
+                    self.cluster.write("config.toml", self.config());
+                    daemon.signal(Signal::HUP);
+                }
+            }
+            Step::RestartProxy => self.restart_proxy(),
+            Step::Reboot => self.reboot(),
+        }
+        if matches!(step, Step::Scale(_) | Step::DamageWhileScaling(..)) {
+            self.cluster.settle();
+        }
+        outcome
+    }
+
+    /// Puts right what the step disturbed. kube-proxy's rules are left to nfmend, where it runs.
+    pub fn end(&mut self, step: &Step) {
+        match step {
+            Step::Block(index) => drop(self.edit_block("-D", *index).expect("lifting the block")),
+            Step::BounceTunnel => self.remake_tunnel(),
+            Step::DamageDuringPause(_) => self.tell_nfmend(&["resume"]),
+            Step::AcceptDamage(_) => {
+                self.tell_nfmend(&["accept", "--undo"]);
+                self.tell_nfmend(&["resume"]);
+            }
+            _ => {}
+        }
+        if self.nfmend.is_none() && step.damages_proxy_rules() {
+            self.cluster.stop_proxy();
+            self.cluster.sh("for ip in ip ip6; do
+                   ${ip}tables-save | grep -v KUBE | ${ip}tables-restore -w
+                   nft \"add table $ip kube-proxy; delete table $ip kube-proxy\"
+                 done");
+            self.cluster.start_proxy();
+        }
+        self.pod_network.sh(POLICY);
+    }
+
+    fn scale(&mut self, pods: &Pods) {
+        self.cluster.api.scale(&Service::web().pods(pods));
+        self.cluster.api.scale(&dns().pods(pods));
+        self.pods = pods.clone();
+    }
+
+    /// A slice for `web` that kube-proxy does not use.
+    fn create_odd_slice(&self, kind: usize) {
+        let (label, address_type) = [
+            ("service.kubernetes.io/headless", "IPv4"),
+            ("service.kubernetes.io/service-proxy-name", "IPv4"),
+            ("tenant", "FQDN"),
+        ][kind];
+        let labels = json!({"kubernetes.io/service-name": "web", label: "odd"});
+        let slice = json!({
+            "metadata": {"name": format!("odd-{}", self.serial), "labels": labels},
+            "addressType": address_type,
+            "ports": [{"name": "p", "port": POD_PORT, "protocol": "TCP"}],
+            "endpoints": [{"addresses": ["10.244.0.77"], "conditions": {"ready": true}}],
+        });
+        self.cluster.api.post(SLICES, &slice);
+    }
+
+    fn edit_block(&self, verb: &str, index: usize) -> Output {
+        self.cluster.try_sh(&format!("iptables -w {verb} {}", BLOCKS[index]))
+    }
+
+    fn tell_nfmend(&self, words: &[&str]) {
+        if self.nfmend.is_some() {
+            self.cluster.nfmend(words).expect(&words.join(" "));
+        }
+    }
+
+    fn stop_nfmend(&mut self, is_killed: bool) -> Option<Launch> {
+        let (daemon, launch) = self.nfmend.take()?;
+        if is_killed {
+            daemon.crash();
+        } else {
+            stop_cleanly(daemon);
+        }
+        Some(launch)
+    }
+
+    fn remake_tunnel(&mut self) {
+        self.pod_network.sh(&format!("ip link del overlay\n{}", self.peer.way_there()));
+    }
+
+    fn reboot(&mut self) {
+        let launch = self.stop_nfmend(false);
+        self.cluster.stop_proxy();
+        self.cluster.sh(&format!(
+            "{}; nft flush ruleset; conntrack -F",
+            damage::wipe(Mode::IptablesLegacy)
+        ));
+        self.renew_boot_id();
+        self.nfmend = launch.map(|launch| (launch.start(), launch));
+        self.remake_tunnel();
+        self.pod_network.sh(POLICY);
+        self.cluster.start_proxy();
+        self.has_cause_to_resync = false;
+    }
+}
