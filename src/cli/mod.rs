@@ -25,9 +25,13 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::config::{Options, Settings};
+use crate::model::key::{printable, shorten};
+use crate::model::redact;
 
 /// The exit status of a command that could not do its job.
 const TROUBLE: u8 = 2;
+/// Room for the help, which clap prints as an error when no command is named.
+const MAX_USAGE_BYTES: usize = 4096;
 
 /// Restores a Kubernetes node's routing rules in milliseconds when something wipes or edits them.
 ///
@@ -89,7 +93,11 @@ enum Command {
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(mistake) if mistake.use_stderr() => return refuse(&mistake),
+        Err(help) => help.exit(),
+    };
     let state_dir = || cli.state_dir.clone().unwrap_or_else(configured_state_dir);
     let outcome = match cli.command {
         Command::Run(args) => run::run(args, cli.state_dir),
@@ -119,6 +127,15 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// clap quotes the argument that it refuses, whatever is in it.
+fn refuse(mistake: &clap::Error) -> ExitCode {
+    for line in shorten(mistake.to_string(), MAX_USAGE_BYTES).lines() {
+        let words = Vec::from_iter(line.split('\'').map(redact::url));
+        let _ = writeln!(io::stderr(), "{}", printable(words.join("'").as_bytes()));
+    }
+    ExitCode::from(TROUBLE)
+}
+
 /// A write to stdout is the only one whose error commands pass on without context.
 fn reader_left(error: &anyhow::Error) -> bool {
     let broken = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
@@ -135,7 +152,7 @@ fn configured_state_dir() -> PathBuf {
 
 fn remark(text: &str) {
     // With stderr gone, the exit status is all that is left to say.
-    let _ = writeln!(io::stderr(), "nfmend: {text}");
+    let _ = writeln!(io::stderr(), "nfmend: {}", printable(text.as_bytes()));
 }
 
 /// The exit status of a command that judges, which stands even if its reader left early.

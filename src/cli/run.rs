@@ -10,7 +10,7 @@ use crate::config::{Options, describe};
 pub struct Args {
     #[command(flatten)]
     options: Options,
-    /// Print the settings that would be in force, and exit
+    /// Print the settings that would be in force, without secrets, and exit
     #[arg(long)]
     check_config: bool,
 }

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::Settings;
+use super::error::BadValue;
 use super::file::Fault;
 use crate::model::key::{Backend, Family, Kind, Scope};
 use crate::model::owner::{BUILT_IN_CHAINS, Claim, Mode, Owner, Pattern, WriteProfile};
@@ -60,7 +61,7 @@ pub fn owners(entries: &[Spanned<Entry>]) -> Result<Vec<Owner>, Fault> {
 
 fn owner(spanned: &Spanned<Entry>) -> Result<Owner, Fault> {
     let entry = spanned.get_ref();
-    let refuse = |message: &str| Err(Fault::at(spanned, message.to_owned()));
+    let refuse = |message: &str| Err(Fault::at(spanned, message));
     let Some(name) = &entry.name else { return refuse("this owner needs a `name`") };
     let name = read(name, label)?;
     let writers: Vec<_> =
@@ -92,95 +93,109 @@ fn owner(spanned: &Spanned<Entry>) -> Result<Owner, Fault> {
     Ok(Owner { name, writers, claims, plain_rules, mode, profile, ..Owner::default() })
 }
 
-fn read<T>(text: &Text, parse: fn(&str) -> Result<T, String>) -> Result<T, Fault> {
-    parse(text.get_ref().trim()).map_err(|message| Fault::at(text, message))
+fn read<T>(text: &Text, parse: fn(&str) -> Result<T, BadValue>) -> Result<T, Fault> {
+    parse(text.get_ref().trim()).map_err(|error| Fault::at(text, error))
 }
 
-fn label(name: &str) -> Result<String, String> {
+fn label(name: &str) -> Result<String, BadValue> {
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     if plain && (1..=63).contains(&name.len()) {
         return Ok(name.to_owned());
     }
-    Err(format!("{name:?} cannot name an owner; use 1 to 63 letters, digits, '-', '_' or '.'"))
+    Err(BadValue::new(name, "cannot name an owner; use 1 to 63 letters, digits, '-', '_' or '.'"))
 }
 
-fn writer(program: &str) -> Result<String, String> {
+fn writer(program: &str) -> Result<String, BadValue> {
     let relative = program.contains('/') && !program.starts_with('/');
     if program.is_empty() || relative || program.ends_with('/') || program.contains(['*', ',']) {
-        return Err(format!("writer {program:?} must be one program's name or absolute path"));
+        return Err(BadValue::new(
+            program,
+            "is not a writer; give one program's name or absolute path",
+        ));
     }
     Ok(program.to_owned())
 }
 
-fn chains(glob: &str) -> Result<Claim, String> {
+fn chains(glob: &str) -> Result<Claim, BadValue> {
     if glob.is_empty() || glob.contains(char::is_whitespace) {
-        return Err(format!(
-            "{glob:?} is not a chain name; give each its own string, without a table"
+        return Err(BadValue::new(
+            glob,
+            "is not a chain name; give each its own string, without a table",
         ));
     }
     let claim = Claim::chains(glob);
     let scope = Scope::new(Backend::IptablesNft, Family::Ipv4, "filter");
     let covered = |name: &&str| claim.covers(&scope.key(Kind::Chain, *name));
     if let Some(name) = BUILT_IN_CHAINS.into_iter().find(covered) {
-        return Err(format!(
-            "{glob:?} covers the built-in chain {name}, which everyone shares; name the owner's \
+        return Err(BadValue::new(
+            glob,
+            format!(
+                "covers the built-in chain {name}, which everyone shares; name the owner's \
              own chains, and the jumps into them are guarded too"
+            ),
         ));
     }
     if let Some(name) = CANARIES.into_iter().find(covered) {
-        return Err(format!(
-            "{glob:?} covers {name}, which must stay deleted for Kubernetes to notice a flush; \
+        return Err(BadValue::new(
+            glob,
+            format!(
+                "covers {name}, which must stay deleted for Kubernetes to notice a flush; \
              narrow the pattern"
+            ),
         ));
     }
     Ok(claim)
 }
 
-fn mode(text: &str) -> Result<Mode, String> {
+fn mode(text: &str) -> Result<Mode, BadValue> {
     let word = text.to_lowercase().replace(['_', ' '], "-");
     let mode = Mode::ALL.iter().copied().find(|mode| mode.label() == word);
     mode.ok_or_else(|| {
-        format!("{text:?} is not a mode; use \"strict\", \"restore-only\" or \"audit\"")
+        BadValue::new(text, "is not a mode; use \"strict\", \"restore-only\" or \"audit\"")
     })
 }
 
 /// A rule without a table is matched in every one.
-fn plain_rule(text: &str) -> Result<String, String> {
+fn plain_rule(text: &str) -> Result<String, BadValue> {
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
     let text = if text.starts_with("-A ") { format!("-t * {text}") } else { text };
     match text.split(' ').collect::<Vec<_>>()[..] {
         ["-t", _, "-A", chain, _, ..] if BUILT_IN_CHAINS.contains(&chain) => Ok(text),
-        _ => Err(format!(
-            "{text:?} is not a rule in a built-in chain; write one like \"-t nat -A POSTROUTING -o \
-             wg0 -j *\", as `nfmend discover` prints it"
+        _ => Err(BadValue::new(
+            &text,
+            "is not a rule in a built-in chain; write one like \"-t nat -A POSTROUTING -o \
+             wg0 -j *\", as `nfmend discover` prints it",
         )),
     }
 }
 
-fn ipsets(glob: &str) -> Result<Claim, String> {
+fn ipsets(glob: &str) -> Result<Claim, BadValue> {
     if glob.is_empty() || glob.contains(char::is_whitespace) {
-        return Err(format!("{glob:?} is not an ipset's name; give each its own string"));
+        return Err(BadValue::new(glob, "is not an ipset's name; give each its own string"));
     }
     Ok(Claim::ipsets(glob))
 }
 
-fn table(text: &str) -> Result<Vec<Claim>, String> {
+fn table(text: &str) -> Result<Vec<Claim>, BadValue> {
     let family_of = |word: &str| {
         let family = Family::ALL.iter().find(|family| family.label().eq_ignore_ascii_case(word));
         family.copied().ok_or_else(|| {
-            format!("{word:?} is not a family; use ip, ip6, inet, arp, bridge or netdev")
+            BadValue::new(word, "is not a family; use ip, ip6, inet, arp, bridge or netdev")
         })
     };
     let (family, name) = match text.split_whitespace().collect::<Vec<_>>()[..] {
         [name] => (None, name),
         [family, name] | ["table", family, name] => (Some(family_of(family)?), name),
-        _ => return Err(format!("{text:?} is not a table; write one like \"ip flannel-ipv4\"")),
+        _ => return Err(BadValue::new(text, "is not a table; write one like \"ip flannel-ipv4\"")),
     };
     if name.contains(['*', '?']) {
-        return Err(format!("{text:?} is a pattern; name each table in full"));
+        return Err(BadValue::new(text, "is a pattern; name each table in full"));
     }
     if name == "nfmend" || name.starts_with("nfmend-") {
-        return Err(format!("{text:?} is a name that nfmend keeps for its own tables; remove it"));
+        return Err(BadValue::new(
+            text,
+            "is a name that nfmend keeps for its own tables; remove it",
+        ));
     }
     let mut claims = vec![Claim::table(family, name)];
     // iptables keeps its own chains in a table of this name too.
@@ -195,13 +210,15 @@ fn table(text: &str) -> Result<Vec<Claim>, String> {
 fn routes(route: &Spanned<Route>) -> Result<Claim, Fault> {
     let Route { to, table } = route.get_ref();
     if to.is_none() && table.is_none() {
-        return Err(Fault::at(route, "these routes need `to`, `table` or both".into()));
+        return Err(Fault::at(route, "these routes need `to`, `table` or both"));
     }
     let to = to.as_ref().map(|text| read(text, prefix)).transpose()?;
     Ok(Claim::routes(Pattern::Route { to, table: *table }))
 }
 
-fn prefix(to: &str) -> Result<IpNet, String> {
+fn prefix(to: &str) -> Result<IpNet, BadValue> {
     let prefix = to.parse::<IpNet>().or_else(|_| to.parse::<IpAddr>().map(IpNet::from));
-    prefix.map(|it| it.trunc()).map_err(|_| format!("{to:?} is not a prefix like \"10.5.0.0/16\""))
+    prefix
+        .map(|it| it.trunc())
+        .map_err(|_| BadValue::new(to, "is not a prefix like \"10.5.0.0/16\""))
 }

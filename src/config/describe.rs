@@ -1,4 +1,4 @@
-//! The settings in force, written as a config file.
+//! The settings in force, written as a config file without secrets.
 
 use std::time::Duration;
 
@@ -13,20 +13,21 @@ use crate::model::status::StandbyMode;
 pub fn describe(Config { settings, api }: &Config) -> String {
     let time = |time: Duration| Value::from(humantime::format_duration(time).to_string());
     let text = |text: Option<String>| Value::from(text.unwrap_or_default());
+    let resync_command = Vec::from_iter(settings.resync_command.iter().map(String::as_str));
     let mut lines = assign([
         ("state_dir", settings.state_dir.display().to_string().into()),
         ("listen", settings.listen.to_string().into()),
         ("audit", settings.audit.into()),
         ("standby", standby(settings.standby)),
         ("kubeconfig", text(api.kubeconfig.as_ref().map(|path| path.display().to_string()))),
-        ("api_server", text(api.server.as_ref().map(ToString::to_string))),
+        ("api_server", text(api.server.as_ref().map(|url| redact::url(&url.to_string())))),
         ("node_name", text(api.node_name.clone())),
         ("poll_interval", time(settings.poll_interval)),
         ("reread_interval", time(settings.reread_interval)),
         ("fast_poll_interval", time(settings.fast_poll_interval)),
         ("stand_down_after", time(settings.stand_down_after)),
         ("proxy_lag", time(settings.proxy_lag)),
-        ("resync_command", settings.resync_command.clone().into()),
+        ("resync_command", redact::command("", &resync_command).into()),
         ("resync_interval", time(settings.resync_interval)),
         ("restart_kube_proxy", settings.restart_kube_proxy.into()),
         ("trace_from", Vec::from_iter(settings.trace_from.iter().map(|it| it.label())).into()),
@@ -38,15 +39,6 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         lines.extend(owner(declared));
     }
     lines.join("\n")
-}
-
-/// For a bundle, which leaves the node.
-pub fn describe_redacted(config: &Config) -> String {
-    let mut config = config.clone();
-    let command: Vec<_> = config.settings.resync_command.iter().map(String::as_str).collect();
-    config.settings.resync_command = redact::command("", &command);
-    config.api.server = config.api.server.and_then(|it| redact::url(&it.to_string()).parse().ok());
-    describe(&config)
 }
 
 fn standby(mode: StandbyMode) -> Value {

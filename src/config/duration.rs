@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use super::error::BadValue;
+
 /// Longer ones are mistakes, and could overflow a clock.
 pub const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// Takes `90s`, `1.5 h`, `1 hour and 30 minutes`, `01:30:00` and `PT1H30M` alike.
-pub fn parse(text: &str) -> Result<Duration, String> {
+pub fn parse(text: &str) -> Result<Duration, BadValue> {
     // To humantime, a capital M is a month.
     let lower = text.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" ");
     let mut plain = lower.replace(", ", " ").replace(" and ", " ").replace(['μ', 'µ'], "u");
@@ -17,12 +19,14 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     let plain = if plain.starts_with('.') { format!("0{plain}") } else { plain.to_owned() };
     match humantime::parse_duration(&plain) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
-        Ok(_) => Err(format!("{text:?} is longer than a year; choose a shorter time")),
+        Ok(_) => Err(BadValue::new(text, "is longer than a year; choose a shorter time")),
         Err(_) if plain.parse::<f64>().is_ok_and(|number| number.is_finite() && number > 0.0) => {
-            Err(format!("{plain} has no unit; write \"{plain}ms\", \"{plain}s\" or \"{plain}m\""))
+            let mend = format!("has no unit; write \"{plain}ms\", \"{plain}s\" or \"{plain}m\"");
+            Err(BadValue::new(text, mend))
         }
-        Err(_) => Err(format!(
-            "{text:?} is not a duration; write one like \"100ms\", \"30s\" or \"1h 30m\""
+        Err(_) => Err(BadValue::new(
+            text,
+            "is not a duration; write one like \"100ms\", \"30s\" or \"1h 30m\"",
         )),
     }
 }
@@ -54,7 +58,7 @@ mod tests {
 
     #[test]
     fn what_is_ambiguous_or_absurd_is_refused() {
-        assert!(parse("30").unwrap_err().contains("\"30s\""));
+        assert!(parse("30").unwrap_err().to_string().contains("\"30s\""));
         for text in ["", "-5s", "1,5s", "1:30", "soon", "inf", "2 years", "99999999999999999999h"] {
             assert!(parse(text).is_err(), "{text}");
         }

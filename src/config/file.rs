@@ -10,8 +10,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
+use super::error::{BadValue, FileError};
 use super::{ApiAccess, Config, Settings, declared, duration};
-use crate::model::key::printable;
+use crate::model::redact;
 use crate::model::status::StandbyMode;
 use crate::model::traffic::ClientKind;
 
@@ -51,8 +52,8 @@ pub(super) struct Fault {
 }
 
 impl Fault {
-    pub(super) fn at<T>(place: &Spanned<T>, message: String) -> Self {
-        Self { offset: place.span().start, message }
+    pub(super) fn at<T>(place: &Spanned<T>, message: impl ToString) -> Self {
+        Self { offset: place.span().start, message: message.to_string() }
     }
 }
 
@@ -66,12 +67,12 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Relative paths in the file are taken from `folder`. The error starts with the line.
-pub fn parse(bytes: &[u8], folder: &Path) -> Result<Config, String> {
+/// Relative paths in the file are taken from `folder`.
+pub fn parse(bytes: &[u8], folder: &Path) -> Result<Config, FileError> {
     let text = decode(bytes);
     interpret(&text, folder).map_err(|Fault { offset, message }| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-        format!("line {line}: {}", printable(message.as_bytes()))
+        FileError::new(line, &message)
     })
 }
 
@@ -122,7 +123,8 @@ fn line_at(text: &str, offset: usize) -> &str {
     text.lines().nth(index).unwrap_or_default()
 }
 
-/// Turns the parser's complaint into one that names the mend.
+/// Turns the parser's complaint into one that names the mend. It does not quote the line, which may
+/// be part of a command with a token.
 fn advise(message: &str, line: &str) -> String {
     if let Some(rest) = message.strip_prefix("unknown field `") {
         let (key, known) = rest.rsplit_once("`, expected ").unwrap_or((rest, ""));
@@ -158,17 +160,30 @@ fn advise(message: &str, line: &str) -> String {
     } else {
         ""
     };
-    let quoted: String = line.trim().chars().take(80).collect();
-    format!("{message} in `{quoted}`{mend}")
+    let key = line.split_once('=').map(|(key, _)| key.trim()).filter(|key| is_key(key));
+    let place = key.map(|key| format!(" in `{key}`")).unwrap_or_default();
+    format!("{}{place}{mend}", without_value(message))
+}
+
+fn is_key(word: &str) -> bool {
+    !word.is_empty() && word.chars().all(|c| c.is_ascii_lowercase() || c == '_')
+}
+
+/// serde quotes a value of the wrong type, as in `invalid type: string "x", expected a sequence`.
+fn without_value(message: &str) -> String {
+    match message.strip_prefix("invalid type: ").and_then(|rest| rest.rsplit_once(", expected ")) {
+        Some((_, expected)) => format!("expected {expected}"),
+        None => message.to_owned(),
+    }
 }
 
 /// An empty string, which templates leave behind, counts as not set.
 fn optional<T>(
     text: &Option<Spanned<String>>,
-    parse: fn(&str) -> Result<T, String>,
+    parse: fn(&str) -> Result<T, BadValue>,
 ) -> Result<Option<T>, Fault> {
     let text = text.as_ref().filter(|text| !text.get_ref().trim().is_empty());
-    text.map(|text| parse(text.get_ref()).map_err(|message| Fault::at(text, message))).transpose()
+    text.map(|text| parse(text.get_ref()).map_err(|error| Fault::at(text, error))).transpose()
 }
 
 fn standby_value(value: &Option<Spanned<Value>>) -> Result<Option<StandbyMode>, Fault> {
@@ -189,8 +204,8 @@ fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fau
     }
     match duration::parse(&text) {
         Ok(time) if time >= MIN_DURATION => Ok(time),
-        Ok(_) => Err(Fault::at(value, format!("{text:?} is too short; the least is \"1ms\""))),
-        Err(message) => Err(Fault::at(value, message)),
+        Ok(_) => Err(Fault::at(value, BadValue::new(&text, "is too short; the least is \"1ms\""))),
+        Err(error) => Err(Fault::at(value, error)),
     }
 }
 
@@ -206,23 +221,27 @@ fn sysctl(text: &Spanned<String>) -> Result<String, Fault> {
     if name.starts_with("net.") && name.split(['.', '/']).all(plain) {
         return Ok(name);
     }
-    Err(Fault::at(text, format!("{name:?} is not a network sysctl like \"net.ipv4.ip_forward\"")))
+    Err(Fault::at(
+        text,
+        BadValue::new(&name, "is not a network sysctl like \"net.ipv4.ip_forward\""),
+    ))
 }
 
 /// Takes `on-demand`, and the same words for yes and no as the other flags.
-pub fn standby(text: &str) -> Result<StandbyMode, String> {
+pub fn standby(text: &str) -> Result<StandbyMode, BadValue> {
     match &*text.trim().to_lowercase().replace(['_', ' '], "-") {
         "on-demand" | "ondemand" => Ok(StandbyMode::OnDemand),
         "true" | "t" | "yes" | "y" | "on" | "1" => Ok(StandbyMode::KeptUp),
         "false" | "f" | "no" | "n" | "off" | "0" => Ok(StandbyMode::Never),
-        _ => Err(format!(
-            "{text:?} is not a standby mode; write \"on-demand\" (up from the damage until the \
-             repair), true (kept up) or false (never up)"
+        _ => Err(BadValue::new(
+            text,
+            "is not a standby mode; write \"on-demand\" (up from the damage until the \
+             repair), true (kept up) or false (never up)",
         )),
     }
 }
 
-pub fn listen(text: &str) -> Result<SocketAddr, String> {
+pub fn listen(text: &str) -> Result<SocketAddr, BadValue> {
     let address = match text.trim().rsplit_once(':') {
         Some(("", port)) => format!("0.0.0.0:{port}"),
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),
@@ -232,30 +251,33 @@ pub fn listen(text: &str) -> Result<SocketAddr, String> {
         }
         _ => text.trim().to_owned(),
     };
-    address.parse().map_err(|_| format!("{text:?} is not an address like \"127.0.0.1:10293\""))
+    address.parse().map_err(|_| BadValue::new(text, "is not an address like \"127.0.0.1:10293\""))
 }
 
-pub fn api_server(text: &str) -> Result<http::Uri, String> {
+pub fn api_server(text: &str) -> Result<http::Uri, BadValue> {
     let url = text.trim();
     let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
     let usable = |url: &http::Uri| matches!(url.scheme_str(), Some("https" | "http"));
-    let url = url.parse().ok().filter(usable);
-    url.ok_or_else(|| format!("{text:?} is not a URL like \"https://10.0.0.10:6443\""))
+    let parsed = url.parse().ok().filter(usable);
+    parsed.ok_or_else(|| {
+        BadValue::new(&redact::url(&url), "is not a URL like \"https://10.0.0.10:6443\"")
+    })
 }
 
 /// Lower-cased, as kubelet does with a host name.
-pub fn node_name(text: &str) -> Result<String, String> {
+pub fn node_name(text: &str) -> Result<String, BadValue> {
     let name = text.trim().to_lowercase();
     let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
     if plain && (1..=253).contains(&name.len()) {
         return Ok(name);
     }
-    Err(format!("{text:?} cannot name a Node; use the name that `kubectl get nodes` shows"))
+    Err(BadValue::new(text, "cannot name a Node; use the name that `kubectl get nodes` shows"))
 }
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    if let Err(message) = parse(data, Path::new("/")) {
+    if let Err(error) = parse(data, Path::new("/")) {
+        let message = error.to_string();
         assert!(message.starts_with("line ") && !message.contains('\n'), "{message}");
     }
 }

@@ -3,11 +3,12 @@
 mod declared;
 mod describe;
 pub mod duration;
+mod error;
 pub mod file;
 mod options;
 pub mod reload;
 mod settings;
 
-pub use describe::{describe, describe_redacted, owner as describe_owner};
+pub use describe::{describe, owner as describe_owner};
 pub use options::{ApiAccess, Config, Options};
 pub use settings::Settings;

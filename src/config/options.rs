@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow};
 use clap::builder::BoolishValueParser;
 use tracing::level_filters::LevelFilter;
 
+use super::error::BadValue;
 use super::{Settings, file};
 use crate::model::status::StandbyMode;
 
@@ -38,6 +39,7 @@ pub struct Options {
     pub kubeconfig: Option<PathBuf>,
     /// Reach the API here, instead of where the kubeconfig or the pod's environment says
     #[arg(long, env = "NFMEND_API_SERVER", value_name = "URL", value_parser = file::api_server)]
+    #[arg(hide_env_values = true)]
     pub api_server: Option<http::Uri>,
     /// This node's name in the API [default: the host name]
     #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = file::node_name)]
@@ -61,8 +63,9 @@ pub struct Options {
     pub state_dir_flag: Option<PathBuf>,
 }
 
-fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
-    text.trim().parse().map_err(|_| "write error, warn, info or debug")
+fn log_level(text: &str) -> Result<LevelFilter, BadValue> {
+    let problem = "is not a log level; write error, warn, info or debug";
+    text.trim().parse().map_err(|_| BadValue::new(text, problem))
 }
 
 impl Options {

@@ -190,8 +190,11 @@ impl fmt::Debug for Name {
     }
 }
 
-/// Outside text with its control characters escaped, so that it cannot forge a log line
-/// or steer a terminal.
+/// The most that one line of output, or one field in it, may take.
+const MAX_TEXT_BYTES: usize = 4096;
+
+/// Outside text made fit for any output: its control characters are escaped, so that it cannot
+/// forge a log line or steer a terminal, and its length is bounded.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for c in String::from_utf8_lossy(bytes).chars() {
@@ -202,6 +205,21 @@ pub fn printable(bytes: &[u8]) -> String {
             text.push(c);
         }
     }
+    shorten(text, MAX_TEXT_BYTES)
+}
+
+/// Cuts the middle out of a text that is too long. A message starts with what is wrong and ends
+/// with the mend, so both ends stay.
+pub fn shorten(mut text: String, max_bytes: usize) -> String {
+    const CUT: &str = "[...]";
+    if text.len() <= max_bytes {
+        return text;
+    }
+    let kept = max_bytes.saturating_sub(CUT.len()) / 2;
+    let start = (0..=kept).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0);
+    let end = (text.len() - kept..).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
+    text.replace_range(start..end, CUT);
+    text.shrink_to_fit();
     text
 }
 
@@ -264,5 +282,8 @@ mod tests {
     fn outside_text_cannot_break_a_line_or_steer_a_terminal() {
         assert_eq!(printable(b"a\nb\x1b[2J\xff"), "a\\nb\\u{1b}[2J\u{fffd}");
         assert_eq!(printable("é\u{202e}".as_bytes()), "é\\u{202e}");
+        let long = printable(format!("key {}; mend", "é".repeat(1 << 20)).as_bytes());
+        assert!(long.len() <= MAX_TEXT_BYTES && long.starts_with("key é"), "{long}");
+        assert!(long.ends_with("é; mend") && printable(long.as_bytes()) == long, "{long}");
     }
 }

@@ -1,6 +1,8 @@
-//! Takes the values out of a command line, since any of them may be a password.
+//! Keeps secrets out of every output. Names are shown, and values are not, since any of them may be
+//! a password.
 //!
-//! What stays is the program, its script, the names of its options, and a firewall tool's rule.
+//! Of a command line that leaves the program, its script, the names of its options, and a firewall
+//! tool's rule.
 
 use super::owner::is_shell;
 
@@ -31,7 +33,8 @@ fn is_firewall_tool(program: &str) -> bool {
         && parts.all(|part| among("legacy nft multi save restore", part))
 }
 
-fn is_interpreter(program: &str) -> bool {
+/// Whether `program` runs scripts, which can give it any title.
+pub fn is_interpreter(program: &str) -> bool {
     let unversioned = file_name(program).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
     among("python platform-python perl ruby node lua php tclsh", unversioned)
 }

@@ -57,7 +57,7 @@ impl Writer {
     pub fn name(&self) -> &str {
         match self {
             Self::Nfmend => "nfmend",
-            Self::Known(writer) => &writer.program.name,
+            Self::Known(writer) => writer.program.shown_name(),
             Self::Unknown(_) => "unknown",
         }
     }

@@ -139,23 +139,53 @@ impl Process {
         Some((*arguments.get(redact::script_index(&self.name, &arguments)?)?).to_owned())
     }
 
-    /// The script that it runs, or else its own name without the kernel's limit of 15 bytes.
+    /// The script that it runs, or else its program's file name. Never a title.
     fn full_name(&self) -> String {
         if let Some(script) = self.script() {
             return redact::file_name(&script).to_owned();
         }
         let arguments = self.arguments();
-        let first_word = arguments.first().and_then(|first| first.split(' ').next());
-        let mut names = first_word.into_iter().chain(self.exe.as_deref()).map(redact::file_name);
-        names.find(|name| redact::is_named(&self.name, name)).unwrap_or(&self.name).to_owned()
+        let name = self.named_file(&arguments).or(self.exe_under_title(&arguments));
+        name.unwrap_or(&self.name).to_owned()
+    }
+
+    /// The file after which the kernel named it, without the kernel's limit of 15 bytes.
+    fn named_file<'a>(&'a self, arguments: &[&'a str]) -> Option<&'a str> {
+        let script = redact::script_index(&self.name, arguments).map(|at| arguments[at]);
+        let link = arguments.first().copied().filter(|first| first.starts_with(['/', '.']));
+        let link = link.and_then(|path| path.split(' ').next());
+        let mut files = [script, link, self.exe.as_deref()].into_iter().flatten();
+        files.find_map(|path| {
+            Some(redact::file_name(path)).filter(|file| redact::is_named(&self.name, file))
+        })
+    }
+
+    /// Its executable's file name, if it has given itself a title, which may hold anything. A name
+    /// that no file bears out is a title, unless it is a plain word, as for a link on the `PATH`.
+    fn exe_under_title(&self, arguments: &[&str]) -> Option<&str> {
+        let exe = redact::file_name(self.exe.as_deref()?);
+        let is_word =
+            self.name.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.".contains(&it));
+        let may_be_link =
+            is_word && (redact::is_interpreter(&self.name) || !redact::is_interpreter(exe));
+        let is_true = may_be_link || self.is_container_runtime();
+        (!is_true && self.named_file(arguments).is_none()).then_some(exe)
+    }
+
+    /// The kernel's name for it, unless that is a title.
+    pub fn shown_name(&self) -> &str {
+        self.exe_under_title(&self.arguments()).unwrap_or(&self.name)
     }
 
     /// The only form in which a process may be logged or saved.
     pub fn redacted(&self) -> Self {
         let arguments = self.arguments();
-        let cmdline =
-            (!arguments.is_empty()).then(|| redact::command(&self.name, &arguments).join(" "));
-        Self { cmdline, notes: Notes::default(), ..self.clone() }
+        let (name, words) = match self.exe_under_title(&arguments) {
+            Some(exe) => (exe, vec![exe.into(), redact::HIDDEN.into()]),
+            None => (&*self.name, redact::command(&self.name, &arguments)),
+        };
+        let cmdline = (!words.is_empty()).then(|| words.join(" "));
+        Self { name: name.into(), cmdline, notes: Notes::default(), ..self.clone() }
     }
 }
 
@@ -177,6 +207,22 @@ mod tests {
             ("sshd", "sshd: alice [priv]", "sshd"),
         ] {
             assert_eq!(process(name, cmdline).full_name(), expected, "{cmdline}");
+        }
+    }
+
+    #[test]
+    fn a_title_is_never_shown_but_the_name_of_a_link_is() {
+        for (name, cmdline, exe, expected) in [
+            ("tenant-S3-00000", "tenant-S3-00000-S3", "/usr/bin/perl", "perl"),
+            ("tenant-S3", "perl /opt/job.pl", "/usr/bin/perl", "job.pl"),
+            ("sync key=S3", "sync key=S3", "/opt/agent", "agent"),
+            ("python3", "python3 -c S3", "/usr/bin/python3.11", "python3"),
+            ("sh", "sh -c S3", "/usr/bin/dash", "sh"),
+            ("flanneld", "/opt/flanneld", "/usr/bin/python3.11", "flanneld"),
+        ] {
+            let process = Process { exe: Some(exe.into()), ..process(name, cmdline) };
+            assert_eq!(process.full_name(), expected);
+            assert!(!format!("{:?}", process.redacted()).contains("S3"), "{cmdline}");
         }
     }
 

@@ -61,8 +61,11 @@ fn a_redirect_leaves_its_address_its_script_and_its_user_but_no_password() {
     assert!(with_diff.contains(STRANGER), "{with_diff}");
     assert_eq!(daemon.metric("nfmend_writer_incidents_total", &[("writer", name)]), 2.0);
     daemon.wait_for_log("--password=***");
+
+    cluster.sh(&format!("perl -e '$0 = q({SECRET}); sleep 1; system q({edit}); sleep 1'"));
+    assert_eq!(daemon.wait_for_incident(2, is_repaired)["writer"], "perl");
     let journal = fs::read_to_string(cluster.state_dir().join("incidents.jsonl")).unwrap();
-    for record in [journal, daemon.log(), daemon.status().to_string()] {
+    for record in [journal, daemon.log(), daemon.status().to_string(), daemon.metrics().0] {
         assert!(!record.contains(SECRET), "{record}");
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::MAX_PART_BYTES;
-use crate::config::{Config, Options, describe_redacted};
+use crate::config::{Config, Options, describe};
 use crate::daemon::control::client;
 use crate::kernel::{ipset, ipvs, nftables, xtables};
 use crate::model::decoder::RuleDecoder;
@@ -59,7 +59,7 @@ fn config(from: &Source<'_>) -> anyhow::Result<String> {
         Ok(text) => format!("# In force in the daemon.\n{text}"),
         Err(_) => format!(
             "# The daemon did not say, so this is what it would start with.\n{}",
-            describe_redacted(&from.options.load()?)
+            describe(&from.options.load()?)
         ),
     })
 }

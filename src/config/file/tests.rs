@@ -15,7 +15,7 @@ routes = [{ to = "10.5.0.0/16" }]
 ip_rules = [{ priority = 512 }]
 "#;
 
-fn parsed(text: impl AsRef<[u8]>) -> Result<Config, String> {
+fn parsed(text: impl AsRef<[u8]>) -> Result<Config, FileError> {
     parse(text.as_ref(), Path::new("/etc/nfmend"))
 }
 
@@ -90,8 +90,41 @@ fn a_mistake_is_told_with_its_line_and_its_mend() {
         (owner("routes = [{ to = \"10.5/16\" }]"), 3, "not a prefix"),
         (owner("chains = [\"A\"]\n").repeat(2), 4, "twice"),
     ] {
-        let error = parsed(&text).unwrap_err();
+        let error = parsed(&text).unwrap_err().to_string();
         assert!(error.starts_with(&format!("line {line}: ")) && error.contains(mend), "{error}");
+    }
+}
+
+#[test]
+fn neither_the_settings_nor_a_mistake_show_a_secret() {
+    for text in [
+        "resync_command = ['curl', '-H', 'Bearer S3', 'https://u:S3@h/?S3']",
+        "resync_command = ['curl -H S3']",
+        "resync_command = 'curl -H S3'",
+        "resync_command = curl -H S3",
+        "resync_command = [\n'curl',\n'--token=S3' '-v']",
+        "resync_command = [“curl”, “S3”]",
+        "resync_command: curl S3=a",
+        "resync_comand = ['S3']",
+        "api_server = 'https://u:S3@h:6443'",
+        "api_server = 'u:S3@h h'",
+    ] {
+        let shown =
+            parsed(text).map_or_else(|it| it.to_string(), |it| crate::config::describe(&it));
+        assert!(!shown.contains("S3"), "{shown}");
+    }
+}
+
+#[test]
+fn a_huge_key_or_value_is_cut_and_the_mend_stays() {
+    let huge = "x".repeat(500_000);
+    for (text, end) in [
+        (format!("{huge} = 1"), "the nearest valid key is"),
+        (format!("proxy_lag = '{huge}'"), "or \"1h 30m\""),
+        (format!("trace_from = ['{huge}']"), "in `trace_from`"),
+    ] {
+        let error = parsed(text).unwrap_err().to_string();
+        assert!(error.len() < 500 && error.contains(end), "{error}");
     }
 }
 

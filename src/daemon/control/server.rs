@@ -23,7 +23,7 @@ use super::{
 use crate::channel::{Command, Commander, Heartbeat};
 use crate::cluster::ApiWatcher;
 use crate::config::duration::{MAX_DURATION, brief};
-use crate::config::{ApiAccess, Config, Settings, describe_redacted};
+use crate::config::{ApiAccess, Config, Settings, describe};
 use crate::daemon::pause;
 use crate::daemon::records::Records;
 use crate::model::record::{CommandKind, CommandRecord, Record};
@@ -134,7 +134,7 @@ impl Server {
 
     fn config(&self) -> String {
         let settings = Settings::clone(&self.settings.borrow());
-        describe_redacted(&Config { settings, api: self.api.clone() })
+        describe(&Config { settings, api: self.api.clone() })
     }
 
     fn metrics(&self) -> Result<String, String> {
