@@ -202,7 +202,7 @@ impl Watch {
         self.compare_with_api(now);
         self.tend_tracer(is_tick, now);
         self.resync_if_due(now);
-        self.saver.tend(&self.reconcilers, &self.tracer.outages, now);
+        self.saver.tend(&self.reconcilers, self.tracer.health.outages(), now);
 
         // Published before the incidents, so that whoever sees one finds the gauges up to date.
         let status = self.status(now);
@@ -210,7 +210,7 @@ impl Watch {
             published.replace(status.clone()).as_ref() != Some(&status)
         });
         let is_ready = self.reconcilers.iter().all(StoreReconciler::is_ready);
-        self.channels.heartbeat.beat(is_ready && self.tracer.status.is_some());
+        self.channels.heartbeat.beat(is_ready && self.tracer.health.status().is_some());
         self.post_repair.deliver();
     }
 
@@ -248,7 +248,7 @@ impl Watch {
             owners,
             watchers: reconcilers().map(StoreReconciler::status).collect(),
             standby: self.standby.status(),
-            services: self.tracer.status.clone(),
+            services: self.tracer.health.status().cloned(),
             warnings: warnings
                 .chain(attribution_warning(attribution).map(String::from))
                 .chain(self.api_check.warning())
@@ -307,6 +307,6 @@ impl Watch {
         self.standby.stop();
         // Takes in the standby's last commit, so that the saved generation is the kernel's.
         self.read_all(ReadMode::Events);
-        self.saver.finish(&self.reconcilers, &self.tracer.outages);
+        self.saver.finish(&self.reconcilers, self.tracer.health.outages());
     }
 }

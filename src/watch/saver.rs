@@ -14,7 +14,7 @@ use super::reconciler::StoreReconciler;
 use super::state_file::{self, Identity, SavedState, SavedStore, Unusable};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
-use crate::guard::impact::SavedOutage;
+use crate::guard::node::impact::SavedOutage;
 
 const MIN_REST: Duration = Duration::from_millis(25);
 /// Saving takes at most one part in this many of a core.

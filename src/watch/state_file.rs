@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::guard::impact::SavedOutage;
+use crate::guard::node::impact::SavedOutage;
 use crate::guard::{Saved, SavedRules};
 use crate::model::volatile::VolatileSets;
 

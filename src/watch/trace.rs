@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::oneshot;
@@ -14,27 +14,26 @@ use super::reconciler::StoreReconciler;
 use super::trace_job::{Circumstances, Done, Job, TraceState};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
-use crate::guard::impact::{Outage, ProxyDamage, SavedOutage};
+use crate::guard::node::impact::{Outage, SavedOutage};
+use crate::guard::node::proxy_view::{self, ProxyDamage};
+use crate::guard::node::service_health::ServiceHealth;
+use crate::guard::node::trace_pace::TracePace;
 use crate::guard::{DriftReport, Guard, Input, is_same_operation};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology::{self, TopologyEvents};
 use crate::model::HashMap;
 use crate::model::incident::{Drift, DriftKind, Incident, Outcome, Would};
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
-use crate::model::object::{Ruleset, put};
+use crate::model::object::Ruleset;
 use crate::model::status::{StandbyState, Status, Unguarded};
 use crate::model::topology::Settings;
-use crate::model::traffic::{BlockerKind, ServicesStatus};
+use crate::model::traffic::BlockerKind;
 use crate::model::update::{Update, Writer};
 use crate::owners::{KUBE_PROXY, kube_proxy};
 
-/// Tracing takes at most one part in this many of a core, unless that would mean `MAX_REST`.
-const REST_PER_WORK: u32 = 30;
-const MAX_REST: Duration = Duration::from_secs(5);
-/// How long a kube-proxy may have no rules: one that was there first, and one that is starting.
-const MAX_TIME_WITHOUT_RULES: Duration = Duration::from_secs(3);
-const MAX_FIRST_SYNC: Duration = Duration::from_secs(60);
+const FAMILIES: [Family; 2] = [Family::Ipv4, Family::Ipv6];
 
+/// The tracer's thread, and what it was last given.
 pub struct ServiceTracer {
     worker: Worker<Job, Done>,
     topology_events: OwnedFd,
@@ -44,14 +43,9 @@ pub struct ServiceTracer {
     rereads: u64,
     settings: Settings,
     circumstances: Circumstances,
-    is_busy: bool,
-    /// Another round is due though nothing has changed.
-    is_pending: bool,
-    rest_until: Instant,
-    pub status: Option<ServicesStatus>,
-    counted_at: Instant,
+    pace: TracePace,
+    pub health: ServiceHealth,
     pub resync_reason: Option<String>,
-    pub outages: Vec<SavedOutage>,
     /// An operator has said that the present blocks are meant.
     pub accepts_blocks: bool,
     /// Callers of `status`, who wait for the next round, and those who wait for the present one.
@@ -82,13 +76,9 @@ impl ServiceTracer {
             rereads: 0,
             settings,
             circumstances,
-            is_busy: false,
-            is_pending: true,
-            rest_until: now,
-            status: None,
-            counted_at: now,
+            pace: TracePace::new(now),
+            health: ServiceHealth::new(outages, now),
             resync_reason: None,
-            outages,
             accepts_blocks: false,
             waiting,
             served,
@@ -106,36 +96,36 @@ impl ServiceTracer {
         }
         !is_quiet
     }
-
-    fn count_broken_time(&mut self, now: Instant) {
-        if let Some(status) = self.status.as_mut().filter(|status| status.broken > 0) {
-            status.broken_seconds += (now - self.counted_at).as_secs_f64();
-        }
-        self.counted_at = now;
-    }
 }
 
 fn holds_rules(reconciler: &StoreReconciler) -> bool {
     !matches!(reconciler.store.backends(), [Backend::Route | Backend::Address | Backend::Sysctl])
 }
 
+/// Whether an object lists frontends. `chains` are those of the iptables and nftables modes.
+fn is_list(key: &Key, chains: &[Key]) -> bool {
+    key.kind == Kind::VirtualServer
+        || chains.contains(key)
+        || FAMILIES.iter().any(|&it| key.name == *kube_proxy::cluster_ip_set(it))
+}
+
 impl Watch {
-    /// Takes a finished round, and starts another if one is due. Only a tick or a caller of
-    /// `status` starts one, so that a burst of changes is traced once.
+    /// Takes a finished round, and starts another if one is due.
     pub(super) fn tend_tracer(&mut self, is_tick: bool, now: Instant) {
-        self.tracer.count_broken_time(now);
+        self.tracer.health.tick(now);
         if let Some(done) = self.tracer.worker.collect().last() {
             self.take_trace(done, now);
         }
         let is_asked = !self.tracer.waiting.is_empty() || !self.tracer.discoverers.is_empty();
-        if self.tracer.is_busy || !is_asked && (!is_tick || now < self.tracer.rest_until) {
+        if !self.tracer.pace.may_start(is_tick, is_asked, now) {
             return;
         }
         // Until the repair, the rules are in no state worth tracing.
         let job = if self.is_waiting_for_a_writer(now) { None } else { self.trace_job(now) };
-        self.tracer.is_busy = job.is_some_and(|job| self.tracer.worker.offer(job).is_ok());
         self.tracer.served.append(&mut self.tracer.waiting);
-        if !self.tracer.is_busy {
+        if job.is_some_and(|job| self.tracer.worker.offer(job).is_ok()) {
+            self.tracer.pace.start();
+        } else {
             self.answer_status(now);
         }
     }
@@ -173,7 +163,7 @@ impl Watch {
         );
         let is_due = tracer.has_topology_events(now)
             || !tracer.discoverers.is_empty()
-            || tracer.is_pending
+            || tracer.pace.is_due(now)
             || tracer.accepts_blocks
             || has_untracked_writes
             || stores.iter().any(Option::is_some)
@@ -219,24 +209,12 @@ impl Watch {
     }
 
     fn circumstances(&self, now: Instant) -> Circumstances {
-        let guards = || {
-            let all = self.reconcilers.iter();
-            all.filter(|it| it.store.backends() != [Backend::Sysctl]).map(|it| &it.guard)
-        };
-        let has_drift = guards().any(Guard::has_proxy_drift);
-        let damage = ProxyDamage {
-            has_drift,
-            is_accepted: guards().any(|guard| guard.before_accept().next().is_some()),
-            is_carried: has_drift && self.standby.status().state == StandbyState::Active,
-        };
-        let patience = if guards().all(Guard::is_proxy_starting) {
-            MAX_FIRST_SYNC
-        } else {
-            MAX_TIME_WITHOUT_RULES
-        };
-        let expects_rules =
-            self.liveness.proxy_since(&self.policy).is_some_and(|since| now >= since + patience)
-                && self.reconcilers.iter().all(StoreReconciler::is_ready);
+        let stores = self.reconcilers.iter().filter(|it| it.store.backends() != [Backend::Sysctl]);
+        let guards: Vec<_> = stores.map(|it| &it.guard).collect();
+        let damage = ProxyDamage::of(&guards, self.standby.status().state == StandbyState::Active);
+        let since = self.liveness.proxy_since(&self.policy);
+        let expects_rules = self.reconcilers.iter().all(StoreReconciler::is_ready)
+            && since.is_some_and(|since| proxy_view::has_had_time_to_write(&guards, since, now));
         Circumstances {
             damage,
             expects_rules,
@@ -245,37 +223,19 @@ impl Watch {
         }
     }
 
-    /// The lists as kube-proxy wrote them: damage must not take a Service out of sight, even once
-    /// it is accepted.
     fn frontend_lists(&self, now: Instant) -> Ruleset {
-        let families = [Family::Ipv4, Family::Ipv6];
-        let keys = families.map(kube_proxy::frontend_lists).concat();
+        let chains = FAMILIES.map(kube_proxy::frontend_lists).concat();
         let mut lists = Ruleset::default();
         for StoreReconciler { guard, store, .. } in &self.reconcilers {
-            let has_stood_down = guard.has_proxy_stood_down(now);
-            let rules = if has_stood_down { guard.live() } else { guard.expected() };
-            let is_list = |key: &Key| {
-                key.kind == Kind::VirtualServer
-                    || keys.contains(key)
-                    || families.iter().any(|&it| key.name == *kube_proxy::cluster_ip_set(it))
-            };
+            let rules = proxy_view::intended_rules(guard, now);
             if matches!(store.backends(), [Backend::Ipvs | Backend::Ipset]) {
-                lists.extend(
-                    rules
-                        .iter()
-                        .filter(|(key, _)| is_list(key))
-                        .map(|(key, it)| (key.clone(), it.clone())),
-                );
+                let found = rules.iter().filter(|(key, _)| is_list(key, &chains));
+                lists.extend(found.map(|(key, it)| (key.clone(), it.clone())));
             } else {
-                lists.extend(
-                    keys.iter().filter_map(|key| Some((key.clone(), rules.get(key)?.clone()))),
-                );
+                let found = chains.iter().filter_map(|key| rules.get_key_value(key));
+                lists.extend(found.map(|(key, it)| (key.clone(), it.clone())));
             }
-            for (key, earlier) in
-                guard.before_accept().filter(|(key, _)| !has_stood_down && is_list(key))
-            {
-                put(&mut lists, key, earlier.clone());
-            }
+            proxy_view::undo_accept(guard, &mut lists, |key| is_list(key, &chains), now);
         }
         lists
     }
@@ -285,17 +245,12 @@ impl Watch {
         if let Some(untracked) = untracked {
             tracer.untracked = untracked;
         }
-        (tracer.is_busy, tracer.rest_until) = (false, now + MAX_REST.min(cost * REST_PER_WORK));
-        let earlier = tracer.status.take().unwrap_or_default();
+        let is_pending = judgement.as_ref().ok().is_none_or(|it| it.is_pending);
+        tracer.pace.finish(cost, is_pending.then_some(now), now);
         match judgement {
             Ok(judgement) => {
-                tracer.status = Some(ServicesStatus {
-                    broken_seconds: earlier.broken_seconds,
-                    ..judgement.status
-                });
-                (tracer.is_pending, tracer.resync_reason) =
-                    (judgement.is_pending, judgement.resync_reason);
-                tracer.outages = judgement.saved;
+                tracer.health.take(&judgement);
+                tracer.resync_reason = judgement.resync_reason;
                 self.tell_all(|| Input::Faults(&faults), now);
                 for outage in &judgement.reports {
                     let is_proxys = matches!(
@@ -308,11 +263,9 @@ impl Watch {
                 }
             }
             Err(error) => {
-                if earlier.error.is_none() {
+                if tracer.health.fail(error.to_string()) {
                     tracing::warn!(%error, "cannot trace the Services; trying again");
                 }
-                tracer.status = Some(ServicesStatus { error: Some(error.to_string()), ..earlier });
-                tracer.is_pending = true;
             }
         }
         self.answer_status(now);

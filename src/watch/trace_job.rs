@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::authors::{Authors, Write};
-use crate::guard::impact::{Impact, Judgement, ProxyDamage, SavedOutage};
+use crate::guard::node::impact::{Impact, Judgement, SavedOutage};
+use crate::guard::node::proxy_view::ProxyDamage;
 use crate::kernel::nftables;
 use crate::kernel::polled::pace::Pace;
 use crate::kernel::route::topology::{self, TopologyEvents};

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use super::policy;
 use crate::config::Settings;
-use crate::guard::impact::{Impact, ProxyDamage};
+use crate::guard::node::impact::Impact;
+use crate::guard::node::proxy_view::ProxyDamage;
 use crate::guard::{Guard, Input};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology;

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::kernel::frontend;
-use crate::guard::impact::{Impact, Judgement, ProxyDamage};
+use crate::guard::node::impact::{Impact, Judgement};
+use crate::guard::node::proxy_view::ProxyDamage;
 use crate::model::traffic::{Blocker, BlockerKind, Extent, Origin, Passage, Traced};
 use crate::model::update::Writer;
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::proxy_view::ProxyDamage;
 use crate::model::incident::MAX_NAMED;
 use crate::model::key::{Family, Key};
 use crate::model::service::Frontend;
@@ -20,17 +21,6 @@ use crate::model::{HashMap, HashSet};
 /// A firewall that is loading, or a pod that has just gone, blocks for less than this.
 const MIN_OUTAGE: Duration = Duration::from_millis(900);
 const MAX_OPEN_INCIDENTS: usize = 32;
-
-/// The state of kube-proxy's rules, as the guards see it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ProxyDamage {
-    /// They have drifted, and that has an incident of its own.
-    pub has_drift: bool,
-    /// Drift was accepted, and kube-proxy has not synced since.
-    pub is_accepted: bool,
-    /// The standby is up in their place.
-    pub is_carried: bool,
-}
 
 /// What became of a connection at the last trace.
 #[derive(Clone, Copy, PartialEq, Eq)]
