@@ -73,7 +73,7 @@ const WRITERS: [[&str; 3]; 6] = [
 /// The incidents after the first `seen`, less the reports of a DROP policy, which is no damage.
 fn damage_since(daemon: &Daemon, seen: usize) -> Vec<Value> {
     let mut incidents = daemon.incidents().split_off(seen);
-    incidents.retain(|one| !has_kind(one, "obstructed"));
+    incidents.retain(|one| one["outcome"] != "reported" || !has_kind(one, "obstructed"));
     incidents
 }
 

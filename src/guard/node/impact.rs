@@ -298,7 +298,9 @@ impl Impact {
                     || other.untraceable + outage.untraceable > 0
             };
             let is_unlisted = judgement.status.traced == 0 || self.has_lost_its_family(&outage);
-            if is_unlisted || present.values().any(is_still_dark) {
+            // A trace stops at kube-proxy's missing rules, and so misses any block behind them.
+            let is_hidden = damage.is_carried && !outage.is_proxys();
+            if is_unlisted || is_hidden || present.values().any(is_still_dark) {
                 lingering.push((text, outage));
             } else {
                 let is_accepted = self.accepts_blocks && !outage.is_proxys();

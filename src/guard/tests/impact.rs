@@ -90,6 +90,17 @@ fn an_outage_does_not_end_because_nothing_is_left_to_trace() {
     assert_eq!(judge(&mut impact, [OPEN; 3], now).reports[0].ended, Some(now));
 }
 
+#[test]
+fn an_outage_does_not_end_while_the_standby_hides_its_block() {
+    let (mut impact, now) = (Impact::default(), Instant::now());
+    report_a_block(&mut impact, &[blocked(BlockerKind::Rule, Extent::General), OPEN, OPEN], now);
+    let passages = vec![(Origin::Pod, blocked(BlockerKind::Unlisted, Extent::General))];
+    let flushed = [Traced { frontend: frontend(0), service: None, is_cluster_ip: true, passages }];
+    let damage = ProxyDamage { has_drift: true, is_carried: true, ..ProxyDamage::default() };
+    let carried = impact.judge(flushed.iter(), &[], damage, |_| Writer::Unknown(None), now);
+    assert_eq!(carried.reports.len(), 0);
+}
+
 /// Judges a block of one Service after all was open, until it is reported.
 fn report_a_block(impact: &mut Impact, passages: &[Passage; 3], start: Instant) -> Judgement {
     judge(impact, [OPEN; 3], start);
