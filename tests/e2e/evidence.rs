@@ -171,29 +171,28 @@ fn a_legacy_neighbour_that_keeps_to_its_own_chain_is_no_drift() {
     cluster.wait_for_fresh_rules("churn beside a neighbour");
 }
 
+/// A flush that gets the lock right behind a sync can erase it before anyone has read it; see
+/// `the_standby_serves_nothing_that_is_unsafe_to_replay`. So this one first has nfmend catch up,
+/// while the next sync queues for the lock.
 #[test]
 fn legacy_flushes_during_churn_are_repaired() {
-    let mut cluster = Cluster::start(Mode::IptablesLegacy);
+    let cluster = Cluster::start(Mode::IptablesLegacy);
     let daemon = Daemon::start(&cluster);
-    let mut unrepaired = Vec::new();
+    let flush = format!(
+        "exec 9>>$XTABLES_LOCKFILE; flock 9; {} check >/dev/null
+        XTABLES_LOCKFILE=$XTABLES_LOCKFILE.own iptables -t nat -F; true",
+        daemon::binary()
+    );
     for _ in 0..12 {
         let seen = daemon.incidents().len();
         thread::scope(|scope| {
             scope.spawn(|| churn(&cluster, 5));
             thread::sleep(patience(0.2));
-            cluster.sh_as("firewall", "iptables -w -t nat -F");
+            cluster.sh_as("firewall", &flush);
         });
-        let incident = daemon.wait_for_incident(seen, |it| it["follow_up"] == false);
-        if incident["outcome"] == "repaired" || incident["outcome"] == "resolved" {
-            continue;
-        }
-        // The flush came before nfmend could read a sync, of which the kernel then keeps nothing.
-        assert!(incident["decisions"].to_string().contains("maybe-stale"), "{incident}");
-        converge(&mut cluster, "the resync after a flush that hid a sync");
-        daemon.wait_in_sync();
-        unrepaired.push(incident);
+        let incident = daemon.wait_for_incident(seen, |_| true);
+        assert_eq!(incident["outcome"], "repaired", "{incident}");
     }
-    assert!(unrepaired.len() <= 1, "{unrepaired:?}");
     cluster.wait_for_fresh_rules("flushes during churn");
 }
 
