@@ -29,6 +29,13 @@ pub struct Saved {
     plain_rules: Vec<(Key, u64, String)>,
 }
 
+impl Saved {
+    /// The live objects, which are nearly all of it.
+    pub fn live_mut(&mut self) -> &mut Vec<(Key, Arc<Object>)> {
+        &mut self.rules.live
+    }
+}
+
 impl From<SavedRules> for Saved {
     fn from(rules: SavedRules) -> Self {
         Self { rules, ..Self::default() }

@@ -13,6 +13,8 @@ mod reconciler;
 mod resync;
 mod saver;
 mod scheduling;
+mod state_changes;
+mod state_disk;
 pub mod state_file;
 mod trace;
 mod trace_job;

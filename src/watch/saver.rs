@@ -1,17 +1,13 @@
-//! Keeps the state file current, on a thread of its own.
+//! Decides when the state is saved, and has that done on a thread of its own.
 
-use std::fs::{self, File, OpenOptions};
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::reconciler::StoreReconciler;
-use super::state_file::{self, Identity, SavedState, SavedStore, Unusable};
+use super::state_disk::{LoadedState, StateDisk};
+use super::state_file::SavedState;
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
 use crate::guard::node::impact::SavedOutage;
@@ -23,8 +19,6 @@ const MAX_REST: Duration = Duration::from_secs(30);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// The file's time says until when it was right, which dates damage done while nfmend is down.
 const TOUCH_INTERVAL: Duration = Duration::from_secs(10);
-const MAX_FILE_BYTES: u64 = 2 << 30;
-const STATE_UNUSED: &str = "cannot use the saved state, so the live rules are taken as expected";
 
 /// What tells one state from another.
 #[derive(Default, PartialEq)]
@@ -36,6 +30,8 @@ struct Mark {
 
 enum Job {
     Save(SavedState),
+    /// At the end, so that the next release finds one file.
+    SaveWhole(SavedState),
     Touch,
 }
 
@@ -50,46 +46,29 @@ pub struct Saver {
     touched: Instant,
 }
 
-/// What the last run left.
-#[derive(Default)]
-pub struct LoadedState {
-    state: SavedState,
-    age: Duration,
-}
-
-impl LoadedState {
-    /// A store's state, and the time up to which it was right.
-    pub fn take(&mut self, name: &str) -> Option<(SavedStore, Instant)> {
-        let stores = &mut self.state.stores;
-        let store = stores.swap_remove(stores.iter().position(|store| store.name == name)?);
-        let now = Instant::now();
-        Some((store, now.checked_sub(self.age).unwrap_or(now)))
-    }
-
-    pub fn outages(self) -> Vec<SavedOutage> {
-        self.state.outages
-    }
-}
-
 fn mark(reconcilers: &[StoreReconciler], outages: &[SavedOutage]) -> Mark {
     let stores = reconcilers.iter().map(|it| (it.guard.revision(), it.store.generation()));
     Mark { stores: stores.collect(), outages: outages.to_vec() }
 }
 
+fn state(reconcilers: &[StoreReconciler], outages: &[SavedOutage]) -> SavedState {
+    let stores = reconcilers.iter().map(StoreReconciler::save).collect();
+    SavedState { stores, outages: outages.to_vec() }
+}
+
 impl Saver {
     pub fn start(state_dir: &Path, channels: &LoopEnd) -> anyhow::Result<(Self, LoadedState)> {
         let (path, reporter) = (state_dir.join("state"), channels.reporter.clone());
-        let identity =
-            identity().context("cannot identify this boot and namespace; is /proc mounted?")?;
-        let loaded = load_state(&path, &identity);
+        let mut disk = StateDisk::new(path.clone())
+            .context("cannot identify this boot and namespace; is /proc mounted?")?;
+        let loaded = disk.load();
         let mut last_error = None;
         let work = move |job| {
             let began = Instant::now();
             let result = match job {
-                Job::Save(state) => save(&path, &identity, &state),
-                Job::Touch => {
-                    File::open(&path).and_then(|file| file.set_modified(SystemTime::now()))
-                }
+                Job::Save(state) => disk.save(state),
+                Job::SaveWhole(state) => disk.save_whole(state),
+                Job::Touch => disk.touch(),
             };
             let took = began.elapsed();
             return_free_memory();
@@ -136,86 +115,18 @@ impl Saver {
         self.is_stale = mark != self.saved;
         let is_wanted = self.is_stale || now >= self.touched + TOUCH_INTERVAL;
         if is_wanted && !self.is_busy && now >= self.rest_until {
-            self.begin(reconcilers, outages);
+            let job =
+                if self.is_stale { Job::Save(state(reconcilers, outages)) } else { Job::Touch };
+            self.is_busy = self.worker.offer(job).is_ok();
             (self.saved, self.is_stale, self.touched) = (mark, false, now);
         }
     }
 
-    fn begin(&mut self, reconcilers: &[StoreReconciler], outages: &[SavedOutage]) {
-        let job = if self.is_stale {
-            let stores = reconcilers.iter().map(StoreReconciler::save).collect();
-            Job::Save(SavedState { stores, outages: outages.to_vec() })
-        } else {
-            Job::Touch
-        };
-        self.is_busy = self.worker.offer(job).is_ok();
-    }
-
     pub fn finish(&mut self, reconcilers: &[StoreReconciler], outages: &[SavedOutage]) {
-        self.is_stale = true;
-        self.begin(reconcilers, outages);
+        // The queue has room for this job behind the one that may be under way.
+        let _ = self.worker.offer(Job::SaveWhole(state(reconcilers, outages)));
         self.worker.finish();
     }
-}
-
-fn identity() -> io::Result<Identity> {
-    const SO_NETNS_COOKIE: libc::c_int = 71;
-    let socket = std::os::unix::net::UnixDatagram::unbound()?;
-    let (mut cookie, mut length) = (0u64, size_of::<u64>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `length` bytes to `cookie`, and nothing if it fails.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            SO_NETNS_COOKIE,
-            (&raw mut cookie).cast(),
-            &raw mut length,
-        )
-    };
-    Ok(Identity {
-        boot: fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned(),
-        namespace_inode: fs::metadata("/proc/thread-self/ns/net")?.ino(),
-        namespace_cookie: cookie,
-    })
-}
-
-/// Reads the state file, and sets it aside if it cannot be used.
-fn load_state(path: &Path, identity: &Identity) -> LoadedState {
-    let load = || -> io::Result<Result<LoadedState, Unusable>> {
-        let metadata = fs::metadata(path)?;
-        if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES {
-            return Ok(Err(Unusable::NotOurs));
-        }
-        let age = metadata.modified()?.elapsed().unwrap_or_default();
-        Ok(state_file::read(&fs::read(path)?, identity).map(|state| LoadedState { state, age }))
-    };
-    let (why, is_routine) = match load() {
-        Ok(Ok(loaded)) => return loaded,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return LoadedState::default(),
-        Ok(Err(why)) => (why.to_string(), why == Unusable::OtherBoot),
-        Err(error) => (error.to_string(), false),
-    };
-    let aside = path.with_extension("unusable");
-    match fs::rename(path, &aside) {
-        Ok(()) if is_routine => tracing::info!(?path, why, ?aside, "{STATE_UNUSED}"),
-        Ok(()) => tracing::warn!(?path, why, ?aside, "{STATE_UNUSED}"),
-        Err(error) => tracing::warn!(?path, why, %error, "{STATE_UNUSED}; cannot set it aside"),
-    }
-    LoadedState::default()
-}
-
-/// The file is of no use after a reboot, so it need not reach the disk: there is no `fsync`.
-fn save(path: &Path, identity: &Identity, state: &SavedState) -> io::Result<()> {
-    let temporary = path.with_extension("new");
-    let _ = fs::remove_file(&temporary);
-    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    // Unlike renaming over a file, an exchange does not make ext4 write it out at once.
-    let result = state_file::write(file, identity, state).and_then(|()| {
-        renameat_with(CWD, &temporary, CWD, path, RenameFlags::EXCHANGE)
-            .or_else(|_| fs::rename(&temporary, path))
-    });
-    let _ = fs::remove_file(&temporary);
-    result
 }
 
 /// Stops glibc from keeping the buffers of a large repair for the next one.

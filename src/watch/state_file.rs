@@ -2,6 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
@@ -69,20 +70,43 @@ impl<W: Write> Write for Summing<W> {
     }
 }
 
-pub fn write(to: impl Write, identity: &Identity, state: &SavedState) -> io::Result<()> {
+/// Returns the file's checksum.
+pub fn write(to: impl Write, identity: &Identity, content: &impl Serialize) -> io::Result<u64> {
     let mut out = BufWriter::with_capacity(64 << 10, Summing(to, Xxh3Default::new()));
     out.write_all(MAGIC)?;
     out.write_all(&VERSION.to_le_bytes())?;
-    let encoded = postcard::to_io(&(identity, state), &mut out).map(drop);
+    let encoded = postcard::to_io(&(identity, content), &mut out).map(drop);
     // postcard hides why a write failed; trying again brings that out.
     out.flush()?;
     encoded.map_err(io::Error::other)?;
     let Summing(to, sum) = out.get_mut();
-    to.write_all(&sum.digest().to_le_bytes())
+    to.write_all(&sum.digest().to_le_bytes())?;
+    Ok(sum.digest())
+}
+
+/// The checksum that a file ends with.
+pub fn checksum(file: &[u8]) -> u64 {
+    file.last_chunk().map_or(0, |sum| u64::from_le_bytes(*sum))
 }
 
 /// Decodes a file of any released version, if it is from this boot and namespace.
 pub fn read(bytes: &[u8], here: &Identity) -> Result<SavedState, Unusable> {
+    match unpack(bytes)? {
+        (1, data) => if_from(here, read_version_1(data)),
+        (_, data) => if_from(here, postcard::from_bytes(data)),
+    }
+}
+
+/// Decodes a file that only the present version writes.
+pub fn read_current<T: DeserializeOwned>(bytes: &[u8], here: &Identity) -> Result<T, Unusable> {
+    match unpack(bytes)? {
+        (VERSION, data) => if_from(here, postcard::from_bytes(data)),
+        _ => Err(Unusable::Corrupt),
+    }
+}
+
+/// The version and the data of an intact file.
+fn unpack(bytes: &[u8]) -> Result<(u32, &[u8]), Unusable> {
     let unrecognised = if MAGIC.starts_with(bytes) { Unusable::Corrupt } else { Unusable::NotOurs };
     let (version, rest) = bytes
         .strip_prefix(MAGIC)
@@ -99,7 +123,10 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<SavedState, Unusable> {
     if xxh3_64(&bytes[..bytes.len() - sum.len()]) != u64::from_le_bytes(*sum) {
         return Err(Unusable::Corrupt);
     }
-    let decoded = if version == 1 { read_version_1(data) } else { postcard::from_bytes(data) };
+    Ok((version, data))
+}
+
+fn if_from<T>(here: &Identity, decoded: postcard::Result<(Identity, T)>) -> Result<T, Unusable> {
     let (identity, state) = decoded.map_err(|_| Unusable::Corrupt)?;
     if identity.boot != here.boot {
         Err(Unusable::OtherBoot)
