@@ -164,8 +164,7 @@ fn add_blockers(report: &mut Report, rules: Ruleset, state_dir: &Path) {
     };
     status = client::status(state_dir).ok().and_then(|it| it.guard.services).unwrap_or(status);
     for explained in &mut report.frontends {
-        let traced =
-            traces.iter().filter(|traced| traced.frontend.to_string() == explained.frontend);
+        let traced = traces.iter().filter(|traced| traced.frontend == explained.frontend);
         for (origin, passage) in traced.flat_map(|traced| &traced.passages) {
             if *passage == Passage::Unknown {
                 explained

@@ -10,7 +10,7 @@ mod text;
 
 use std::net::{IpAddr, SocketAddr};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 pub use self::ipvs::Ipsets;
 pub use self::target::Target;
@@ -40,7 +40,8 @@ pub struct Report {
 #[derive(Debug, Serialize)]
 pub struct Explained {
     pub service: Option<String>,
-    pub frontend: String,
+    #[serde(serialize_with = "as_text")]
+    pub frontend: Frontend,
     pub backend: Backend,
     /// The chains and maps that pick the frontend out, from each base chain on.
     pub entries: Vec<Vec<String>>,
@@ -76,10 +77,14 @@ labelled! {
     }
 }
 
+fn as_text<S: Serializer>(frontend: &Frontend, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_str(frontend)
+}
+
 impl Explained {
     fn new(frontend: &Frontend, backend: Backend, service: Option<String>) -> Self {
         let (entries, clients, breaks, notes) = Default::default();
-        let frontend = frontend.to_string();
+        let frontend = *frontend;
         Self { service, frontend, backend, entries, clients, affinity_seconds: None, breaks, notes }
     }
 }
@@ -118,8 +123,8 @@ fn explain_only(node: &Node<'_>, target: &Target, listed: &[Frontend]) -> Report
         report.breaks.extend(strays::breaks(view, &dispatch_rules, target, is_concerned));
     }
     report.frontends.extend(ipvs::explain(node, target, &|frontend| is_wanted(frontend, None)));
-    for frontend in listed.iter().map(ToString::to_string) {
-        if !report.frontends.iter().any(|it| it.frontend == frontend) {
+    for frontend in listed {
+        if !report.frontends.iter().any(|it| it.frontend == *frontend) {
             report.breaks.push(format!("the Kubernetes API lists {frontend}, but no rule does"));
         }
     }
