@@ -35,6 +35,12 @@ pub trait RuleDecoder: Sync {
         ServicePaths::new()
     }
 
+    /// Whether the rules pick Services out in a way that nfmend cannot read, so that a frontend
+    /// which is missing from `paths` may be served all the same.
+    fn hides_frontends(&self, _rules: &Ruleset) -> bool {
+        false
+    }
+
     /// The changes that take `stale` endpoints out of `rules` and share their traffic evenly
     /// among the rest. A frontend with none left leads nowhere.
     fn without(

@@ -57,6 +57,8 @@ pub struct ServicePath {
     pub endpoints: BTreeSet<SocketAddr>,
     /// Every object on the way, base chains included.
     pub via: Vec<Key>,
+    /// Something on the way cannot be followed, so `endpoints` may be wrong.
+    pub is_unknown: bool,
 }
 
 /// Where the rules lead each frontend.

@@ -2,12 +2,11 @@
 
 use ipnet::IpNet;
 
-use super::ir::{self, Condition, Field, Lookup, Set, Side, Test};
+use super::ir::{Condition, Field, Lookup, Set, Test};
+use super::machine::{Host, Matcher, Truth};
 use super::sets;
 use super::trace::Path;
 use super::view::View;
-use crate::model::key::{Key, Kind};
-use crate::model::service::Frontend;
 
 /// Of a test itself, whether or not its rule negates it.
 pub enum Answer {
@@ -19,88 +18,41 @@ pub enum Answer {
     Open(Test),
 }
 
-pub fn ask(
-    view: &View<'_>,
-    chain: &Key,
-    frontend: &Frontend,
-    known: &[Condition],
-    is_dispatch: bool,
-    condition: &Condition,
-) -> Answer {
-    let is_host = |net: &IpNet| net.prefix_len() == net.max_prefix_len();
-    let holds = match (&condition.test, frontend.address) {
-        (Test::Protocol(number), _) => *number == frontend.protocol.number(),
-        (Test::Port(Side::Destination, ranges), _) => {
-            ranges.iter().any(|&(low, high)| (low..=high).contains(&frontend.port))
-        }
-        (Test::Address(Side::Destination, nets), Some(address)) => {
-            nets.iter().any(|net| net.contains(&address))
-        }
-        // A Service's chain asks for its cluster IP, which is never a node's address.
-        (Test::Address(Side::Destination, nets), None)
-            if !is_dispatch && nets.iter().all(is_host) =>
-        {
-            false
-        }
-        (Test::State(states), _) => states & ir::STATE_NEW != 0,
-        (Test::Chance(times), _) => return Answer::Chance(*times),
-        (Test::Recent { seconds, .. }, _) => return Answer::Remembered(*seconds),
-        (Test::Member(lookup), _) => return member(view, chain, frontend, known, lookup),
-        (test, _) => return implied(known, test.clone()),
-    };
-    Answer::Known(holds)
+/// `known` is what the client has passed or failed so far.
+pub fn ask(view: &View<'_>, matcher: &Matcher<'_>, known: &[Condition], test: &Test) -> Answer {
+    match test {
+        Test::Chance(times) => Answer::Chance(*times),
+        Test::Recent { seconds, .. } => Answer::Remembered(*seconds),
+        Test::Member(lookup) => member(view, matcher, known, lookup),
+        _ => match matcher.test(test) {
+            holds @ (Truth::Yes | Truth::No) => Answer::Known(holds == Truth::Yes),
+            _ => implied(known, test.clone()),
+        },
+    }
+}
+
+/// For a set that traffic fills, how long it remembers a client.
+pub fn remembers_seconds(view: &View<'_>, matcher: &Matcher<'_>, set: &Set) -> Option<u32> {
+    view.dialect.remembers_seconds(view.rules.get(&set.key(&matcher.chain.key.scope)?)?)
 }
 
 /// Reads a lookup as a test of the one address in its key that the frontend leaves open.
-fn member(
-    view: &View<'_>,
-    chain: &Key,
-    frontend: &Frontend,
-    known: &[Condition],
-    lookup: &Lookup,
-) -> Answer {
-    if let Set::Named(name) = &lookup.set
-        && let Some(set) = view.rules.get(&chain.scope.key(Kind::Set, name.clone()))
-        && let Some(seconds) = view.dialect.remembers_seconds(set)
-    {
+fn member(view: &View<'_>, matcher: &Matcher<'_>, known: &[Condition], lookup: &Lookup) -> Answer {
+    if let Some(seconds) = remembers_seconds(view, matcher, &lookup.set) {
         return Answer::Remembered(seconds);
     }
     // kube-proxy 1.36 asks this of every packet, and a node's address is never a cluster IP.
-    if frontend.address.is_none()
-        && matches!(&lookup.set, Set::Named(name) if name == "cluster-ips")
-    {
+    let is_node_port = matcher.packet.destination.host == Host::Unknown;
+    if is_node_port && matches!(&lookup.set, Set::Named(name) if name == "cluster-ips") {
         return Answer::Known(false);
     }
-    let value = |field: &Field| match field {
-        Field::Address { side: Side::Destination, .. } => frontend.address.map(sets::octets),
-        Field::Protocol => Some(vec![frontend.protocol.number()]),
-        Field::Port(Side::Destination) => Some(frontend.port.to_be_bytes().into()),
-        _ => None,
-    };
-    let values: Vec<_> = lookup.key.iter().map(value).collect();
-    let open: Vec<_> = (0..values.len()).filter(|&at| values[at].is_none()).collect();
-    let elements = view.elements(&chain.scope, &lookup.set);
-    if let [Some(only)] = &values[..] {
-        let after = elements.partition_point(|element| element.key <= *only);
-        let nearest = elements[..after].last();
-        return Answer::Known(
-            nearest.is_some_and(|it| only <= it.last.as_ref().unwrap_or(&it.key)),
-        );
-    }
-    let fields = |key| ir::split(lookup.key.iter().map(Field::length), key);
-    let mut fitting = elements.iter().filter_map(|element| {
-        let last = element.last.as_ref().unwrap_or(&element.key);
-        let ranges: Vec<_> = fields(&element.key).zip(fields(last)).collect();
-        let fits = values.iter().zip(&ranges).all(|(value, (low, high))| {
-            value.as_deref().is_none_or(|value| *low <= value && value <= *high)
-        });
-        fits.then_some(ranges)
-    });
-    match (&open[..], open.first().map(|&at| &lookup.key[at])) {
-        ([], _) => Answer::Known(fitting.next().is_some()),
-        (&[at], Some(&Field::Address { side, .. })) => {
-            let nets = fitting.flat_map(|ranges| sets::networks(ranges[at].0, ranges[at].1));
-            implied(known, Test::Address(side, nets.collect()))
+    let found = matcher.look_up(lookup);
+    let mut open = lookup.key.iter().enumerate().filter(|(_, it)| matcher.value(it).is_err());
+    match (found.holds, open.next(), open.next()) {
+        (Truth::Yes | Truth::No, ..) => Answer::Known(found.holds == Truth::Yes),
+        (_, Some((at, Field::Address { side, .. })), None) if !found.elements.is_empty() => {
+            let nets = sets::field_networks(&lookup.key, at, &found.elements);
+            implied(known, Test::Address(*side, nets))
         }
         _ => implied(known, Test::Member(lookup.clone())),
     }
@@ -122,12 +74,7 @@ fn implied(known: &[Condition], test: Test) -> Answer {
         },
         _ => None,
     };
-    let is_empty = matches!(&test, Test::Address(_, nets) if nets.is_empty());
-    known
-        .iter()
-        .find_map(settles)
-        .or(is_empty.then_some(false))
-        .map_or(Answer::Open(test), Answer::Known)
+    known.iter().find_map(settles).map_or(Answer::Open(test), Answer::Known)
 }
 
 /// Takes out each test whose two sides fare alike. The paths agree on their first `depth` tests.

@@ -8,8 +8,8 @@ use super::dialect::{Entry, Hook};
 use super::ir;
 use super::ir::{Action, Condition, Element, Field, Lookup, Rule, Set, Side, Step};
 use super::ir::{Test, Verdict};
-use super::view;
-use super::view::{MAX_DEPTH, View};
+use super::machine::{self, Chain, Frame, Packet, Sets, Walk};
+use super::view::{self, View};
 use crate::model::key::{Family, Key, Kind};
 use crate::model::service::{Frontend, Protocol};
 use crate::model::{HashMap, HashSet};
@@ -103,80 +103,93 @@ pub fn same(a: &[&DispatchRule], b: &[&DispatchRule]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(alike)
 }
 
-struct Walk<'a> {
+struct Finder<'a> {
     view: &'a View<'a>,
     dispatch_rules: DispatchRules,
     visits: HashMap<Key, usize>,
     order: usize,
+    waiting: Vec<Branch>,
 }
+
+/// With the way to each chain that it is in.
+type Branch = machine::Branch<Vec<Rc<JumpPath>>>;
 
 /// Walks from the base chains to the rules that pick out a frontend.
 pub fn find(view: &View<'_>) -> DispatchRules {
-    let mut walk = Walk {
-        view,
-        dispatch_rules: DispatchRules::default(),
-        visits: HashMap::default(),
-        order: 0,
-    };
-    let start = |entry, chain| JumpPath { entry, hops: Vec::new(), chain, guards: Vec::new() };
+    let (dispatch_rules, visits, waiting) = Default::default();
+    let mut finder = Finder { view, dispatch_rules, visits, order: 0, waiting };
     for (entry, key) in view.entries() {
-        walk.visits.clear();
-        walk.chain(start(Some(entry), key.clone()));
+        finder.visits.clear();
+        finder.walk(Some(entry), key);
     }
     let is_list = |key: &&Key| LISTS.iter().any(|name| key.name == **name);
     let mut lists: Vec<_> = view.rules.keys().filter(is_list).collect();
     lists.sort_unstable_by(|a, b| b.cmp(a));
     for key in lists {
-        if view.covers(key) && key.kind == Kind::Chain && !walk.dispatch_rules.read.contains(key) {
-            walk.chain(start(None, key.clone()));
+        if view.covers(key) && key.kind == Kind::Chain && !finder.dispatch_rules.read.contains(key)
+        {
+            finder.walk(None, key);
         }
     }
-    walk.dispatch_rules
+    finder.dispatch_rules
 }
 
-impl Walk<'_> {
-    /// True if no packet comes back from it.
-    fn chain(&mut self, way: JumpPath) -> bool {
+impl Walk for Finder<'_> {
+    type State = Vec<Rc<JumpPath>>;
+
+    fn waiting(&mut self) -> &mut Vec<Branch> {
+        &mut self.waiting
+    }
+
+    fn takes(&mut self, branch: &mut Branch, rule: &Rule) -> bool {
+        let Some((frame, way)) = branch.stack.last().zip(branch.state.last()) else { return false };
+        let is_kube_proxys = frame.chain.is_kube_proxys();
+        if (is_kube_proxys || view::is_portmaps(&way.chain)) && self.pick(way, frame.at, rule) {
+            return false;
+        }
+        let is_nat = is_kube_proxys && way.entry.is_some_and(|it| it.nat);
+        if is_nat && rule.actions().next().is_some_and(|it| it.chain().is_none()) {
+            let common = self.dispatch_rule(way, frame.at, rule.steps.clone(), None);
+            self.dispatch_rules.common.push(DispatchRule { is_common: true, ..common });
+        }
+        branch.take_aside(rule, &mut self.waiting);
+        true
+    }
+
+    fn enter(&mut self, branch: &mut Branch, chain: Key) -> Option<Frame> {
+        let (caller, mut way) = (branch.stack.last()?, JumpPath::clone(branch.state.last()?));
+        way.hops.push((std::mem::replace(&mut way.chain, chain), caller.at));
+        way.guards.extend(caller.rule().conditions().cloned());
+        self.visit(branch, way)
+    }
+
+    fn left(&mut self, branch: &mut Branch, _chain: &Chain) {
+        branch.state.pop();
+    }
+}
+
+impl Finder<'_> {
+    fn walk(&mut self, entry: Option<Entry>, chain: &Key) {
+        let mut branch = Branch::new(Packet::any(chain.scope.family), Vec::new());
+        let way = JumpPath { entry, hops: Vec::new(), chain: chain.clone(), guards: Vec::new() };
+        branch.stack = Vec::from_iter(self.visit(&mut branch, way));
+        self.waiting.push(branch);
+        machine::run(self, usize::MAX);
+    }
+
+    /// The chain at the end of `way`, unless it can hold nothing new.
+    fn visit(&mut self, branch: &mut Branch, way: JumpPath) -> Option<Frame> {
         let visits = self.visits.entry(way.chain.clone()).or_default();
         *visits += 1;
         let loops = way.hops.iter().any(|(key, _)| *key == way.chain);
-        // Someone else's chain can hold nothing new the second time.
         let is_ours = is_kube_proxys(&way.chain) || view::is_portmaps(&way.chain);
-        if loops || *visits > if is_ours { MAX_VISITS } else { 1 } || way.hops.len() > MAX_DEPTH {
-            return false;
+        if loops || *visits > if is_ours { MAX_VISITS } else { 1 } {
+            return None;
         }
         self.dispatch_rules.read.insert(way.chain.clone());
-        let Some(chain) = self.view.rules.get(&way.chain) else { return false };
-        let way = Rc::new(way);
-        for (index, item) in chain.items.iter().enumerate() {
-            let rule = self.view.dialect.rule(&way.chain, item);
-            if is_ours && self.pick(&way, index, &rule) {
-                continue;
-            }
-            let always = rule.conditions().next().is_none();
-            for action in rule.actions() {
-                let mut swallows = action.is_final() && *action != Action::Verdict(Verdict::Return);
-                if let Action::Verdict(Verdict::Jump(name) | Verdict::Goto(name)) = action {
-                    let mut next = JumpPath::clone(&way);
-                    next.hops.push((way.chain.clone(), index));
-                    next.chain = way.chain.scope.key(Kind::Chain, name.clone());
-                    next.guards.extend(rule.conditions().cloned());
-                    swallows = self.chain(next);
-                } else if is_kube_proxys(&way.chain) && way.entry.is_some_and(|it| it.nat) {
-                    let dispatch_rule = self.dispatch_rule(&way, index, rule.steps.clone(), None);
-                    self.dispatch_rules
-                        .common
-                        .push(DispatchRule { is_common: true, ..dispatch_rule });
-                    if !(always && action.is_final()) {
-                        break;
-                    }
-                }
-                if always && (swallows || action.is_final()) {
-                    return swallows;
-                }
-            }
-        }
-        false
+        let frame = Frame::new(self.view.chain(&way.chain));
+        branch.state.push(Rc::new(way));
+        Some(frame)
     }
 
     fn dispatch_rule(
@@ -187,7 +200,7 @@ impl Walk<'_> {
         name: Option<&str>,
     ) -> DispatchRule {
         let target = steps.iter().find_map(|step| match step {
-            Step::Do(Action::Verdict(verdict)) => Some(verdict.chain()?.as_bytes()),
+            Step::Do(action) => Some(action.chain()?.as_bytes()),
             _ => None,
         });
         let service =
@@ -214,12 +227,14 @@ impl Walk<'_> {
             rule.steps.iter().enumerate().filter(counts).map(|(_, step)| step.clone()).collect()
         };
         if let Some((at, lookup)) = rule.steps.iter().enumerate().find_map(keyed_by_frontend) {
-            let set = match &lookup.set {
-                Set::Named(name) => Some(scope.key(Kind::Set, name.clone())),
-                Set::Inline(_) => None,
-            };
+            let set = lookup.set.key(scope);
             self.dispatch_rules.read.extend(set.clone());
-            for element in self.view.elements(scope, &lookup.set).iter() {
+            let stored = set.as_ref().and_then(|set| self.view.elements(set, None));
+            let elements = match &lookup.set {
+                Set::Inline(elements) => elements,
+                Set::Named(_) => stored.as_deref().unwrap_or_default(),
+            };
+            for element in elements {
                 let Some(frontend) = frontend_of(scope.family, &lookup.key, element) else {
                     continue;
                 };

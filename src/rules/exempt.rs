@@ -1,13 +1,14 @@
 //! The traffic that other people's rules accept or divert ahead of kube-proxy's jump in a shared chain.
 
-use super::ir::{Action, Condition, Verdict};
-use super::view::{MAX_DEPTH, View};
-use crate::model::key::{Key, Kind};
+use super::ir::{Action, Condition, Rule, Verdict};
+use super::machine::{self, Frame, Packet, Stop, Walk};
+use super::view::View;
+use crate::model::key::Key;
 use crate::owners::is_kube_proxys;
 
 /// Beyond these, everything is taken to be exempt.
 const MAX_EXEMPTIONS: usize = 256;
-const MAX_RULES: usize = 4096;
+const MAX_STEPS: usize = 16_384;
 
 /// Traffic that a foreign rule keeps from kube-proxy's jump.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,75 +25,72 @@ pub struct Exemptions {
     pub found: Vec<Exemption>,
     /// The chains that they depend on.
     pub read: Vec<Key>,
-    rules_seen: usize,
 }
 
-/// Reads the first `count` rules of an base chain.
+type Branch = machine::Branch<()>;
+
+struct Finder<'a> {
+    view: &'a View<'a>,
+    /// How many rules of the base chain count.
+    count: usize,
+    all: Exemptions,
+    waiting: Vec<Branch>,
+}
+
+/// Reads the first `count` rules of a base chain.
 pub fn exemptions(view: &View<'_>, entry: &Key, count: usize) -> Exemptions {
-    let mut all = Exemptions::default();
-    let start = Exemption { when: Vec::new(), chain: entry.clone(), exact: true };
-    all.walk(view, start.clone(), count, true, 0);
-    if all.is_too_much() {
-        all.found = vec![Exemption { exact: false, ..start }];
+    let mut start = Branch::new(Packet::any(entry.scope.family), ());
+    start.stack.push(Frame::new(view.chain(entry)));
+    let all = Exemptions { found: Vec::new(), read: vec![entry.clone()] };
+    let mut finder = Finder { view, count, all, waiting: vec![start] };
+    if !machine::run(&mut finder, MAX_STEPS) || finder.all.found.len() > MAX_EXEMPTIONS {
+        finder.all.found = vec![Exemption { when: Vec::new(), chain: entry.clone(), exact: false }];
     }
-    all
+    finder.all
 }
 
-impl Exemptions {
-    fn is_too_much(&self) -> bool {
-        self.found.len() > MAX_EXEMPTIONS || self.rules_seen > MAX_RULES
+fn leaves_chain(action: &Action) -> bool {
+    matches!(action, Action::Verdict(Verdict::Return | Verdict::Goto(_)))
+}
+
+impl Walk for Finder<'_> {
+    type State = ();
+
+    fn waiting(&mut self) -> &mut Vec<Branch> {
+        &mut self.waiting
     }
 
-    /// With `is_entry`, to return is to leave the hook.
-    fn walk(
-        &mut self,
-        view: &View<'_>,
-        mut so_far: Exemption,
-        count: usize,
-        is_entry: bool,
-        depth: usize,
-    ) {
-        let key = so_far.chain.clone();
-        self.read.push(key.clone());
-        for item in view.rules.get(&key).iter().flat_map(|chain| &chain.items).take(count) {
-            self.rules_seen += if depth > MAX_DEPTH { MAX_RULES } else { 1 };
-            if self.is_too_much() {
-                return;
-            }
-            let rule = view.dialect.rule(&key, item);
-            let mut here = so_far.clone();
-            here.when.extend(rule.conditions().cloned());
-            for action in rule.actions() {
-                match action {
-                    // Not `Masquerade`: that is what kube-proxy's chain would do too.
-                    Action::Verdict(Verdict::Accept)
-                    | Action::Dnat { .. }
-                    | Action::OtherNat(_) => self.found.push(here.clone()),
-                    Action::Verdict(Verdict::Return | Verdict::Goto(_)) if is_entry => {
-                        self.found.push(here.clone());
-                    }
-                    Action::Verdict(verdict @ (Verdict::Jump(name) | Verdict::Goto(name))) => {
-                        let chain = key.scope.key(Kind::Chain, name.clone());
-                        if !is_kube_proxys(&chain) {
-                            let inside = Exemption { chain, ..here.clone() };
-                            self.walk(view, inside, usize::MAX, false, depth + 1);
-                        }
-                        so_far.exact &= matches!(verdict, Verdict::Jump(_));
-                    }
-                    Action::Verdict(Verdict::Return) => so_far.exact = false,
-                    Action::Unknown(name) if MERE_EDITS.contains(&name.as_str()) => {}
-                    Action::Unknown(_) | Action::VerdictMap(_) | Action::DnatMap(_) => {
-                        self.found.push(Exemption { exact: false, ..here.clone() });
-                    }
-                    _ => {}
-                }
-                if action.is_final() && rule.conditions().next().is_none() {
-                    return;
-                }
-            }
+    fn takes(&mut self, branch: &mut Branch, rule: &Rule) -> bool {
+        let is_ahead = branch.stack.first().is_some_and(|base| base.at < self.count);
+        if is_ahead {
+            branch.take_aside(rule, &mut self.waiting);
         }
+        is_ahead
+    }
+
+    /// To leave the base chain is to leave the hook.
+    fn allows(&mut self, branch: &mut Branch, action: &Action) -> bool {
+        action.map().is_none() && !(branch.stack.len() == 1 && leaves_chain(action))
+    }
+
+    fn enter(&mut self, _branch: &mut Branch, key: Key) -> Option<Frame> {
+        let frame = (!is_kube_proxys(&key)).then(|| Frame::new(self.view.chain(&key)))?;
+        self.all.read.push(key);
+        Some(frame)
+    }
+
+    fn stopped(&mut self, branch: Branch, stop: Stop) {
+        let (Stop::At(action), Some(chain)) = (stop, branch.chain()) else { return };
+        // To masquerade is what kube-proxy's chain would do too.
+        if action.stops() || matches!(action, Action::Masquerade { .. }) {
+            return;
+        }
+        let when = branch.stack.iter().flat_map(|it| it.rule().conditions()).cloned().collect();
+        // `when` does not exclude the packets that have left a chain by an earlier rule.
+        let earlier = branch.stack[1..].iter().flat_map(|it| it.chain.rules().take(it.at));
+        let exact = !earlier.flat_map(Rule::actions).any(leaves_chain)
+            && action.map().is_none()
+            && !matches!(action, Action::Unknown(_));
+        self.all.found.push(Exemption { when, chain: chain.key.clone(), exact });
     }
 }
-
-/// Targets after which the next rule runs.
-pub const MERE_EDITS: [&str; 6] = ["CONNMARK", "SET", "DSCP", "TOS", "CLASSIFY", "AUDIT"];

@@ -134,6 +134,26 @@ chain nat-output { type nat hook output priority -100; jump services; }
 chain nat-postrouting { type nat hook postrouting priority 100; jump masquerading; }
 }"#;
 
+/// A layout that has been proposed for kube-proxy: Services share chains, and a map for each
+/// protocol holds the endpoints of all. Both Services use port 80, and the second also over UDP.
+pub const SHARED_MAPS: &str = r#"table ip kube-proxy {
+map endpoints-tcp { typeof ip daddr . tcp dport . numgen random mod 2 : ip daddr . tcp dport
+  elements = { 10.96.0.1 . 80 . 0 : 10.244.0.1 . 8080, 10.96.0.1 . 80 . 1 : 10.244.0.2 . 8080,
+               10.96.0.2 . 80 . 0 : 10.244.0.3 . 8080, 10.96.0.2 . 80 . 1 : 10.244.0.4 . 8080 }; }
+map endpoints-udp { typeof ip daddr . udp dport . numgen random mod 2 : ip daddr . udp dport
+  elements = { 10.96.0.2 . 80 . 0 : 10.244.0.5 . 8080, 10.96.0.2 . 80 . 1 : 10.244.0.6 . 8080 }; }
+chain two {
+  meta l4proto tcp dnat ip addr . port to ip daddr . tcp dport . numgen random mod 2 map @endpoints-tcp
+  meta l4proto udp dnat ip addr . port to ip daddr . udp dport . numgen random mod 2 map @endpoints-udp
+}
+map service-ips { type ipv4_addr . inet_proto . inet_service : verdict
+  elements = { 10.96.0.1 . tcp . 80 : goto two, 10.96.0.2 . tcp . 80 : goto two,
+               10.96.0.2 . udp . 80 : goto two }; }
+chain services { ip daddr . meta l4proto . th dport vmap @service-ips; }
+chain nat-prerouting { type nat hook prerouting priority -100; jump services; }
+chain nat-output { type nat hook output priority -100; jump services; }
+}"#;
+
 pub fn iptables(services: &[Service]) -> String {
     let mut chains =
         ["SERVICES", "NODEPORTS", "MARK-MASQ", "POSTROUTING"].map(String::from).to_vec();

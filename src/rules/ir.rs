@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::model::key::{Family, Name};
+use crate::model::key::{Family, Key, Kind, Name, Scope};
 pub use crate::wire::address::ip as address;
 
 /// A rule's steps in order. The first test that fails ends the rule.
@@ -216,6 +216,16 @@ pub enum Set {
     Inline(Vec<Element>),
 }
 
+impl Set {
+    /// The object that holds its elements, unless its rule does.
+    pub fn key(&self, scope: &Scope) -> Option<Key> {
+        match self {
+            Self::Named(name) => Some(scope.key(Kind::Set, name.clone())),
+            Self::Inline(_) => None,
+        }
+    }
+}
+
 /// One member of a set or map.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Element {
@@ -230,7 +240,25 @@ pub struct Element {
     pub index: usize,
 }
 
+impl Element {
+    /// The first and the last value that it has in the field `at` of its `key`.
+    pub fn bounds(&self, key: &[Field], at: usize) -> (&[u8], &[u8]) {
+        let [first, last] = [&self.key, self.last.as_ref().unwrap_or(&self.key)]
+            .map(|bytes| split(key.iter().map(Field::length), bytes).nth(at).unwrap_or_default());
+        (first, last)
+    }
+}
+
 impl Rule {
+    /// Whether it does the same, known thing to every packet.
+    pub fn is_certain(&self) -> bool {
+        self.steps.iter().all(|step| match step {
+            Step::If(_) => false,
+            Step::Do(action) => action.map().is_none() && !matches!(action, Action::Unknown(_)),
+            _ => true,
+        })
+    }
+
     pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
         self.steps.iter().filter_map(|step| match step {
             Step::If(condition) => Some(condition),
@@ -254,6 +282,34 @@ impl Rule {
 }
 
 impl Action {
+    /// The chain that it jumps or goes to.
+    pub fn chain(&self) -> Option<&Name> {
+        match self {
+            Self::Verdict(verdict) => verdict.chain(),
+            _ => None,
+        }
+    }
+
+    /// Whether it drops or rejects the packet.
+    pub fn stops(&self) -> bool {
+        matches!(self, Self::Verdict(Verdict::Drop) | Self::Reject(_))
+    }
+
+    /// The map that it takes a verdict or an endpoint from.
+    pub fn map(&self) -> Option<&Lookup> {
+        match self {
+            Self::VerdictMap(map) | Self::DnatMap(map) => Some(map),
+            _ => None,
+        }
+    }
+
+    /// Whether it is known only by name, but as a statement or target after which the next rule runs.
+    pub fn is_mere_edit(&self) -> bool {
+        const NAMES: &str = "CONNMARK SET DSCP TOS CLASSIFY AUDIT CT TTL \
+                             meta exthdr ct objref dup flow_offload last";
+        matches!(self, Self::Unknown(name) if NAMES.split(' ').any(|known| known == name))
+    }
+
     /// Whether no later rule of the chain sees the packet.
     pub fn is_final(&self) -> bool {
         match self {

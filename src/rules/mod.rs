@@ -13,6 +13,7 @@ pub mod iptables;
 pub mod ipvs;
 pub mod ir;
 pub mod legacy;
+mod machine;
 pub mod masquerade;
 mod meaning;
 pub mod nft;
@@ -20,6 +21,7 @@ mod paths;
 mod placeholder;
 pub mod route;
 pub mod sets;
+mod site;
 #[cfg(test)]
 mod tests;
 pub mod trace;
@@ -28,7 +30,7 @@ pub mod view;
 mod without;
 pub mod xt;
 
-pub use self::paths::{is_host_port, routes};
+pub use self::paths::{hides_frontends, is_host_port, routes};
 pub use nft::NftDecoder;
 pub use without::without;
 

@@ -3,153 +3,147 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
 use super::dialect::Dialect;
 use super::dispatch::{self, DispatchRule};
-use super::ir::{Action, Condition, Lookup, Set, Step, Test, Verdict};
-use super::sets;
-use super::view;
-use super::view::View;
-use crate::model::key::{Key, Kind, Scope};
+use super::ir::{Action, Lookup, Rule, Side, Step, Test};
+use super::machine::{self, Chain, Found, Frame, Packet, Stop, Truth, Walk};
+use super::view::{self, View};
+use crate::model::key::{Backend, Key};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, ServicePath, ServicePaths};
-use crate::model::{HashMap, HashSet};
 
-/// What some steps lead to directly.
+type Branch = machine::Branch<()>;
+
+/// Where some rules lead one frontend.
 #[derive(Default)]
-pub(super) struct Targets {
-    /// Port 0 stands for the frontend's own.
-    pub endpoints: Vec<SocketAddr>,
-    pub objects: Vec<Key>,
+pub(super) struct Behind {
+    pub endpoints: BTreeSet<SocketAddr>,
+    /// The chains and sets on the way, missing ones included.
+    pub objects: IndexSet<Key, RandomState>,
+    /// Something on the way cannot be followed, so `endpoints` may be wrong.
+    pub is_unknown: bool,
 }
 
-impl Targets {
-    /// True if no later rule is ever reached.
-    pub fn add(&mut self, view: &View<'_>, scope: &Scope, steps: &[Step]) -> bool {
-        let mut always = true;
-        for step in steps {
-            match step {
-                Step::If(Condition { test, .. }) => {
-                    always = false;
-                    if let Test::Member(Lookup { set: Set::Named(name), .. }) = test {
-                        self.objects.push(scope.key(Kind::Set, name.clone()));
+struct Reach<'a> {
+    view: &'a View<'a>,
+    behind: Behind,
+    waiting: Vec<Branch>,
+}
+
+/// Follows rules, each with the chain that it is in, to all their ends.
+pub(super) fn behind<'r>(
+    view: &View<'_>,
+    frontend: &Frontend,
+    rules: impl IntoIterator<Item = (&'r Key, &'r [Step])>,
+) -> Behind {
+    let mut reach = Reach { view, behind: Behind::default(), waiting: Vec::new() };
+    for (key, steps) in rules {
+        let mut branch = Branch::new(Packet::to(frontend), ());
+        branch.stack.push(Frame::new(Chain::of_rules(key, [Rule { steps: steps.into() }])));
+        reach.waiting.push(branch);
+        machine::run(&mut reach, usize::MAX);
+    }
+    reach.behind
+}
+
+/// What lies behind those of a frontend's dispatch rules that packets come to.
+pub(super) fn behind_dispatch(
+    view: &View<'_>,
+    frontend: &Frontend,
+    all: &[DispatchRule],
+) -> Behind {
+    let (mut met, mut shut) = (Vec::new(), Vec::new());
+    for DispatchRule { way, steps, .. } in all {
+        let Some(entry) = way.entry.filter(|entry| !shut.contains(entry)) else { continue };
+        met.push((&way.chain, &steps[..]));
+        if way.guards.is_empty() && matches!(&steps[..], [Step::Do(action)] if action.is_final()) {
+            shut.push(entry);
+        }
+    }
+    behind(view, frontend, met)
+}
+
+impl Walk for Reach<'_> {
+    type State = ();
+
+    fn waiting(&mut self) -> &mut Vec<Branch> {
+        &mut self.waiting
+    }
+
+    /// Any rule but those for other frontends: some client may pass every other test.
+    fn takes(&mut self, branch: &mut Branch, rule: &Rule) -> bool {
+        let Some(chain) = branch.chain() else { return false };
+        for condition in rule.conditions() {
+            match &condition.test {
+                test @ (Test::Protocol(_)
+                | Test::Port(Side::Destination, _)
+                | Test::Address(Side::Destination, _)) => {
+                    let holds = self.view.matcher(&chain, &branch.packet).test(test);
+                    if holds == Truth::from(condition.negated) {
+                        return false;
                     }
                 }
-                Step::Do(Action::VerdictMap(map) | Action::DnatMap(map)) => {
-                    always = false;
-                    if let Set::Named(name) = &map.set {
-                        self.objects.push(scope.key(Kind::Set, name.clone()));
-                    }
-                    for element in view.elements(scope, &map.set).iter() {
-                        self.verdict(scope, element.verdict.as_ref());
-                        self.endpoints.extend(sets::endpoint(element, 0));
-                    }
-                }
-                Step::Do(action) => {
-                    match action {
-                        Action::Verdict(verdict) => self.verdict(scope, Some(verdict)),
-                        Action::Dnat { address, port, .. } => {
-                            self.endpoints.push(SocketAddr::new(*address, port.unwrap_or(0)));
-                        }
-                        _ => {}
-                    }
-                    if action.is_final() {
-                        return always;
-                    }
+                Test::Member(lookup) => {
+                    self.behind.objects.extend(lookup.set.key(&chain.key.scope))
                 }
                 _ => {}
             }
         }
-        false
+        branch.take_aside(rule, &mut self.waiting);
+        true
     }
 
-    pub fn verdict(&mut self, scope: &Scope, verdict: Option<&Verdict>) {
-        let chain = verdict.and_then(Verdict::chain);
-        self.objects.extend(chain.map(|name| scope.key(Kind::Chain, name.clone())));
-    }
-}
-
-/// Follows leads to their ends, reading each chain once.
-pub(super) struct Reach<'a> {
-    pub view: &'a View<'a>,
-    chains: HashMap<Key, Targets>,
-}
-
-impl<'a> Reach<'a> {
-    pub fn new(view: &'a View<'a>) -> Self {
-        Self { view, chains: HashMap::default() }
+    fn look_up(&mut self, branch: &mut Branch, map: &Lookup) -> Found {
+        let Some(chain) = branch.chain() else { return Found::none(Truth::No) };
+        self.behind.objects.extend(map.set.key(&chain.key.scope));
+        let found = self.view.matcher(&chain, &branch.packet).look_up(map);
+        // Its elements may be those of every Service.
+        if found.holds == Truth::Unknown { Found::none(Truth::Unknown) } else { found }
     }
 
-    /// Everything behind `start`, each object once. Objects that are missing are named too.
-    pub fn all(&mut self, mut start: Targets, port: u16) -> Targets {
-        let view = self.view;
-        let read = |key: &Key| {
-            let mut leads = Targets::default();
-            let chain = if key.kind == Kind::Chain { view.rules.get(key) } else { None };
-            for item in chain.iter().flat_map(|chain| &chain.items) {
-                if leads.add(view, &key.scope, &view.dialect.rule(key, item).steps) {
-                    break;
-                }
+    fn enter(&mut self, _branch: &mut Branch, key: Key) -> Option<Frame> {
+        self.behind.objects.insert(key.clone()).then(|| Frame::new(self.view.chain(&key)))
+    }
+
+    fn stopped(&mut self, branch: Branch, stop: Stop) {
+        match stop {
+            Stop::At(Action::Dnat { address, port, .. }) => {
+                let port = port.or(branch.packet.destination.port).unwrap_or(0);
+                self.behind.endpoints.insert(SocketAddr::new(address, port));
             }
-            leads
-        };
-        let mut seen = HashSet::default();
-        let mut waiting = std::mem::take(&mut start.objects);
-        while let Some(key) = waiting.pop() {
-            if seen.insert(key.clone()) {
-                let leads = self.chains.entry(key.clone()).or_insert_with_key(read);
-                start.endpoints.extend(&leads.endpoints);
-                waiting.extend(leads.objects.iter().rev().cloned());
-                start.objects.push(key);
-            }
+            Stop::At(Action::Unknown(_) | Action::OtherNat(_)) => self.behind.is_unknown = true,
+            _ => {}
         }
-        start.endpoints.iter_mut().filter(|it| it.port() == 0).for_each(|it| it.set_port(port));
-        start
-    }
-
-    /// What lies behind the dispatch rules that packets come to.
-    pub fn behind(&mut self, dispatch_rules: &[DispatchRule], port: u16) -> Targets {
-        let mut leads = Targets::default();
-        let mut shut = Vec::new();
-        for dispatch_rule in dispatch_rules {
-            let Some(entry) = dispatch_rule.way.entry.filter(|entry| !shut.contains(entry)) else {
-                continue;
-            };
-            if leads.add(self.view, &dispatch_rule.way.chain.scope, &dispatch_rule.steps)
-                && dispatch_rule.way.guards.is_empty()
-            {
-                shut.push(entry);
-            }
-        }
-        self.all(leads, port)
     }
 }
 
 /// Every Service frontend and hostPort. Those that no base chain leads to have no endpoints.
 pub fn routes(dialect: &dyn Dialect, rules: &Ruleset) -> ServicePaths {
     let view = View::new(dialect, rules);
-    let mut reach = Reach::new(&view);
-    let route = |(frontend, dispatch_rules): (Frontend, Vec<DispatchRule>)| {
-        let behind = reach.behind(&dispatch_rules, frontend.port);
-        let mut via: Vec<Key> = Vec::new();
-        for dispatch_rule in &dispatch_rules {
-            for key in
-                dispatch_rule.way.chains().chain(dispatch_rule.element.iter().map(|(set, _)| set))
-            {
-                if !via.contains(key) {
-                    via.push(key.clone());
-                }
-            }
+    let mut routes = ServicePaths::new();
+    for (frontend, dispatch_rules) in dispatch::find(&view).of {
+        let Behind { endpoints, objects, is_unknown } =
+            behind_dispatch(&view, &frontend, &dispatch_rules);
+        let mut via = IndexSet::<_, RandomState>::default();
+        for DispatchRule { way, element, .. } in &dispatch_rules {
+            via.extend(way.chains().chain(element.iter().map(|(set, _)| set)).cloned());
         }
-        let before = via.len();
-        for key in behind.objects {
-            if !via[..before].contains(&key) {
-                via.push(key);
-            }
-        }
+        via.extend(objects);
         let service = dispatch_rules.into_iter().find_map(|dispatch_rule| dispatch_rule.service);
-        (frontend, ServicePath { service, endpoints: BTreeSet::from_iter(behind.endpoints), via })
-    };
-    dispatch::find(&view).of.into_iter().map(route).collect()
+        let via = Vec::from_iter(via);
+        routes.insert(frontend, ServicePath { service, endpoints, via, is_unknown });
+    }
+    routes
+}
+
+/// Whether kube-proxy's own table looks packets up in a map whose keys are not read as frontends.
+pub fn hides_frontends(dialect: &dyn Dialect, rules: &Ruleset) -> bool {
+    let common = dispatch::find(&View::new(dialect, rules)).common;
+    let native = common.iter().filter(|it| it.way.chain.scope.backend == Backend::Nftables);
+    native.flat_map(|it| &it.steps).any(|step| matches!(step, Step::Do(it) if it.map().is_some()))
 }
 
 /// Whether a route is a pod's hostPort, of which the Services in the API know nothing.

@@ -1,10 +1,10 @@
 //! What the bytes of set elements stand for.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ipnet::{IpNet, IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
-use super::ir::{self, Element};
+use super::ir::{self, Element, Field};
 
 /// A mark or a random number, which the kernel holds in its own byte order.
 pub fn number(bytes: &[u8]) -> Option<u32> {
@@ -26,19 +26,18 @@ pub fn networks(first: &[u8], last: &[u8]) -> Vec<IpNet> {
     subnets.collect()
 }
 
-/// Where an element of a DNAT map leads. One with no port keeps `port`.
-pub fn endpoint(element: &Element, port: u16) -> Option<SocketAddr> {
-    let data = element.data.as_deref()?;
-    if let Some(address) = ir::address(data) {
-        return Some(SocketAddr::new(address, port));
-    }
-    let (address, &[high, low, ..]) = data.split_last_chunk::<4>()?;
-    Some(SocketAddr::new(ir::address(address)?, u16::from_be_bytes([high, low])))
+/// The networks that the elements hold in the address field `at` of their `key`.
+pub fn field_networks(key: &[Field], at: usize, elements: &[Element]) -> Vec<IpNet> {
+    let bounds = elements.iter().map(|element| element.bounds(key, at));
+    bounds.flat_map(|(first, last)| networks(first, last)).collect()
 }
 
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
+/// The address that an element of a DNAT map leads to, and the port if it has one.
+pub fn endpoint(element: &Element) -> Option<(IpAddr, Option<u16>)> {
+    let data = element.data.as_deref()?;
+    if let Some(address) = ir::address(data) {
+        return Some((address, None));
     }
+    let (address, &[high, low, ..]) = data.split_last_chunk::<4>()?;
+    Some((ir::address(address)?, Some(u16::from_be_bytes([high, low]))))
 }

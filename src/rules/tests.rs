@@ -3,16 +3,19 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use super::dialect::Hook;
 use super::fixtures::*;
 use super::legacy::LegacyDecoder;
-use super::{NftDecoder, is_host_port};
+use super::trace::{End, trace};
+use super::view::View;
+use super::{NftDecoder, dispatch, is_host_port};
 use crate::kernel::nftables::read;
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::kernel::xtables;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Ruleset, put};
-use crate::model::service::Frontend;
+use crate::model::service::{Frontend, Protocol};
 
 fn shown(rules: &Ruleset) -> BTreeSet<String> {
     shown_by(&NftDecoder, rules)
@@ -164,6 +167,49 @@ fn host_ports_are_marked_and_other_translations_are_ignored() {
         assert!(is_host_port(route));
         assert_eq!(route.endpoints, ["10.0.0.1:80".parse().unwrap()].into());
         assert!(NftDecoder.without(&rules, &|_, _| true).is_empty());
+    });
+}
+
+#[test]
+fn a_shared_map_gives_each_service_its_own_endpoints() {
+    let rules = in_namespace(|| {
+        feed("nft -f -", SHARED_MAPS);
+        read().unwrap()
+    });
+    let (routes, view) = (NftDecoder.paths(&rules), View::new(&NftDecoder, &rules));
+    let udp = Frontend { protocol: Protocol::Udp, ..cluster_ip(1) };
+    for (frontend, pods) in [(cluster_ip(0), [1, 2]), (cluster_ip(1), [3, 4]), (udp, [5, 6])] {
+        assert_eq!(routes[&frontend].endpoints, endpoints(&pods));
+        assert!(!routes[&frontend].is_unknown);
+        let dispatch = dispatch::find(&view);
+        let paths = trace(&view, &frontend, &dispatch.at(&frontend, Hook::Output, true)).paths;
+        let halves = endpoints(&pods).into_iter().map(|it| (End::Endpoint(it), 0.5));
+        assert!(paths.into_iter().map(|it| (it.end, it.share)).eq(halves));
+    }
+    assert!(!NftDecoder.hides_frontends(&rules));
+    assert!(NftDecoder.without(&rules, &|_, it| endpoints(&[1]).contains(it)).is_empty());
+    let changes = NftDecoder.without(&rules, &|frontend, _| *frontend == udp);
+    let [(key, Some(map))] = &changes[..] else { panic!("{changes:?}") };
+    assert_eq!((key.name.to_string(), map.items.len()), ("service-ips".into(), 2));
+}
+
+#[test]
+fn a_layout_that_cannot_be_read_is_unknown_and_is_not_pruned() {
+    in_namespace(|| {
+        feed("nft -f -", &SHARED_MAPS.replace("to ip daddr", "to ct original ip daddr"));
+        let rules = read().unwrap();
+        let routes = NftDecoder.paths(&rules);
+        assert_eq!(routes.len(), 3);
+        assert!(routes.values().all(|route| route.is_unknown && route.endpoints.is_empty()));
+        assert!(NftDecoder.without(&rules, &|_, _| true).is_empty());
+
+        sh("nft flush ruleset");
+        feed(
+            "nft -f -",
+            &SHARED_MAPS.replace("{ ip daddr . meta", "{ ct original ip daddr . meta"),
+        );
+        let rules = read().unwrap();
+        assert!(NftDecoder.paths(&rules).is_empty() && NftDecoder.hides_frontends(&rules));
     });
 }
 

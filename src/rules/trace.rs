@@ -6,11 +6,11 @@ use std::rc::Rc;
 
 use super::client::{self, Answer};
 use super::dispatch::DispatchRule;
-use super::ir::{Action, CERTAIN, Condition, Field, Lookup, Set, Side, Step, Test, Verdict};
-use super::sets;
-use super::view::{MAX_DEPTH, View};
+use super::ir::{Action, CERTAIN, Condition, Field, Lookup, Rule, Side, Step, Test, Verdict};
+use super::machine::{self, Chain, Found, Frame, Packet, Stop, Truth, Walk};
+use super::view::View;
 use crate::model::HashMap;
-use crate::model::key::{Key, Kind, Name};
+use crate::model::key::{Key, Kind};
 use crate::model::service::Frontend;
 
 /// Bounds on rules that multiply their cases. 5,000 endpoints take about 20,000 steps a client.
@@ -67,299 +67,257 @@ impl Trace {
     }
 }
 
-/// The dispatch rules make a chain with no key, in which each rule has the table of its own dispatch rule.
-struct Chain {
-    key: Option<Key>,
-    rules: Vec<Vec<Step>>,
+/// What a branch notes for its `Path`.
+#[derive(Clone, Default)]
+struct Notes {
+    /// How many of the dispatch rules it has met.
+    dispatched: usize,
+    client: Vec<Condition>,
+    hairpin: u32,
+    chains: Vec<Key>,
 }
 
-#[derive(Clone)]
-struct Frame {
-    chain: Rc<Chain>,
-    next: usize,
-    /// It was entered by chance, so it should not be left again.
-    picked: bool,
-    /// It has made a `goto`: no more of its rules run.
-    left: bool,
-}
-
-#[derive(Clone)]
-struct Branch {
-    stack: Vec<Frame>,
-    path: Path,
-}
+type Branch = machine::Branch<Notes>;
 
 struct Tracer<'a> {
     view: &'a View<'a>,
     frontend: &'a Frontend,
-    dispatch_rules: &'a [&'a DispatchRule],
+    /// Each as a chain of one rule.
+    dispatch_rules: Vec<Rc<Chain>>,
     chains: HashMap<Key, Rc<Chain>>,
-    /// Before the first rule, with nothing known of the client.
-    start: Branch,
     waiting: Vec<Branch>,
     trace: Trace,
 }
 
 /// Follows a new connection to a frontend from its dispatch rules on.
 pub fn trace(view: &View<'_>, frontend: &Frontend, dispatch_rules: &[&DispatchRule]) -> Trace {
-    let rule = |dispatch_rule: &&DispatchRule| {
-        dispatch_rule
-            .way
-            .guards
-            .iter()
-            .cloned()
-            .map(Step::If)
-            .chain(dispatch_rule.steps.iter().cloned())
-            .collect()
-    };
-    let chain = Rc::new(Chain { key: None, rules: dispatch_rules.iter().map(rule).collect() });
-    let (client, chains, end) = (Vec::new(), Vec::new(), End::Untranslated);
-    let path = Path { client, share: 1.0, mark: 0, hairpin: 0, chains, end };
-    let stack = vec![Frame { chain, next: 0, picked: false, left: false }];
-    let start = Branch { stack, path };
-    let (chains, waiting, trace) = (HashMap::default(), vec![start.clone()], Trace::default());
-    let mut tracer = Tracer { view, frontend, dispatch_rules, chains, start, waiting, trace };
-    let mut steps = 0;
-    while let Some(mut branch) = tracer.waiting.pop() {
-        branch.path.end = loop {
-            steps += 1;
-            if steps > MAX_STEPS || branch.path.client.len() > MAX_TESTS {
-                break End::Unclear("too many cases".into());
-            }
-            if let Some(end) = tracer.step(&mut branch) {
-                break end;
-            }
-        };
-        tracer.trace.paths.push(branch.path);
-    }
-    let mut trace = tracer.trace;
-    trace.paths = client::simplify(trace.paths, 0);
-    trace
+    let dispatch_rules = dispatch_rules.iter().map(|it| as_chain(it)).collect();
+    let waiting = vec![Branch::new(Packet::to(frontend), Notes::default())];
+    let (chains, trace) = Default::default();
+    let mut tracer = Tracer { view, frontend, dispatch_rules, chains, waiting, trace };
+    machine::run(&mut tracer, MAX_STEPS);
+    Trace { paths: client::simplify(tracer.trace.paths, 0), ..tracer.trace }
 }
 
-impl Tracer<'_> {
-    /// Runs one rule.
-    fn step(&mut self, branch: &mut Branch) -> Option<End> {
-        let Some(frame) = branch.stack.last_mut() else { return Some(End::Untranslated) };
-        let (chain, index) = (frame.chain.clone(), frame.next);
-        let (Some(steps), false) = (chain.rules.get(index), frame.left) else {
-            self.leave(branch);
-            return None;
-        };
-        frame.next += 1;
-        let from = chain.key.as_ref().unwrap_or_else(|| &self.dispatch_rules[index].way.chain);
-        if is_hairpin(&chain, steps) {
-            branch.path.hairpin |= self.marks(from, steps, true);
-            return None;
+/// A dispatch rule with the tests on the way to it. To return from its list is to stay untranslated.
+fn as_chain(dispatch_rule: &DispatchRule) -> Rc<Chain> {
+    let guards = dispatch_rule.way.guards.iter().cloned().map(Step::If);
+    let own = dispatch_rule.steps.iter().map(|step| match step {
+        Step::Do(Action::Verdict(Verdict::Return)) => Step::Do(Action::Verdict(Verdict::Accept)),
+        _ => step.clone(),
+    });
+    Chain::of_rules(&dispatch_rule.way.chain, [Rule { steps: guards.chain(own).collect() }])
+}
+
+impl Walk for Tracer<'_> {
+    type State = Notes;
+
+    fn waiting(&mut self) -> &mut Vec<Branch> {
+        &mut self.waiting
+    }
+
+    fn takes(&mut self, branch: &mut Branch, rule: &Rule) -> bool {
+        let Some(chain) = branch.chain() else { return false };
+        if is_hairpin(&chain, rule) {
+            branch.state.hairpin |= self.marks(&chain.key, rule, true);
+            return false;
         }
-        let mut chance = 1.0;
-        let mut open = None;
-        for step in steps {
-            let Step::If(condition) = step else { continue };
-            if let Test::Member(Lookup { set: Set::Named(name), .. }) = &condition.test {
-                self.trace.read.push(from.scope.key(Kind::Set, name.clone()));
-            }
-            let (known, is_dispatch) = (&branch.path.client, chain.key.is_none());
-            let holds =
-                match client::ask(self.view, from, self.frontend, known, is_dispatch, condition) {
-                    Answer::Known(holds) => holds,
-                    Answer::Remembered(seconds) => {
-                        self.trace.affinity = Some(seconds);
-                        false
+        let (mut chance, mut open) = (1.0, None);
+        for Condition { test, negated } in rule.conditions() {
+            match self.ask(branch, &chain, test) {
+                Answer::Known(holds) if holds == *negated => return false,
+                Answer::Known(_) => {}
+                Answer::Remembered(seconds) => {
+                    self.trace.affinity = Some(seconds);
+                    if !negated {
+                        return false;
                     }
-                    Answer::Chance(times) => {
-                        let odds = f64::from(times.min(CERTAIN)) / f64::from(CERTAIN);
-                        chance *= if condition.negated { 1.0 - odds } else { odds };
-                        continue;
-                    }
-                    Answer::Open(test) => {
-                        open.get_or_insert(test);
-                        continue;
-                    }
-                };
-            if holds == condition.negated {
-                return None;
+                }
+                Answer::Chance(times) => {
+                    let odds = f64::from(times.min(CERTAIN)) / f64::from(CERTAIN);
+                    chance *= if *negated { 1.0 - odds } else { odds };
+                }
+                Answer::Open(test) => open = open.or(Some(test)),
             }
         }
         if let Some(test) = open {
-            branch.stack.last_mut()?.next = index;
             self.split_clients(branch, test);
-            return None;
+            return false;
         }
-        if chance == 0.0 {
-            return None;
-        }
-        if chance < 1.0 {
+        if 0.0 < chance && chance < 1.0 {
             let mut other = branch.clone();
-            other.path.share *= 1.0 - chance;
+            other.share *= 1.0 - chance;
             self.waiting.push(other);
-            branch.path.share *= chance;
+            branch.share *= chance;
         }
-        steps.iter().find_map(|step| match step {
-            Step::Do(action) => self.act(branch, from, action, chance < 1.0),
-            _ => None,
-        })
+        chance > 0.0
     }
 
-    /// Goes on with the clients that pass a test, and leaves the others for later.
-    fn split_clients(&mut self, branch: &mut Branch, test: Test) {
-        // What chance has already split off is for both kinds, so both start again.
-        if branch.path.share < 1.0 {
-            let client = std::mem::take(&mut branch.path.client);
-            while self.waiting.pop_if(|other| other.path.client == client).is_some() {}
-            while self.trace.paths.pop_if(|path| path.client == client).is_some() {}
-            *branch = self.start.clone();
-            branch.path.client = client;
+    /// A map is followed only if the frontend and chance decide what it gives.
+    fn look_up(&mut self, branch: &mut Branch, map: &Lookup) -> Found {
+        let Some(chain) = branch.chain() else { return Found::none(Truth::No) };
+        self.note_set(&chain, map);
+        let matcher = self.view.matcher(&chain, &branch.packet);
+        let found = matcher.look_up(map);
+        let is_by_client = matches!(found.holds, Truth::Unknown | Truth::ForSomeClients)
+            || client::remembers_seconds(self.view, &matcher, &map.set).is_some();
+        if is_by_client || found.draws > 1 && found.elements.iter().any(|it| it.last.is_some()) {
+            return Found::none(Truth::Unknown);
         }
-        let mut other = branch.clone();
-        other.path.client.push(Condition { test: test.clone(), negated: true });
-        self.waiting.push(other);
-        branch.path.client.push(Condition { test, negated: false });
+        if found.holds != Truth::Yes && map.key.iter().any(|it| matches!(it, Field::Random(_))) {
+            self.trace.broken.push(chain.key.clone());
+        }
+        found
     }
 
-    fn act(
-        &mut self,
-        branch: &mut Branch,
-        from: &Key,
-        action: &Action,
-        picked: bool,
-    ) -> Option<End> {
-        Some(match action {
-            Action::Mark { keep, flip } if *keep == !flip => {
-                branch.path.mark |= flip;
-                return None;
-            }
-            Action::Remember { .. } | Action::Verdict(Verdict::Continue) => return None,
-            Action::Verdict(Verdict::Jump(name)) => return self.enter(branch, from, name, picked),
-            Action::Verdict(Verdict::Goto(name)) => {
-                let frame = branch.stack.last_mut()?;
-                frame.left = frame.chain.key.is_some();
-                return self.enter(branch, from, name, picked);
-            }
-            Action::Verdict(Verdict::Return) if branch.stack.len() > 1 => {
-                self.leave(branch);
-                return None;
-            }
-            Action::Verdict(Verdict::Return | Verdict::Accept) => End::Exempt,
-            Action::Verdict(Verdict::Drop) => End::Dropped,
-            Action::Reject(_) => End::Rejected,
-            Action::Dnat { address, port, .. } => {
-                End::Endpoint(SocketAddr::new(*address, port.unwrap_or(self.frontend.port)))
-            }
-            Action::VerdictMap(map) | Action::DnatMap(map) => return self.draw(branch, from, map),
-            Action::Unknown(name) | Action::OtherNat(name) => End::Unclear(name.clone()),
-            Action::Mark { .. } => End::Unclear("a rule that clears a mark".into()),
-            Action::Masquerade { .. } => End::Unclear("masquerade".into()),
-            Action::Notrack => End::Unclear("notrack".into()),
-        })
+    /// A `Path` has no words for the other changes to a packet.
+    fn allows(&mut self, _branch: &mut Branch, action: &Action) -> bool {
+        match action {
+            Action::Mark { keep, flip } => *keep == !flip,
+            _ => !matches!(action, Action::Notrack | Action::Unknown(_)),
+        }
     }
 
-    /// Splits a branch over a map that is keyed by a random number.
-    fn draw(&mut self, branch: &mut Branch, from: &Key, map: &Lookup) -> Option<End> {
-        let ([Field::Random(count @ 1..)], Set::Inline(elements)) = (&map.key[..], &map.set) else {
-            return Some(End::Unclear("a map".into()));
-        };
-        let mut drawn: Vec<_> = elements.iter().filter(|it| it.last.is_none()).collect();
-        if drawn.len() < elements.len() {
-            return Some(End::Unclear("a map of ranges".into()));
+    fn enter(&mut self, branch: &mut Branch, key: Key) -> Option<Frame> {
+        let chain = self.chain(key);
+        let mut steps = chain.rules().flat_map(|rule| &rule.steps);
+        let only_marks =
+            steps.all(|it| matches!(it, Step::Do(Action::Mark { .. }) | Step::Remark(_)));
+        if chain.is_empty() || !only_marks {
+            branch.state.chains.push(chain.key.clone());
         }
-        drawn.retain(|element| sets::number(&element.key).is_some_and(|number| number < *count));
-        drawn.sort_by_key(|element| sets::number(&element.key));
-        let each = branch.path.share / f64::from(*count);
-        let missed = (*count as usize).saturating_sub(drawn.len());
-        if missed > 0 {
-            self.trace.broken.push(from.clone());
-            let mut rest = branch.clone();
-            rest.path.share = each * missed as f64;
-            self.waiting.push(rest);
-        }
-        // Each choice goes on as a chain of one rule.
-        for element in drawn.into_iter().rev() {
-            let dnat =
-                |to: SocketAddr| Action::Dnat { address: to.ip(), port: Some(to.port()), flags: 0 };
-            let action = element.verdict.clone().map(Action::Verdict);
-            let action = action.or_else(|| sets::endpoint(element, self.frontend.port).map(dnat));
-            let rules = vec![vec![Step::Do(action.unwrap_or(Action::Unknown("a map".into())))]];
-            let mut choice = branch.clone();
-            choice.path.share = each;
-            let frame = choice.stack.last_mut()?;
-            frame.left =
-                frame.chain.key.is_some() && matches!(element.verdict, Some(Verdict::Goto(_)));
-            let chain = Rc::new(Chain { key: Some(from.clone()), rules });
-            choice.stack.push(Frame { chain, next: 0, picked: false, left: false });
-            self.waiting.push(choice);
-        }
-        *branch = self.waiting.pop()?;
-        None
+        Some(Frame::new(chain.clone()))
     }
 
-    fn chain(&mut self, from: &Key, name: &Name) -> Rc<Chain> {
-        let Self { view, trace, chains, .. } = self;
-        let read = |key: &Key| {
-            let items = view.rules.get(key).map_or(&[][..], |chain| &chain.items);
-            trace.read.push(key.clone());
-            trace.broken.extend(items.is_empty().then(|| key.clone()));
-            let rules = items.iter().map(|item| view.dialect.rule(key, item).steps).collect();
-            Rc::new(Chain { key: Some(key.clone()), rules })
-        };
-        chains.entry(from.scope.key(Kind::Chain, name.clone())).or_insert_with_key(read).clone()
-    }
-
-    fn enter(&mut self, branch: &mut Branch, from: &Key, name: &Name, picked: bool) -> Option<End> {
-        if branch.stack.len() > 2 * MAX_DEPTH {
-            return Some(End::Unclear("a loop".into()));
-        }
-        let chain = self.chain(from, name);
-        let only_marks = |steps: &Vec<Step>| {
-            steps.iter().all(|step| matches!(step, Step::Do(Action::Mark { .. }) | Step::Remark(_)))
-        };
-        if chain.rules.is_empty() || !chain.rules.iter().all(only_marks) {
-            branch.path.chains.extend(chain.key.clone());
-        }
-        branch.stack.push(Frame { chain, next: 0, picked, left: false });
-        None
-    }
-
-    fn leave(&mut self, branch: &mut Branch) {
-        let Some(Frame { chain, picked, .. }) = branch.stack.pop() else { return };
-        if picked {
-            self.trace.broken.extend(chain.key.clone());
+    fn left(&mut self, branch: &mut Branch, chain: &Chain) {
+        // A chain that was entered by chance should not be left again.
+        let mut tests = branch.stack.last().into_iter().flat_map(|it| it.rule().conditions());
+        if tests.any(|it| matches!(it.test, Test::Chance(..CERTAIN))) {
+            self.trace.broken.push(chain.key.clone());
         }
         // A path that runs out of rules keeps its chains, to show where.
-        let goes_on = |frame: &Frame| !frame.left && frame.next < frame.chain.rules.len();
-        if branch.stack.iter().any(goes_on)
-            && let Some(at) =
-                branch.path.chains.iter().rposition(|it| Some(it) == chain.key.as_ref())
-        {
-            branch.path.chains.truncate(at);
+        let goes_on = branch.state.dispatched < self.dispatch_rules.len()
+            || branch.stack.iter().any(|frame| frame.upcoming().is_some());
+        if goes_on && let Some(at) = branch.state.chains.iter().rposition(|it| *it == chain.key) {
+            branch.state.chains.truncate(at);
         }
+    }
+
+    fn stopped(&mut self, mut branch: Branch, stop: Stop) {
+        let end = match (stop, self.dispatch_rules.get(branch.state.dispatched)) {
+            (Stop::Returned(_), Some(next)) => {
+                branch.stack.push(Frame::new(next.clone()));
+                branch.state.dispatched += 1;
+                return self.waiting.push(branch);
+            }
+            (Stop::Returned(_), None) => End::Untranslated,
+            (Stop::At(action), _) => end_at(action, self.frontend.port),
+        };
+        let (share, mark) = (branch.share, branch.packet.mark.set);
+        let Notes { client, hairpin, chains, .. } = branch.state;
+        self.trace.paths.push(Path { client, share, mark, hairpin, chains, end });
+    }
+}
+
+fn end_at(action: Action, own_port: u16) -> End {
+    match action {
+        Action::Dnat { address, port, .. } => {
+            End::Endpoint(SocketAddr::new(address, port.unwrap_or(own_port)))
+        }
+        Action::Verdict(Verdict::Drop) => End::Dropped,
+        Action::Verdict(_) => End::Exempt,
+        Action::Reject(_) => End::Rejected,
+        Action::Unknown(name) | Action::OtherNat(name) => End::Unclear(name),
+        Action::Mark { .. } => End::Unclear("a rule that clears a mark".into()),
+        Action::Notrack => End::Unclear("notrack".into()),
+        _ => End::Unclear("masquerade".into()),
+    }
+}
+
+impl Tracer<'_> {
+    fn ask(&mut self, branch: &Branch, chain: &Chain, test: &Test) -> Answer {
+        match test {
+            Test::Member(lookup) => self.note_set(chain, lookup),
+            // A Service's chain asks for its cluster IP, which is never a node's address.
+            Test::Address(Side::Destination, nets)
+                if self.frontend.address.is_none()
+                    && branch.stack.len() > 1
+                    && nets.iter().all(|net| net.prefix_len() == net.max_prefix_len()) =>
+            {
+                return Answer::Known(false);
+            }
+            _ => {}
+        }
+        client::ask(
+            self.view,
+            &self.view.matcher(chain, &branch.packet),
+            &branch.state.client,
+            test,
+        )
+    }
+
+    fn note_set(&mut self, chain: &Chain, lookup: &Lookup) {
+        self.trace.read.extend(lookup.set.key(&chain.key.scope));
+    }
+
+    /// Runs the rule again for the clients that pass a test, and leaves the others for later.
+    fn split_clients(&mut self, branch: &mut Branch, test: Test) {
+        if branch.state.client.len() >= MAX_TESTS {
+            return *branch = branch.doing(&[Action::Unknown("too many cases".into())]);
+        }
+        branch.stack.last_mut().into_iter().for_each(Frame::repeat);
+        // What chance has already split off is for both kinds, so both start again.
+        if branch.share < 1.0 {
+            let client = std::mem::take(&mut branch.state.client);
+            while self.waiting.pop_if(|other| other.state.client == client).is_some() {}
+            while self.trace.paths.pop_if(|path| path.client == client).is_some() {}
+            *branch = Branch::new(Packet::to(self.frontend), Notes { client, ..Notes::default() });
+        }
+        let mut other = branch.clone();
+        other.state.client.push(Condition { test: test.clone(), negated: true });
+        self.waiting.push(other);
+        branch.state.client.push(Condition { test, negated: false });
+    }
+
+    fn chain(&mut self, key: Key) -> Rc<Chain> {
+        let chain = self.chains.entry(key).or_insert_with_key(|key| {
+            let chain = self.view.chain(key);
+            self.trace.read.push(key.clone());
+            self.trace.broken.extend(chain.is_empty().then(|| key.clone()));
+            chain
+        });
+        chain.clone()
     }
 
     /// The mark bits that a rule sets, by itself or through one jump.
-    fn marks(&mut self, from: &Key, steps: &[Step], may_jump: bool) -> u32 {
-        let bits = |step: &Step| match step {
-            Step::Do(Action::Mark { keep, flip }) if *keep == !flip => *flip,
-            Step::Do(Action::Verdict(Verdict::Jump(name))) if may_jump => {
-                let chain = self.chain(from, name);
-                chain.rules.iter().fold(0, |all, steps| all | self.marks(from, steps, false))
+    fn marks(&mut self, from: &Key, rule: &Rule, may_jump: bool) -> u32 {
+        let mut bits = 0;
+        for action in rule.actions() {
+            match action {
+                Action::Mark { keep, flip } if *keep == !flip => bits |= flip,
+                Action::Verdict(Verdict::Jump(name)) if may_jump => {
+                    for rule in self.chain(from.scope.key(Kind::Chain, name.clone())).rules() {
+                        bits |= self.marks(from, rule, false);
+                    }
+                }
+                _ => {}
             }
-            _ => 0,
-        };
-        steps.iter().map(bits).fold(0, |all, bits| all | bits)
+        }
+        bits
     }
 }
 
 /// Whether a rule is for the one client that is also the endpoint of its chain.
-fn is_hairpin(chain: &Chain, steps: &[Step]) -> bool {
-    let mut tests = steps.iter().filter(|step| matches!(step, Step::If(_)));
-    let (
-        Some(Step::If(Condition { test: Test::Address(Side::Source, nets), negated: false })),
-        None,
-    ) = (tests.next(), tests.next())
+fn is_hairpin(chain: &Chain, rule: &Rule) -> bool {
+    let mut tests = rule.conditions();
+    let (Some(Condition { test: Test::Address(Side::Source, nets), negated: false }), None) =
+        (tests.next(), tests.next())
     else {
         return false;
     };
-    let translates = |step: &Step| matches!(step, Step::Do(Action::Dnat { address, .. }) if nets[..] == [(*address).into()]);
-    let is_final = |step: &Step| matches!(step, Step::Do(action) if action.is_final());
-    !steps.iter().any(is_final) && chain.rules.iter().flatten().any(translates)
+    !rule.actions().any(Action::is_final)
+        && chain
+            .rules()
+            .flat_map(Rule::actions)
+            .any(|it| matches!(it, Action::Dnat { address, .. } if nets[..] == [(*address).into()]))
 }

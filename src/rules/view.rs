@@ -4,10 +4,11 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::dialect::{Dialect, Entry};
-use super::ir::{Element, Set};
+use super::ir::Element;
+use super::machine::{Chain, Matcher, Packet, Sets};
 use crate::model::HashMap;
-use crate::model::key::{Family, Key, Kind, Scope};
-use crate::model::object::Ruleset;
+use crate::model::key::{Family, Key, Kind};
+use crate::model::object::{Ruleset, items_of};
 pub use crate::owners::cni::is_portmaps;
 pub use crate::owners::kube_proxy::service_named;
 
@@ -62,15 +63,23 @@ impl<'a> View<'a> {
         if self.covers(key) && !sleeps { self.dialect.entry(key, chain) } else { None }
     }
 
-    /// Sorted by key. A set that is missing has none.
-    pub fn elements(&self, scope: &Scope, set: &Set) -> Rc<[Element]> {
-        let key = match set {
-            Set::Inline(elements) => return elements[..].into(),
-            Set::Named(name) => scope.key(Kind::Set, name.clone()),
-        };
-        let decode = |key: &Key| {
-            self.rules.get(key).map(|set| self.dialect.elements(set)).unwrap_or_default().into()
-        };
-        self.sets.borrow_mut().entry(key).or_insert_with_key(decode).clone()
+    /// A chain that is missing has no rules.
+    pub(super) fn chain(&self, key: &Key) -> Rc<Chain> {
+        let items = items_of(self.rules.get(key));
+        Chain::of_rules(key, items.iter().map(|item| self.dialect.rule(key, item)))
+    }
+
+    pub(super) fn matcher<'m>(&'m self, chain: &'m Chain, packet: &'m Packet) -> Matcher<'m> {
+        Matcher { site: None, sets: self, chain, packet }
+    }
+}
+
+impl Sets for View<'_> {
+    /// A set that is missing has none.
+    fn elements(&self, key: &Key, _wanted: Option<&[u8]>) -> Option<Rc<[Element]>> {
+        let Some(set) = self.rules.get(key) else { return Some(Rc::default()) };
+        let mut sets = self.sets.borrow_mut();
+        let decoded = sets.entry(key.clone()).or_insert_with(|| self.dialect.elements(set).into());
+        self.dialect.is_listed(set).then(|| decoded.clone())
     }
 }

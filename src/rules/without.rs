@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::dialect::Dialect;
 use super::dispatch::{self, DispatchRule};
-use super::ir::{Action, Element, Field, Rule, Set, Test, Verdict};
-use super::paths::{Reach, Targets};
+use super::ir::{Action, Element, Field, Rule, Set, Step, Test, Verdict};
+use super::machine::action_of;
+use super::paths::{Behind, behind, behind_dispatch};
 use super::view::View;
 use super::{sets, xt};
 use crate::model::key::{Key, Kind};
@@ -22,15 +23,15 @@ pub fn without(
     stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
 ) -> Vec<(Key, Version)> {
     let view = View::new(dialect, rules);
-    let mut reach = Reach::new(&view);
     let mut shut: BTreeMap<Key, BTreeSet<usize>> = BTreeMap::new();
     let mut users: BTreeMap<Key, Vec<Frontend>> = BTreeMap::new();
     let mut candidates = BTreeSet::new();
     for (frontend, mut dispatch_rules) in dispatch::find(&view).of {
         dispatch_rules.retain(|dispatch_rule| !dispatch_rule.is_host_port());
-        let behind = reach.behind(&dispatch_rules, frontend.port);
-        let gone = behind.endpoints.iter().filter(|endpoint| stale(&frontend, endpoint)).count();
-        if gone > 0 && gone == behind.endpoints.len() {
+        let behind = behind_dispatch(&view, &frontend, &dispatch_rules);
+        let is_partly_stale =
+            !behind.is_unknown && behind.endpoints.iter().any(|it| stale(&frontend, it));
+        if is_all_stale(&behind, &frontend, stale) {
             let translates = |dispatch_rule: &&DispatchRule| {
                 dispatch_rule.way.entry.is_some_and(|entry| entry.nat)
             };
@@ -42,7 +43,7 @@ pub fn without(
             continue;
         }
         for key in behind.objects.into_iter().filter(|key| key.kind == Kind::Chain) {
-            if gone > 0 {
+            if is_partly_stale {
                 candidates.insert(key.clone());
             }
             users.entry(key).or_default().push(frontend);
@@ -58,16 +59,23 @@ pub fn without(
     }
     for key in candidates.iter().filter(|key| !shut.contains_key(key)) {
         let (Some(chain), Some(users)) = (rules.get(key), users.get(key)) else { continue };
-        let mut is_stale = |leads| {
-            let endpoints = reach.all(leads, users[0].port).endpoints;
-            let unwanted = |endpoint| users.iter().all(|frontend| stale(frontend, endpoint));
-            !endpoints.is_empty() && endpoints.iter().all(unwanted)
+        let is_stale = |steps: &[Step]| {
+            users.iter().all(|it| is_all_stale(&behind(&view, it, [(key, steps)]), it, stale))
         };
-        if let Some(items) = thin(&view, key, &chain.items, &mut is_stale) {
+        if let Some(items) = thin(&view, key, &chain.items, &is_stale) {
             changes.push((key.clone(), Some(Arc::new(chain.with_items(items)))));
         }
     }
     changes
+}
+
+fn is_all_stale(
+    behind: &Behind,
+    frontend: &Frontend,
+    stale: &dyn Fn(&Frontend, &SocketAddr) -> bool,
+) -> bool {
+    let Behind { endpoints, is_unknown, .. } = behind;
+    !is_unknown && !endpoints.is_empty() && endpoints.iter().all(|it| stale(frontend, it))
 }
 
 /// A chain's rules less those that lead only to stale endpoints; `None` if that is no change.
@@ -75,7 +83,7 @@ fn thin(
     view: &View<'_>,
     key: &Key,
     items: &[Item],
-    is_stale: &mut dyn FnMut(Targets) -> bool,
+    is_stale: &dyn Fn(&[Step]) -> bool,
 ) -> Option<Vec<Item>> {
     let mut kept = Vec::new();
     // Places in `kept` of the rules that share the traffic by chance, the last one included.
@@ -83,17 +91,11 @@ fn thin(
     let mut changed = false;
     for item in items {
         let rule = view.dialect.rule(key, item);
-        let mut leads = Targets::default();
-        leads.add(view, &key.scope, &rule.steps);
-        let translates_itself = !leads.endpoints.is_empty();
+        let translates_itself =
+            rule.actions().any(|it| matches!(it, Action::Dnat { .. } | Action::DnatMap(_)));
         if let Some(mut choices) = choices(&rule) {
             let count = choices.len();
-            choices.retain(|element| {
-                let mut leads = Targets::default();
-                leads.verdict(&key.scope, element.verdict.as_ref());
-                leads.endpoints.extend(sets::endpoint(element, 0));
-                !is_stale(leads)
-            });
+            choices.retain(|element| !is_stale(&[Step::Do(action_of(element))]));
             let indices: Vec<_> = choices.iter().map(|element| element.index).collect();
             changed |= indices.len() < count;
             if indices.len() == count {
@@ -101,7 +103,7 @@ fn thin(
             } else if !indices.is_empty() {
                 kept.push(view.dialect.with_choices(item, &indices)?);
             }
-        } else if !translates_itself && is_stale(leads) {
+        } else if !translates_itself && is_stale(&rule.steps) {
             // An endpoint's own chain stays whole: it is orphaned, not emptied.
             changed = true;
         } else {

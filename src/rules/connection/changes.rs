@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 
-use super::chains::Chain;
 use crate::model::HashSet;
 use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{Object, Ruleset};
+use crate::rules::machine::Chain;
 use crate::rules::nft::wire;
 use crate::wire::nftables::codec::set_flags;
 use crate::wire::nftables::uapi::NFT_SET_INTERVAL;

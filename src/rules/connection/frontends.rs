@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::model::HashSet;
+use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::object::{Object, Ruleset};
 use crate::model::service::Frontend;
@@ -12,7 +13,7 @@ use crate::model::traffic::{Blocker, BlockerKind, Extent, Untraceable};
 use crate::owners::kube_proxy::{self, picks_endpoint, service_named};
 use crate::owners::processes::IPVS_LINK;
 use crate::rules::ir::{Action, Field, Side};
-use crate::rules::{dialect_of, dispatch, ipvs};
+use crate::rules::{NftDecoder, dialect_of, dispatch, ipvs};
 use crate::wire::ipset;
 
 const FAMILIES: [Family; 2] = [Family::Ipv4, Family::Ipv6];
@@ -55,10 +56,7 @@ pub fn list_frontends(rules: &Ruleset) -> BTreeMap<Frontend, Listed> {
 
 fn list_chain(key: &Key, chain: &Object, all: &mut BTreeMap<Frontend, Listed>) {
     for rule in chain.items.iter().map(|item| dialect_of(key).rule(key, item)) {
-        let target = rule.actions().find_map(|action| match action {
-            Action::Verdict(verdict) => verdict.chain(),
-            _ => None,
-        });
+        let target = rule.actions().find_map(Action::chain);
         if let Some((frontend, target)) = dispatch::matched(key.scope.family, &rule).zip(target) {
             all.insert(frontend, Listed::new(key, &frontend, target, rule.comment()));
         }
@@ -121,6 +119,8 @@ pub fn untraceable(
                 && kube_proxy::is_nat_chain(key)
                 && !chain.items.is_empty()
     });
+    // A later kube-proxy may keep its lists under other names.
+    let has_list = has_list || stores.iter().any(|rules| NftDecoder.hides_frontends(rules));
     let has_servers = objects().any(|(key, _)| key.kind == Kind::VirtualServer);
     match addresses.count() {
         count @ 1.. if !has_servers => {

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use super::packet::{Host, Packet, Truth};
 use crate::model::HashSet;
 use crate::model::object::Object;
 use crate::rules::ir::Side;
+use crate::rules::machine::{Host, Packet, Truth};
 use crate::wire::ipset::{self, IPSET_ATTR_TYPENAME};
 use crate::wire::netlink::attr::Attrs;
 

@@ -8,11 +8,7 @@ mod chains;
 mod changes;
 mod frontends;
 mod ipsets;
-mod lookup;
-mod matching;
-mod packet;
 mod routing;
-mod site;
 mod stages;
 mod walk;
 
@@ -21,7 +17,6 @@ use std::collections::BTreeMap;
 use self::chains::Chains;
 use self::changes::Dependency;
 pub use self::frontends::{Listed, list_frontends, untraceable};
-use self::site::Site;
 use self::walk::Walker;
 use crate::model::HashSet;
 use crate::model::key::{Family, Key};
@@ -29,6 +24,7 @@ use crate::model::object::{Ruleset, Version};
 use crate::model::service::Frontend;
 use crate::model::topology::Topology;
 use crate::model::traffic::{ClientKind, Traced};
+use crate::rules::site::Site;
 
 /// The node as it was last shown, and what was found there. It traces again only the frontends
 /// whose way has changed.

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::packet::{Link, Packet, Truth};
-use super::site::{LOOPBACK, Site};
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::topology::{IpRule, IpRuleAction, Route};
 use crate::model::traffic::{Blocker, BlockerKind, Extent};
+use crate::rules::machine::{Link, Packet, Truth};
+use crate::rules::site::{LOOPBACK, Site};
 use crate::wire::route::RT_TABLE_MAIN;
 
 /// Where the routes send a packet.
@@ -77,9 +77,7 @@ impl<'a> Site<'a> {
             rule.from.map(|net| self.is_within(packet.source.host, &[net])),
             rule.to.map(|net| net.contains(&to).into()),
             rule.input_link.as_ref().map(|name| self.link_is(input, |link| link.name == *name)),
-            (mask != 0).then(|| {
-                packet.mark.map_or(Truth::Unknown, |it| ((it ^ value) & mask == 0).into())
-            }),
+            (mask != 0).then(|| packet.mark.is(value & mask, mask)),
             rule.has_other_selectors.then_some(Truth::Unknown),
         ];
         let holds = answers.into_iter().flatten().min().unwrap_or(Truth::Yes);

@@ -3,10 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::chains::{DNAT_PRIORITY, SNAT_PRIORITY};
-use super::packet::{End, Host, Link, Packet, Truth};
 use super::routing::{Hop, setting_blocker};
-use super::site::LOOPBACK;
-use super::walk::{Branch, Outcome, Walker};
+use super::walk::{Branch, Outcome, Progress, Walker};
 use crate::model::key::{Backend, Family, Key};
 use crate::model::traffic::{Blocker, BlockerKind, Extent, Origin};
 use crate::owners::kube_proxy;
@@ -14,6 +12,8 @@ use crate::owners::processes::IPVS_LINK;
 use crate::rules::dialect::Hook;
 use crate::rules::ipvs::serving;
 use crate::rules::ir::{STATE_DNAT, STATE_NEW, STATE_UNTRACKED};
+use crate::rules::machine::{End, Host, Link, Mark, Packet, Truth};
+use crate::rules::site::LOOPBACK;
 use crate::wire::ipvs::Listener;
 
 const CONNTRACK_PRIORITY: i32 = -200;
@@ -34,7 +34,7 @@ fn unlisted() -> Outcome {
 }
 
 fn move_to(branch: &mut Branch, hook: Hook) -> Stage {
-    (branch.hook, branch.entered, branch.is_bound) = (hook, 0, false);
+    (branch.state.hook, branch.state.entered, branch.state.is_bound) = (hook, 0, false);
     if hook == Hook::Postrouting && branch.packet.source.link != Link::None {
         // Only nftables, and only on newer kernels, still sees the input link here.
         branch.packet.source.link = Link::Unknown;
@@ -65,6 +65,7 @@ impl Walker<'_> {
         };
         let to = self.frontend.address.or(node_address).ok_or(Outcome::Unknown)?;
         let mut packet = Packet {
+            family: site.family,
             protocol: self.frontend.protocol.number(),
             source: End { host, port: None, link },
             destination: End {
@@ -72,17 +73,15 @@ impl Walker<'_> {
                 port: Some(self.frontend.port),
                 link: Link::None,
             },
-            mark: Some(0),
+            mark: Mark::ZERO,
             state: None,
         };
         if self.is_from_node() {
             (packet.source.host, packet.destination.link) = self.first_route(&packet, to)?;
         }
-        Ok(Branch {
-            packet,
+        let progress = Progress {
             hook: if self.is_from_node() { Hook::Output } else { Hook::Prerouting },
             entered: 0,
-            stack: Vec::new(),
             client: packet.source,
             endpoint: None,
             is_reply: false,
@@ -91,7 +90,8 @@ impl Walker<'_> {
             is_listed: false,
             suspect: None,
             is_sure: true,
-        })
+        };
+        Ok(Branch::new(packet, progress))
     }
 
     /// The source address and the link that the node gives its own connection, before any NAT.
@@ -120,15 +120,16 @@ impl Walker<'_> {
     }
 
     pub fn next_base_chain(&mut self, branch: &mut Branch) -> Option<Outcome> {
-        let next = self.chains.hook(branch.hook).get(branch.entered);
+        let next = self.chains.hook(branch.state.hook).get(branch.state.entered);
         track(branch, next.map_or(i32::MAX, |it| it.priority));
         let Some(next) = next else { return self.end_hook(branch).err() };
-        branch.entered += 1;
+        branch.state.entered += 1;
         let is_first_packet = branch.packet.state.is_some_and(|state| state & STATE_NEW != 0);
-        let translates_destination = matches!(branch.hook, Hook::Prerouting | Hook::Output);
-        let is_bound = branch.is_bound || translates_destination && branch.endpoint.is_some();
+        let translates_destination = matches!(branch.state.hook, Hook::Prerouting | Hook::Output);
+        let is_bound =
+            branch.state.is_bound || translates_destination && branch.state.endpoint.is_some();
         if !next.is_nat || is_first_packet && !is_bound {
-            self.enter(branch, &next.key);
+            branch.stack.push(self.chains.enter(&next.key, &branch.packet.destination));
         }
         None
     }
@@ -141,7 +142,7 @@ impl Walker<'_> {
         }
         let destination = &mut branch.packet.destination;
         (destination.host, destination.port) = (Host::Known(to.ip()), Some(to.port()));
-        branch.endpoint = Some(to);
+        branch.state.endpoint = Some(to);
         branch.stack.clear();
         if !self.is_ipvs() {
             branch.packet.state = branch.packet.state.map(|state| state | STATE_DNAT);
@@ -156,10 +157,10 @@ impl Walker<'_> {
     }
 
     fn end_hook(&mut self, branch: &mut Branch) -> Stage {
-        if branch.is_reply {
+        if branch.state.is_reply {
             return self.route_reply(branch);
         }
-        match (branch.hook, branch.endpoint) {
+        match (branch.state.hook, branch.state.endpoint) {
             (Hook::Prerouting | Hook::Output | Hook::Input, None) if self.is_ipvs() => {
                 self.balance(branch)
             }
@@ -178,7 +179,7 @@ impl Walker<'_> {
     }
 
     fn route_request(&self, branch: &mut Branch, to: IpAddr) -> Stage {
-        let is_forwarded = branch.hook == Hook::Prerouting;
+        let is_forwarded = branch.state.hook == Hook::Prerouting;
         let route = match self.site.route(&branch.packet, to) {
             Hop::Local if is_forwarded => return move_to(branch, Hook::Input),
             Hop::Local => {
@@ -221,7 +222,7 @@ impl Walker<'_> {
         if branch.packet.state == Some(STATE_UNTRACKED) {
             return Err(Outcome::Unknown);
         }
-        if branch.hook == Hook::Prerouting {
+        if branch.state.hook == Hook::Prerouting {
             if !self.site.is_local(address) {
                 let text = format!("their addresses are not on {IPVS_LINK}");
                 return Err(proxy_blocker(BlockerKind::Unlisted, text, None));
@@ -242,7 +243,7 @@ impl Walker<'_> {
             choices.push(choice);
         }
         *branch = choices.pop().ok_or_else(unlisted)?;
-        self.waiting.extend(choices.into_iter().map(|choice| (choice, Vec::new())));
+        self.waiting.extend(choices);
         Ok(())
     }
 
@@ -252,10 +253,10 @@ impl Walker<'_> {
         if self.frontend.address.is_some_and(|address| self.site.is_local(address)) {
             return Outcome::Unknown;
         }
-        match branch.suspect.as_deref().cloned() {
+        match branch.state.suspect.as_deref().cloned() {
             Some(it) if it.kind == BlockerKind::ProxyFault => return Outcome::Lossy(it),
             Some(blocker) => return Outcome::Blocked(blocker),
-            None if branch.is_listed => return unlisted(),
+            None if branch.state.is_listed => return unlisted(),
             None => {}
         }
         let entry = kube_proxy::entry_chain(&self.listed.scope, self.is_from_node());
@@ -275,7 +276,7 @@ impl Walker<'_> {
     fn turn_around(&self, branch: &mut Branch) -> Stage {
         let server = branch.packet.destination;
         if let (Origin::Pod, Link::Known(index), false) =
-            (self.origin, server.link, branch.is_masqueraded)
+            (self.origin, server.link, branch.state.is_masqueraded)
             && let Some(bridge) =
                 self.site.link(index).filter(|it| self.site.bypasses_netfilter(it))
             && self.site.is_pod_link(index)
@@ -286,23 +287,24 @@ impl Walker<'_> {
                 format!("{name} is not on, so replies on {} are not translated back", bridge.name);
             return Err(Outcome::Lossy(setting_blocker(&name, text)));
         }
-        let host = if branch.is_masqueraded { Host::Unknown } else { branch.client.host };
+        let host =
+            if branch.state.is_masqueraded { Host::Unknown } else { branch.state.client.host };
         branch.packet.source = server;
         branch.packet.destination = End { host, port: None, link: Link::None };
-        (branch.packet.mark, branch.packet.state, branch.is_reply) = (Some(0), None, true);
-        if branch.hook == Hook::Input {
-            branch.packet.destination.link = branch.client.link;
+        (branch.packet.mark, branch.packet.state, branch.state.is_reply) = (Mark::ZERO, None, true);
+        if branch.state.hook == Hook::Input {
+            branch.packet.destination.link = branch.state.client.link;
             return move_to(branch, Hook::Output);
         }
         move_to(branch, Hook::Prerouting)
     }
 
     fn route_reply(&self, branch: &mut Branch) -> Stage {
-        match branch.hook {
+        match branch.state.hook {
             Hook::Prerouting if self.is_from_node() => move_to(branch, Hook::Input),
             Hook::Prerouting => {
                 self.check_forwarding(branch.packet.source.link)?;
-                branch.packet.destination.link = branch.client.link;
+                branch.packet.destination.link = branch.state.client.link;
                 move_to(branch, Hook::Forward)
             }
             Hook::Forward | Hook::Output => move_to(branch, Hook::Postrouting),
@@ -315,18 +317,18 @@ impl Walker<'_> {
 fn track(branch: &mut Branch, priority: i32) {
     let packet = &mut branch.packet;
     if priority > CONNTRACK_PRIORITY {
-        packet.state.get_or_insert(if branch.is_reply {
+        packet.state.get_or_insert(if branch.state.is_reply {
             STATE_ESTABLISHED | STATE_DNAT
         } else {
             STATE_NEW
         });
     }
-    if !branch.is_reply {
+    if !branch.state.is_reply {
         return;
     }
-    match branch.hook {
+    match branch.state.hook {
         Hook::Prerouting | Hook::Output if priority > DNAT_PRIORITY => {
-            packet.destination.host = branch.client.host
+            packet.destination.host = branch.state.client.host
         }
         Hook::Postrouting | Hook::Input if priority >= SNAT_PRIORITY => {
             (packet.source.host, packet.source.port) = (Host::Unknown, None);

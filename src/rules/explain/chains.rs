@@ -10,6 +10,7 @@ use crate::rules::dialect::Hook;
 use crate::rules::dispatch::{DispatchRule, DispatchRules};
 use crate::rules::exempt::exemptions;
 use crate::rules::ir::{Condition, LOCAL, Side, Test};
+use crate::rules::machine::{Chain, Packet};
 use crate::rules::masquerade::masquerade;
 use crate::rules::nft::show::show_condition;
 use crate::rules::trace::{End, Path, Trace, trace};
@@ -211,10 +212,11 @@ fn note_exemptions(
     else {
         return;
     };
+    let (chain, packet) = (Chain::new(entry, None), Packet::to(frontend));
     'next: for exemption in exemptions(view, entry, *place).found {
         let mut open = Vec::new();
         for condition in &exemption.when {
-            match client::ask(view, entry, frontend, &[], true, condition) {
+            match client::ask(view, &view.matcher(&chain, &packet), &[], &condition.test) {
                 Answer::Known(holds) if holds == condition.negated => continue 'next,
                 Answer::Known(_) => {}
                 _ => open.push(show_condition(condition, "th")),

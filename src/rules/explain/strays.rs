@@ -9,7 +9,7 @@ use crate::model::key::Key;
 use crate::owners::kube_proxy;
 use crate::rules::dispatch::DispatchRules;
 use crate::rules::ir::{Rule, Side, Test};
-use crate::rules::paths::{Reach, Targets};
+use crate::rules::paths::behind;
 use crate::rules::view::{self, View};
 
 /// `is_concerned` says that the target has frontends in this view.
@@ -19,11 +19,11 @@ pub fn breaks(
     target: &Target,
     is_concerned: bool,
 ) -> BTreeSet<String> {
-    let mut leads = Targets::default();
-    for dispatch_rule in dispatch_rules.of.values().flatten() {
-        leads.add(view, &dispatch_rule.way.chain.scope, &dispatch_rule.steps);
+    let mut reached = HashSet::default();
+    for (frontend, own) in &dispatch_rules.of {
+        let rules = own.iter().map(|it| (&it.way.chain, &it.steps[..]));
+        reached.extend(behind(view, frontend, rules).objects);
     }
-    let reached: HashSet<_> = Reach::new(view).all(leads, 0).objects.into_iter().collect();
     let addresses: HashSet<_> =
         dispatch_rules.of.keys().filter_map(|frontend| frontend.address).collect();
     let is_candidate =

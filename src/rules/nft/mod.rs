@@ -92,6 +92,10 @@ impl RuleDecoder for NftDecoder {
         crate::rules::routes(self, rules)
     }
 
+    fn hides_frontends(&self, rules: &Ruleset) -> bool {
+        super::hides_frontends(self, rules)
+    }
+
     fn without(
         &self,
         rules: &Ruleset,

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::packet::{Host, Link, Truth};
+use super::machine::{Host, Link, Truth};
 use crate::model::key::{Family, Name};
 use crate::model::service::Frontend;
 use crate::model::topology::{Interface, Route, Topology};
@@ -164,7 +164,7 @@ impl<'a> Site<'a> {
                 }
             })),
             Host::Stranger if nets.iter().all(|net| self.holds_no_stranger(net)) => Truth::No,
-            Host::Stranger => Truth::ForSomeClients,
+            Host::Stranger | Host::Any => Truth::ForSomeClients,
             Host::Unknown => Truth::Unknown,
         }
     }

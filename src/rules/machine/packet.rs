@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use crate::rules::ir::Side;
+use crate::model::key::Family;
+use crate::model::service::Frontend;
+use crate::rules::ir::{STATE_NEW, Side};
 
 /// Whether a test holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +47,8 @@ pub enum Host {
     Pod,
     /// Any host outside the cluster.
     Stranger,
+    /// Any client at all.
+    Any,
     Unknown,
 }
 
@@ -68,17 +72,66 @@ pub struct End {
     pub link: Link,
 }
 
+/// A mark, of which some bits may be unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark {
+    known: u32,
+    /// The bits that are known to be set.
+    pub set: u32,
+}
+
+impl Mark {
+    pub const ZERO: Self = Self { known: u32::MAX, set: 0 };
+    pub const UNKNOWN: Self = Self { known: 0, set: 0 };
+
+    pub fn value(self) -> Option<u32> {
+        (self.known == u32::MAX).then_some(self.set)
+    }
+
+    /// `mark = (mark & keep) ^ flip`
+    pub fn change(&mut self, keep: u32, flip: u32) {
+        self.known |= !keep;
+        self.set = ((self.set & keep) ^ flip) & self.known;
+    }
+
+    /// Whether `mark & mask == value`.
+    pub fn is(self, value: u32, mask: u32) -> Truth {
+        if (self.set & mask) != value & (self.known | !mask) {
+            Truth::No
+        } else if mask & !self.known == 0 {
+            Truth::Yes
+        } else {
+            Truth::Unknown
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Packet {
+    pub family: Family,
     pub protocol: u8,
     pub source: End,
     pub destination: End,
-    pub mark: Option<u32>,
+    pub mark: Mark,
     /// Bits of `ir::STATES`. `None` before conntrack has seen it.
     pub state: Option<u16>,
 }
 
 impl Packet {
+    /// For a walk that tests nothing.
+    pub fn any(family: Family) -> Self {
+        let end = End { host: Host::Any, port: None, link: Link::Unknown };
+        let (mark, state) = (Mark::UNKNOWN, Some(STATE_NEW));
+        Self { family, protocol: 0, source: end, destination: end, mark, state }
+    }
+
+    /// The first packet of any client's connection to a frontend.
+    pub fn to(frontend: &Frontend) -> Self {
+        let host = frontend.address.map_or(Host::Unknown, Host::Known);
+        let destination = End { host, port: Some(frontend.port), link: Link::Unknown };
+        Self { protocol: frontend.protocol.number(), destination, ..Self::any(frontend.family) }
+    }
+
     pub fn end(&self, side: Side) -> &End {
         match side {
             Side::Source => &self.source,
