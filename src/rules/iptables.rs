@@ -27,10 +27,7 @@ fn has_placeholder(step: &Step) -> bool {
         Step::Remark(text) | Step::Do(Action::OtherNat(text)) => text.ends_with(']'),
         Step::Do(action) => matches!(
             action,
-            Action::Unknown(_)
-                | Action::VerdictMap(_)
-                | Action::DnatMap(_)
-                | Action::Remember { .. }
+            Action::Unknown(_) | Action::VerdictMap(_) | Action::DnatMap(_) | Action::Remember
         ),
         Step::Module(_) | Step::Comment(_) => false,
     }
@@ -157,7 +154,7 @@ fn show_action(action: &Action) -> Option<String> {
         Action::OtherNat(text) => text.clone(),
         Action::Unknown(name) => format!("{name} [options]"),
         Action::VerdictMap(_) | Action::DnatMap(_) => return Some("[map]".into()),
-        Action::Remember { .. } => return Some("[dynset]".into()),
+        Action::Remember => return Some("[dynset]".into()),
     };
     Some(format!("-j {target}"))
 }

@@ -135,11 +135,7 @@ pub enum Action {
     /// Keeps the packet from conntrack, and so from NAT.
     Notrack,
     /// Puts the client in a dynamic set.
-    Remember {
-        verb: &'static str,
-        key: Vec<Field>,
-        set: Name,
-    },
+    Remember,
     /// Some other address translation, as its tool prints it.
     OtherNat(String),
     /// Only its name is known.

@@ -6,12 +6,11 @@
 //! | `-m tcp`, `-m udp`, `-m mark` | an xtables match in 1.8.7; loads and comparisons later |
 //! | `-s`, `-d` | a masked address, or only the bytes of its prefix; before or after `-i` |
 //! | `-m comment` | an xtables match, or the rule's user data |
-//!
-//! The rule IR is of no use here: it drops what does not matter to a packet's path, such as a
-//! log prefix, so two different rules can have the same IR.
 
 use std::collections::BTreeSet;
 
+use super::ir::Verdict;
+use super::nft::expr::{self, Expr, Value};
 use super::nft::wire;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::Item;
@@ -19,6 +18,7 @@ use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
 const XT_TCP_INV_FLAGS: u8 = 4;
+const NFT_CMP_GT: u32 = libc::NFT_CMP_GT.cast_unsigned();
 
 /// Whether the two are the same bytes, or iptables-nft rules that are read in full and agree in
 /// every test, action and comment.
@@ -39,22 +39,28 @@ struct Meaning<'a> {
     /// Each test, with the number of `opaque` expressions before it. Tests may swap places with
     /// each other, but not with a match that has an effect, such as `-m recent --set`.
     tests: BTreeSet<(usize, Test)>,
-    /// Expressions that use no register, so that their name and bytes say all that they do.
-    opaque: Vec<(&'a [u8], &'a [u8])>,
+    opaque: Vec<Opaque<'a>>,
     comments: Vec<&'a [u8]>,
+}
+
+#[derive(PartialEq)]
+enum Opaque<'a> {
+    Verdict(Verdict),
+    /// An expression that uses no register, so that its name and bytes say all that it does.
+    Plain(&'a [u8], &'a [u8]),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Field {
-    Meta(i32),
-    Payload { base: i32, offset: u32 },
+    Meta(u32),
+    Payload { base: u32, offset: usize },
 }
 
-const fn transport(offset: u32) -> Field {
-    Field::Payload { base: libc::NFT_PAYLOAD_TRANSPORT_HEADER, offset }
+const fn transport(offset: usize) -> Field {
+    Field::Payload { base: NFT_PAYLOAD_TRANSPORT_HEADER, offset }
 }
 
-const IPV4_PROTOCOL: Field = Field::Payload { base: libc::NFT_PAYLOAD_NETWORK_HEADER, offset: 9 };
+const IPV4_PROTOCOL: Field = Field::Payload { base: NFT_PAYLOAD_NETWORK_HEADER, offset: 9 };
 
 /// `low <= field & mask <= high`, byte by byte.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -76,35 +82,26 @@ impl Test {
     }
 }
 
-/// A field in a register, on its way to a comparison.
-struct Load<'a> {
-    register: u32,
-    field: Field,
-    /// A `meta` key has its own length.
-    length: Option<u32>,
-    mask: Option<&'a [u8]>,
-}
-
 /// `None` for a rule with anything that iptables does not write.
 fn read(family: Family, body: &[u8]) -> Option<Meaning<'_>> {
-    let mut meaning = Meaning::default();
-    let mut expressions = wire::expressions(body);
-    while let Some((name, attrs)) = expressions.next() {
-        match name {
-            b"counter" => {}
-            b"meta" | b"payload" => {
-                let mut load = read_load(name, &attrs)?;
-                let mut next = expressions.next()?;
-                if next.0 == b"bitwise" {
-                    load = read_mask(load, &next.1)?;
-                    next = expressions.next()?;
-                }
-                meaning.add_test(family, read_comparison(&load, next.0, &next.1)?);
+    let (mut meaning, raw) = (Meaning::default(), Vec::from_iter(wire::expressions(body)));
+    for (expr, _) in expr::statements(body, &raw) {
+        match expr {
+            Expr::Compare(value, operator @ ..=NFT_CMP_NEQ, bytes) => {
+                meaning.add_test(family, read_test(&value, bytes, bytes, operator == NFT_CMP_NEQ)?);
             }
-            b"match" => meaning.add_match(family, &attrs)?,
-            b"target" | b"limit" | b"log" => meaning.opaque.push((name, attrs.0)),
-            b"immediate" if number(&attrs, NFTA_IMMEDIATE_DREG)? == libc::NFT_REG_VERDICT => {
-                meaning.opaque.push((name, attrs.0));
+            Expr::Compare(value, operator @ (NFT_CMP_LTE | NFT_CMP_GT), last) => {
+                let zero = vec![0; last.len()];
+                meaning.add_test(family, read_test(&value, &zero, last, operator == NFT_CMP_GT)?);
+            }
+            Expr::Range { value, first, last, negated } => {
+                meaning.add_test(family, read_test(&value, first, last, negated)?);
+            }
+            Expr::Verdict(verdict) => meaning.opaque.push(Opaque::Verdict(verdict)),
+            Expr::Plain(b"counter", _) => {}
+            Expr::Plain(b"match", attrs) => meaning.add_match(family, &attrs)?,
+            Expr::Plain(name @ (b"target" | b"limit" | b"log"), attrs) => {
+                meaning.opaque.push(Opaque::Plain(name, attrs.0));
             }
             _ => return None,
         }
@@ -119,72 +116,20 @@ fn read(family: Family, body: &[u8]) -> Option<Meaning<'_>> {
     Some(meaning)
 }
 
-/// An attribute that holds one of the kernel's enumerations.
-fn number(attrs: &Attrs<'_>, kind: u16) -> Option<i32> {
-    attrs.be32(kind).map(u32::cast_signed)
-}
-
-fn read_load<'a>(name: &[u8], attrs: &Attrs<'a>) -> Option<Load<'a>> {
-    if name == b"payload" {
-        let base = number(attrs, NFTA_PAYLOAD_BASE)?;
-        return Some(Load {
-            register: attrs.be32(NFTA_PAYLOAD_DREG)?,
-            field: Field::Payload { base, offset: attrs.be32(NFTA_PAYLOAD_OFFSET)? },
-            length: Some(attrs.be32(NFTA_PAYLOAD_LEN)?),
-            mask: None,
-        });
-    }
-    let key = number(attrs, NFTA_META_KEY)?;
-    // Other keys, such as the random one, need not give the same value twice.
-    let steady = [
-        libc::NFT_META_MARK,
-        libc::NFT_META_IIFNAME,
-        libc::NFT_META_OIFNAME,
-        libc::NFT_META_L4PROTO,
-    ];
-    let register = attrs.be32(NFTA_META_DREG)?;
-    steady.contains(&key).then_some(Load {
-        register,
-        field: Field::Meta(key),
-        length: None,
-        mask: None,
-    })
-}
-
-fn read_mask<'a>(load: Load<'a>, attrs: &Attrs<'a>) -> Option<Load<'a>> {
-    let flips_bits = wire::value(attrs, NFTA_BITWISE_XOR)?.iter().any(|&byte| byte != 0);
-    if flips_bits || attrs.be32(NFTA_BITWISE_SREG)? != load.register {
-        return None;
-    }
-    let mask = Some(wire::value(attrs, NFTA_BITWISE_MASK)?);
-    Some(Load { register: attrs.be32(NFTA_BITWISE_DREG)?, mask, ..load })
-}
-
-fn read_comparison(load: &Load<'_>, name: &[u8], attrs: &Attrs<'_>) -> Option<Test> {
-    let mut test = match name {
-        b"cmp" if attrs.be32(NFTA_CMP_SREG)? == load.register => {
-            let value = wire::value(attrs, NFTA_CMP_DATA)?;
-            let zero = vec![0; value.len()];
-            match number(attrs, NFTA_CMP_OP)? {
-                libc::NFT_CMP_EQ => Test::range(load.field, value, value, false),
-                libc::NFT_CMP_NEQ => Test::range(load.field, value, value, true),
-                libc::NFT_CMP_LTE => Test::range(load.field, &zero, value, false),
-                libc::NFT_CMP_GT => Test::range(load.field, &zero, value, true),
-                _ => return None,
-            }
-        }
-        b"range" if attrs.be32(NFTA_RANGE_SREG)? == load.register => Test::range(
-            load.field,
-            wire::value(attrs, NFTA_RANGE_FROM_DATA)?,
-            wire::value(attrs, NFTA_RANGE_TO_DATA)?,
-            number(attrs, NFTA_RANGE_OP)? == libc::NFT_RANGE_NEQ,
-        ),
+fn read_test(value: &Value<'_>, low: &[u8], high: &[u8], is_negated: bool) -> Option<Test> {
+    let (value, bitwise) = value.split();
+    let (field, length) = match *value {
+        Value::Payload(it) => (Field::Payload { base: it.base, offset: it.offset }, it.length),
+        // Other keys, such as the random one, need not give the same value twice.
+        Value::Meta(
+            key @ (NFT_META_MARK | NFT_META_IIFNAME | NFT_META_OIFNAME | NFT_META_L4PROTO),
+        ) => (Field::Meta(key), low.len()),
         _ => return None,
     };
-    if let Some(mask) = load.mask {
-        test.mask = mask.into();
+    let mut test = Test::range(field, low, high, is_negated);
+    if let Some(bitwise) = bitwise {
+        test.mask = bitwise.is_mask().then_some(bitwise.mask)?.into();
     }
-    let length = load.length.map_or(test.low.len(), |length| length as usize);
     [&test.mask, &test.low, &test.high].iter().all(|bytes| bytes.len() == length).then_some(test)
 }
 
@@ -200,7 +145,7 @@ impl<'a> Meaning<'a> {
         }
         // IPv6 has no such twin: its header names the next header, which may be an extension.
         if family == Family::Ipv4 && test.field == IPV4_PROTOCOL && test.mask == [0xff] {
-            test.field = Field::Meta(libc::NFT_META_L4PROTO);
+            test.field = Field::Meta(NFT_META_L4PROTO);
         }
         while is_equality && test.mask.last() == Some(&0) && test.low.last() == Some(&0) {
             for bytes in [&mut test.mask, &mut test.low, &mut test.high] {
@@ -218,7 +163,7 @@ impl<'a> Meaning<'a> {
             (b"comment", 0, _) => self.comments.push(info.text()),
             (b"mark", 1, &[invert @ (0 | 1), ..]) => {
                 let (value, mask) = head.split_at(4);
-                let mark = Field::Meta(libc::NFT_META_MARK);
+                let mark = Field::Meta(NFT_META_MARK);
                 self.add_test(family, Test::masked(mark, mask, value, invert == 1));
             }
             (b"udp", 0, &[inverted, ..]) => self.add_ports(family, head, inverted),
@@ -231,7 +176,7 @@ impl<'a> Meaning<'a> {
                 }
                 self.add_ports(family, head, inverted);
             }
-            _ => self.opaque.push((b"match", attrs.0)),
+            _ => self.opaque.push(Opaque::Plain(b"match", attrs.0)),
         }
         Some(())
     }

@@ -45,7 +45,7 @@ impl Matcher<'_> {
                 Step::If(it) if it.negated => self.test(&it.test).negated(),
                 Step::If(it) => self.test(&it.test),
                 // A meter ends its rule for the clients that are within its limit.
-                Step::Do(Action::Remember { .. }) if !self.chain.is_kube_proxys() => Truth::Unknown,
+                Step::Do(Action::Remember) if !self.chain.is_kube_proxys() => Truth::Unknown,
                 Step::Do(_) => {
                     has_acted = true;
                     continue;

@@ -174,7 +174,7 @@ fn act<W: Walk>(walk: &mut W, branch: &mut Branch<W::State>, action: &Action) ->
         Action::Unknown(name) if name == "CONNMARK" || name == "meta" => {
             branch.packet.mark = Mark::UNKNOWN;
         }
-        Action::Verdict(Verdict::Continue) | Action::Remember { .. } => {}
+        Action::Verdict(Verdict::Continue) | Action::Remember => {}
         _ if action.is_mere_edit() => {}
         _ => return Some(Stop::At(action.clone())),
     }

@@ -1,60 +1,26 @@
-//! From nf_tables expressions to a `Rule`, by keeping track of what each register holds.
+//! Reduces a rule's statements to what matters to a packet's way.
 
-use super::wire::{self, word};
+use super::expr::{self, Bitwise, Expr, Nat, Payload, Raw, Value};
+use super::wire;
 use crate::model::key::{Backend, Family, Scope, printable};
-use crate::rules::ir::{self, Action, Condition, Field, Lookup, Rule, Set, Side, Step, Test};
-use crate::rules::xt;
-use crate::wire::address;
+use crate::rules::ir::{self, Action, Field, Lookup, Rule, Set, Side, Step, Test};
+use crate::rules::{sets::number, xt};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
-#[derive(Clone)]
-enum Value<'a> {
-    Field(Field),
-    Constant(&'a [u8]),
-    AddressType(Side),
-    State,
-    Status,
-    Family,
-    Mapped(Lookup),
-}
-
-#[derive(Clone)]
-struct Register<'a> {
-    /// Counted in 32-bit words.
-    at: usize,
-    value: Value<'a>,
-    /// `(value & mask) ^ xor`
-    bitwise: Option<(&'a [u8], &'a [u8])>,
-}
-
-struct Decoder<'a> {
-    body: &'a [u8],
+struct Decoder {
+    /// In a table for both, that which the rule has tested for.
     family: Family,
-    registers: Vec<Register<'a>>,
-    /// Registers before this one were used by an earlier step, so they are no part of a key.
-    fresh: usize,
     steps: Vec<Step>,
 }
 
 /// Decodes a stored rule. What is not understood becomes an `Unknown` step.
 pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
-    let (registers, steps) = (Vec::with_capacity(4), Vec::with_capacity(8));
-    let mut decoder = Decoder { body, family: scope.family, registers, fresh: 0, steps };
-    for (name, attrs) in wire::expressions(body) {
-        let before = decoder.steps.len();
-        if decoder.expression(name, &attrs).is_none() {
-            let text = printable(name);
-            decoder.steps.push(match name {
-                b"cmp" | b"range" | b"lookup" | b"limit" | b"quota" | b"connlimit" => {
-                    Step::test(Test::Unknown(decoder.describe(text)), false)
-                }
-                b"nat" | b"redir" | b"masq" => Step::Do(Action::OtherNat(format!("[{text}]"))),
-                _ => Step::Do(Action::Unknown(text)),
-            });
-        }
-        if decoder.steps.len() > before {
-            decoder.fresh = decoder.registers.len();
+    let mut decoder = Decoder { family: scope.family, steps: Vec::with_capacity(8) };
+    let raw: Vec<_> = wire::expressions(body).collect();
+    for (expr, run) in expr::statements(body, &raw) {
+        if decoder.add(&expr).is_none() {
+            decoder.steps.extend(decoder.unknown(&expr, run));
         }
     }
     let mut steps = decoder.steps;
@@ -69,80 +35,66 @@ pub fn rule(scope: &Scope, body: &[u8]) -> Rule {
     Rule { steps }
 }
 
-fn host32(bytes: &[u8]) -> Option<u32> {
-    bytes.try_into().ok().map(u32::from_ne_bytes)
-}
-
 fn port(bytes: &[u8]) -> Option<u16> {
-    bytes.first_chunk().copied().map(u16::from_be_bytes)
+    bytes.try_into().ok().map(u16::from_be_bytes)
 }
 
-impl<'a> Decoder<'a> {
-    /// Adds a step or loads a register. `None` if the expression is not understood.
-    fn expression(&mut self, name: &[u8], attrs: &Attrs<'a>) -> Option<()> {
+impl Decoder {
+    /// `None` if the statement is not understood.
+    fn add(&mut self, expr: &Expr<'_>) -> Option<()> {
+        let step = match expr {
+            Expr::Compare(value, operator @ (NFT_CMP_EQ | NFT_CMP_NEQ), bytes) => {
+                self.equality(value, bytes, *operator == NFT_CMP_NEQ)?
+            }
+            Expr::Compare(value, NFT_CMP_GTE, first) => {
+                self.ports(value, first, &[0xff; 2], false)?
+            }
+            Expr::Compare(value, NFT_CMP_LTE, last) => self.ports(value, &[0; 2], last, false)?,
+            Expr::Range { value, first, last, negated } => {
+                self.ports(value, first, last, *negated)?
+            }
+            Expr::Member { lookup, negated } => {
+                Step::test(Test::Member(self.lookup(lookup)), *negated)
+            }
+            Expr::VerdictMap(lookup) => Step::Do(Action::VerdictMap(self.lookup(lookup))),
+            Expr::Verdict(verdict) => Step::Do(Action::Verdict(verdict.clone())),
+            Expr::Assign { target: Value::Meta(NFT_META_MARK), value, .. } => {
+                Step::Do(mark(value)?)
+            }
+            Expr::Nat(nat) => Step::Do(self.nat(nat)?),
+            Expr::Update { .. } => Step::Do(Action::Remember),
+            Expr::Plain(name, attrs) => return self.plain(name, attrs),
+            Expr::Compare(..) | Expr::Assign { .. } | Expr::Unread => return None,
+        };
+        self.steps.push(step);
+        Some(())
+    }
+
+    /// Names a statement by its last expression, and a test also by what it looks at.
+    fn unknown(&self, expr: &Expr<'_>, run: &[Raw<'_>]) -> Option<Step> {
+        let (first, last) = (run.first()?.0, run.last()?.0);
+        let mut text = printable(last);
+        if let Expr::Compare(value, ..) | Expr::Range { value, .. } = expr
+            && self.field(value.split().0).is_none()
+        {
+            text = format!("{} {text}", printable(first));
+        }
+        Some(match last {
+            b"cmp" | b"range" | b"lookup" | b"limit" | b"quota" | b"connlimit" => {
+                Step::test(Test::Unknown(text), false)
+            }
+            b"nat" | b"redir" | b"masq" => Step::Do(Action::OtherNat(format!("[{text}]"))),
+            _ => Step::Do(Action::Unknown(text)),
+        })
+    }
+
+    fn plain(&mut self, name: &[u8], attrs: &Attrs<'_>) -> Option<()> {
         let step = match name {
-            b"payload" => return self.payload(attrs),
-            b"meta" if attrs.get(NFTA_META_SREG).is_some() => self.set_meta(attrs)?,
-            b"meta" | b"ct" | b"fib" | b"numgen" | b"rt" | b"socket" | b"exthdr" | b"osf" => {
-                let unknown = || Value::Field(Field::Unknown(printable(name), 4));
-                // All of these number their destination register as `meta` does.
-                return self.load(
-                    attrs.be32(NFTA_META_DREG)?,
-                    loaded(name, attrs).unwrap_or_else(unknown),
-                );
-            }
-            b"hash" | b"byteorder" => {
-                return self.load(
-                    attrs.be32(NFTA_HASH_DREG)?,
-                    Value::Field(Field::Unknown(printable(name), 4)),
-                );
-            }
-            b"bitwise" => return self.bitwise(attrs),
-            b"immediate" => match wire::value(attrs, NFTA_IMMEDIATE_DATA) {
-                Some(bytes) => {
-                    return self.load(attrs.be32(NFTA_IMMEDIATE_DREG)?, Value::Constant(bytes));
-                }
-                None => Step::Do(Action::Verdict(wire::verdict(attrs, NFTA_IMMEDIATE_DATA)?)),
-            },
-            b"cmp" => self.compare(attrs)?,
-            b"range" => {
-                let Value::Field(Field::Port(side)) = self.plain(attrs.be32(NFTA_RANGE_SREG)?)?
-                else {
-                    return None;
-                };
-                let range = (
-                    port(wire::value(attrs, NFTA_RANGE_FROM_DATA)?)?,
-                    port(wire::value(attrs, NFTA_RANGE_TO_DATA)?)?,
-                );
-                let negated = attrs.be32(NFTA_RANGE_OP)? == NFT_RANGE_NEQ;
-                Step::test(Test::Port(*side, vec![range]), negated)
-            }
-            b"lookup" => {
-                let lookup = self.lookup(attrs)?;
-                let flags = attrs.be32(NFTA_LOOKUP_FLAGS).unwrap_or(0);
-                match attrs.be32(NFTA_LOOKUP_DREG) {
-                    None => Step::test(Test::Member(lookup), flags & NFT_LOOKUP_F_INV != 0),
-                    Some(NFT_REG_VERDICT) => Step::Do(Action::VerdictMap(lookup)),
-                    Some(register) => return self.load(register, Value::Mapped(lookup)),
-                }
-            }
-            b"dynset" => Step::Do(Action::Remember {
-                verb: ["add", "update", "delete"].get(attrs.be32(NFTA_DYNSET_OP)? as usize)?,
-                key: self.key(attrs.be32(NFTA_DYNSET_SREG_KEY)?)?,
-                set: attrs.text(NFTA_DYNSET_SET_NAME)?.into(),
-            }),
-            b"nat" => Step::Do(self.dnat(attrs)?),
-            b"masq" if attrs.get(NFTA_MASQ_REG_PROTO_MIN).is_none() => {
-                Step::Do(Action::Masquerade { flags: attrs.be32(NFTA_MASQ_FLAGS).unwrap_or(0) })
-            }
             b"reject" => Step::Do(Action::Reject(self.reject_with(attrs)?)),
             b"notrack" => Step::Do(Action::Notrack),
             b"counter" => Step::Remark("counter".into()),
             b"objref" if attrs.be32(NFTA_OBJREF_IMM_TYPE) == Some(NFT_OBJECT_COUNTER) => {
-                Step::Remark(format!(
-                    "counter name \"{}\"",
-                    printable(attrs.text(NFTA_OBJREF_IMM_NAME)?)
-                ))
+                Step::Remark("counter".into())
             }
             b"log" => Step::Remark("[log]".into()),
             b"match" | b"target" => {
@@ -161,84 +113,45 @@ impl<'a> Decoder<'a> {
         Some(())
     }
 
-    fn load(&mut self, register: u32, value: Value<'a>) -> Option<()> {
-        self.registers.push(Register { at: word(register)?, value, bitwise: None });
-        Some(())
+    fn field(&self, value: &Value<'_>) -> Option<Field> {
+        Some(match value {
+            Value::Payload(payload) => self.header_field(payload)?,
+            Value::Meta(NFT_META_MARK) => Field::Mark,
+            Value::Meta(NFT_META_IIFNAME) => Field::Interface(Side::Source),
+            Value::Meta(NFT_META_OIFNAME) => Field::Interface(Side::Destination),
+            Value::Meta(NFT_META_IIF) => Field::Link(Side::Source),
+            Value::Meta(NFT_META_OIF) => Field::Link(Side::Destination),
+            Value::Meta(NFT_META_L4PROTO) => Field::Protocol,
+            Value::Ct { key: NFT_CT_STATE, .. } => Field::State,
+            Value::Numgen { mode: NFT_NG_RANDOM, modulus, offset: 0 } => Field::Random(*modulus),
+            _ => return None,
+        })
     }
 
-    fn register(&self, register: u32) -> Option<&Register<'a>> {
-        let at = word(register)?;
-        self.registers.iter().rfind(|held| held.at == at)
-    }
-
-    fn plain(&self, register: u32) -> Option<&Value<'a>> {
-        self.register(register).filter(|held| held.bitwise.is_none()).map(|held| &held.value)
-    }
-
-    /// Names a test that could not be read by what it looks at.
-    fn describe(&self, expression: String) -> String {
-        match self.registers[self.fresh..].last().map(|held| &held.value) {
-            Some(Value::Field(Field::Unknown(name, _))) => format!("{name} {expression}"),
-            _ => expression,
-        }
-    }
-
-    fn payload(&mut self, attrs: &Attrs<'a>) -> Option<()> {
+    fn header_field(&self, &Payload { base, offset, length }: &Payload) -> Option<Field> {
         use {NFT_PAYLOAD_NETWORK_HEADER as NETWORK, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
-        let address = |side, v6| Field::Address { side, v6 };
-        let length = attrs.be32(NFTA_PAYLOAD_LEN)?;
-        let (base, offset) = (attrs.be32(NFTA_PAYLOAD_BASE)?, attrs.be32(NFTA_PAYLOAD_OFFSET)?);
-        let field = match (base, self.family, offset, length) {
-            (NETWORK, Family::Ipv4, IPV4_SADDR, ..=4) => address(Side::Source, false),
-            (NETWORK, Family::Ipv4, IPV4_DADDR, ..=4) => address(Side::Destination, false),
-            (NETWORK, Family::Ipv6, IPV6_SADDR, ..=16) => address(Side::Source, true),
-            (NETWORK, Family::Ipv6, IPV6_DADDR, ..=16) => address(Side::Destination, true),
-            (NETWORK, Family::Ipv4, IPV4_PROTOCOL, 1) => Field::Protocol,
-            (NETWORK, Family::Ipv6, IPV6_NEXTHDR, 1) => Field::Protocol,
-            (TRANSPORT, _, TH_SPORT, 2 | 4) => Field::Port(Side::Source),
-            (TRANSPORT, _, TH_DPORT, 2) => Field::Port(Side::Destination),
-            _ => Field::Unknown("payload".into(), length.min(64) as usize),
-        };
-        self.load(attrs.be32(NFTA_PAYLOAD_DREG)?, Value::Field(field))
-    }
-
-    fn bitwise(&mut self, attrs: &Attrs<'a>) -> Option<()> {
-        let value = self.plain(attrs.be32(NFTA_BITWISE_SREG)?).cloned();
-        let bitwise =
-            wire::value(attrs, NFTA_BITWISE_MASK).zip(wire::value(attrs, NFTA_BITWISE_XOR));
-        let unknown = || Value::Field(Field::Unknown("bitwise".into(), 4));
-        let value = bitwise.and(value).unwrap_or_else(unknown);
-        self.registers.push(Register { at: word(attrs.be32(NFTA_BITWISE_DREG)?)?, value, bitwise });
-        Some(())
-    }
-
-    fn set_meta(&self, attrs: &Attrs<'a>) -> Option<Step> {
-        let held = self.register(attrs.be32(NFTA_META_SREG)?)?;
-        let (keep, flip) = match (&held.value, held.bitwise) {
-            _ if attrs.be32(NFTA_META_KEY) != Some(NFT_META_MARK) => return None,
-            (Value::Constant(bytes), None) => (0, host32(bytes)?),
-            (Value::Field(Field::Mark), Some((mask, xor))) => (host32(mask)?, host32(xor)?),
+        let (side, v6) = match (base, self.family, offset as u32, length) {
+            (NETWORK, Family::Ipv4, IPV4_SADDR, ..=4) => (Side::Source, false),
+            (NETWORK, Family::Ipv4, IPV4_DADDR, ..=4) => (Side::Destination, false),
+            (NETWORK, Family::Ipv6, IPV6_SADDR, ..=16) => (Side::Source, true),
+            (NETWORK, Family::Ipv6, IPV6_DADDR, ..=16) => (Side::Destination, true),
+            (NETWORK, Family::Ipv4, IPV4_PROTOCOL, 1) => return Some(Field::Protocol),
+            (NETWORK, Family::Ipv6, IPV6_NEXTHDR, 1) => return Some(Field::Protocol),
+            (TRANSPORT, _, TH_SPORT, 2 | 4) => return Some(Field::Port(Side::Source)),
+            (TRANSPORT, _, TH_DPORT, 2) => return Some(Field::Port(Side::Destination)),
             _ => return None,
         };
-        Some(Step::Do(Action::Mark { keep, flip }))
+        Some(Field::Address { side, v6 })
     }
 
-    fn compare(&mut self, attrs: &Attrs<'a>) -> Option<Step> {
-        let Register { value, bitwise, .. } = self.register(attrs.be32(NFTA_CMP_SREG)?)?.clone();
-        let (operator, bytes) = (attrs.be32(NFTA_CMP_OP)?, wire::value(attrs, NFTA_CMP_DATA)?);
-        if bitwise.is_some_and(|(_, xor)| xor.iter().any(|&byte| byte != 0)) {
+    fn equality(&mut self, value: &Value<'_>, bytes: &[u8], mut negated: bool) -> Option<Step> {
+        let (value, bitwise) = value.split();
+        if bitwise.is_some_and(|it| !it.is_mask()) {
             return None;
         }
-        let mask = bitwise.map(|(mask, _)| mask);
-        if operator > NFT_CMP_NEQ {
-            let (Value::Field(Field::Port(side)), None, 2) = (value, mask, bytes.len()) else {
-                return None;
-            };
-            return self.port_bound(side, operator, port(bytes)?);
-        }
-        let mut negated = operator != NFT_CMP_EQ;
-        let test = match (value, mask) {
-            (Value::Field(field @ Field::Address { side, .. }), _) => {
+        let mask = bitwise.map(|it| it.mask);
+        let test = match (value, self.field(value), mask) {
+            (_, Some(field @ Field::Address { side, .. }), _) => {
                 // A prefix of whole bytes is loaded and compared without a mask.
                 let (mut base, mut bits) = ([0; 16], [0; 16]);
                 base.get_mut(..bytes.len())?.copy_from_slice(bytes);
@@ -247,31 +160,34 @@ impl<'a> Decoder<'a> {
                 }
                 ir::masked_address(side, &base[..field.length()], &bits[..field.length()])
             }
-            (Value::Field(Field::Protocol), None) => Test::Protocol(*bytes.first()?),
-            (Value::Field(Field::Port(_)), None) if bytes.len() == 4 && !negated => {
-                let only = |side, port| Test::Port(side, vec![(port, port)]);
-                self.steps.push(Step::test(only(Side::Source, port(bytes)?), false));
-                only(Side::Destination, port(&bytes[2..])?)
+            (_, Some(Field::Protocol), None) => Test::Protocol(*bytes.first()?),
+            (_, Some(Field::Port(_)), None) if bytes.len() == 4 && !negated => {
+                let (from, to) = (port(&bytes[..2])?, port(&bytes[2..])?);
+                self.steps.push(Step::test(Test::Port(Side::Source, vec![(from, from)]), false));
+                Test::Port(Side::Destination, vec![(to, to)])
             }
-            (Value::Field(Field::Port(side)), None) if bytes.len() == 2 => {
-                Test::Port(side, vec![(port(bytes)?, port(bytes)?)])
-            }
-            (Value::Field(Field::Interface(side)), None) => {
+            (_, Some(Field::Port(_)), None) => return self.ports(value, bytes, bytes, negated),
+            (_, Some(Field::Interface(side)), None) => {
                 let name = printable(bytes.split(|&byte| byte == 0).next()?);
                 Test::Interface { side, name, prefix: !bytes.contains(&0) }
             }
-            (Value::Field(Field::Link(side)), None) => Test::Link(side, host32(bytes)?),
-            (Value::Field(Field::Mark), _) => {
-                Test::Mark { value: host32(bytes)?, mask: mask.map_or(Some(u32::MAX), host32)? }
+            (_, Some(Field::Link(side)), None) => Test::Link(side, number(bytes)?),
+            (_, Some(Field::Mark), _) => {
+                Test::Mark { value: number(bytes)?, mask: mask.map_or(Some(u32::MAX), number)? }
             }
-            (Value::AddressType(side), None) => {
-                Test::AddressType(side, 1u16.checked_shl(host32(bytes)?)?)
+            (Value::Fib { flags, result: NFT_FIB_RESULT_ADDRTYPE }, _, None) => {
+                let side = match *flags {
+                    NFTA_FIB_F_SADDR => Side::Source,
+                    NFTA_FIB_F_DADDR => Side::Destination,
+                    _ => return None,
+                };
+                Test::AddressType(side, 1u16.checked_shl(number(bytes)?)?)
             }
-            (value @ (Value::State | Value::Status), Some(mask)) if host32(bytes)? == 0 => {
+            (Value::Ct { key, .. }, _, Some(mask)) if number(bytes)? == 0 => {
                 negated = !negated;
-                Test::State(states(&value, host32(mask)?)?)
+                Test::State(states(*key, number(mask)?)?)
             }
-            (Value::Family, None) if !negated => {
+            (Value::Meta(NFT_META_NFPROTO), _, None) if !negated => {
                 let v4 = bytes == [libc::NFPROTO_IPV4 as u8];
                 self.family = if v4 { Family::Ipv4 } else { Family::Ipv6 };
                 Test::Family(self.family)
@@ -281,75 +197,38 @@ impl<'a> Decoder<'a> {
         Some(Step::test(test, negated))
     }
 
-    /// `nft` writes a range as two comparisons.
-    fn port_bound(&mut self, side: Side, operator: u32, bound: u16) -> Option<Step> {
-        let mut range = match operator {
-            NFT_CMP_GTE => (bound, u16::MAX),
-            NFT_CMP_LTE => (0, bound),
+    fn ports(&self, value: &Value<'_>, first: &[u8], last: &[u8], negated: bool) -> Option<Step> {
+        let Field::Port(side) = self.field(value)? else { return None };
+        Some(Step::test(Test::Port(side, vec![(port(first)?, port(last)?)]), negated))
+    }
+
+    fn lookup(&self, lookup: &expr::Lookup<'_>) -> Lookup {
+        let set = match &lookup.set {
+            expr::Set::Named(name) => Set::Named((*name).into()),
+            inline => Set::Inline(inline.elements()),
+        };
+        let key = lookup.key.iter().map(|it| self.field(it).unwrap_or_else(|| unknown_field(it)));
+        Lookup { key: key.collect(), set }
+    }
+
+    fn nat(&self, nat: &Nat<'_>) -> Option<Action> {
+        let flags = nat.flags;
+        Some(match (nat.verb, &nat.addresses[..], &nat.ports[..]) {
+            ("masquerade", [], []) => Action::Masquerade { flags },
+            ("dnat", [Value::Mapped(lookup)], []) => Action::DnatMap(self.lookup(lookup)),
+            ("dnat", [Value::Constant(to)], []) => {
+                Action::Dnat { address: ir::address(to)?, port: None, flags }
+            }
+            ("dnat", [Value::Constant(to)], [Value::Constant(bytes)]) => Action::Dnat {
+                address: ir::address(to)?,
+                port: Some(port(bytes.get(..2)?)?),
+                flags,
+            },
             _ => return None,
-        };
-        if let Some(Step::If(Condition { test: Test::Port(earlier, ranges), negated: false })) =
-            self.steps.last()
-            && let [(low, u16::MAX)] = ranges[..]
-            && (*earlier, operator) == (side, NFT_CMP_LTE)
-        {
-            range.0 = low;
-            self.steps.pop();
-            self.fresh = self.registers.len();
-        }
-        Some(Step::test(Test::Port(side, vec![range]), false))
+        })
     }
 
-    /// The fields that lie end to end from `register` on.
-    fn key(&self, register: u32) -> Option<Vec<Field>> {
-        let (mut at, mut key) = (word(register)?, Vec::new());
-        while let Some(held) = self.registers[self.fresh..].iter().rfind(|held| held.at == at) {
-            let field = match (&held.value, held.bitwise) {
-                (Value::Field(field), None) => field.clone(),
-                (Value::State, None) => Field::State,
-                _ => Field::Unknown("expression".into(), 4),
-            };
-            at += field.length().div_ceil(4).max(1);
-            key.push(field);
-        }
-        (!key.is_empty()).then_some(key)
-    }
-
-    fn lookup(&self, attrs: &Attrs<'a>) -> Option<Lookup> {
-        let name = attrs.text(NFTA_LOOKUP_SET)?;
-        let set = if wire::is_anonymous(name) {
-            Set::Inline(wire::inline_elements(self.body, attrs.be32(NFTA_LOOKUP_SET_ID)? as usize)?)
-        } else {
-            Set::Named(name.into())
-        };
-        Some(Lookup { key: self.key(attrs.be32(NFTA_LOOKUP_SREG)?)?, set })
-    }
-
-    fn dnat(&self, attrs: &Attrs<'a>) -> Option<Action> {
-        let is_single =
-            |low, high| attrs.get(high).is_none() || attrs.be32(high) == attrs.be32(low);
-        if attrs.be32(NFTA_NAT_TYPE)? != NFT_NAT_DNAT
-            || !is_single(NFTA_NAT_REG_ADDR_MIN, NFTA_NAT_REG_ADDR_MAX)
-            || !is_single(NFTA_NAT_REG_PROTO_MIN, NFTA_NAT_REG_PROTO_MAX)
-        {
-            return None;
-        }
-        let address = match self.plain(attrs.be32(NFTA_NAT_REG_ADDR_MIN)?)? {
-            Value::Mapped(lookup) => return Some(Action::DnatMap(lookup.clone())),
-            Value::Constant(bytes) => address::ip(bytes)?,
-            _ => return None,
-        };
-        let port = match attrs.be32(NFTA_NAT_REG_PROTO_MIN).map(|register| self.plain(register)) {
-            None => None,
-            Some(Some(Value::Constant(bytes))) => Some(port(bytes)?),
-            Some(_) => return None,
-        };
-        let implied = NF_NAT_RANGE_MAP_IPS | NF_NAT_RANGE_PROTO_SPECIFIED;
-        let flags = attrs.be32(NFTA_NAT_FLAGS).unwrap_or(0) & !implied;
-        Some(Action::Dnat { address, port, flags })
-    }
-
-    fn reject_with(&self, attrs: &Attrs<'a>) -> Option<String> {
+    fn reject_with(&self, attrs: &Attrs<'_>) -> Option<String> {
         let code = attrs.get(NFTA_REJECT_ICMP_CODE).and_then(|attr| attr.data.first().copied());
         Some(match (attrs.be32(NFTA_REJECT_TYPE)?, self.family, code) {
             (NFT_REJECT_TCP_RST, ..) => "tcp reset".into(),
@@ -363,40 +242,31 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// What an expression that reads the packet or its connection puts in its register.
-fn loaded<'a>(name: &[u8], attrs: &Attrs<'a>) -> Option<Value<'a>> {
-    Some(match name {
-        b"meta" => match attrs.be32(NFTA_META_KEY)? {
-            NFT_META_MARK => Value::Field(Field::Mark),
-            NFT_META_IIFNAME => Value::Field(Field::Interface(Side::Source)),
-            NFT_META_OIFNAME => Value::Field(Field::Interface(Side::Destination)),
-            NFT_META_IIF => Value::Field(Field::Link(Side::Source)),
-            NFT_META_OIF => Value::Field(Field::Link(Side::Destination)),
-            NFT_META_L4PROTO => Value::Field(Field::Protocol),
-            NFT_META_NFPROTO => Value::Family,
-            _ => return None,
-        },
-        b"ct" if attrs.be32(NFTA_CT_KEY)? == NFT_CT_STATE => Value::State,
-        b"ct" if attrs.be32(NFTA_CT_KEY)? == NFT_CT_STATUS => Value::Status,
-        b"fib" => match (attrs.be32(NFTA_FIB_RESULT)?, attrs.be32(NFTA_FIB_FLAGS)?) {
-            (NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_SADDR) => Value::AddressType(Side::Source),
-            (NFT_FIB_RESULT_ADDRTYPE, NFTA_FIB_F_DADDR) => Value::AddressType(Side::Destination),
-            _ => return None,
-        },
-        b"numgen" => match (attrs.be32(NFTA_NG_TYPE)?, attrs.be32(NFTA_NG_OFFSET).unwrap_or(0)) {
-            (NFT_NG_RANDOM, 0) => Value::Field(Field::Random(attrs.be32(NFTA_NG_MODULUS)?)),
-            _ => return None,
-        },
-        _ => return None,
-    })
+fn unknown_field(value: &Value<'_>) -> Field {
+    match value {
+        Value::Payload(payload) => Field::Unknown("payload".into(), payload.length.min(64)),
+        Value::Meta(_) => Field::Unknown("meta".into(), 4),
+        Value::Ct { .. } => Field::Unknown("ct".into(), 4),
+        _ => Field::Unknown("expression".into(), 4),
+    }
+}
+
+fn mark(value: &Value<'_>) -> Option<Action> {
+    match value.split() {
+        (Value::Constant(bytes), None) => Some(Action::Mark { keep: 0, flip: number(bytes)? }),
+        (Value::Meta(NFT_META_MARK), Some(Bitwise { mask, xor })) => {
+            Some(Action::Mark { keep: number(mask)?, flip: number(xor)? })
+        }
+        _ => None,
+    }
 }
 
 /// From the bits of `ct state` or `ct status` to those of `ir::STATES`.
-fn states(of: &Value<'_>, bits: u32) -> Option<u16> {
+fn states(key: u32, bits: u32) -> Option<u16> {
     let bits = u16::try_from(bits).ok()?;
-    match of {
-        Value::State if bits & !0x4f == 0 => Some(bits & 0xf | (bits & 0x40) << 2),
-        Value::Status if bits & !0x30 == 0 => Some(bits << 2),
+    match key {
+        NFT_CT_STATE if bits & !0x4f == 0 => Some(bits & 0xf | (bits & 0x40) << 2),
+        NFT_CT_STATUS if bits & !0x30 == 0 => Some(bits << 2),
         _ => None,
     }
 }

@@ -1,6 +1,7 @@
 //! The decoder of nf_tables, for iptables-nft's tables and native ones alike.
 
 mod decode;
+pub(super) mod expr;
 mod origin;
 mod print;
 mod rewrite;

@@ -3,7 +3,7 @@
 use crate::model::key::printable;
 use crate::rules::ir::{Element, Verdict};
 use crate::wire::netlink::attr::Attrs;
-use crate::wire::nftables::codec::{INLINE_ELEMENT, INLINE_SET, ends_interval};
+use crate::wire::nftables::codec::ends_interval;
 use crate::wire::nftables::expr;
 use crate::wire::nftables::uapi::*;
 
@@ -115,14 +115,6 @@ fn before(key: &[u8]) -> Vec<u8> {
         }
     }
     key
-}
-
-/// The elements of a rule's `nth` anonymous set.
-pub fn inline_elements(body: &[u8], nth: usize) -> Option<Vec<Element>> {
-    let mut rest = Attrs(body);
-    let declared = rest.by_ref().filter(|attr| attr.kind == INLINE_SET).nth(nth)?;
-    let bodies = rest.take_while(|attr| attr.kind == INLINE_ELEMENT).map(|attr| attr.data);
-    Some(elements(&declared.nested(), bodies))
 }
 
 /// Whether this is the name that the codec gives to a set inside a rule.

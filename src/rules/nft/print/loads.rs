@@ -1,110 +1,72 @@
-//! The expressions that put something in a register.
+//! The names and types of what rules read.
 
-use super::registers::{Bitwise, Payload, Value};
 use super::symbols::{self, *};
 use super::values::Field;
 use super::values::Type::{self, *};
-use super::{Expression, Printer, only, sets, text};
-use crate::rules::nft::wire;
+use super::{Printer, sets, text};
+use crate::rules::nft::expr::{Bitwise, Value};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
 /// The length of an interface's name, a conntrack helper's and an operating system's.
 const NAME_LENGTH: usize = 16;
 
-/// The data register that an expression loads.
-pub fn destination((name, attrs): &Expression<'_>) -> Option<u32> {
-    let attribute = match *name {
-        b"lookup" => NFTA_LOOKUP_DREG,
-        b"bitwise" | b"byteorder" | b"hash" => NFTA_BITWISE_DREG,
-        b"socket" => NFTA_SOCKET_DREG,
-        // These number their destination register as `meta` does.
-        b"meta" | b"payload" | b"immediate" | b"ct" | b"fib" | b"exthdr" | b"numgen" | b"osf"
-        | b"rt" | b"xfrm" => NFTA_META_DREG,
-        _ => return None,
-    };
-    attrs.be32(attribute).filter(|&register| register != NFT_REG_VERDICT)
-}
-
-impl<'a> Printer<'a> {
-    pub(super) fn load(&mut self, (name, attrs): &Expression<'a>) -> Option<Value<'a>> {
-        let field = match *name {
-            b"immediate" => return wire::value(attrs, NFTA_IMMEDIATE_DATA).map(Value::Constant),
-            b"payload" => return payload(attrs).map(Value::Payload),
-            b"bitwise" => return self.bitwise(attrs),
-            b"lookup" => {
-                return Some(Value::Mapped(
-                    self.key(attrs.be32(NFTA_LOOKUP_SREG)?)?,
-                    attrs.clone(),
-                ));
+impl Printer {
+    /// The field in a value, and what else has been done to it.
+    pub(super) fn operand<'a>(
+        &mut self,
+        value: &Value<'a>,
+    ) -> Option<(Field, Option<Bitwise<'a>>)> {
+        let (value, bitwise) = value.split();
+        let field = match value {
+            Value::Payload(payload) => {
+                if let Some(bitwise) = bitwise.filter(Bitwise::is_mask)
+                    && let Some(field) = self.protocols.bit_field(payload, bitwise.mask)
+                {
+                    return Some((field, None));
+                }
+                self.protocols.field(payload)?
             }
-            b"byteorder" => self.byte_order(attrs)?,
-            b"hash" => self.hash(attrs)?,
-            b"meta" => meta(attrs)?,
-            b"ct" => ct(attrs)?,
-            b"fib" => fib(attrs)?,
-            b"exthdr" => tcp_option(attrs)?,
-            b"numgen" => numgen(attrs)?,
-            b"osf" => osf(attrs)?,
-            b"rt" if attrs.be32(NFTA_RT_KEY)? == NFT_RT_TCPMSS => {
+            Value::Meta(key) => meta(*key)?,
+            Value::Ct { key, direction } => ct(*key, *direction)?,
+            Value::Fib { flags, result } => fib(*flags, *result)?,
+            Value::Numgen { mode, modulus, offset: start } => {
+                let mode = ["inc", "random"].get(*mode as usize)?;
+                Field::host_order(
+                    format!("numgen {mode} mod {modulus}{}", offset(*start)),
+                    Integer,
+                    4,
+                )
+            }
+            Value::Other(b"byteorder", attrs, inputs) => self.byte_order(attrs, inputs)?,
+            Value::Other(b"hash", attrs, inputs) => self.hash(attrs, inputs)?,
+            Value::Other(b"exthdr", attrs, _) => tcp_option(attrs)?,
+            Value::Other(b"osf", attrs, _) => osf(attrs)?,
+            Value::Other(b"rt", attrs, _) if attrs.be32(NFTA_RT_KEY)? == NFT_RT_TCPMSS => {
                 Field::host_order("rt mtu", Integer, 2)
             }
             _ => return None,
         };
-        Some(Value::Field(field, None))
-    }
-
-    /// The field in a value, and what else has been done to it.
-    pub(super) fn operand(&mut self, value: Value<'a>) -> Option<(Field, Option<Bitwise<'a>>)> {
-        match value {
-            Value::Field(field, bitwise) => Some((field, bitwise)),
-            Value::Payload(payload) => {
-                if let Some(bitwise) = payload.bitwise.filter(Bitwise::is_mask)
-                    && let Some(field) = self.protocols.bit_field(&payload, bitwise.mask)
-                {
-                    return Some((field, None));
-                }
-                Some((self.protocols.field(&payload)?, payload.bitwise))
-            }
-            Value::Constant(_) | Value::Mapped(..) => None,
-        }
+        Some((field, bitwise))
     }
 
     /// The field in a value, with any operation on it as part of its name.
-    pub(super) fn field(&mut self, value: Value<'a>) -> Option<Field> {
-        let (field, bitwise) = self.operand(value)?;
-        match bitwise {
-            Some(bitwise) => with_operation(field, bitwise),
-            None => Some(field),
+    pub(super) fn field(&mut self, value: &Value<'_>) -> Option<Field> {
+        match self.operand(value)? {
+            (field, Some(bitwise)) => with_operation(field, bitwise),
+            (field, None) => Some(field),
         }
     }
 
-    pub(super) fn take_field(&mut self, register: u32) -> Option<Field> {
-        let value = self.registers.take(register)?;
-        self.field(value)
-    }
-
-    fn bitwise(&mut self, attrs: &Attrs<'a>) -> Option<Value<'a>> {
-        let mask = wire::value(attrs, NFTA_BITWISE_MASK)?;
-        let bitwise = Some(Bitwise { mask, xor: wire::value(attrs, NFTA_BITWISE_XOR)? });
-        match self.registers.take(attrs.be32(NFTA_BITWISE_SREG)?)? {
-            Value::Payload(payload) if payload.bitwise.is_none() => {
-                Some(Value::Payload(Payload { bitwise, ..payload }))
-            }
-            Value::Field(field, None) => Some(Value::Field(field, bitwise)),
-            _ => None,
-        }
-    }
-
-    fn byte_order(&mut self, attrs: &Attrs<'a>) -> Option<Field> {
-        let field = self.take_field(attrs.be32(NFTA_BYTEORDER_SREG)?)?;
+    fn byte_order(&mut self, attrs: &Attrs<'_>, inputs: &[Value<'_>]) -> Option<Field> {
+        let [field] = <[_; 1]>::try_from(self.key(inputs)?).ok()?;
         let sizes = [NFTA_BYTEORDER_LEN, NFTA_BYTEORDER_SIZE].map(|kind| attrs.be32(kind));
         let is_whole = sizes == [Some(field.length as u32); 2] && field.shift == 0;
         is_whole.then_some(Field { is_host_order: !field.is_host_order, ..field })
     }
 
-    fn hash(&mut self, attrs: &Attrs<'a>) -> Option<Field> {
-        let key = self.key(attrs.be32(NFTA_HASH_SREG)?)?;
+    fn hash(&mut self, attrs: &Attrs<'_>, inputs: &[Value<'_>]) -> Option<Field> {
+        let key = self.key(inputs)?;
         if attrs.be32(NFTA_HASH_LEN)? as usize != sets::length(&key) {
             return None;
         }
@@ -113,7 +75,8 @@ impl<'a> Printer<'a> {
         if let Some(seed) = attrs.be32(NFTA_HASH_SEED) {
             name += &format!(" seed {seed:#x}");
         }
-        Some(Field::host_order(name + &offset(attrs.be32(NFTA_HASH_OFFSET)), Integer, 4))
+        name += &offset(attrs.be32(NFTA_HASH_OFFSET).unwrap_or(0));
+        Some(Field::host_order(name, Integer, 4))
     }
 }
 
@@ -137,23 +100,12 @@ pub fn with_operation(field: Field, Bitwise { mask, xor }: Bitwise<'_>) -> Optio
     Some(Field { name: format!("{} {operation}", field.name), ..field })
 }
 
-fn offset(offset: Option<u32>) -> String {
-    offset.filter(|&it| it != 0).map(|it| format!(" offset {it}")).unwrap_or_default()
+fn offset(offset: u32) -> String {
+    if offset == 0 { String::new() } else { format!(" offset {offset}") }
 }
 
-pub fn payload<'a>(attrs: &Attrs<'_>) -> Option<Payload<'a>> {
-    let small = |kind| u16::try_from(attrs.be32(kind)?).ok().map(usize::from);
-    Some(Payload {
-        base: attrs.be32(NFTA_PAYLOAD_BASE)?,
-        offset: small(NFTA_PAYLOAD_OFFSET)?,
-        length: small(NFTA_PAYLOAD_LEN)?,
-        bitwise: None,
-    })
-}
-
-pub fn meta(attrs: &Attrs<'_>) -> Option<Field> {
-    only(attrs, &[NFTA_META_DREG, NFTA_META_KEY, NFTA_META_SREG])?;
-    let (name, kind, length): (_, Type, _) = match attrs.be32(NFTA_META_KEY)? {
+fn meta(key: u32) -> Option<Field> {
+    let (name, kind, length): (_, Type, _) = match key {
         NFT_META_PROTOCOL => {
             return Some(Field::network_order("meta protocol", Named(ETHER_TYPES), 2));
         }
@@ -184,9 +136,8 @@ pub fn meta(attrs: &Attrs<'_>) -> Option<Field> {
     Some(Field::host_order(name, kind, length))
 }
 
-pub fn ct(attrs: &Attrs<'_>) -> Option<Field> {
-    only(attrs, &[NFTA_CT_DREG, NFTA_CT_KEY, NFTA_CT_DIRECTION, NFTA_CT_SREG])?;
-    let field = match attrs.be32(NFTA_CT_KEY)? {
+fn ct(key: u32, direction: Option<u8>) -> Option<Field> {
+    let field = match key {
         NFT_CT_STATE => Field::host_order("state", Flags(CT_STATES), 4),
         NFT_CT_DIRECTION => Field::host_order("direction", Named(CT_DIRECTIONS), 1),
         NFT_CT_STATUS => Field::host_order("status", Flags(CT_STATUSES), 4),
@@ -205,16 +156,16 @@ pub fn ct(attrs: &Attrs<'_>) -> Option<Field> {
         NFT_CT_DST_IP6 => Field::network_order("ip6 daddr", Address, 16),
         _ => return None,
     };
-    let name = match attrs.get(NFTA_CT_DIRECTION) {
+    let name = match direction {
         Some(direction) => {
-            format!("ct {} {}", symbols::find(CT_DIRECTIONS, *direction.data.first()?)?, field.name)
+            format!("ct {} {}", symbols::find(CT_DIRECTIONS, direction)?, field.name)
         }
         None => format!("ct {}", field.name),
     };
     Some(Field { name, ..field })
 }
 
-fn fib(attrs: &Attrs<'_>) -> Option<Field> {
+fn fib(flags: u32, result: u32) -> Option<Field> {
     const KEYS: Symbols = &[
         (NFTA_FIB_F_SADDR, "saddr"),
         (NFTA_FIB_F_DADDR, "daddr"),
@@ -222,20 +173,18 @@ fn fib(attrs: &Attrs<'_>) -> Option<Field> {
         (NFTA_FIB_F_IIF, "iif"),
         (NFTA_FIB_F_OIF, "oif"),
     ];
-    let flags = attrs.be32(NFTA_FIB_FLAGS)?;
     let key = text::flags(flags & !NFTA_FIB_F_PRESENT, KEYS)?.join(" . ");
-    let (result, kind, length) =
-        match (attrs.be32(NFTA_FIB_RESULT)?, flags & NFTA_FIB_F_PRESENT != 0) {
-            (NFT_FIB_RESULT_OIF, true) => ("oif", Named(PRESENCE), 1),
-            (NFT_FIB_RESULT_OIF, false) => ("oif", InterfaceIndex, 4),
-            (NFT_FIB_RESULT_OIFNAME, false) => ("oifname", Text, NAME_LENGTH),
-            (NFT_FIB_RESULT_ADDRTYPE, false) => ("type", Named(ADDRESS_TYPES), 4),
-            _ => return None,
-        };
+    let (result, kind, length) = match (result, flags & NFTA_FIB_F_PRESENT != 0) {
+        (NFT_FIB_RESULT_OIF, true) => ("oif", Named(PRESENCE), 1),
+        (NFT_FIB_RESULT_OIF, false) => ("oif", InterfaceIndex, 4),
+        (NFT_FIB_RESULT_OIFNAME, false) => ("oifname", Text, NAME_LENGTH),
+        (NFT_FIB_RESULT_ADDRTYPE, false) => ("type", Named(ADDRESS_TYPES), 4),
+        _ => return None,
+    };
     Some(Field::host_order(format!("fib {key} {result}"), kind, length))
 }
 
-pub fn tcp_option(attrs: &Attrs<'_>) -> Option<Field> {
+fn tcp_option(attrs: &Attrs<'_>) -> Option<Field> {
     if attrs.be32(NFTA_EXTHDR_OP)? != NFT_EXTHDR_OP_TCPOPT {
         return None;
     }
@@ -248,12 +197,6 @@ pub fn tcp_option(attrs: &Attrs<'_>) -> Option<Field> {
         _ => return None,
     };
     Some(Field::network_order(format!("tcp option {option}{part}"), kind, place.1 as usize))
-}
-
-fn numgen(attrs: &Attrs<'_>) -> Option<Field> {
-    let mode = ["inc", "random"].get(attrs.be32(NFTA_NG_TYPE)? as usize)?;
-    let (modulus, offset) = (attrs.be32(NFTA_NG_MODULUS)?, offset(attrs.be32(NFTA_NG_OFFSET)));
-    Some(Field::host_order(format!("numgen {mode} mod {modulus}{offset}"), Integer, 4))
 }
 
 fn osf(attrs: &Attrs<'_>) -> Option<Field> {

@@ -1,48 +1,45 @@
 //! Comparisons of a field with a value, a prefix or a range.
 
-use super::registers::{Bitwise, Payload, Value};
 use super::symbols::TCP_FLAGS;
 use super::values::{Field, Type};
 use super::{Printer, loads};
 use crate::rules::ir;
-use crate::rules::nft::wire;
-use crate::wire::netlink::attr::Attrs;
+use crate::rules::nft::expr::{Bitwise, Payload, Value};
 use crate::wire::nftables::uapi::*;
 
 /// By `enum nft_cmp_ops`.
 const OPERATORS: [&str; 6] = ["==", "!=", "<", "<=", ">", ">="];
 
-/// A comparison's register, operator and value.
-fn read<'a>(attrs: &Attrs<'a>) -> Option<(u32, u32, &'a [u8])> {
-    Some((attrs.be32(NFTA_CMP_SREG)?, attrs.be32(NFTA_CMP_OP)?, wire::value(attrs, NFTA_CMP_DATA)?))
-}
-
-impl<'a> Printer<'a> {
-    pub(super) fn comparison(&mut self, attrs: &Attrs<'a>) -> Option<()> {
-        let (register, operator, bytes) = read(attrs)?;
-        let value = self.registers.take(register)?;
-        if let Value::Payload(payload) = value {
+impl Printer {
+    pub(super) fn comparison(
+        &mut self,
+        value: &Value<'_>,
+        operator: u32,
+        bytes: &[u8],
+    ) -> Option<()> {
+        if let (&Value::Payload(payload), bitwise) = value.split() {
             if payload.length != bytes.len() {
                 return None;
             }
             if let Some(address) = self.protocols.address(&payload)
-                && let Some(text) = prefix(&address, payload.bitwise, operator, bytes)
+                && let Some(text) = prefix(&address, bitwise, operator, bytes)
             {
-                return self.push(text);
+                self.push(text, None);
+                return Some(());
             }
-            if payload.bitwise.is_none() && operator == NFT_CMP_EQ {
+            if bitwise.is_none() && operator == NFT_CMP_EQ {
                 return self.adjacent_fields(payload, bytes);
             }
         }
-        let text = match self.operand(value)? {
-            (field, None) => return self.plain_comparison(&field, operator, bytes),
-            (field, Some(bitwise)) => masked(field, bitwise, operator, bytes)?,
-        };
-        self.push(text)
+        match self.operand(value)? {
+            (field, None) => self.plain_comparison(&field, operator, bytes)?,
+            (field, Some(bitwise)) => self.push(masked(field, bitwise, operator, bytes)?, None),
+        }
+        Some(())
     }
 
     /// `nft` merges the matches of fields that lie end to end.
-    fn adjacent_fields(&mut self, mut payload: Payload<'a>, mut bytes: &[u8]) -> Option<()> {
+    fn adjacent_fields(&mut self, mut payload: Payload, mut bytes: &[u8]) -> Option<()> {
         while !bytes.is_empty() {
             let field =
                 self.protocols.first_field(&payload).or_else(|| self.protocols.field(&payload))?;
@@ -73,31 +70,8 @@ impl<'a> Printer<'a> {
             Some(number) if operator == NFT_CMP_EQ => self.protocols.learn(name, number),
             _ => None,
         };
-        match layer {
-            Some(layer) => self.push_dependency(text, layer),
-            None => self.push(text),
-        }
-    }
-
-    /// A range that is written as two comparisons.
-    pub(super) fn bounds(&mut self, low: &Attrs<'a>, high: &Attrs<'a>) -> Option<String> {
-        let ((register, NFT_CMP_GTE, first), (same, NFT_CMP_LTE, last)) = (read(low)?, read(high)?)
-        else {
-            return None;
-        };
-        if same != register {
-            return None;
-        }
-        let field = self.take_field(register)?;
-        Some(format!("{} {}", field.name, field.range(first, last)?))
-    }
-
-    pub(super) fn range(&mut self, attrs: &Attrs<'a>) -> Option<String> {
-        let field = self.take_field(attrs.be32(NFTA_RANGE_SREG)?)?;
-        let not = ["", "!= "].get(attrs.be32(NFTA_RANGE_OP)? as usize)?;
-        let (first, last) =
-            (wire::value(attrs, NFTA_RANGE_FROM_DATA)?, wire::value(attrs, NFTA_RANGE_TO_DATA)?);
-        Some(format!("{} {not}{}", field.name, field.range(first, last)?))
+        self.push(text, layer);
+        Some(())
     }
 }
 

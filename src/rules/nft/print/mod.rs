@@ -1,16 +1,13 @@
-//! Native rules in the syntax of `nft list`, from their raw expressions.
+//! Native rules in the syntax of `nft list`.
 //!
-//! The rule IR is of no use here: it drops what does not matter to a packet's path. A statement is
-//! a run of expressions that load registers, and one that uses them all. One with anything that is
-//! not understood prints as its expressions' names in brackets, and its rule then ends in a hash.
-//! So rules that do different things never print alike.
+//! A statement with anything that is not understood prints as its expressions' names in brackets,
+//! and its rule then ends in a hash. So rules that do different things never print alike.
 
 mod headers;
 mod loads;
 mod matches;
 mod nat;
 mod protocols;
-mod registers;
 mod sets;
 mod statements;
 mod symbols;
@@ -20,7 +17,7 @@ mod text;
 mod values;
 
 use self::protocols::{Layer, Protocols};
-use self::registers::Registers;
+use super::expr::{self, Expr};
 use super::wire;
 use crate::model::key::{Family, printable};
 use crate::model::object::Item;
@@ -28,30 +25,19 @@ use crate::rules::placeholder;
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
-/// An expression's name and attributes.
-type Expression<'a> = (&'a [u8], Attrs<'a>);
-
-struct Printer<'a> {
+struct Printer {
     family: Family,
-    body: &'a [u8],
-    registers: Registers<'a>,
     protocols: Protocols,
     statements: Vec<String>,
 }
 
 pub fn rule(family: Family, item: &Item) -> String {
-    let mut printer = Printer {
-        family,
-        body: &item.body,
-        registers: Registers::default(),
-        protocols: Protocols::of(family),
-        statements: Vec::new(),
-    };
-    let expressions: Vec<_> = wire::expressions(&item.body).collect();
+    let mut printer = Printer { family, protocols: Protocols::of(family), statements: Vec::new() };
+    let raw: Vec<_> = wire::expressions(&item.body).collect();
     let mut is_complete = true;
-    for statement in expressions.chunk_by(continues) {
-        if printer.statement(statement).is_none() {
-            let names: Vec<_> = statement.iter().map(|(name, _)| printable(name)).collect();
+    for (expr, run) in expr::statements(&item.body, &raw) {
+        if printer.statement(&expr).is_none() {
+            let names: Vec<_> = run.iter().map(|(name, _)| printable(name)).collect();
             printer.protocols.keep_dependencies();
             printer.statements.push(format!("[{}]", names.join(" ")));
             is_complete = false;
@@ -68,64 +54,43 @@ pub fn rule(family: Family, item: &Item) -> String {
     printer.statements.join(" ")
 }
 
-/// Whether two expressions in a row belong to one statement.
-fn continues(first: &Expression<'_>, next: &Expression<'_>) -> bool {
-    // `nft` writes a range as two comparisons.
-    loads::destination(first).is_some() || first.0 == b"cmp" && next.0 == b"cmp"
-}
-
-/// `None` if there is an attribute other than these, and than empty ones, which are padding.
-fn only(attrs: &Attrs<'_>, kinds: &[u16]) -> Option<()> {
-    attrs.clone().all(|attr| kinds.contains(&attr.kind) || attr.data.is_empty()).then_some(())
-}
-
-impl<'a> Printer<'a> {
+impl Printer {
     /// Adds a statement's text, or nothing if it is not understood in full.
-    fn statement(&mut self, mut expressions: &[Expression<'a>]) -> Option<()> {
-        self.registers = Registers::default();
-        while let [first, rest @ ..] = expressions
-            && let Some(register) = loads::destination(first)
-        {
-            let value = self.load(first)?;
-            self.registers.put(register, value)?;
-            expressions = rest;
-        }
-        let text = match expressions {
-            [(b"cmp", attrs)] => return self.comparison(attrs),
-            [(b"cmp", low), (b"cmp", high)] => self.bounds(low, high)?,
-            [(b"range", attrs)] => self.range(attrs)?,
-            [(b"lookup", attrs)] => self.lookup(attrs)?,
-            [(b"dynset", attrs)] => self.set_update(attrs)?,
-            [(b"nat", attrs)] => self.nat(attrs)?,
-            [(b"masq", attrs)] => self.port_nat("masquerade", attrs, nat::MASQ)?,
-            [(b"redir", attrs)] => self.port_nat("redirect", attrs, nat::REDIR)?,
-            [(name, attrs)] => self.action(name, attrs)?,
-            _ => return None,
+    fn statement(&mut self, expr: &Expr<'_>) -> Option<()> {
+        let text = match expr {
+            Expr::Compare(value, operator, bytes) => {
+                return self.comparison(value, *operator, bytes);
+            }
+            Expr::Range { value, first, last, negated } => {
+                let field = self.field(value)?;
+                format!("{} {}{}", field.name, not(*negated), field.range(first, last)?)
+            }
+            Expr::Member { lookup, negated } => self.lookup(lookup, not(*negated), &[])?,
+            Expr::VerdictMap(lookup) => self.lookup(lookup, "vmap ", &[])?,
+            Expr::Verdict(verdict) => text::verdict(verdict)?,
+            Expr::Assign { target, value, attrs } => self.assignment(target, value, attrs)?,
+            Expr::Nat(nat) => self.nat(nat)?,
+            Expr::Update { lookup, data, attrs } => self.set_update(lookup, data, attrs)?,
+            Expr::Plain(name, attrs) => self.action(name, attrs)?,
+            Expr::Unread => return None,
         };
-        self.push(text)
-    }
-
-    /// Adds a statement that has used every register, in place of the matches that it implies.
-    fn push(&mut self, text: String) -> Option<()> {
-        self.replace_implied(text)?;
-        self.protocols.keep_dependencies();
+        self.push(text, None);
         Some(())
     }
 
-    /// Like `push`, for a match that a later statement may imply.
-    fn push_dependency(&mut self, text: String, layer: Layer) -> Option<()> {
-        self.replace_implied(text)?;
-        self.protocols.add_dependency(layer);
-        Some(())
-    }
-
-    fn replace_implied(&mut self, text: String) -> Option<()> {
-        if !self.registers.is_empty() {
-            return None;
-        }
+    /// Adds a statement in place of the matches that it implies. With a layer, it is itself a
+    /// match that a later statement may imply.
+    fn push(&mut self, text: String, layer: Option<Layer>) {
         let implied = self.protocols.take_implied();
         self.statements.truncate(self.statements.len().saturating_sub(implied));
         self.statements.push(text);
-        Some(())
+        match layer {
+            Some(layer) => self.protocols.add_dependency(layer),
+            None => self.protocols.keep_dependencies(),
+        }
     }
+}
+
+fn not(negated: bool) -> &'static str {
+    if negated { "!= " } else { "" }
 }

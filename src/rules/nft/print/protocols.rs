@@ -5,9 +5,9 @@
 //! out here, so the text still tells any two rules apart.
 
 use super::headers::{self, Header, HeaderField};
-use super::registers::Payload;
 use super::values::{Field, Type};
 use crate::model::key::Family;
+use crate::rules::nft::expr::Payload;
 use crate::wire::nftables::uapi::*;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,7 +114,7 @@ impl Protocols {
         self.used.clear();
     }
 
-    fn header(&self, payload: &Payload<'_>) -> Option<(&'static Header, Layer)> {
+    fn header(&self, payload: &Payload) -> Option<(&'static Header, Layer)> {
         const ETH_HLEN: usize = libc::ETH_HLEN as usize;
         Some(match payload.base {
             NFT_PAYLOAD_LL_HEADER if self.has_vlan && payload.offset >= ETH_HLEN => {
@@ -133,7 +133,7 @@ impl Protocols {
     /// The field of the loaded header that `is_wanted` picks.
     fn find(
         &mut self,
-        payload: &Payload<'_>,
+        payload: &Payload,
         is_wanted: impl Fn(&HeaderField) -> bool,
     ) -> Option<Field> {
         let (header, layer) = self.header(payload)?;
@@ -159,21 +159,21 @@ impl Protocols {
     }
 
     /// The field of whole bytes that starts where `payload` does, and is no longer.
-    pub fn first_field(&mut self, payload: &Payload<'_>) -> Option<Field> {
+    pub fn first_field(&mut self, payload: &Payload) -> Option<Field> {
         self.find(payload, |&(_, offset, bits, _)| {
             offset == payload.offset * 8 && bits % 8 == 0 && bits <= payload.length * 8
         })
     }
 
     /// The address of which `payload` is the first bytes, or all.
-    pub fn address(&mut self, payload: &Payload<'_>) -> Option<Field> {
+    pub fn address(&mut self, payload: &Payload) -> Option<Field> {
         self.find(payload, |&(_, offset, bits, kind)| {
             kind == Type::Address && offset == payload.offset * 8 && bits >= payload.length * 8
         })
     }
 
     /// The field that is exactly the bits that `mask` has of `payload`.
-    pub fn bit_field(&mut self, payload: &Payload<'_>, mask: &[u8]) -> Option<Field> {
+    pub fn bit_field(&mut self, payload: &Payload, mask: &[u8]) -> Option<Field> {
         let mask = Field::network_order("", Type::Integer, payload.length).number(mask)?;
         let end = (payload.offset + payload.length) * 8;
         let mut field = self.find(payload, |&(_, offset, bits, _)| {
@@ -187,7 +187,7 @@ impl Protocols {
     }
 
     /// The field that is all of `payload`, or else its place in the packet.
-    pub fn field(&mut self, payload: &Payload<'_>) -> Option<Field> {
+    pub fn field(&mut self, payload: &Payload) -> Option<Field> {
         let place = (payload.offset * 8, payload.length * 8);
         if let Some(field) = self.find(payload, |&(_, offset, bits, _)| (offset, bits) == place) {
             return Some(field);

@@ -1,25 +1,19 @@
 //! Verdicts, assignments and the statements that take options.
 
 use super::protocols::Layer;
-use super::registers::{Payload, Value};
 use super::symbols::{self, *};
 use super::values::{Field, Type};
-use super::{Printer, loads, only, text};
+use super::{Printer, text};
 use crate::model::key::Family;
-use crate::rules::nft::wire;
+use crate::rules::nft::expr::{Value, only};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
 const DEFAULT_PACKET_BURST: u32 = 5;
 
-impl<'a> Printer<'a> {
-    pub(super) fn action(&mut self, name: &[u8], attrs: &Attrs<'a>) -> Option<String> {
+impl Printer {
+    pub(super) fn action(&mut self, name: &[u8], attrs: &Attrs<'_>) -> Option<String> {
         match name {
-            b"immediate" => text::verdict(&wire::verdict(attrs, NFTA_IMMEDIATE_DATA)?),
-            b"meta" => self.assignment(attrs.be32(NFTA_META_SREG)?, &loads::meta(attrs)?),
-            b"ct" => self.assignment(attrs.be32(NFTA_CT_SREG)?, &loads::ct(attrs)?),
-            b"exthdr" => self.assignment(attrs.be32(NFTA_EXTHDR_SREG)?, &loads::tcp_option(attrs)?),
-            b"payload" => self.payload_assignment(attrs),
             b"objref" => self.object_reference(attrs),
             b"reject" => self.reject(attrs),
             b"log" => log(attrs),
@@ -32,11 +26,11 @@ impl<'a> Printer<'a> {
         }
     }
 
-    /// What a register gives to `target`: a constant, another field or a lookup in a map.
-    pub(super) fn source(&mut self, register: u32, target: &Field) -> Option<String> {
-        match self.registers.take(register)? {
+    /// What `target` is given: a constant, another field or a lookup in a map.
+    pub(super) fn source(&mut self, value: &Value<'_>, target: &Field) -> Option<String> {
+        match value {
             Value::Constant(bytes) => target.value(bytes),
-            Value::Mapped(key, lookup) => self.map(&key, &lookup, std::slice::from_ref(target)),
+            Value::Mapped(lookup) => self.lookup(lookup, "map ", std::slice::from_ref(target)),
             value => {
                 let field = self.field(value)?;
                 (field.is_host_order == target.is_host_order && field.shift == 0)
@@ -45,37 +39,34 @@ impl<'a> Printer<'a> {
         }
     }
 
-    fn assignment(&mut self, register: u32, target: &Field) -> Option<String> {
-        Some(format!("{} set {}", target.name, self.source(register, target)?))
-    }
-
-    fn payload_assignment(&mut self, attrs: &Attrs<'a>) -> Option<String> {
-        let (target, register) = (loads::payload(attrs)?, attrs.be32(NFTA_PAYLOAD_SREG)?);
-        let place = |payload: &Payload<'_>| (payload.base, payload.offset, payload.length);
-        // Less than two bytes are set by writing back the others, for the checksum's sake.
-        let (field, value) = match self.registers.take(register)? {
-            Value::Payload(old @ Payload { bitwise: Some(bitwise), .. })
-                if place(&old) == place(&target) =>
-            {
+    pub(super) fn assignment(
+        &mut self,
+        target: &Value<'_>,
+        value: &Value<'_>,
+        attrs: &Attrs<'_>,
+    ) -> Option<String> {
+        let (field, value) = match (target, value.split()) {
+            // Less than two bytes are set by writing back the others, for the checksum's sake.
+            (Value::Payload(target), (Value::Payload(old), Some(bitwise))) if old == target => {
                 let cleared: Vec<_> = bitwise.mask.iter().map(|byte| !byte).collect();
                 if bitwise.mask.iter().zip(bitwise.xor).any(|(kept, set)| kept & set != 0) {
                     return None;
                 }
-                let field = self.protocols.bit_field(&target, &cleared)?;
+                let field = self.protocols.bit_field(target, &cleared)?;
                 let value = field.value(bitwise.xor)?;
                 (field, value)
             }
-            value => {
-                self.registers.put(register, value)?;
-                let field = self.protocols.field(&target)?;
-                let value = self.source(register, &field)?;
+            _ => {
+                let field = self.field(target)?;
+                let value = self.source(value, &field)?;
                 (field, value)
             }
         };
-        has_usual_checksums(&field, attrs).then(|| format!("{} set {value}", field.name))
+        let is_usual = !matches!(target, Value::Payload(_)) || has_usual_checksums(&field, attrs);
+        is_usual.then(|| format!("{} set {value}", field.name))
     }
 
-    fn object_reference(&mut self, attrs: &Attrs<'a>) -> Option<String> {
+    fn object_reference(&mut self, attrs: &Attrs<'_>) -> Option<String> {
         let verb = match attrs.be32(NFTA_OBJREF_IMM_TYPE)? {
             NFT_OBJECT_COUNTER => "counter name",
             NFT_OBJECT_QUOTA => "quota name",
@@ -88,7 +79,7 @@ impl<'a> Printer<'a> {
         Some(format!("{verb} {}", text::quoted(attrs.text(NFTA_OBJREF_IMM_NAME)?)?))
     }
 
-    fn reject(&mut self, attrs: &Attrs<'a>) -> Option<String> {
+    fn reject(&mut self, attrs: &Attrs<'_>) -> Option<String> {
         let kind = attrs.be32(NFTA_REJECT_TYPE)?;
         let has_one_ip_version = matches!(self.family, Family::Ipv4 | Family::Ipv6);
         if kind == NFT_REJECT_TCP_RST && self.protocols.transport == Some(libc::IPPROTO_TCP) {
