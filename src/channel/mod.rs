@@ -1,5 +1,6 @@
 //! What passes between the guard loop and the rest of the daemon. Neither side ever waits.
 
+mod refusal;
 pub mod worker;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
+pub use self::refusal::Refusal;
 use crate::config::Settings;
 use crate::model::incident::Incident;
 use crate::model::key::{Backend, labelled};
@@ -26,11 +28,11 @@ const REPORTS: usize = 1024;
 pub enum Command {
     Status(oneshot::Sender<Status>),
     /// Reads the kernel again first; the error says why that failed.
-    Check(oneshot::Sender<Result<Check, String>>),
+    Check(oneshot::Sender<Result<Check, Refusal>>),
     /// Pauses for that long; `None` resumes. Answers once it is in force.
     Pause(Option<Duration>, oneshot::Sender<()>),
     /// For one owner, or for all. Answers with the number of drifted objects that were accepted.
-    Accept(Option<String>, oneshot::Sender<Result<usize, String>>),
+    Accept(Option<String>, oneshot::Sender<Result<usize, Refusal>>),
     /// Answers with the number of objects that are expected as before the last `Accept`.
     UndoAccept(oneshot::Sender<usize>),
     /// Takes the blocks that now break Services as meant. The next status shows the result.
@@ -120,9 +122,14 @@ fn ring(wakeup_fd: &OwnedFd) {
     let _ = rustix::io::write(wakeup_fd, &1u64.to_ne_bytes());
 }
 
+/// Ties a command to its caller. The loop sends on it just before it begins the command, and skips
+/// the command if the caller has dropped or closed the other end.
+pub type Ticket = oneshot::Sender<()>;
+
+/// Queues commands for the guard loop.
 #[derive(Clone)]
 pub struct Commander {
-    queue: SyncSender<Command>,
+    queue: SyncSender<(Command, Option<Ticket>)>,
     wakeup_fd: Arc<OwnedFd>,
 }
 
@@ -130,7 +137,17 @@ impl Commander {
     /// False if the loop is too busy to queue it, or has ended.
     #[must_use]
     pub fn send(&self, command: Command) -> bool {
-        let queued = self.queue.try_send(command).is_ok();
+        self.queue(command, None)
+    }
+
+    /// As `send`, for a command that must not run once its caller has given up.
+    #[must_use]
+    pub fn send_with(&self, command: Command, ticket: Ticket) -> bool {
+        self.queue(command, Some(ticket))
+    }
+
+    fn queue(&self, command: Command, ticket: Option<Ticket>) -> bool {
+        let queued = self.queue.try_send((command, ticket)).is_ok();
         ring(&self.wakeup_fd);
         queued
     }
@@ -169,13 +186,14 @@ fn is_same_request(one: &Report, other: &Report) -> bool {
 /// Receives what every [`Reporter`] sends, requests first.
 pub struct Inbox {
     queue: mpsc::Receiver<Report>,
+    incidents: mpsc::Receiver<Report>,
     requests: Arc<Requests>,
 }
 
 impl Inbox {
     pub fn try_recv(&mut self) -> Result<Report, TryRecvError> {
         let request = self.requests.waiting().pop_front();
-        request.map_or_else(|| self.queue.try_recv(), Ok)
+        request.map_or_else(|| self.queue.try_recv(), Ok).or_else(|_| self.incidents.try_recv())
     }
 
     /// `None` once every reporter is gone. Cancelling it loses nothing.
@@ -187,7 +205,8 @@ impl Inbox {
             tokio::select! {
                 biased;
                 () = self.requests.added.notified() => {}
-                report = self.queue.recv() => return report,
+                Some(report) = self.queue.recv() => return Some(report),
+                incident = self.incidents.recv() => return incident,
             }
         }
     }
@@ -196,16 +215,21 @@ impl Inbox {
 #[derive(Clone)]
 pub struct Reporter {
     queue: mpsc::Sender<Report>,
+    /// A queue of their own, so that the counts of a fight's many repairs push no incident out.
+    incidents: mpsc::Sender<Report>,
     requests: Arc<Requests>,
     heartbeat: Arc<Heartbeat>,
 }
 
 impl Reporter {
-    /// Never waits. Requests always arrive; anything else is dropped if the queue is full.
+    /// Never waits. Requests always arrive; anything else is dropped if its queue is full.
     pub fn send(&self, report: Report) {
-        if matches!(report, Report::Resync { .. } | Report::Confirm) {
-            self.requests.add(report);
-        } else if self.queue.try_send(report).is_err() {
+        let queue = match report {
+            Report::Resync { .. } | Report::Confirm => return self.requests.add(report),
+            Report::Incident(_) => &self.incidents,
+            _ => &self.queue,
+        };
+        if queue.try_send(report).is_err() {
             self.heartbeat.dropped.fetch_add(1, Ordering::Relaxed);
         }
     }
@@ -213,7 +237,7 @@ impl Reporter {
 
 /// The guard loop's end.
 pub struct LoopEnd {
-    commands: Receiver<Command>,
+    commands: Receiver<(Command, Option<Ticket>)>,
     wakeup_fd: Arc<OwnedFd>,
     pub reporter: Reporter,
     pub status: watch::Sender<Option<Status>>,
@@ -231,10 +255,14 @@ impl LoopEnd {
         move || ring(&wakeup_fd)
     }
 
-    pub fn take_commands(&self) -> Vec<Command> {
+    /// Each command counts as begun when the iterator yields it.
+    pub fn take_commands(&self) -> impl Iterator<Item = Command> + use<> {
         // Only resets the eventfd; an unset one answers EAGAIN.
         let _ = rustix::io::read(&self.wakeup_fd, &mut [0; 8]);
-        self.commands.try_iter().take(COMMANDS).collect()
+        let queued = Vec::from_iter(self.commands.try_iter().take(COMMANDS));
+        queued.into_iter().filter_map(|(command, ticket)| {
+            ticket.is_none_or(|ticket| ticket.send(()).is_ok()).then_some(command)
+        })
     }
 }
 
@@ -257,11 +285,17 @@ pub fn channels() -> std::io::Result<(LoopEnd, LoopHandle)> {
     });
     let (command_queue, commands) = sync_channel(COMMANDS);
     let (report_queue, reports) = mpsc::channel(REPORTS);
+    let (incident_queue, incidents) = mpsc::channel(REPORTS);
     let (publish, status) = watch::channel(None);
     let commander = Commander { queue: command_queue, wakeup_fd: wakeup_fd.clone() };
     let requests = Arc::<Requests>::default();
-    let reports = Inbox { queue: reports, requests: requests.clone() };
-    let reporter = Reporter { queue: report_queue, requests, heartbeat: heartbeat.clone() };
+    let reports = Inbox { queue: reports, incidents, requests: requests.clone() };
+    let reporter = Reporter {
+        queue: report_queue,
+        incidents: incident_queue,
+        requests,
+        heartbeat: heartbeat.clone(),
+    };
     let channels =
         LoopEnd { commands, wakeup_fd, reporter, status: publish, heartbeat: heartbeat.clone() };
     Ok((channels, LoopHandle { commander, reports, status, heartbeat }))
@@ -289,6 +323,27 @@ mod tests {
             assert!(is_same_request(&outside.reports.try_recv().unwrap(), &sent));
         }
         assert!(matches!(outside.reports.try_recv(), Ok(Report::SaveFailed)));
+    }
+
+    #[test]
+    fn a_flood_of_reports_loses_no_incident() {
+        let (channels, mut outside) = channels().unwrap();
+        (0..=REPORTS).for_each(|_| channels.reporter.send(Report::SaveFailed));
+        channels.reporter.send(Report::Incident(Box::new(crate::report::summary::sample())));
+        let last = std::iter::from_fn(|| outside.reports.try_recv().ok()).last();
+        assert!(matches!(last, Some(Report::Incident(_))));
+    }
+
+    #[test]
+    fn a_command_is_skipped_if_its_caller_gives_up_before_its_turn() {
+        let (channels, outside) = channels().unwrap();
+        let [(first, mut begun), (second, given_up)] = [oneshot::channel(), oneshot::channel()];
+        assert!(outside.commander.send_with(Command::Stop, first));
+        assert!(outside.commander.send_with(Command::Stop, second));
+        let mut commands = channels.take_commands();
+        assert!(commands.next().is_some() && begun.try_recv().is_ok());
+        drop(given_up);
+        assert!(commands.next().is_none());
     }
 
     #[tokio::test]

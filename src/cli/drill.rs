@@ -52,7 +52,7 @@ pub struct Args {
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
-    #[arg(long, alias = "keeper", hide = true)]
+    #[arg(long, hide = true)]
     rollback_helper: bool,
     #[arg(long, hide = true)]
     prompt: bool,

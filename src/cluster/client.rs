@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::Context;
 use http::Request;
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
-use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::client::{AuthError, Body};
+use kube::config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -18,11 +18,13 @@ use super::decode::decode;
 use super::objects::ApiError;
 use super::transport::MAX_ANSWER_BYTES;
 use crate::config::ApiAccess;
+use crate::model::key::shorten;
 use crate::report::metrics::ApiFailure;
 
 const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 /// Below the transport's own limit, whose error looks like that of a lost connection.
 const MAX_LIST_BYTES: usize = MAX_ANSWER_BYTES - (4 << 20);
+const MAX_DETAIL_BYTES: usize = 300;
 
 /// Why a request failed, with the label for metrics.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -33,15 +35,34 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub fn new(kind: ApiFailure, cause: &dyn Error) -> Self {
+    pub fn new(kind: ApiFailure, cause: &(dyn Error + 'static)) -> Self {
+        let chain = Vec::from_iter(std::iter::successors(Some(cause), |&cause| cause.source()));
         // The outer layers only repeat that a request failed.
-        let root = std::iter::successors(Some(cause), |&cause| cause.source()).last();
-        Self { kind, detail: root.unwrap_or(cause).to_string().chars().take(300).collect() }
+        let root = chain.last().unwrap_or(&cause);
+        let detail = chain.iter().find_map(|&cause| without_credentials(cause));
+        Self { kind, detail: shorten(detail.unwrap_or_else(|| root.to_string()), MAX_DETAIL_BYTES) }
     }
 
     pub fn timeout() -> Self {
         Self { kind: ApiFailure::Timeout, detail: "the API server does not answer in time".into() }
     }
+}
+
+/// In place of the errors in which kube quotes the kubeconfig, or what a credential plugin was given
+/// and printed.
+fn without_credentials(error: &(dyn Error + 'static)) -> Option<String> {
+    if let Some(KubeconfigError::Parse(yaml)) = error.downcast_ref() {
+        let line = yaml.location().map(|place| format!(" near line {}", place.line()));
+        return Some(format!("it is not a valid kubeconfig{}", line.unwrap_or_default()));
+    }
+    let outcome = match error.downcast_ref()? {
+        AuthError::AuthExecRun { out, .. } => out.status.to_string(),
+        AuthError::AuthExec(_) | AuthError::AuthExecParse(_) | AuthError::ParseTokenKey(_) => {
+            "no usable answer".into()
+        }
+        _ => return None,
+    };
+    Some(format!("the credential plugin failed ({outcome}); run it by hand to see its output"))
 }
 
 impl From<ApiError> for Failure {
@@ -53,7 +74,7 @@ impl From<ApiError> for Failure {
             429 => (ApiFailure::Throttled, ""),
             _ => (ApiFailure::Server, ""),
         };
-        let message: String = message.chars().take(300).collect();
+        let message = shorten(message, MAX_DETAIL_BYTES);
         Self { kind, detail: format!("status {code}: {message}{mend}") }
     }
 }
@@ -207,10 +228,44 @@ async fn build(access: &ApiAccess) -> anyhow::Result<kube::Client> {
         }
         None => kube::Config::incluster()?,
     };
+    if let Some(plugin) = &mut config.auth_info.exec {
+        // An interactive plugin would write to the log.
+        plugin.interactive_mode = Some(ExecInteractiveMode::Never);
+    }
     if let Some(server) = &access.server {
         config.cluster_url = server.clone();
     }
     let agent = concat!("nfmend/", env!("CARGO_PKG_VERSION"));
     config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));
     super::transport::client(&config)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KUBECONFIG: &str = "current-context: c
+contexts: [{name: c, context: {cluster: c, user: u}}]
+clusters: [{name: c, cluster: {server: 'http://127.0.0.1:1'}}]
+users: [{name: u, user: USER}]";
+
+    #[tokio::test]
+    async fn a_failure_quotes_neither_the_kubeconfig_nor_its_plugin() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("kubeconfig");
+        let access = ApiAccess { kubeconfig: Some(path.clone()), ..ApiAccess::default() };
+        for (user, cause) in [
+            ("{token: S3 S3: [}", "near line 4"),
+            ("S3", "near line 4"),
+            ("{exec: {command: sh, args: [-c, 'echo S3; exit 3']}}", "exit status: 3"),
+            ("{exec: {command: echo, args: [S3]}}", "no usable answer"),
+        ] {
+            std::fs::write(&path, KUBECONFIG.replace("USER", user)).unwrap();
+            let text = match Connector::new(&access) {
+                Ok(connector) => connector.unwrap().client().await.err().unwrap().detail,
+                Err(error) => format!("{error:#}"),
+            };
+            assert!(text.contains(cause) && !text.contains("S3"), "{text}");
+        }
+    }
 }

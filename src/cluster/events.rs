@@ -11,7 +11,6 @@ use super::client::{Connector, Failure};
 use super::{Shared, locked};
 use crate::model::incident::{Incident, Outcome};
 use crate::model::key::Backend;
-use crate::report::log;
 use crate::report::metrics::ApiFailure;
 use crate::report::summary::{is_obstruction, summary};
 
@@ -148,7 +147,7 @@ pub async fn post_all(shared: Arc<Shared>) {
             Err(failure) => {
                 shared.metrics.api_errors.with_label_values(&[failure.kind.label()]).inc();
                 if !failing {
-                    log::warning(format!("cannot post an Event, and will keep trying: {failure}"));
+                    tracing::warn!(%failure, "cannot post an Event, and will keep trying");
                     // The watches may be dead too, without knowing it.
                     shared.asked.send_replace(Instant::now());
                 }

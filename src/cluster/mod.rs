@@ -30,7 +30,6 @@ pub use self::rights::{Rights, try_rights};
 use crate::channel::{Command, Commander};
 use crate::model::incident::Incident;
 use crate::model::service::DesiredState;
-use crate::report::log;
 use crate::report::metrics::Metrics;
 
 const FEEDS: usize = 3;
@@ -144,9 +143,7 @@ impl Shared {
             .flat_map(|state| state.as_ref().err())
             .any(|old| old.kind == failure.kind)
         {
-            log::warning(format!(
-                "Kubernetes API unavailable; skipping endpoint checks, and repairs go on: {feed}: {failure}"
-            ));
+            tracing::warn!(feed, %failure, "Kubernetes API unavailable; skipping endpoint checks, and repairs go on");
         }
         feeds.insert(feed, Err(failure));
         self.changed.notify_one();
@@ -202,9 +199,9 @@ async fn publish(shared: Arc<Shared>, commander: Commander) {
             shared.metrics.api_frontends.set(frontends as i64);
             shared.metrics.api_synced.set(desired.is_some().into());
             if sent.is_none() {
-                log::info(format!("in step with the Kubernetes API; frontends: {frontends}"));
+                tracing::info!(frontends, "in step with the Kubernetes API");
                 if let Some(warning) = shared.warning() {
-                    log::warning(warning);
+                    tracing::warn!("{warning}");
                 }
             }
             sent = desired;

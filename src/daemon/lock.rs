@@ -1,11 +1,8 @@
-//! One daemon per network namespace, and one per state directory.
+//! One daemon per network namespace.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, bail};
 use rustix::io::Errno;
@@ -61,30 +58,4 @@ pub fn marks() -> io::Result<Vec<u64>> {
         _ => None,
     };
     Ok(fs::read_to_string("/proc/thread-self/net/netlink")?.lines().filter_map(inode).collect())
-}
-
-/// Creates and locks the state directory. `None` if the disk is too full even for that.
-pub fn state_dir(folder: &Path) -> anyhow::Result<Option<File>> {
-    let opened = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| {
-        File::options().append(true).create(true).mode(0o600).open(folder.join("lock"))
-    });
-    let folder = folder.display();
-    let file = match opened {
-        Err(error) if is_full(&error) => return Ok(None),
-        opened => opened.with_context(|| {
-            format!("cannot write to {folder} (choose another folder with --state-dir)")
-        })?,
-    };
-    match file.try_lock() {
-        Ok(()) => Ok(Some(file)),
-        Err(TryLockError::WouldBlock) => bail!(
-            "another nfmend is already running with the state directory {folder}; \
-             give this one its own with --state-dir"
-        ),
-        Err(TryLockError::Error(error)) => Err(error).context(format!("cannot lock {folder}")),
-    }
-}
-
-pub fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }

@@ -13,7 +13,8 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
-use super::control::server::{self, Server};
+use super::control::server::Server;
+use super::control::socket::ControlSocket;
 use super::records::{Outlets, Records};
 use super::reload::Reloader;
 use super::reports::Reports;
@@ -43,7 +44,7 @@ struct Daemon {
     tasks: JoinSet<()>,
     terminate: Signal,
     interrupt: Signal,
-    _locks: (lock::NamespaceLock, Option<std::fs::File>),
+    _lock: lock::NamespaceLock,
 }
 
 /// An error means that it never started. Later failures go to the log, which cannot block the exit.
@@ -80,17 +81,11 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     let settings = Arc::new(config.settings.clone());
     let state_dir = settings.state_dir.clone();
     let connector = Connector::new(&config.api)?;
-    let locks = (lock::namespace()?, lock::state_dir(&state_dir)?);
+    let lock = lock::namespace()?;
+    let control = ControlSocket::open(&state_dir)?;
     let listener = TcpListener::bind(settings.listen).await.with_context(|| {
         format!("cannot listen on {} (choose another address with --listen)", settings.listen)
     })?;
-    let control = match server::bind(&state_dir) {
-        Err(error) if lock::is_full(&error) || locks.1.is_none() => {
-            tracing::warn!("the disk is full: repairs work, but commands will not until a restart");
-            None
-        }
-        bound => Some(bound.context("cannot create the control socket in the state directory")?),
-    };
 
     let metrics = Arc::new(Metrics::new()?);
     metrics.expect(&settings.all_owners());
@@ -127,24 +122,20 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
         problem,
     };
     tasks.spawn(reloader.run(file, hangup));
-    if let Some(control) = control {
-        let (commander, metrics, api_watcher) =
-            (commander.clone(), metrics.clone(), api_watcher.clone());
-        let (settings, status) = (settings.clone(), status.clone());
-        let server = Server {
-            state_dir,
-            commander,
-            metrics,
-            api_watcher,
-            settings,
-            status,
-            config_problem,
-            api,
-            records: records.clone(),
-            heartbeat: heartbeat.clone(),
-        };
-        tasks.spawn(server.serve(control));
-    }
+    let server = Server {
+        state_dir,
+        commander: commander.clone(),
+        metrics: metrics.clone(),
+        api_watcher: api_watcher.clone(),
+        settings: settings.clone(),
+        status: status.clone(),
+        config_problem,
+        disk_problem: watch::Sender::new(None),
+        api,
+        records: records.clone(),
+        heartbeat: heartbeat.clone(),
+    };
+    tasks.spawn(server.serve(control));
     tasks.spawn(systemd::attend(heartbeat.clone(), status.clone()));
     tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
 
@@ -156,7 +147,7 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
         settings,
         resync: None,
     };
-    Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _locks: locks })
+    Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _lock: lock })
 }
 
 /// Queued before the loop starts, so that it is in force before the first repair.

@@ -58,6 +58,11 @@ pub fn daemon(settings: &Settings) -> (Option<Overview>, Vec<Finding>) {
     }
     let overview = match client::status(&settings.state_dir) {
         Ok(overview) => overview,
+        Err(client::Error::OtherVersion(version)) => {
+            let detail = format!("running, but of another version ({version}) than this command");
+            let mend = "restart the daemon, or use its own binary";
+            return (None, vec![topic.warning(detail, mend)]);
+        }
         Err(_) => {
             let detail = format!("running, but not reached in {}", settings.state_dir.display());
             let mend = "use sudo, or name its directory with --state-dir";
@@ -68,9 +73,6 @@ pub fn daemon(settings: &Settings) -> (Option<Overview>, Vec<Finding>) {
     let running =
         format!("{} is running, with attribution {}", overview.version, guard.attribution);
     let mut findings = vec![topic.ok(running)];
-    if overview.version != env!("CARGO_PKG_VERSION") {
-        findings.push(topic.warning("this command is of another version", "restart the daemon"));
-    }
     if guard.paused_seconds_left.is_some() {
         findings.push(topic.warning("paused", "`nfmend resume`"));
     }

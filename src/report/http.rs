@@ -1,6 +1,5 @@
 //! /metrics, /healthz and /readyz.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,9 +13,9 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use super::clients::Clients;
 use super::metrics::Metrics;
 use crate::channel::Heartbeat;
 use crate::model::status::Status;
@@ -43,22 +42,14 @@ pub fn is_ready(heartbeat: &Heartbeat) -> bool {
 
 pub async fn serve(listener: TcpListener, pages: Pages) {
     let pages = Arc::new(pages);
-    let mut clients: VecDeque<JoinHandle<()>> = VecDeque::new();
+    let mut clients = Clients::new(MAX_CLIENTS);
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Out of descriptors or memory, which trying again at once would not mend.
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        clients.retain(|client| !client.is_finished());
-        // The oldest makes room, so idle connections cannot lock a probe out.
-        if clients.len() >= MAX_CLIENTS
-            && let Some(oldest) = clients.pop_front()
-        {
-            oldest.abort();
-        }
-        clients.push_back(tokio::spawn(converse(stream, pages.clone())));
-        tokio::task::yield_now().await;
+        clients.admit(converse(stream, pages.clone())).await;
     }
 }
 

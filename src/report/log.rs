@@ -77,14 +77,6 @@ pub fn start(level: Option<LevelFilter>) -> anyhow::Result<()> {
     Ok(tracing::subscriber::set_global_default(subscriber)?)
 }
 
-pub fn info(text: impl Into<String>) {
-    tracing::info!("{}", printable(text.into().as_bytes()));
-}
-
-pub fn warning(text: impl Into<String>) {
-    tracing::warn!("{}", printable(text.into().as_bytes()));
-}
-
 /// Logs an error just before an exit, and waits a bounded time for it to be written.
 pub fn last_error(text: &str) {
     if std::thread::current().name() == Some(THREAD) {

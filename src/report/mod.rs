@@ -1,5 +1,6 @@
 //! Metrics, HTTP, logs, the incident journal and systemd.
 
+pub mod clients;
 mod gauges;
 pub mod health;
 pub mod http;

@@ -6,8 +6,8 @@ use std::io;
 use tokio::sync::oneshot;
 
 use super::post_repair;
-use crate::channel::LoopEnd;
 use crate::channel::worker::Worker;
+use crate::channel::{LoopEnd, Refusal};
 use crate::guard::DriftSnapshot;
 use crate::model::status::Check;
 
@@ -15,7 +15,7 @@ const MAX_DIFFERENCES: usize = 500;
 const MAX_QUEUED: usize = 4;
 
 /// Where one caller's answer goes.
-pub type Answer = oneshot::Sender<Result<Check, String>>;
+pub type Answer = oneshot::Sender<Result<Check, Refusal>>;
 
 struct Job {
     stores: Vec<DriftSnapshot>,
@@ -42,17 +42,17 @@ impl Checks {
         self.worker.collect().for_each(drop);
         let job = Job { stores, disagreements, answers: std::mem::take(&mut self.waiting) };
         if let Err(job) = self.worker.offer(job) {
-            answer(job.answers, &Err("too many checks are running; try again".into()));
+            answer(job.answers, &Err(Refusal::TooManyChecks));
         }
     }
 
-    pub fn fail(&mut self, error: String) {
+    pub fn fail(&mut self, error: Refusal) {
         answer(std::mem::take(&mut self.waiting), &Err(error));
     }
 }
 
 /// A caller that has stopped waiting is no error.
-fn answer(answers: Vec<Answer>, result: &Result<Check, String>) {
+fn answer(answers: Vec<Answer>, result: &Result<Check, Refusal>) {
     for answer in answers {
         let _ = answer.send(result.clone());
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Watch, policy};
-use crate::channel::Command;
+use crate::channel::{Command, Refusal};
 use crate::config::Settings;
 use crate::guard::{Guard, Input};
 use crate::kernel::store::ReadMode;
@@ -69,9 +69,10 @@ impl Watch {
         }
     }
 
-    fn read_error(&self) -> Option<String> {
+    fn read_error(&self) -> Option<Refusal> {
         let reconciler = self.reconcilers.iter().find(|reconciler| reconciler.error.is_some())?;
-        Some(format!("cannot read {}: {}", reconciler.store.name(), reconciler.error.as_ref()?))
+        let (store, error) = (reconciler.store.name().into(), reconciler.error.clone()?);
+        Some(Refusal::Unreadable { store, error })
     }
 
     /// Hands the waiting callers of `check` to its worker, once every full read has ended.
@@ -89,7 +90,7 @@ impl Watch {
         self.checks.answer(stores, self.api_check.disagreements());
     }
 
-    fn accept(&mut self, owner: Option<&str>) -> Result<usize, String> {
+    fn accept(&mut self, owner: Option<&str>) -> Result<usize, Refusal> {
         self.read_all(ReadMode::Full);
         if let Some(error) = self.read_error() {
             return Err(error);

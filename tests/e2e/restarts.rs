@@ -159,7 +159,8 @@ fn a_bad_state_file_is_set_aside() {
 #[test]
 fn a_full_disk_does_not_stop_repairs() {
     let netns = host_with_rule("203.0.113.1");
-    let full = "mkdir state; mount -t tmpfs -o size=16k,mode=700 none state
+    let full =
+        "mount -t tmpfs none /run; mkdir state; mount -t tmpfs -o size=16k,mode=700 none state
         cat /dev/zero >state/filler; exec \"$@\"";
     let wrapper = ["unshare", "--mount", "sh", "-c", full, "sh"];
     let daemon = Daemon::on(&netns).config(PINNED).wrapper(&wrapper).start();

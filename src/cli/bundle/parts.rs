@@ -25,7 +25,7 @@ pub const ALL: [(&str, Collect); 11] = [
     ("doctor.json", |from| {
         Ok(serde_json::to_string_pretty(&crate::doctor::examine(from.options))?)
     }),
-    ("metrics.txt", |from| client::metrics(&from.state_dir)),
+    ("metrics.txt", |from| Ok(client::metrics(&from.state_dir)?)),
     ("journal.jsonl", journal),
     ("rules/nf_tables.txt", |_| Ok(list(&NftDecoder, &nftables::read()?))),
     ("rules/iptables-legacy.txt", |_| Ok(list(&LegacyDecoder, &xtables::read()?))),

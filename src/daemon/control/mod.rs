@@ -2,53 +2,66 @@
 //! answers, one as its hold begins and one as it ends.
 
 mod caller;
+mod change;
 pub mod client;
 pub(super) mod server;
+pub(super) mod socket;
 mod wrap;
 
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use crate::channel::Refusal;
 use crate::cluster::ApiStatus;
 use crate::model::status::{StandbyMode, Status};
 
-const SOCKET: &str = "control.sock";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long the guard loop may take over a request: `check` reads the whole kernel state.
 const ANSWER_TIME: Duration = Duration::from_secs(60);
 const TRANSFER_TIME: Duration = Duration::from_secs(10);
-const TOO_BUSY: &str = "the guard loop is too busy to take a command; try again";
+
+/// A request or an answer, with its sender's version. Neither side reads the body of another
+/// version's message, so the body may change from release to release.
+#[derive(Serialize, Deserialize)]
+struct Message<T> {
+    version: String,
+    body: T,
+}
+
+impl<T: Serialize> Message<T> {
+    fn line(body: T) -> serde_json::Result<String> {
+        Ok(serde_json::to_string(&Self { version: VERSION.into(), body })? + "\n")
+    }
+}
 
 #[derive(Debug, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "snake_case")]
 enum Request {
     Status,
     Check,
-    Pause {
-        millis: u64,
-    },
-    Resume,
-    Accept,
-    /// A request of its own, so that an older daemon does not take it for `Accept`.
-    AcceptOwner {
-        owner: String,
-    },
-    UndoAccept,
-    AcceptBlocks,
     Discover,
     /// The settings in force, without secrets.
     Config,
     Metrics,
+    Change(Change),
     /// Holds repairs back until the client stops sending, or for this long.
-    Wrap {
-        millis: u64,
-    },
+    Wrap(Duration),
+}
+
+/// A request that changes what the daemon does, and so goes into the journal.
+#[derive(Debug, Serialize, Deserialize)]
+enum Change {
+    Pause(Duration),
+    Resume,
+    /// For one owner, or for all.
+    Accept(Option<String>),
+    UndoAccept,
+    AcceptBlocks,
 }
 
 /// The answer to `status`.
@@ -59,21 +72,23 @@ pub struct Overview {
     pub guard: Status,
     /// `None` where the API is not used.
     pub api: Option<ApiStatus>,
-    /// `None` from a daemon of release 0.1.0.
     pub standby_mode: Option<StandbyMode>,
 }
 
-/// Waits for the guard loop's answer to a command that it has been sent.
-async fn await_answer<T>(answer: oneshot::Receiver<T>) -> Result<T, String> {
-    match timeout(ANSWER_TIME, answer).await {
-        Ok(answer) => answer.map_err(|_| "the daemon is stopping".into()),
-        Err(_) => Err("the guard loop does not answer; see the daemon's log".into()),
-    }
+/// What the daemon sends back, before the client reads it as the type that it asked for.
+type Answer = Result<serde_json::Value, Refusal>;
+
+fn encode(value: impl Serialize) -> Answer {
+    serde_json::to_value(value).map_err(|error| Refusal::Encoding(error.to_string()))
 }
 
-/// A socket's address holds only 107 bytes, so this names it through a descriptor of its folder.
-fn with_address<T>(state_dir: &Path, act: impl FnOnce(&str) -> io::Result<T>) -> io::Result<T> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let folder = rustix::fs::open(state_dir, flags, Mode::empty())?;
-    act(&format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))
+async fn tell(client: &mut UnixStream, answer: Result<impl Serialize, Refusal>) -> io::Result<()> {
+    let line = Message::line(answer)?;
+    timeout(TRANSFER_TIME, client.write_all(line.as_bytes())).await?
+}
+
+/// Waits for the guard loop's answer to a command that it has been sent.
+async fn await_answer<T>(answer: oneshot::Receiver<T>) -> Result<T, Refusal> {
+    let answer = timeout(ANSWER_TIME, answer).await.map_err(|_| Refusal::NoAnswer)?;
+    answer.map_err(|_| Refusal::Stopping)
 }

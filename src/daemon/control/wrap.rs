@@ -4,13 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::{TOO_BUSY, TRANSFER_TIME, await_answer};
-use crate::channel::{Command, Commander};
+use super::{await_answer, tell};
+use crate::channel::{Command, Commander, Refusal};
 use crate::config::duration::brief;
 
 const MAX_HOLDS: usize = 32;
@@ -31,13 +31,12 @@ impl Wraps {
     /// Holds repairs back until the client stops sending or dies, or for `limit`.
     pub async fn hold(self, mut client: UnixStream, limit: Duration) -> io::Result<()> {
         let Ok(_place) = self.places.try_acquire() else {
-            let refusal = format!("{MAX_HOLDS} other commands are wrapped already");
-            return tell(&mut client, Err(refusal)).await;
+            return refuse(&mut client, Refusal::TooManyWraps(MAX_HOLDS)).await;
         };
         let pid = client.peer_cred()?.pid().unwrap_or_default();
         let (done, begun) = oneshot::channel();
         if !self.commander.send(Command::BeginWrap(done)) {
-            return tell(&mut client, Err(TOO_BUSY.into())).await;
+            return refuse(&mut client, Refusal::TooBusy).await;
         }
         // From here on every path must reach `end`, or repairs would be held back for good.
         tracing::info!(pid, "holding repairs back for `nfmend wrap`");
@@ -49,12 +48,11 @@ impl Wraps {
             return tell(&mut client, repaired).await;
         }
         let limit = brief(limit.as_secs_f64());
-        let text = format!("repairs resumed after {limit}, while the command still ran");
         tracing::warn!(pid, limit, "repairs resume while the command of `nfmend wrap` still runs");
-        tell(&mut client, Err(format!("{text}; allow it longer with --max-hold"))).await
+        refuse(&mut client, Refusal::HoldExpired(limit)).await
     }
 
-    async fn end(&self) -> Result<(), String> {
+    async fn end(&self) -> Result<(), Refusal> {
         loop {
             let (done, ended) = oneshot::channel();
             if self.commander.send(Command::EndWrap(done)) {
@@ -65,7 +63,6 @@ impl Wraps {
     }
 }
 
-async fn tell(client: &mut UnixStream, answer: Result<(), String>) -> io::Result<()> {
-    let line = serde_json::to_string(&answer)? + "\n";
-    timeout(TRANSFER_TIME, client.write_all(line.as_bytes())).await?
+async fn refuse(client: &mut UnixStream, refusal: Refusal) -> io::Result<()> {
+    tell(client, Err::<(), _>(refusal)).await
 }
