@@ -200,12 +200,17 @@ impl Cache {
     }
 
     fn set(&mut self, frontend: Frontend, service: &str, choice: Choice, now: Instant) {
-        let Choice { selected, allowed } = choice;
+        let Choice { selected, allowed, refuses_some } = choice;
+        let may_refuse = refuses_some || selected.is_empty();
         let same = |old: &Wanted| {
-            old.service == service && old.selected == selected && old.allowed == allowed
+            old.service == service
+                && old.selected == selected
+                && old.allowed == allowed
+                && old.may_refuse == may_refuse
         };
         if !self.frontends.get(&frontend).is_some_and(same) {
-            let wanted = Wanted { service: service.into(), selected, allowed, changed_at: now };
+            let wanted =
+                Wanted { service: service.into(), selected, allowed, may_refuse, changed_at: now };
             Arc::make_mut(&mut self.frontends).insert(frontend, wanted);
         }
     }

@@ -21,17 +21,27 @@ pub struct Choice {
     pub selected: BTreeSet<SocketAddr>,
     /// What any release may pick, whichever topology features are on.
     pub allowed: BTreeSet<SocketAddr>,
+    /// Some clients may find no endpoint, though others do.
+    pub refuses_some: bool,
 }
 
 impl Choice {
+    fn new(selected: BTreeSet<SocketAddr>, allowed: BTreeSet<SocketAddr>) -> Self {
+        Self { selected, allowed, refuses_some: false }
+    }
+
     /// For a frontend that, in some modes, also leads to the endpoints of `other`.
     fn allowing(&self, other: &Self) -> Self {
-        Self { selected: self.selected.clone(), allowed: &self.allowed | &other.allowed }
+        Self { allowed: &self.allowed | &other.allowed, ..self.clone() }
     }
 
     /// For a frontend that two Services claim: either may come first in the rules.
     pub fn or(&self, other: &Self) -> Self {
-        Self { selected: &self.selected & &other.selected, allowed: &self.allowed | &other.allowed }
+        let refuses_some = self.refuses_some || other.refuses_some;
+        Self {
+            refuses_some,
+            ..Self::new(&self.selected & &other.selected, &self.allowed | &other.allowed)
+        }
     }
 }
 
@@ -66,7 +76,8 @@ pub fn frontends(
             // IPVS mode picks the local endpoints alone, if there are any. In the other modes, pods
             // and the node itself still reach every endpoint through an external address.
             Policy::Local if !nearby.allowed.is_empty() => nearby.allowing(&anywhere),
-            _ => anywhere.clone(),
+            Policy::Local => Choice { refuses_some: true, ..anywhere.clone() },
+            Policy::Cluster => anywhere.clone(),
         };
         let is_exposed = !external.is_empty() || usable(port.node_port).is_some();
         let inside = match spec.internal_traffic_policy {
@@ -126,9 +137,9 @@ fn best(candidates: &[Candidate], within: impl Fn(&Endpoint) -> bool) -> Choice 
     // Where two slices disagree about one endpoint, kube-proxy may believe either.
     let sure = &ready - &those(candidates, |endpoint| !is_ready(endpoint));
     match (ready.is_empty(), sure.is_empty()) {
-        (true, _) => Choice { selected: draining(), allowed: draining() },
-        (false, true) => Choice { allowed: &ready | &draining(), selected: sure },
-        (false, false) => Choice { selected: sure, allowed: ready },
+        (true, _) => Choice::new(draining(), draining()),
+        (false, true) => Choice::new(sure, &ready | &draining()),
+        (false, false) => Choice::new(sure, ready),
     }
 }
 
@@ -137,7 +148,7 @@ fn local(candidates: &[Candidate], here: Option<Here>) -> Choice {
         Some(here) => best(candidates, |endpoint| endpoint.node_name.as_deref() == Some(here.name)),
         None => {
             let allowed = those(candidates, |endpoint| is_ready(endpoint) || is_draining(endpoint));
-            Choice { selected: BTreeSet::new(), allowed }
+            Choice::new(BTreeSet::new(), allowed)
         }
     }
 }

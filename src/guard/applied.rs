@@ -98,14 +98,17 @@ impl Guard {
         self.holdoff.note_repair(now);
         self.part_size.note_success();
         let mut new_fights: BTreeMap<_, Vec<Key>> = BTreeMap::new();
-        let mut unmended = Vec::new();
+        let (mut unmended, proxy) = (Vec::new(), self.proxy());
         for edit in plan {
             let key = &edit.key;
             self.note_restore(edit);
-            if key.kind == Kind::Set
-                && let Some(owner) = self.rules.owner_of(key)
-            {
-                self.owner_states[owner].restored_sets.insert(key.scope.clone(), now);
+            if let Some(owner) = self.rules.owner_of(key) {
+                if key.kind == Kind::Set {
+                    self.owner_states[owner].restored_sets.insert(key.scope.clone(), now);
+                }
+                if self.policy.has_api && Some(owner) == proxy {
+                    self.unchecked.note_repair(edit, now);
+                }
             }
             let Some((drifted, report)) = self.drift.get_mut(key) else { continue };
             let is_detected = drifted.owners.iter().any(|&id| self.policy.owners[id].is_detected);

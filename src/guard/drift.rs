@@ -57,6 +57,8 @@ pub struct Drifted {
     pub owners: Vec<OwnerId>,
     /// Since when it is known that its owner may have written unseen.
     pub maybe_stale: Option<Instant>,
+    /// When it drifted.
+    since: Option<Instant>,
     /// Its expected version has been checked against the API.
     is_pruned: bool,
     /// nfmend is taking out what it restored, which it may do after standing down.
@@ -212,8 +214,8 @@ impl DriftTracker {
                 *self.counts.entry(owner).or_default() += 1;
             }
             let owners = kinds.iter().map(|(owner, _)| *owner).collect();
-            self.drifted
-                .insert(key.clone(), Drifted { incident: id, owners, ..Drifted::default() });
+            let drifted = Drifted { incident: id, owners, since: Some(now), ..Drifted::default() };
+            self.drifted.insert(key.clone(), drifted);
             incident.report.keys.push(key);
         }
         incident.report.drift.sort_by_key(|drift| {
@@ -307,10 +309,20 @@ impl DriftTracker {
     pub fn mark_maybe_stale(&mut self, keys: &[Key], now: Instant) {
         for key in keys {
             if let Some(drifted) = self.drifted.get_mut(key) {
-                drifted.maybe_stale = Some(now);
+                // Where no write can be named, each of kube-proxy's would begin the wait anew.
+                drifted.maybe_stale.get_or_insert(now);
                 self.has_marked_stale = true;
             }
         }
+    }
+
+    /// When the last of an owner's drifted objects drifted.
+    pub fn newest(&self, owner: OwnerId) -> Option<Instant> {
+        self.drifted
+            .values()
+            .filter(|it| it.owners.contains(&owner))
+            .filter_map(|it| it.since)
+            .max()
     }
 
     /// Marks as pruned what a view of the API from `as_of` can clear, and what was damaged before

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::change::{Change, missing_from};
 use super::ruleset_state::OwnerId;
+use super::unverified::MISSED_ELEMENTS;
 use super::{Action, Guard, jumps, merge};
 use crate::model::HashSet;
 use crate::model::key::{Key, Scope};
@@ -119,7 +120,15 @@ impl Guard {
         // A full sync in nftables mode deletes only the elements that it listed at its start.
         if !overlapping.is_empty() {
             self.decide_on(Reason::SyncListedTheGap, &overlapping);
-            self.request_resync("its sync may have missed restored elements");
+            if !self.unchecked.note_gap() {
+                self.request_resync(MISSED_ELEMENTS);
+            }
+        }
+        // kube-proxy deletes unused chains in a transaction of their own, ahead of a sync.
+        if self.proxy() == Some(id) {
+            for change in own.iter().filter(|change| change.new.is_some()) {
+                self.unchecked.note_sync(&change.key.scope);
+            }
         }
         synced.dedup();
         synced

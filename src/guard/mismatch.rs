@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::Input;
+use super::repair_check::{ApiEvidence, RepairCheck, RepairResult, UncheckedRepairs};
 use super::unverified::UnverifiedChange;
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
@@ -24,6 +25,7 @@ pub struct StoreSnapshot {
     /// kube-proxy has IPv6 objects here, if only empty ones.
     pub has_ipv6: bool,
     pub unverified: HashMap<Key, UnverifiedChange>,
+    pub repairs: UncheckedRepairs,
 }
 
 /// The unverified objects to take back, each with the version that was compared.
@@ -56,17 +58,18 @@ pub struct Findings {
     taken: Instant,
     as_of: Instant,
     pub mismatches: Mismatches,
-    /// One for each store.
+    /// One of each for each store.
     reversals: Vec<Reversal>,
+    repairs: Vec<RepairCheck>,
 }
 
 impl Findings {
     /// What the guard of the store at this position is to be told.
-    pub fn input_for(&self, store: usize) -> Option<Input<'_>> {
-        if self.mismatches.is_empty() {
-            return Some(Input::Verified(self.taken));
-        }
-        self.reversals.get(store).filter(|reversal| !reversal.is_empty()).map(Input::Contradicted)
+    pub fn inputs_for(&self, store: usize) -> impl Iterator<Item = Input<'_>> {
+        let verified = self.mismatches.is_empty().then_some(Input::Verified(self.taken));
+        let reversal = self.reversals.get(store).filter(|reversal| !reversal.is_empty());
+        let repairs = self.repairs.get(store).map(Input::RepairsChecked);
+        [verified, reversal.map(Input::Contradicted), repairs].into_iter().flatten()
     }
 }
 
@@ -96,7 +99,19 @@ impl Comparison {
         let mismatches = self.mismatches(paths.iter());
         let stores = 0..self.stores.len();
         let reversals = stores.map(|index| self.reversal(index, &paths, &mismatches)).collect();
-        Findings { taken: self.taken, as_of: self.desired.as_of, mismatches, reversals }
+        let repairs = self.check_repairs(&mismatches);
+        Findings { taken: self.taken, as_of: self.desired.as_of, mismatches, reversals, repairs }
+    }
+
+    fn check_repairs(&self, mismatches: &Mismatches) -> Vec<RepairCheck> {
+        let mismatched =
+            mismatches.keys().map(|it| (*it, *self.first_seen.get(it).unwrap_or(&self.taken)));
+        let api = ApiEvidence {
+            desired: &self.desired,
+            mismatched: mismatched.collect(),
+            taken: self.taken,
+        };
+        self.stores.iter().map(|it| it.repairs.check(it.decoder, &it.rules, &api)).collect()
     }
 
     fn paths(&self, store: &StoreSnapshot, rules: &Ruleset) -> ServicePaths {
@@ -195,7 +210,9 @@ impl MismatchTracker {
     pub fn record(&mut self, findings: &Findings, lag: Duration) -> MismatchStatus {
         let earlier = std::mem::take(&mut self.first_seen);
         let was_broken = !std::mem::take(&mut self.established).is_empty();
-        let mut status = MismatchStatus::default();
+        let mut repairs = findings.repairs.iter();
+        let needs_confirming = repairs.any(|it| matches!(it.result, RepairResult::NeedsProof));
+        let mut status = MismatchStatus { broken_since: None, needs_confirming };
         for (frontend, found) in &findings.mismatches {
             // Under churn the rules may always be behind, but each time about something else.
             let same = earlier.get(frontend).filter(|(_, before)| before == found);

@@ -7,7 +7,7 @@
 //!   (`observe`, `evidence`), and a plan holds only for the state that it was made from (`plan`).
 //! - Never bring back what an owner removed. Its writes are merged into damaged objects too
 //!   (`follow`). Where some may have been missed, only what the API confirms is replayed
-//!   (`unverified`, `mismatch`).
+//!   (`unverified`, `mismatch`), and it checks each repair afterwards (`repair_check`).
 //! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`), and a
 //!   name alone does not make an object an owner's (`ownership`).
 //! - Undo only a wipe, for an owner that is not known well enough for more (`restore_only`).
@@ -43,6 +43,7 @@ mod parts;
 mod plain_rules;
 mod plan;
 mod removals;
+mod repair_check;
 mod restore_only;
 pub mod resync;
 mod ruleset_state;
@@ -74,6 +75,7 @@ use self::mismatch::Reversal;
 use self::owner_state::OwnerState;
 pub use self::owner_state::Suspension;
 use self::parts::PartSize;
+use self::repair_check::{RepairCheck, UncheckedRepairs};
 use self::ruleset_state::{OwnerId, RulesetState};
 pub use self::saved::{Saved, SavedRules};
 use self::standby::StandbyDemand;
@@ -127,6 +129,8 @@ pub enum Input<'a> {
     Verified(Instant),
     /// The API contradicts these writes of unknown origin.
     Contradicted(&'a Reversal),
+    /// What the API says of the last repairs.
+    RepairsChecked(&'a RepairCheck),
     /// kube-proxy is about to be restarted.
     PrepareRestart,
     /// kube-proxy is to be made to resync, by deleting its canary chains.
@@ -198,6 +202,7 @@ pub struct Guard {
     part_size: PartSize,
     standby: StandbyDemand,
     unverified: HashMap<Key, UnverifiedChange>,
+    unchecked: UncheckedRepairs,
     accepted: Vec<AcceptedObject>,
     faults: Vec<Fault>,
     losses: VecDeque<Loss>,
@@ -223,6 +228,7 @@ impl Guard {
             part_size: PartSize::default(),
             standby: StandbyDemand::default(),
             unverified: HashMap::default(),
+            unchecked: UncheckedRepairs::default(),
             accepted: Vec::new(),
             faults: Vec::new(),
             losses: VecDeque::new(),
@@ -259,6 +265,7 @@ impl Guard {
             Input::Wrap(is_wrapped) => self.holdoff.set_wrapped(is_wrapped),
             Input::Verified(taken) => self.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
+            Input::RepairsChecked(check) => self.correct_repairs(check, now),
             Input::PrepareRestart => self.prepare_restart(now),
             Input::DeleteCanaries => self.delete_canaries_at = Some(now),
             Input::Obsolete { owner, is_obsolete } => self.forget(owner, is_obsolete, now),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::key::Key;
 use super::object::{Item, Object, Ruleset, Version};
-use super::service::{Frontend, ServicePaths};
+use super::service::{Frontend, Listed, ServicePaths};
 
 /// Decodes one store's objects, with no I/O. Bytes that make no sense read as nothing.
 pub trait RuleDecoder: Sync {
@@ -60,6 +60,11 @@ pub trait RuleDecoder: Sync {
         is_gone: &dyn Fn(&Key) -> bool,
     ) -> Option<Item> {
         (!self.refs(key, item).iter().any(is_gone)).then(|| item.clone())
+    }
+
+    /// What the elements of one of kube-proxy's sets stand for, each with its place in the set.
+    fn listed(&self, _key: &Key, _set: &Object) -> Vec<(usize, Listed)> {
+        Vec::new()
     }
 
     /// The object's declaration in its stock tool's syntax, on one printable line.

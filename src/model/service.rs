@@ -73,6 +73,8 @@ pub struct Wanted {
     pub selected: BTreeSet<SocketAddr>,
     /// A superset: those that some release or setting of kube-proxy may pick.
     pub allowed: BTreeSet<SocketAddr>,
+    /// kube-proxy may turn some clients away, for lack of endpoints for them.
+    pub may_refuse: bool,
     /// When this last changed, or when it was first listed.
     pub changed_at: Instant,
 }
@@ -83,4 +85,58 @@ pub struct DesiredState {
     /// Every change that the API accepted before this moment is included.
     pub as_of: Instant,
     pub frontends: std::sync::Arc<BTreeMap<Frontend, Wanted>>,
+}
+
+impl DesiredState {
+    /// Whether some release of kube-proxy may lead a frontend to this endpoint.
+    pub fn allows(&self, frontend: &Frontend, endpoint: &SocketAddr) -> bool {
+        self.frontends.get(frontend).is_some_and(|wanted| wanted.allowed.contains(endpoint))
+    }
+
+    /// Whether no kube-proxy that had this view would keep such an element.
+    pub fn contradicts(&self, listed: Listed) -> bool {
+        match listed {
+            Listed::ClusterIp(address) => !self.has_address(address),
+            Listed::Served(it) => self.frontends.get(&it).is_none_or(|it| it.allowed.is_empty()),
+            Listed::Refused(it) => self.frontends.get(&it).is_none_or(|it| !it.may_refuse),
+            Listed::Filtered(it) => !self.frontends.contains_key(&it),
+        }
+    }
+
+    fn has_address(&self, address: IpAddr) -> bool {
+        let family = if address.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 };
+        Protocol::ALL.iter().any(|&protocol| {
+            let first = Frontend { family, protocol, address: Some(address), port: 0 };
+            self.frontends.range(first..=Frontend { port: u16::MAX, ..first }).next().is_some()
+        })
+    }
+}
+
+/// What one element of kube-proxy's sets and maps stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listed {
+    /// An address that some Service has.
+    ClusterIp(IpAddr),
+    /// A frontend that has endpoints.
+    Served(Frontend),
+    /// A frontend that has none for some clients.
+    Refused(Frontend),
+    /// A frontend with source ranges.
+    Filtered(Frontend),
+}
+
+impl Listed {
+    pub fn frontend(self) -> Option<Frontend> {
+        match self {
+            Self::ClusterIp(_) => None,
+            Self::Served(it) | Self::Refused(it) | Self::Filtered(it) => Some(it),
+        }
+    }
+
+    pub fn covers(self, frontend: &Frontend) -> bool {
+        match self {
+            Self::ClusterIp(address) => frontend.address == Some(address),
+            _ => self.frontend() == Some(*frontend),
+        }
+    }
 }

@@ -9,7 +9,7 @@ use super::post_repair::{incident, name_services};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report, Reporter};
 use crate::guard::mismatch::{Comparison, Findings, MismatchTracker};
-use crate::guard::{DriftReport, Guard, Input};
+use crate::guard::{DriftReport, Guard};
 use crate::model::incident::{Drift, DriftKind, MAX_NAMED};
 use crate::model::key::Backend;
 use crate::model::service::DesiredState;
@@ -21,8 +21,9 @@ use crate::rules::is_host_port;
 /// The least time between two comparisons while something is open, and between two requests
 /// for a fresh view.
 const MIN_INTERVAL: Duration = Duration::from_millis(900);
-/// Comparisons take at most one part in this many of a core.
+/// Comparisons take at most one part in this many of a core: as a rule, and after a repair.
 const REST_PER_WORK: u32 = 50;
+const URGENT_REST_PER_WORK: u32 = 5;
 
 /// The API's latest view, and how the rules differ from it.
 pub struct ApiConsistencyCheck {
@@ -101,18 +102,26 @@ impl ApiConsistencyCheck {
         }
     }
 
-    fn is_due(&self, revision: u64, has_unverified: bool, lag: Duration, now: Instant) -> bool {
+    fn is_due(
+        &self,
+        revision: u64,
+        has_unverified: bool,
+        has_repairs: bool,
+        lag: Duration,
+        now: Instant,
+    ) -> bool {
         let (Some(desired), Some((compared_revision, compared))) = (&self.desired, &self.compared)
         else {
             return !self.is_busy && self.desired.is_some();
         };
-        let is_open = has_unverified || self.mismatches.has_pending();
+        let is_open = has_unverified || has_repairs || self.mismatches.has_pending();
         let has_moved =
             revision != *compared_revision || !Arc::ptr_eq(&desired.frontends, &compared.frontends);
         let rest = if is_open || self.is_broken() { MIN_INTERVAL } else { lag / 3 };
+        let rest_per_work = if has_repairs { URGENT_REST_PER_WORK } else { REST_PER_WORK };
         !self.is_busy
             && (is_open || has_moved)
-            && now >= self.finished + rest.max(self.cost * REST_PER_WORK)
+            && now >= self.finished + rest.max(self.cost * rest_per_work)
     }
 }
 
@@ -149,7 +158,9 @@ impl Watch {
         }
         let revision = self.guards().map(Guard::revision).sum();
         let has_unverified = self.guards().any(Guard::has_unverified);
-        if !self.api_check.is_due(revision, has_unverified, self.settings.proxy_lag, now) {
+        let has_repairs = self.guards().any(Guard::has_unchecked_repairs);
+        let lag = self.settings.proxy_lag;
+        if !self.api_check.is_due(revision, has_unverified, has_repairs, lag, now) {
             return;
         }
         let Some(desired) = self.api_check.desired.clone() else { return };
@@ -166,10 +177,9 @@ impl Watch {
 
     fn act_on(&mut self, findings: &Findings, now: Instant) {
         for (index, reconciler) in self.reconcilers.iter_mut().enumerate() {
-            if let Some(input) = findings.input_for(index) {
-                reconciler.is_behind |= matches!(input, Input::Contradicted(_));
-                reconciler.tell(input, now);
-            }
+            let revision = reconciler.guard.revision();
+            findings.inputs_for(index).for_each(|input| reconciler.tell(input, now));
+            reconciler.is_behind |= reconciler.guard.revision() != revision;
         }
         let status = self.api_check.mismatches.record(findings, self.settings.proxy_lag);
         if status.needs_confirming

@@ -6,6 +6,7 @@ mod support;
 
 mod accept;
 mod api;
+mod api_repairs;
 mod attribution;
 mod brakes;
 mod busy;

@@ -124,7 +124,16 @@ fn soak(run: Run) {
             }
             survivor.unwrap_or_else(|| launch.start())
         });
-        restarts += converge(&mut cluster, &format!("round {rounds}, crash {crash}, {chosen:?}"));
+        let round = format!("round {rounds}, crash {crash}, {chosen:?}");
+        let asked = converge(&mut cluster, &round);
+        if asked > 0 {
+            let log = daemon.log();
+            println!(
+                "{round}: {}",
+                log.lines().rfind(|it| it.contains("must resync")).unwrap_or("")
+            );
+        }
+        restarts += asked;
         cluster.settle();
         daemon.wait_in_sync();
 

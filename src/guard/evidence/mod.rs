@@ -103,7 +103,8 @@ impl Guard {
             self.decide_on(Reason::NoUnseenSync, &damaged);
             return Vec::new();
         }
-        if staleness::may_hide_edits(&evidence, &plausible, is_tampered) {
+        // Certain damage casts doubt on the rest, unless the API will check that.
+        if staleness::may_hide_edits(&evidence, &plausible, is_tampered && !self.policy.has_api) {
             self.decide_on(Reason::MayHideEdits, &plausible);
             self.request_resync("someone else may have edited what it wrote");
         }

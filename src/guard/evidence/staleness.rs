@@ -54,16 +54,16 @@ pub fn current_tables(evidence: &Evidence<'_>, state: &OwnerState) -> Vec<Scope>
     current
 }
 
-/// The API can only confirm endpoints. If the missed commits also hold certain damage, or a static
-/// chain such as KUBE-FORWARD changed, someone else may have edited what was followed.
-pub fn may_hide_edits(evidence: &Evidence<'_>, followed: &[&Change], is_tampered: bool) -> bool {
+/// Whether someone else may have edited what was followed, where nothing would show it: in a static
+/// chain such as KUBE-FORWARD or, with `doubts_all`, in any of kube-proxy's objects.
+pub fn may_hide_edits(evidence: &Evidence<'_>, followed: &[&Change], doubts_all: bool) -> bool {
     let profile = &evidence.owner.profile;
     if !profile.routes_services || evidence.may_clean_up {
         return false;
     }
     followed.iter().any(|change| {
         let is_rewritten = evidence.is_same_run && change.changes_items();
-        is_tampered && change.owner.is_some()
+        doubts_all && change.owner.is_some()
             || covered(&profile.static_objects, &change.key) && (change.is_loss() || is_rewritten)
     })
 }

@@ -7,7 +7,7 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::diff::{Step, steps};
 use crate::model::key::{Family, Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, Version, changes, items_of};
-use crate::model::service::{Frontend, Protocol, ServicePaths};
+use crate::model::service::{Frontend, Listed, Protocol, ServicePaths};
 use crate::model::update::Plan;
 
 pub fn text(item: &Item) -> &str {
@@ -74,6 +74,17 @@ impl RuleDecoder for Words {
                 .then(|| (key.clone(), Some(Arc::new(object.with_items(items)))))
         };
         rules.iter().filter_map(thin).collect()
+    }
+
+    fn listed(&self, _key: &Key, set: &Object) -> Vec<(usize, Listed)> {
+        let listed = set.items.iter().enumerate().filter_map(|(index, item)| match item.body[..] {
+            [b's', number, b' ', b'>', ..] => {
+                Some((index, Listed::Served(frontend(number - b'0'))))
+            }
+            [b's', number, b' ', ..] => Some((index, Listed::Refused(frontend(number - b'0')))),
+            _ => None,
+        });
+        listed.collect()
     }
 
     fn show_object(&self, key: &Key, _object: &Object) -> String {

@@ -1,5 +1,6 @@
 //! The guard against a fake kernel and a fake kube-proxy.
 
+mod api;
 mod impact;
 mod kernel;
 mod model;

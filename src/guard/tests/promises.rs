@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use super::kernel::{Words, endpoint, texts};
+use super::proxy::Services;
 use super::watcher::Watcher;
 use super::world::World;
 use crate::guard::holdoff::MAX_WAIT_AFTER_WRITE;
@@ -59,23 +60,26 @@ fn check_removals(edit: &Edit, watcher: &Watcher, world: &World) {
     let key = &edit.key;
     let [before, after, meant] =
         [edit.live.as_ref(), edit.want.as_ref(), world.meant.rules.get(key)].map(texts);
-    let is_wanted = |rule: &str| match target(rule) {
-        Some((service, pod)) => {
-            let pods = world.services.get(&(service as u8));
-            pods.is_some_and(|pods| pods.iter().any(|&it| endpoint(it) == pod))
-        }
-        None => match rule.as_bytes() {
-            [b's', service, b' ', ..] => {
-                let pods = world.services.get(&(service - b'0'));
-                pods.is_some_and(|pods| pods.is_empty() == rule.ends_with("reject"))
-            }
-            _ => rule != "mark",
-        },
-    };
     let is_cleanup = watcher.guard.drift.drifted.get(key).is_some_and(|it| it.is_cleanup);
     for removed in before.iter().filter(|rule| !after.contains(rule) && meant.contains(rule)) {
-        let is_excused = is_cleanup || watcher.has_api() && !is_wanted(removed);
+        // The API may want it again by now, and kube-proxy then writes it again.
+        let mut views = watcher.views.iter().chain([&world.services]);
+        let is_excused = is_cleanup || watcher.has_api() && views.any(|it| !is_wanted(removed, it));
         assert!(is_excused, "lost the owner's `{removed}` in {key}");
+    }
+}
+
+fn is_wanted(rule: &str, services: &Services) -> bool {
+    if let Some((service, pod)) = target(rule) {
+        let pods = services.get(&(service as u8));
+        return pods.is_some_and(|pods| pods.iter().any(|&it| endpoint(it) == pod));
+    }
+    match rule.as_bytes() {
+        [b's', service, b' ', ..] => {
+            let pods = services.get(&(service - b'0'));
+            pods.is_some_and(|pods| pods.is_empty() == rule.ends_with("reject"))
+        }
+        _ => rule != "mark",
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::kernel::Words;
 use super::promises;
-use super::proxy::Mode;
+use super::proxy::{Mode, Services};
 use super::world::{Commit, World, program};
 use crate::config::Settings;
 use crate::guard::mismatch::{Comparison, MismatchTracker};
@@ -39,6 +39,8 @@ pub struct Watcher {
     pub was_blind: bool,
     /// The pods that the API has confirmed at some time, by Service.
     pub confirmed: BTreeSet<(u16, std::net::SocketAddr)>,
+    /// What the API has wanted, each time that it was asked.
+    pub views: Vec<Services>,
     /// It has seen the running script's flush and its writer.
     pub knows_script: bool,
 }
@@ -72,6 +74,7 @@ impl Watcher {
             reverts: 0,
             was_blind: false,
             confirmed: BTreeSet::new(),
+            views: Vec::new(),
             knows_script: false,
         };
         watcher.reread(world);
@@ -211,6 +214,7 @@ impl Watcher {
             for (frontend, wanted) in desired.frontends.iter() {
                 self.confirmed.extend(wanted.allowed.iter().map(|&pod| (frontend.port, pod)));
             }
+            self.views.push(world.services.clone());
             self.desired = Some(desired);
         }
     }
@@ -229,7 +233,7 @@ impl Watcher {
         };
         let findings = comparison.run();
         self.mismatches.record(&findings, Duration::from_secs(15));
-        if let Some(input) = findings.input_for(0) {
+        for input in findings.inputs_for(0) {
             let earlier = self.decisions.len();
             self.planned = None;
             self.tell(input, world);

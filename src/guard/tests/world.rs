@@ -184,7 +184,8 @@ impl World {
         for (&service, pods) in &self.services {
             let selected: BTreeSet<_> = pods.iter().map(|&pod| endpoint(pod)).collect();
             let (allowed, changed_at) = (selected.clone(), self.changed_at);
-            let wanted = Wanted { service: service.to_string(), allowed, selected, changed_at };
+            let (name, may_refuse) = (service.to_string(), pods.is_empty());
+            let wanted = Wanted { service: name, allowed, selected, may_refuse, changed_at };
             frontends.insert(frontend(service), wanted);
         }
         DesiredState { as_of: self.now, frontends: Arc::new(frontends) }

@@ -2,6 +2,7 @@
 
 mod decode;
 pub(super) mod expr;
+mod listed;
 mod origin;
 mod print;
 mod rewrite;
@@ -16,7 +17,7 @@ use super::ir::{Element, Rule};
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, Version};
-use crate::model::service::{Frontend, ServicePaths};
+use crate::model::service::{Frontend, Listed, ServicePaths};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::codec::{self, INLINE_ELEMENT};
 use crate::wire::nftables::uapi::*;
@@ -115,6 +116,11 @@ impl RuleDecoder for NftDecoder {
             return Some(item.clone());
         }
         super::without::without_choices(self, key, item, is_gone)
+    }
+
+    fn listed(&self, key: &Key, set: &Object) -> Vec<(usize, Listed)> {
+        let elements = self.elements(set);
+        elements.iter().filter_map(|it| Some((it.index, listed::listed(key, it)?))).collect()
     }
 
     fn show_object(&self, key: &Key, object: &Object) -> String {
