@@ -57,7 +57,7 @@ has 'mountPath: /var/log/containers, readOnly: true'
 # The hook checks the whole file that the pods would get.
 render 'audit=true,config=proxy_lag = "1s"' --show-only templates/check-config.yaml
 has 'helm.sh/hook: pre-install,pre-upgrade'
-has 'config.toml: "audit = true\nstandby = \"on-demand\"\nproxy_lag = \"1s\""'
+has 'config.toml: "audit = true\nstandby = \"auto\"\nproxy_lag = \"1s\""'
 has 'args: [run, --check-config, --config, /etc/nfmend/config.toml]'
 
 # Only the daemon's pods may match its selector.

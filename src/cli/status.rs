@@ -117,6 +117,9 @@ fn standby(standby: &StandbyStatus, mode: Option<StandbyMode>) -> String {
         Some(StandbyMode::OnDemand) => {
             format!("{state} (on demand: up from damage until its repair)")
         }
+        Some(StandbyMode::Auto) => {
+            format!("{state} (auto: kept up in the iptables modes, else on demand)")
+        }
         Some(StandbyMode::KeptUp) => format!("{state} (kept up)"),
         Some(StandbyMode::Never) => format!("{state} (never raised: standby = false)"),
         None => state,

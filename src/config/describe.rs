@@ -44,7 +44,7 @@ pub fn describe(Config { settings, api }: &Config) -> String {
 fn standby(mode: StandbyMode) -> Value {
     match mode {
         StandbyMode::Never => false.into(),
-        StandbyMode::OnDemand => mode.label().into(),
+        StandbyMode::Auto | StandbyMode::OnDemand => mode.label().into(),
         StandbyMode::KeptUp => true.into(),
     }
 }

@@ -154,7 +154,7 @@ fn advise(message: &str, line: &str) -> String {
     } else if line.split_once('=').is_some_and(|(_, value)| standby(value).is_ok())
         && line.trim_start().starts_with("standby")
     {
-        "; write \"on-demand\" in quotes, or true or false"
+        "; write \"auto\" or \"on-demand\" in quotes, or true or false"
     } else if line.split_once('=').is_some_and(|(_, value)| duration::parse(value).is_ok()) {
         "; put the duration in quotes"
     } else {
@@ -227,16 +227,17 @@ fn sysctl(text: &Spanned<String>) -> Result<String, Fault> {
     ))
 }
 
-/// Takes `on-demand`, and the same words for yes and no as the other flags.
+/// Takes `auto`, `on-demand`, and the same words for yes and no as the other flags.
 pub fn standby(text: &str) -> Result<StandbyMode, BadValue> {
     match &*text.trim().to_lowercase().replace(['_', ' '], "-") {
+        "auto" => Ok(StandbyMode::Auto),
         "on-demand" | "ondemand" => Ok(StandbyMode::OnDemand),
         "true" | "t" | "yes" | "y" | "on" | "1" => Ok(StandbyMode::KeptUp),
         "false" | "f" | "no" | "n" | "off" | "0" => Ok(StandbyMode::Never),
         _ => Err(BadValue::new(
             text,
-            "is not a standby mode; write \"on-demand\" (up from the damage until the \
-             repair), true (kept up) or false (never up)",
+            "is not a standby mode; write \"auto\" (kept up in the iptables modes), \
+             \"on-demand\" (up from the damage until the repair), true (kept up) or false (never up)",
         )),
     }
 }

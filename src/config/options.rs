@@ -49,8 +49,9 @@ pub struct Options {
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(hide_possible_values = true)]
     pub audit: Option<bool>,
-    /// When a protected copy of the Service rules is up to carry traffic: on-demand (from the
-    /// damage until the repair), true (always; the flag alone means this) or false [default: on-demand]
+    /// When a copy of the Service rules is up to carry traffic: auto (always in the iptables modes,
+    /// else on demand), on-demand (from the damage until the repair), true (always, and safe from
+    /// `nft flush ruleset`; the flag alone means this) or false [default: auto]
     #[arg(long, env = "NFMEND_STANDBY", value_name = "MODE", value_parser = file::standby)]
     #[arg(num_args = 0..=1, default_missing_value = "true")]
     pub standby: Option<StandbyMode>,

@@ -59,7 +59,7 @@ impl Default for Settings {
             state_dir: "/var/lib/nfmend".into(),
             listen: ([127, 0, 0, 1], 10293).into(),
             audit: false,
-            standby: StandbyMode::OnDemand,
+            standby: StandbyMode::Auto,
             poll_interval: Duration::from_secs(1),
             reread_interval: Duration::from_secs(600),
             fast_poll_interval: Duration::from_millis(100),

@@ -44,32 +44,31 @@ impl ServiceTable {
             Backend::Nftables => (5.0, 0.033, 0.23),
             _ => (15.0, 0.02, 0.27),
         };
-        let share = if mode == StandbyMode::OnDemand { share_on_demand } else { 1.0 };
+        let share = if mode == StandbyMode::Never { 1.0 } else { share_on_demand };
         fixed + per_item * share * self.items as f64
     }
 }
 
 pub fn finding(mode: StandbyMode, table: Option<ServiceTable>, has_owner_tables: bool) -> Finding {
     let topic = Topic("standby");
+    let is_iptables = table.is_some_and(|table| table.backend != Backend::Nftables);
+    let is_kept_up = mode == StandbyMode::KeptUp || mode == StandbyMode::Auto && is_iptables;
     let name = match mode {
         StandbyMode::Never => "off",
-        StandbyMode::OnDemand => "raised on demand",
-        StandbyMode::KeptUp => "kept up",
+        _ if is_kept_up => "kept up",
+        _ => "raised on demand",
     };
-    if !has_owner_tables {
-        if mode == StandbyMode::Never {
-            return topic.ok("off; it would need Linux 5.12");
-        }
+    if mode == StandbyMode::KeptUp && !has_owner_tables {
         return topic.warning(
             "this kernel may lack the owner tables that it needs; repairs work without it",
-            "use Linux 5.12 or later, or set `standby = false`",
+            "use Linux 5.12 or later, or set `standby = \"auto\"`",
         );
     }
     let Some(table) = table else {
         return topic
             .ok(format!("{name}; there are no iptables or nftables Service rules to copy"));
     };
-    if mode == StandbyMode::KeptUp {
+    if is_kept_up {
         return topic.ok(format!("{name}, beside the rules on {}", table.backend));
     }
     let millis = table.outage_millis(mode);
@@ -78,7 +77,9 @@ pub fn finding(mode: StandbyMode, table: Option<ServiceTable>, has_owner_tables:
         table.items, table.backend
     );
     if millis > MAX_OUTAGE_MILLIS {
-        return topic.warning(detail, "set `standby = true` to keep it up and lose no connection");
+        let mode = if is_iptables { "\"auto\"" } else { "true" };
+        let mend = format!("set `standby = {mode}` to keep it up and lose no connection");
+        return topic.warning(detail, mend);
     }
     topic.ok(detail)
 }
@@ -95,6 +96,8 @@ mod tests {
             (Backend::IptablesNft, 5_000, StandbyMode::Never, Level::Warning),
             (Backend::IptablesNft, 5_000, StandbyMode::OnDemand, Level::Ok),
             (Backend::Nftables, 23_000, StandbyMode::OnDemand, Level::Warning),
+            (Backend::Nftables, 23_000, StandbyMode::Auto, Level::Warning),
+            (Backend::IptablesNft, 64_000, StandbyMode::Auto, Level::Ok),
             (Backend::Nftables, 23_000, StandbyMode::KeptUp, Level::Ok),
             (Backend::IptablesLegacy, 16_000, StandbyMode::OnDemand, Level::Ok),
             (Backend::IptablesLegacy, 32_000, StandbyMode::OnDemand, Level::Ok),
@@ -106,8 +109,8 @@ mod tests {
     }
 
     #[test]
-    fn an_old_kernel_matters_unless_the_standby_is_off() {
-        assert_eq!(finding(StandbyMode::OnDemand, None, false).level, Level::Warning);
-        assert_eq!(finding(StandbyMode::Never, None, false).level, Level::Ok);
+    fn an_old_kernel_matters_only_for_an_owned_table() {
+        assert_eq!(finding(StandbyMode::KeptUp, None, false).level, Level::Warning);
+        assert_eq!(finding(StandbyMode::Auto, None, false).level, Level::Ok);
     }
 }

@@ -6,6 +6,7 @@ use super::call::{Call, iptables_program};
 use super::nft_calls;
 use super::scenario::{Scenario, Unfit};
 use super::script;
+use crate::kernel::nftables::is_standby;
 use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Item, Ruleset, items_of};
@@ -155,13 +156,14 @@ impl Target<'_> {
         scopes.collect::<std::collections::BTreeSet<_>>().into_iter().cloned().collect()
     }
 
-    /// The tables that `nft flush ruleset` deletes.
+    /// The tables that `nft flush ruleset` deletes, less the standby, which only its daemon may
+    /// put back.
     fn flushable_tables(&self) -> Vec<Scope> {
         let backends = [Backend::IptablesNft, Backend::Nftables];
-        self.tables(|it| backends.contains(&it.backend) && !self.is_owned(it))
+        self.tables(|it| backends.contains(&it.backend) && !self.is_owned(it) && !is_standby(it))
     }
 
-    /// A flush skips a table that belongs to a process, such as the standby or firewalld's.
+    /// A flush skips a table that belongs to a process, such as firewalld's.
     fn is_owned(&self, scope: &Scope) -> bool {
         let flags = self
             .rules

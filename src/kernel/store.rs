@@ -11,6 +11,7 @@ use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
 use crate::model::update::{ApplyError, Plan, Update, Writer};
 use crate::model::volatile::VolatileSets;
+use crate::wire::nftables::commit::Commit;
 
 /// Why the loop is asking for updates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +70,11 @@ pub trait Store: Send {
     /// The tables that are not followed and were written since the last call, each with its last
     /// writer.
     fn take_untracked_tables(&mut self) -> Vec<(Scope, Writer)> {
+        Vec::new()
+    }
+
+    /// The latest commits that wrote to a standby table, or may have, since the last call.
+    fn take_standby_commits(&mut self) -> Vec<Commit> {
         Vec::new()
     }
 

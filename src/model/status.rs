@@ -40,7 +40,10 @@ labelled! {
         Never = "false",
         /// From the damage until its repair.
         OnDemand = "on-demand",
+        /// Always, in tables that only nfmend can change.
         KeptUp = "true",
+        /// Always in the iptables modes, and on demand in nftables mode.
+        Auto = "auto",
     }
 }
 

@@ -351,6 +351,13 @@ impl Builder {
         })
     }
 
+    /// `meta mark & 0 != @set`, the same test for every packet.
+    pub fn unless_zero_in(self, set: &str) -> Self {
+        let fields = [(NFTA_LOOKUP_SREG, REGISTER), (NFTA_LOOKUP_FLAGS, NFT_LOOKUP_F_INV)];
+        let zero = self.meta(NFT_META_MARK, REGISTER).mask(&[0; 4]);
+        zero.add("lookup", &fields, |out| out.put_text(NFTA_LOOKUP_SET, set.as_bytes()))
+    }
+
     fn dynset(self, operation: u32, set: &str, key: &[Part]) -> Self {
         let fields = [(NFTA_DYNSET_OP, operation), (NFTA_DYNSET_SREG_KEY, REGISTER)];
         self.load_key(key)

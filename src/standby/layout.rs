@@ -12,13 +12,17 @@ use foldhash::quality::{FixedState, RandomState};
 
 use super::copy::{Action, Affinity, FrontendRules, HOOK_POINTS, HookPoint, Shape};
 use super::expr::{Builder, Part, put_value, put_verdict};
+use super::lease;
+use crate::kernel::conntrack::Routes;
 use crate::model::key::{Family, Name};
-use crate::model::object::{Item, Object};
+use crate::model::object::{Item, Object, Ruleset};
 use crate::model::service::{Frontend, Protocol};
-use crate::rules::dialect::Hook;
-use crate::rules::ir::{Condition, LOCAL, STATE_NEW, Side, Test};
+use crate::rules::NftDecoder;
+use crate::rules::dialect::{Dialect, Hook};
+use crate::rules::ir::{self, Condition, LOCAL, STATE_NEW, Side, Test};
 use crate::rules::masquerade::Masquerade;
 use crate::rules::nft::wire::datatype;
+use crate::rules::sets;
 use crate::wire::address::octets;
 use crate::wire::netlink::attr::Put;
 use crate::wire::nftables::uapi::*;
@@ -27,8 +31,8 @@ pub const POSTROUTING: HookPoint = HookPoint { hook: Hook::Postrouting, nat: tru
 /// The set by which a pod that reaches itself is recognised.
 pub const HAIRPINS: &str = "hairpins";
 /// `nft` loads a comment of at most 128 bytes.
-const COMMENT: &str = "Temporary copy kept by nfmend. If you saved this ruleset, delete this \
-                       table from the file, or the file may fail to load.";
+const COMMENT: &str = "Temporary copy kept by nfmend, in force only while its lease lasts. If you \
+                       saved this ruleset, delete this table from the file.";
 /// The longest session affinity that Kubernetes allows.
 const MAX_AFFINITY_SECONDS: u32 = 86_400;
 const CLIENT: Part = Part::Address(Side::Source);
@@ -135,10 +139,10 @@ fn object(attrs: Vec<u8>) -> Object {
     Object { attrs: attrs.into(), ..Object::default() }
 }
 
-/// A table that only the socket which made it can change.
-pub fn owned_table() -> Object {
+/// Only the socket that made an owned table can change it.
+pub fn table(is_owned: bool) -> Object {
     let mut attrs = Vec::new();
-    attrs.put_be32(NFTA_TABLE_FLAGS, NFT_TABLE_F_OWNER);
+    attrs.put_be32(NFTA_TABLE_FLAGS, if is_owned { NFT_TABLE_F_OWNER } else { 0 });
     let header = [NFTNL_UDATA_TABLE_COMMENT, COMMENT.len() as u8 + 1];
     attrs.put(NFTA_TABLE_USERDATA, &[&header, COMMENT.as_bytes(), &[0]].concat());
     object(attrs)
@@ -193,6 +197,7 @@ pub fn lookup_rules(
     maps: &[SetId],
 ) -> Vec<Item> {
     let mut rules = if point.nat { Vec::new() } else { vec![skip_old_connections(family)] };
+    rules.push(lease::check(family));
     rules.extend(exempting(family, exempt));
     for map in maps {
         rules.push(Builder::when(family, &[]).verdict_from(&map.name(), &map.key()).item());
@@ -208,13 +213,14 @@ pub fn masquerade_rules(family: Family, it: &Masquerade, exempt: &[Vec<Condition
     let forwarded = Builder::when(family, &[is_not(Test::AddressType(Side::Source, LOCAL))]);
     let listed = forwarded.if_translated().update(HAIRPINS, &[DESTINATION, DESTINATION]);
     let rules = [marked.mark(u32::MAX, it.mark), listed.if_in(HAIRPINS, &[CLIENT, DESTINATION])];
-    exempting(family, exempt).chain(rules.map(|rule| rule.masquerade(it.flags).item())).collect()
+    let rules = rules.map(|rule| rule.masquerade(it.flags).item());
+    [lease::check(family)].into_iter().chain(exempting(family, exempt)).chain(rules).collect()
 }
 
 /// The base chains that see where a new connection went, whoever translated it. They come just
 /// before source NAT, which hides the client and ends the walk over the NAT chains.
 pub fn affinity_base_chains(family: Family, maps: &[SetId]) -> [(String, Object); 2] {
-    let mut rules = vec![skip_old_connections(family)];
+    let mut rules = vec![skip_old_connections(family), lease::check(family)];
     for map in maps {
         // `nft` loads `ct original proto-dst` again only after a test of the protocol.
         for protocol in Protocol::ALL {
@@ -308,4 +314,24 @@ pub fn endpoint_element(frontend: &Frontend, slot: u32, endpoint: &SocketAddr) -
     let key = [&frontend_key(frontend)[..], &slot.to_ne_bytes()].concat();
     let data = [&octets(endpoint.ip())[..], &padded_port(endpoint.port())].concat();
     member(&key, |out| put_value(out, NFTA_SET_ELEM_DATA, &data))
+}
+
+/// The UDP routes in standby tables that were read from the kernel.
+pub fn udp_routes(tables: &Ruleset) -> Routes {
+    let maps = [false, true].map(|node_port| SetId { role: Role::Endpoints, node_port }.name());
+    let mut routes = Routes::new();
+    for (key, map) in tables.iter().filter(|(key, _)| maps.iter().any(|it| key.name == **it)) {
+        let elements = NftDecoder.elements(map);
+        routes.extend(elements.iter().filter_map(|it| udp_route(key.scope.family, it)));
+    }
+    routes
+}
+
+/// Reads what `endpoint_element` writes.
+fn udp_route(family: Family, element: &ir::Element) -> Option<(Frontend, SocketAddr)> {
+    let (address, &[protocol, _, _, _, high, low, ..]) = element.key.split_last_chunk::<12>()?;
+    let protocol = Protocol::from_number(protocol).filter(|it| *it == Protocol::Udp)?;
+    let (address, port) = (ir::address(address), u16::from_be_bytes([high, low]));
+    let (pod, pod_port) = sets::endpoint(element)?;
+    Some((Frontend { family, protocol, address, port }, SocketAddr::new(pod, pod_port?)))
 }

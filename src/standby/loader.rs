@@ -6,14 +6,16 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::TABLE_PREFIX;
+use super::lease;
 use super::mirror::Mirror;
 use super::table::{self, Stage};
-use crate::kernel::nftables::session::Session;
+use crate::kernel::nftables::{self, session::Session};
 use crate::model::key::{Backend, Family, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
 use crate::model::update::{Edit, Plan};
 use crate::wire::nftables::batch::Batch;
+use crate::wire::nftables::commit::distance;
 
 const RETRY: Duration = Duration::from_secs(30);
 /// The kernel's time for a table with few elements, and for each further one.
@@ -21,8 +23,8 @@ const TABLE_COST: Duration = Duration::from_micros(600);
 const ELEMENT_COST: Duration = Duration::from_micros(6);
 /// A smaller table loads in about a millisecond, so a second commit would only add to that.
 const MIN_STAGED_ELEMENTS: usize = 200;
-const NO_OWNER_TABLES: &str =
-    "this kernel has no owner tables (Linux 5.12 or later has); repair goes on without the standby";
+const NO_OWNER_TABLES: &str = "this kernel has no owner tables (Linux 5.12 or later has), so repair \
+                               goes on without the standby; `standby = \"auto\"` needs none";
 
 /// Why the kernel has no table for a family.
 pub struct Failure {
@@ -30,24 +32,37 @@ pub struct Failure {
     pub retry: Option<Instant>,
 }
 
+/// What the kernel holds under a family's name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Down,
+    /// The mirror's table, sent when the kernel was at this generation.
+    Up(u32),
+    /// A table that may differ from the mirror's. The next raise replaces it in one commit, and
+    /// keeps its name, which a running script may have listed.
+    Stale,
+}
+
 /// One IP family, which may fail without the other.
 pub struct FamilyStandby {
     pub mirror: Mirror,
     pub failure: Option<Failure>,
-    /// Its table is in the kernel.
-    pub is_up: bool,
-    /// The name of that table, or of the next one.
+    presence: Presence,
+    /// The name of its table, or of the next one.
     scope: Scope,
 }
 
 /// The standby's tables in the kernel, for both families.
 pub struct Loader {
     pub families: [FamilyStandby; 2],
-    /// The kernel removes the tables when this socket closes.
-    owner: Option<Session>,
+    /// The kernel removes owned tables when this socket closes.
+    session: Session,
+    is_owned: bool,
     /// The first commit of a raise, encoded ahead of the damage.
     prepared: Option<Batch>,
     is_rehearsed: bool,
+    /// When the oldest lease began.
+    leased: Instant,
 }
 
 /// Each refused message's place in the plan, from 1, and its error.
@@ -64,39 +79,74 @@ pub fn encode(plan: &[Edit]) -> Batch {
 }
 
 impl FamilyStandby {
+    fn new(family: Family) -> Self {
+        let (mirror, scope) = (Mirror::new(family), new_scope(family));
+        Self { mirror, failure: None, presence: Presence::Down, scope }
+    }
+
+    /// Whether the kernel has the mirror's table.
+    pub fn is_up(&self) -> bool {
+        matches!(self.presence, Presence::Up(_))
+    }
+
     fn is_loadable(&self) -> bool {
         self.failure.is_none() && !self.mirror.table.is_empty()
     }
 
     fn is_missing(&self) -> bool {
-        self.is_loadable() && !self.is_up
+        self.is_loadable() && !self.is_up()
     }
 
     fn set_down(&mut self) {
-        if std::mem::take(&mut self.is_up) {
+        if std::mem::replace(&mut self.presence, Presence::Down) != Presence::Down {
             self.scope = new_scope(self.scope.family);
+        }
+    }
+
+    fn set_stale(&mut self) {
+        if self.is_up() {
+            self.presence = Presence::Stale;
         }
     }
 }
 
 impl Loader {
-    pub fn new() -> Self {
-        let families = [Family::Ipv4, Family::Ipv6].map(|family| FamilyStandby {
-            mirror: Mirror::new(family),
-            failure: None,
-            is_up: false,
-            scope: new_scope(family),
-        });
-        Self { families, owner: None, prepared: None, is_rehearsed: false }
+    pub fn new(session: Session) -> Self {
+        Self {
+            families: [Family::Ipv4, Family::Ipv6].map(FamilyStandby::new),
+            session,
+            is_owned: false,
+            prepared: None,
+            is_rehearsed: false,
+            leased: Instant::now(),
+        }
+    }
+
+    /// Lowers the tables, and forgets what they held.
+    pub fn clear(&mut self) {
+        self.lower();
+        self.families = [Family::Ipv4, Family::Ipv6].map(FamilyStandby::new);
+        (self.prepared, self.is_rehearsed) = (None, false);
+    }
+
+    /// The kernel cannot change a table's owner, so tables that are up are made again.
+    pub fn set_owned(&mut self, is_owned: bool) {
+        if std::mem::replace(&mut self.is_owned, is_owned) != is_owned {
+            for family in &mut self.families {
+                family.failure = None;
+                family.set_stale();
+            }
+            (self.prepared, self.is_rehearsed) = (None, false);
+        }
     }
 
     pub fn is_up(&self) -> bool {
-        self.families.iter().any(|family| family.is_up)
+        self.families.iter().any(FamilyStandby::is_up)
     }
 
     /// The frontends that the kernel's tables translate.
     pub fn translated(&self) -> BTreeSet<Frontend> {
-        let up = self.families.iter().filter(|family| family.is_up);
+        let up = self.families.iter().filter(|family| family.is_up());
         up.flat_map(|family| family.mirror.table.translated()).copied().collect()
     }
 
@@ -114,15 +164,46 @@ impl Loader {
         self.families.iter().filter_map(|family| family.failure.as_ref()?.retry).min()
     }
 
-    /// Takes in what the mirrors have changed, and edits the tables that are up to match.
+    /// Takes in that another program's commit, which made `generation`, wrote to a standby table.
+    pub fn note_foreign_write(&mut self, generation: u32) {
+        for family in &mut self.families {
+            match family.presence {
+                Presence::Up(sent) if !self.is_owned && distance(sent, generation) > 0 => {
+                    family.presence = Presence::Stale;
+                }
+                // That write may be why the kernel refused the table.
+                _ => drop(family.failure.take_if(|failure| failure.retry.is_some())),
+            }
+        }
+    }
+
+    /// Asks the kernel whether the tables still exist. After `nft flush ruleset`, that answers long
+    /// before the commit's events have all been read.
+    pub fn note_deletions(&mut self) {
+        if self.is_owned || self.families.iter().all(|it| it.presence == Presence::Down) {
+            return;
+        }
+        let Ok(present) = nftables::standby_tables() else { return };
+        for family in self.families.iter_mut().filter(|it| !present.contains(&it.scope)) {
+            family.presence = Presence::Down;
+        }
+    }
+
+    /// Takes in what the mirrors have changed, edits the tables that are up to match, and renews
+    /// their leases if that is due.
     pub fn update(&mut self) {
         let (mut plan, now) = (Plan::new(), Instant::now());
+        let renews = now >= self.leased + lease::RENEW_AFTER;
+        if renews {
+            self.leased = now;
+        }
         for family in &mut self.families {
-            if family.is_up && family.mirror.table.is_empty() {
-                plan.push(table::deletion(&family.scope));
-                family.set_down();
-            } else if family.is_up {
+            if family.mirror.table.is_empty() {
+                family.set_stale();
+            }
+            if family.is_up() {
                 plan.extend(family.mirror.table.edits(&family.scope));
+                plan.extend(renews.then(|| lease::renewal(&family.scope)));
             }
             if family.failure.take_if(|it| it.retry.is_some_and(|at| at <= now)).is_some() {
                 (self.prepared, self.is_rehearsed) = (None, false);
@@ -131,9 +212,8 @@ impl Loader {
                 self.prepared = None;
             }
         }
-        // A table that missed an edit is stale, so it goes. A fresh one may yet work.
         if !plan.is_empty() && !self.send(&encode(&plan)).is_empty() {
-            self.close();
+            self.families.iter_mut().for_each(FamilyStandby::set_stale);
         }
     }
 
@@ -158,65 +238,111 @@ impl Loader {
         self.fail(&plan, &errors);
     }
 
-    /// Loads the tables that are missing. Returns when they began to carry traffic, if any did.
+    /// Loads the tables that are missing or stale. Returns when they began to carry traffic, if
+    /// any did.
     pub fn raise(&mut self) -> Option<Instant> {
+        let mut arrived = None;
+        while self.families.iter().any(FamilyStandby::is_missing) {
+            arrived = self.load();
+        }
+        self.lower_where(|family| !family.is_up());
+        arrived
+    }
+
+    /// One try. If it fails, a family has been given up, or a stale table has turned out to be gone.
+    fn load(&mut self) -> Option<Instant> {
+        let stale = self.stale_count();
+        let (stage, generation) = (self.first_stage(), self.session.generation().unwrap_or(0));
+        if !self.is_up() {
+            self.leased = Instant::now();
+        }
         // Both families go in one commit, because the tool that did the damage takes the kernel's
         // lock again as it exits, and holds it until its rules are freed.
-        while self.families.iter().any(FamilyStandby::is_missing) {
-            let prepared = self.prepared.take();
-            let batch = prepared.unwrap_or_else(|| encode(&self.creation(self.first_stage())));
-            let errors = self.send(&batch);
-            let (arrived, stage) = (Instant::now(), self.first_stage());
-            if !errors.is_empty() {
-                self.fail(&self.creation(stage), &errors);
-                continue;
+        let batch = self.prepared.take().unwrap_or_else(|| encode(&self.creation(stage)));
+        let (errors, arrived) = (self.send(&batch), Instant::now());
+        if !errors.is_empty() {
+            let plan = self.creation(stage);
+            self.note_deletions();
+            if self.stale_count() == stale {
+                self.fail(&plan, &errors);
             }
-            let rest = if stage == Stage::First { self.creation(Stage::Rest) } else { Plan::new() };
-            let errors = if rest.is_empty() { Errors::new() } else { self.send(&encode(&rest)) };
-            self.fail(&rest, &errors);
-            for family in &mut self.families {
-                family.is_up |= family.is_loadable();
-            }
-            if errors.is_empty() {
-                return Some(arrived);
-            }
-            self.close();
+            return None;
         }
-        None
+        let rest = if stage == Stage::First { self.creation(Stage::Rest) } else { Plan::new() };
+        let errors = if rest.is_empty() { Errors::new() } else { self.send(&encode(&rest)) };
+        let presence = if errors.is_empty() { Presence::Up(generation) } else { Presence::Stale };
+        for family in self.families.iter_mut().filter(|family| family.is_missing()) {
+            family.presence = presence;
+        }
+        errors.is_empty().then_some(arrived)
     }
 
-    /// Deletes the tables in a commit. Closing the socket would remove them without a new
+    /// Deletes the tables in a commit. Closing the socket would remove owned ones without a new
     /// generation, so a tool that was listing the ruleset would not know to start again.
     pub fn lower(&mut self) {
-        let up = self.families.iter().filter(|family| family.is_up);
-        let plan: Plan = up.map(|family| table::deletion(&family.scope)).collect();
-        if plan.is_empty() {
-            return;
-        }
-        if !self.send(&encode(&plan)).is_empty() {
-            self.owner = None;
-        }
-        self.families.iter_mut().for_each(FamilyStandby::set_down);
-        self.prepared = None;
+        self.lower_where(|_| true);
     }
 
-    fn close(&mut self) {
-        (self.owner, self.prepared) = (None, None);
-        self.families.iter_mut().for_each(FamilyStandby::set_down);
+    fn lower_where(&mut self, is_unwanted: fn(&FamilyStandby) -> bool) {
+        let mut scopes = Vec::new();
+        for family in &mut self.families {
+            if family.presence != Presence::Down && is_unwanted(family) {
+                scopes.push(family.scope.clone());
+                family.set_down();
+                self.prepared = None;
+            }
+        }
+        self.delete(&scopes);
     }
 
+    /// Deletes every standby table but those that are up: one that an earlier nfmend left behind,
+    /// or that came back with a saved ruleset. Returns what they held.
+    pub fn delete_old_copies(&mut self) -> io::Result<Ruleset> {
+        let mut old = nftables::standby_tables()?;
+        old.retain(|scope| !self.families.iter().any(|it| it.is_up() && it.scope == *scope));
+        if old.is_empty() {
+            return Ok(Ruleset::default());
+        }
+        let content = nftables::read_whole_tables(old.clone());
+        self.delete(&old);
+        content
+    }
+
+    /// One table that is gone already must not keep the others. Its lease ends any that stays.
+    fn delete(&mut self, scopes: &[Scope]) {
+        let plan: Plan = scopes.iter().map(table::deletion).collect();
+        if !plan.is_empty() && !self.send(&encode(&plan)).is_empty() {
+            for deletion in plan {
+                self.send(&encode(&[deletion]));
+            }
+        }
+    }
+
+    fn stale_count(&self) -> usize {
+        self.families.iter().filter(|family| family.presence == Presence::Stale).count()
+    }
+
+    /// A stale table serves until its replacement is whole.
     fn first_stage(&self) -> Stage {
-        if self.element_count() < MIN_STAGED_ELEMENTS { Stage::Both } else { Stage::First }
+        let is_small = self.element_count() < MIN_STAGED_ELEMENTS;
+        if is_small || self.stale_count() > 0 { Stage::Both } else { Stage::First }
     }
 
     fn creation(&self, stage: Stage) -> Plan {
-        let missing = self.families.iter().filter(|family| family.is_missing());
-        missing.flat_map(|family| family.mirror.table.creation(&family.scope, stage)).collect()
+        let mut plan = Plan::new();
+        for family in self.families.iter().filter(|family| family.is_missing()) {
+            let scope = &family.scope;
+            if stage != Stage::Rest {
+                plan.extend((family.presence == Presence::Stale).then(|| table::deletion(scope)));
+                plan.extend([table::declaration(scope, self.is_owned), lease::grant(scope)]);
+            }
+            plan.extend(family.mirror.table.creation(scope, stage));
+        }
+        plan
     }
 
     fn send(&mut self, batch: &Batch) -> Errors {
-        let session = self.owner.take().map_or_else(Session::open, Ok);
-        match session.and_then(|session| self.owner.insert(session).send(batch)) {
+        match self.session.send(batch) {
             Ok(errors) => errors
                 .into_iter()
                 .map(|(sequence, errno)| (sequence as usize, io::Error::from_raw_os_error(errno)))
@@ -233,7 +359,7 @@ impl Loader {
         for family in self.families.iter_mut().filter(|family| family.is_missing()) {
             let name = family.scope.family;
             let what = match key {
-                Some(key) if key.kind == Kind::Table && is_unknown => {
+                Some(key) if key.kind == Kind::Table && is_unknown && self.is_owned => {
                     family.failure = Some(Failure { reason: NO_OWNER_TABLES.into(), retry: None });
                     continue;
                 }

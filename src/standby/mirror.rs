@@ -211,6 +211,11 @@ impl Mirror {
         self.masquerades_alike() && exemptions.into_iter().all(ExemptionRules::is_exact)
     }
 
+    /// Whether kube-proxy has no Service in this family. It writes its chains all the same.
+    pub fn is_unused(&self) -> bool {
+        self.dispatch.of.is_empty()
+    }
+
     pub fn left_out(&self) -> impl Iterator<Item = &Frontend> {
         self.left_out.keys()
     }

@@ -1,14 +1,17 @@
-//! A copy of kube-proxy's forwarding in tables that no other process can change or flush. It is
+//! A copy of kube-proxy's forwarding in native tables, which no `iptables` command touches. It is
 //! hooked just after the real rules, so it only ever sees what they failed to handle.
 //!
 //! This file is the guard loop's handle, and `worker` the thread behind it. `mirror` decides what
 //! changed, `copy` what a frontend does, `exemptions` what is exempt, `table`, `layout` and `expr` how
-//! that is written, and `loader` sends it. `outage` says what the tables did for an incident.
+//! that is written, and `loader` sends it, with a `lease`. `carried` says whether a repair can wait,
+//! `outage` what the tables did for an incident, and `pinned` cleans up after them.
 
+mod carried;
 mod copy;
 mod exemptions;
 mod expr;
 mod layout;
+mod lease;
 mod loader;
 mod mirror;
 pub mod outage;
@@ -25,14 +28,17 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use self::shared::{Coverage, Request, Shared, Snapshot, State, lock};
+use self::carried::Loss;
+use self::shared::{Coverage, ForeignWrite, Request, Shared, Snapshot, State, lock};
 pub use crate::kernel::nftables::STANDBY_TABLE_PREFIX as TABLE_PREFIX;
+use crate::kernel::nftables::session::Session;
 use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::Key;
 use crate::model::object::Ruleset;
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
+use crate::wire::nftables::commit::Commit;
 
 const LEGACY_STORE: &str = "iptables-legacy";
 /// How long the loop waits for the kernel, beyond the time that a load should take.
@@ -48,6 +54,9 @@ pub struct Standby {
     is_raised: bool,
     /// The store that the thread has a copy of.
     store: Option<&'static str>,
+    /// The port of the thread's socket, by which its own commits are known.
+    port: u32,
+    next_lease_check: Instant,
 }
 
 /// The rules of the store in which kube-proxy routes Services.
@@ -74,7 +83,14 @@ impl Standby {
             if mode == StandbyMode::KeptUp { StandbyState::Lifted } else { StandbyState::Off };
         let (changes, failures, history) = Default::default();
         let state = Mutex::new(State {
-            request: Request { mode, is_raised: false, is_stopping: false, restart: None, changes },
+            request: Request {
+                mode,
+                is_raised: false,
+                is_stopping: false,
+                restart: None,
+                changes,
+                foreign_write: None,
+            },
             requested: 0,
             done: 0,
             raise: None,
@@ -84,11 +100,20 @@ impl Standby {
             history,
         });
         let shared = Arc::new(Shared { state, progress: Condvar::new(), released: Mutex::new(0) });
-        let theirs = shared.clone();
+        let (theirs, session) = (shared.clone(), Session::open()?);
+        let port = session.port();
         let thread = thread::Builder::new()
             .name("standby".into())
-            .spawn(move || worker::run(&theirs, wake))?;
-        Ok(Self { shared, thread: Some(thread), mode, is_raised: false, store: None })
+            .spawn(move || worker::run(&theirs, session, wake))?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+            mode,
+            is_raised: false,
+            store: None,
+            port,
+            next_lease_check: Instant::now(),
+        })
     }
 
     pub fn set_mode(&mut self, mode: StandbyMode) {
@@ -123,12 +148,41 @@ impl Standby {
             if self.is_raised || self.mode == StandbyMode::KeptUp {
                 self.expect_raise(number);
             }
-        } else if !changed.is_empty() {
+        } else if !changed.is_empty() || Instant::now() >= self.next_lease_check {
+            self.next_lease_check = Instant::now() + lease::CHECK_INTERVAL;
             let versions = changed
                 .iter()
                 .map(|key| (key.clone(), (expected.get(key).cloned(), live.get(key).cloned())));
             self.shared.ask(|request| request.changes.extend(versions));
         }
+    }
+
+    /// Takes commits to standby tables, oldest first. After another program's, the tables are made
+    /// again, and old copies are deleted.
+    pub fn note_commits(&self, commits: &[Commit]) {
+        let Some(commit) = commits.iter().rfind(|commit| commit.port != self.port) else { return };
+        let number = self.shared.ask(|request| {
+            let since = request.foreign_write.map_or_else(Instant::now, |earlier| earlier.since);
+            request.foreign_write = Some(ForeignWrite { since, generation: commit.generation });
+        });
+        if self.mode != StandbyMode::KeptUp && self.status().state == StandbyState::Active {
+            self.expect_raise(number);
+        }
+    }
+
+    /// Whether the tables that are up do the work of all that one store has lost, so that its
+    /// repair can wait. `lost` are all its drifted objects. If unsure, they do not.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn carries<'a>(
+        &self,
+        lost: impl IntoIterator<Item = &'a Key>,
+        expected: &Ruleset,
+        live: &Ruleset,
+    ) -> bool {
+        let stay = lock(&self.shared.state).history.back().cloned();
+        let coverage = stay.filter(|stay| stay.until.is_none() && self.store.is_some());
+        coverage
+            .is_some_and(|coverage| Loss { expected, live, coverage: &coverage }.is_carried(lost))
     }
 
     fn restart(&self, rules: Option<Snapshot>) -> u64 {
@@ -150,7 +204,7 @@ impl Standby {
             return;
         }
         let number = self.shared.ask(|request| request.is_raised = is_raised);
-        if is_raised && self.mode == StandbyMode::OnDemand && self.store.is_some() {
+        if is_raised && self.mode != StandbyMode::KeptUp && self.store.is_some() {
             self.expect_raise(number);
             // The batch must be waiting for the kernel's lock before the tool that did the damage
             // exits, and that tool and this thread may hold the only two cores.

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::carried::drops_by_default;
 use super::shared::Coverage;
 use super::{History, dialect};
 use crate::model::HashSet;
-use crate::model::decoder::RuleDecoder;
 use crate::model::incident::{Drift, DriftKind};
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::Ruleset;
@@ -20,7 +20,6 @@ use crate::rules::view::View;
 
 /// One incident's damage.
 pub struct Damage<'a> {
-    pub decoder: &'a dyn RuleDecoder,
     pub expected: &'a Ruleset,
     /// The live base chains of the store, which may have been repaired already.
     pub base_chains: &'a Ruleset,
@@ -90,20 +89,8 @@ impl Damage<'_> {
         let scopes: HashSet<_> = self.keys.iter().map(|key| &key.scope).collect();
         let view = View::new(dialect(self.is_legacy()), self.base_chains);
         let mut entries = view.entries();
-        entries.retain(|(_, key)| scopes.contains(&key.scope) && self.drops_by_default(&view, key));
+        entries.retain(|(_, key)| scopes.contains(&key.scope) && drops_by_default(view.rules, key));
         entries.into_iter().map(|(entry, _)| entry.hook).collect()
-    }
-
-    fn drops_by_default(&self, view: &View<'_>, key: &Key) -> bool {
-        let Some(chain) = view.rules.get(key) else { return false };
-        let mut rules = chain.items.iter().map(|item| view.dialect.rule(key, item));
-        self.decoder.blocks_traffic(key, chain)
-            || rules.any(|rule| {
-                rule.conditions().next().is_none()
-                    && rule
-                        .actions()
-                        .any(|it| matches!(it, Action::Verdict(Verdict::Drop) | Action::Reject(_)))
-            })
     }
 
     fn is_covered_by(&self, coverage: &Coverage) -> bool {

@@ -26,6 +26,16 @@ pub struct Request {
     pub restart: Option<Option<Snapshot>>,
     /// The expected and live versions of what has moved since.
     pub changes: HashMap<Key, (Version, Version)>,
+    pub foreign_write: Option<ForeignWrite>,
+}
+
+/// Another program's commits to standby tables.
+#[derive(Clone, Copy)]
+pub struct ForeignWrite {
+    /// When the first was seen.
+    pub since: Instant,
+    /// The generation that the last one made.
+    pub generation: u32,
 }
 
 /// One stay of the tables in the kernel, and what they carried.
@@ -35,7 +45,7 @@ pub struct Coverage {
     pub until: Option<Instant>,
     /// They were a copy of legacy iptables, not of nf_tables.
     pub is_legacy: bool,
-    /// The families whose table served every client as kube-proxy does.
+    /// The families whose table served every client as kube-proxy does, or that have no Service.
     pub families: Vec<Family>,
     pub left_out: BTreeSet<Frontend>,
 }

@@ -214,7 +214,7 @@ impl Table {
         !entries.is_empty() || !objects.is_empty()
     }
 
-    /// One stage of creating the table under the name that `scope` gives.
+    /// One stage of filling a new table, which has the name that `scope` gives.
     pub fn creation(&self, scope: &Scope, stage: Stage) -> Plan {
         let mut added = Elements::new();
         for (frontend, entry) in &self.entries {
@@ -226,12 +226,7 @@ impl Table {
             return self.plan(scope, &BTreeMap::new(), Elements::new(), added);
         }
         let none = self.objects.keys().map(|id| (id.clone(), None)).collect();
-        let table = Edit {
-            key: scope.table_key(),
-            live: None,
-            want: Some(Arc::new(layout::owned_table())),
-        };
-        [vec![table], self.plan(scope, &none, Elements::new(), added)].concat()
+        self.plan(scope, &none, Elements::new(), added)
     }
 
     /// What turns the table as it was at `settle` into the present one.
@@ -294,6 +289,11 @@ impl Table {
         }
         plan
     }
+}
+
+/// What makes an empty table.
+pub fn declaration(scope: &Scope, is_owned: bool) -> Edit {
+    Edit { key: scope.table_key(), live: None, want: Some(Arc::new(layout::table(is_owned))) }
 }
 
 /// What deletes a table with all that it holds.

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::loader::new_scope;
+use super::loader::{encode, new_scope};
 use super::mirror::Mirror;
 use super::outage::{Damage, Outage, outage};
 use super::shared::lock;
 use super::table::Stage;
-use super::{Source, Standby, StandbyMode, TABLE_PREFIX};
-use crate::kernel::nftables::read;
+use super::{Source, Standby, StandbyMode, TABLE_PREFIX, layout, lease};
+use crate::kernel::nftables::session::Session;
+use crate::kernel::nftables::{read, standby_tables};
 use crate::kernel::testbed::{in_namespace, sh};
 use crate::model::decoder::RuleDecoder;
 use crate::model::incident::{Drift, DriftKind};
@@ -25,12 +26,16 @@ fn moved(old: &Ruleset, new: &Ruleset) -> Vec<Key> {
 }
 
 fn listing() -> String {
-    sh(&format!("nft list table ip \"$(nft list tables | grep -o '{TABLE_PREFIX}.*')\""))
+    let name = format!("$(nft list tables | grep -o '{TABLE_PREFIX}.*')");
+    sh(&format!("nft list table ip \"{name}\" | sed 's/ expires [0-9ms]*//'"))
 }
 
 /// The table's lines and elements.
 fn content() -> BTreeSet<String> {
-    let text = listing().replace("elements = {", "").replace([',', '}'], "");
+    let text = listing()
+        .replace("\tflags owner\n", "")
+        .replace("elements = {", "")
+        .replace([',', '}'], "");
     text.lines().skip(1).map(|line| line.trim().to_owned()).collect()
 }
 
@@ -207,7 +212,7 @@ fn exemptions_are_copied_outlast_a_flush_and_are_widened_if_they_must_be() {
 
         after(&mut standby, "nat -A PREROUTING -j ACCEPT; nat -A PREROUTING -j KUBE-SERVICES");
         assert!(standby.status().notes.concat().contains("translates nothing at prerouting"));
-        assert_eq!(standby.history().at(None).unwrap().families, []);
+        assert_eq!(standby.history().at(None).unwrap().families, [Family::Ipv6]);
     });
 }
 
@@ -248,7 +253,7 @@ fn the_layout_of_kube_proxy_1_36_is_copied_whole() {
         feed("nft -f -", NEWER_NFTABLES);
         let standby = started(StandbyMode::KeptUp, &read().unwrap());
         assert_eq!((standby.status().frontends, standby.status().notes), (3, Vec::new()));
-        assert_eq!(standby.history().at(None).unwrap().families, [Family::Ipv4]);
+        assert_eq!(standby.history().at(None).unwrap().families, [Family::Ipv4, Family::Ipv6]);
         let text = listing();
         assert!(text.contains("10.96.0.2 . tcp . 80 . none : 10.244.0.3 . 8080"), "{text}");
         assert!(text.contains("ip saddr 10.244.0.0/16 meta priority set numgen"), "{text}");
@@ -301,9 +306,8 @@ fn judge(backend: Backend, kind: DriftKind, damage: impl FnOnce() -> String) -> 
     let mut routes = NftDecoder.paths(&expected);
     routes.retain(|_, route| route.via.iter().any(|key| keys.contains(key)));
     let drift = &[Drift { backend, owner: "kube-proxy".into(), kind, objects: 1 }];
-    let (decoder, expected, base_chains, keys, routes) =
-        (&NftDecoder, &expected, &live, &keys[..], &routes);
-    let damage = Damage { decoder, expected, base_chains, drift, keys, routes, since, until: None };
+    let (expected, base_chains, keys, routes) = (&expected, &live, &keys[..], &routes);
+    let damage = Damage { expected, base_chains, drift, keys, routes, since, until: None };
     outage(&damage, &standby.history())
 }
 
@@ -369,6 +373,96 @@ fn it_claims_nothing_when_only_the_mark_rule_of_kube_proxy_1_36_is_lost() {
         in_namespace(move || {
             feed("nft -f -", NEWER_NFTABLES);
             assert_eq!(judge(Backend::Nftables, kind, || sh(script)), wanted, "{script}");
+        });
+    }
+}
+
+#[test]
+fn auto_keeps_it_up_only_beside_iptables_and_only_true_owns_it() {
+    in_namespace(|| {
+        let standby = started(StandbyMode::Auto, &load(Layout::Nftables, &[service(&[1])]));
+        assert_eq!((tables(), standby.status().state), (String::new(), StandbyState::Off));
+        sh("nft flush ruleset");
+
+        let mut standby = started(StandbyMode::Auto, &load(Layout::Iptables, &[service(&[1])]));
+        for (mode, is_owned) in [(StandbyMode::KeptUp, true), (StandbyMode::Auto, false)] {
+            standby.set_mode(mode);
+            settle(&standby);
+            assert_eq!(listing().contains("flags owner"), is_owned, "{mode}");
+        }
+        standby.follow(None);
+        assert_eq!((tables(), standby.status().state), (String::new(), StandbyState::Lifted));
+    });
+}
+
+#[test]
+fn a_renewal_restarts_the_lease_whether_or_not_it_has_run_out() {
+    in_namespace(|| {
+        let _standby = started(StandbyMode::Auto, &load(Layout::Iptables, &[service(&[1])]));
+        let scope = &standby_tables().unwrap()[0];
+        let set = format!("ip {} lease", scope.table);
+        for rest in [String::new(), format!("nft add element {set} '{{ 0 timeout 9s }}'")] {
+            sh(&format!("nft flush set {set}; {rest}"));
+            let renewal = encode(&[lease::renewal(scope)]);
+            assert_eq!(Session::open().unwrap().send(&renewal).unwrap(), []);
+            assert!(listing().contains("timeout 3m"), "{}", listing());
+        }
+    });
+}
+
+#[test]
+fn an_old_copy_tells_which_udp_endpoints_it_offered() {
+    in_namespace(|| {
+        load(Layout::Iptables, &[service(&[1])]);
+        sh("iptables-nft -t nat -N KUBE-SEP-DNS
+            iptables-nft -t nat -A KUBE-SEP-DNS -p udp -j DNAT --to 10.244.0.9:5353
+            iptables-nft -t nat -I KUBE-SERVICES -d 10.96.0.53 -p udp --dport 53 -j KUBE-SEP-DNS");
+        let _standby = started(StandbyMode::Auto, &read().unwrap());
+        let routes = layout::udp_routes(&read().unwrap());
+        let shown = Vec::from_iter(routes.iter().map(|(to, endpoint)| format!("{to} {endpoint}")));
+        assert_eq!(shown, ["10.96.0.53:53/udp 10.244.0.9:5353"]);
+    });
+}
+
+#[test]
+fn a_repair_can_wait_only_if_all_that_is_lost_is_carried() {
+    const POLICY: &str =
+        "f -N cali-pod; f -A cali-pod -s 10.1.1.1 -j DROP; f -A FORWARD -j cali-pod";
+    const FLANNEL: &str =
+        "f -N FLANNEL-FWD; f -A FLANNEL-FWD -j ACCEPT; f -A FORWARD -j FLANNEL-FWD";
+    const UNEVEN: &str =
+        "nat -I KUBE-SVC-0 -m statistic --mode random --probability 0.1 -j KUBE-SEP-0-1";
+    fn run(script: &str) {
+        sh(&format!("f() {{ iptables-nft \"$@\"; }}; nat() {{ f -t nat \"$@\"; }}; {script}"));
+    }
+    for (setup, script, is_carried) in [
+        ("", "nat -F; f -F", true),
+        ("", "nat -F; nat -X", true),
+        ("", "nat -F KUBE-SVC-0", true),
+        (FLANNEL, "nat -F; f -F", true),
+        ("", "f -P INPUT DROP; f -F; nat -F", true),
+        ("f -P FORWARD DROP", "nat -F", true),
+        ("", "f -P FORWARD DROP; f -F", false),
+        ("", "f -F; f -A FORWARD -j REJECT", false),
+        (POLICY, "f -F", false),
+        (POLICY, "f -F FORWARD", false),
+        (UNEVEN, "nat -F", false),
+        ("", "nat -F KUBE-MARK-MASQ", false),
+        ("", "nat -D KUBE-EXT-0 1", false),
+    ] {
+        in_namespace(move || {
+            load(Layout::Iptables, &[service(&[1, 2])]);
+            run("f -N KUBE-FORWARD; f -A KUBE-FORWARD -j ACCEPT; f -A FORWARD -j KUBE-FORWARD");
+            run(setup);
+            let expected = read().unwrap();
+            let mut standby = started(StandbyMode::Auto, &expected);
+            run(script);
+            let live = read().unwrap();
+            let mut lost = moved(&expected, &live);
+            lost.retain(|key| !items_of(expected.get(key)).is_empty());
+            assert_eq!(standby.carries(&lost, &expected, &live), is_carried, "{setup}; {script}");
+            standby.follow(None);
+            assert!(!standby.carries(&lost, &expected, &live));
         });
     }
 }

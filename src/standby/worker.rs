@@ -5,16 +5,17 @@ use std::io;
 use std::mem::take;
 use std::time::Instant;
 
-use super::dialect;
 use super::loader::Loader;
 use super::pinned::Offered;
 use super::shared::{Coverage, Request, Shared, Snapshot, State, lock};
 use super::table::Table;
+use super::{dialect, layout};
 use crate::kernel::conntrack;
-use crate::model::key::Key;
-use crate::model::object::{Object, put};
+use crate::kernel::nftables::session::Session;
+use crate::model::key::{Backend, Family, Key, Kind, Scope};
+use crate::model::object::{Object, Ruleset, put};
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
-use crate::owners::is_kube_proxys;
+use crate::owners::{is_kube_proxys, kube_proxy};
 
 /// More stays than this cannot pass while an incident waits to be written up.
 const MAX_HISTORY: usize = 32;
@@ -23,17 +24,22 @@ struct Worker {
     loader: Loader,
     rules: Option<Snapshot>,
     mode: StandbyMode,
+    is_raised: bool,
+    /// kube-proxy was in an iptables mode when its rules were last seen.
+    is_iptables: bool,
     offered: Offered,
     /// The failures that the loop has been told of.
     told: BTreeSet<String>,
 }
 
 /// Serves requests until one says to stop.
-pub fn run(shared: &Shared, wake: impl Fn()) {
+pub fn run(shared: &Shared, session: Session, wake: impl Fn()) {
     let mut worker = Worker {
-        loader: Loader::new(),
+        loader: Loader::new(session),
         rules: None,
         mode: StandbyMode::Never,
+        is_raised: false,
+        is_iptables: false,
         offered: Offered::default(),
         told: BTreeSet::new(),
     };
@@ -44,6 +50,7 @@ pub fn run(shared: &Shared, wake: impl Fn()) {
         let request = Request {
             restart: pending.restart.take(),
             changes: take(&mut pending.changes),
+            foreign_write: pending.foreign_write.take(),
             ..*pending
         };
         drop(state);
@@ -51,19 +58,29 @@ pub fn run(shared: &Shared, wake: impl Fn()) {
             return worker.loader.lower();
         }
 
-        let is_wanted = request.is_raised || request.mode == StandbyMode::KeptUp;
-        let mut left = Instant::now();
+        let foreign_write = request.foreign_write;
+        let mut left = foreign_write.map_or_else(Instant::now, |write| write.since);
+        worker.check_tables(&request);
         worker.follow(request);
         worker.loader.update();
+        let is_wanted = worker.is_raised || worker.is_kept_up();
         let stayed = is_wanted && worker.loader.is_up();
         let arrived = if is_wanted {
             worker.loader.raise()
         } else {
-            left = Instant::now();
+            if worker.loader.is_up() {
+                left = Instant::now();
+            }
             worker.loader.lower();
             worker.loader.prepare();
             None
         };
+        if foreign_write.is_some() {
+            match worker.loader.delete_old_copies() {
+                Ok(copies) => worker.offered.note(&layout::udp_routes(&copies)),
+                Err(error) => tracing::warn!(%error, "cannot look for old copies of the standby"),
+            }
+        }
 
         let status = worker.status();
         let load_time = worker.loader.load_time();
@@ -93,18 +110,44 @@ fn may_exempt(key: &Key, object: &Object) -> bool {
     object.is_base_chain || !is_kube_proxys(key)
 }
 
+/// Whether kube-proxy writes these rules with iptables.
+fn is_iptables(expected: &Ruleset) -> bool {
+    [Backend::IptablesNft, Backend::IptablesLegacy].into_iter().any(|backend| {
+        let tables = [Family::Ipv4, Family::Ipv6].map(|it| Scope::new(backend, it, "nat"));
+        tables.iter().any(|nat| expected.contains_key(&nat.key(Kind::Chain, kube_proxy::SERVICES)))
+    })
+}
+
 impl Worker {
+    /// In nftables mode, what flushes kube-proxy's table mostly takes an unowned standby with it,
+    /// and one that is up slows kube-proxy's syncs. So there `auto` waits for the damage.
+    fn is_kept_up(&self) -> bool {
+        self.mode == StandbyMode::KeptUp || self.mode == StandbyMode::Auto && self.is_iptables
+    }
+
+    /// Finds out what other programs have done to the tables.
+    fn check_tables(&mut self, request: &Request) {
+        let was_raised = std::mem::replace(&mut self.is_raised, request.is_raised);
+        if let Some(write) = request.foreign_write {
+            self.loader.note_foreign_write(write.generation);
+        }
+        if request.foreign_write.is_some() || self.is_raised && !was_raised {
+            self.loader.note_deletions();
+        }
+    }
+
     fn follow(&mut self, request: Request) {
         let mut is_stale = std::mem::replace(&mut self.mode, request.mode) != request.mode;
+        self.loader.set_owned(self.mode == StandbyMode::KeptUp);
         if let Some(rules) = request.restart {
-            self.loader.lower();
-            (self.loader, self.rules, is_stale) = (Loader::new(), rules, true);
+            self.loader.clear();
+            (self.rules, is_stale) = (rules, true);
             if let Some(rules) = &mut self.rules {
                 rules.live.retain(|key, object| may_exempt(key, object));
                 rules.live.shrink_to_fit();
             }
         }
-        let Some(Snapshot { is_legacy, expected, live }) = &mut self.rules else { return };
+        let Some(Snapshot { expected, live, .. }) = &mut self.rules else { return };
         let mut changed = Vec::new();
         for (key, (wanted, mut actual)) in request.changes {
             actual.take_if(|object| !may_exempt(&key, object));
@@ -114,27 +157,24 @@ impl Worker {
                 changed.push(key);
             }
         }
-        if is_stale || !changed.is_empty() {
-            // Only a table that is up beside kube-proxy's rules sees which pods they pick.
-            let learns_affinity = self.mode == StandbyMode::KeptUp;
-            for family in &mut self.loader.families {
-                family.mirror.follow(
-                    dialect(*is_legacy),
-                    expected,
-                    live,
-                    &changed,
-                    learns_affinity,
-                );
-            }
+        if !is_stale && changed.is_empty() {
+            return;
+        }
+        self.is_iptables = is_iptables(expected);
+        // Only a table that is up beside kube-proxy's rules sees which pods they pick.
+        let learns_affinity = self.is_kept_up();
+        let Some(Snapshot { is_legacy, expected, live }) = &self.rules else { return };
+        for family in &mut self.loader.families {
+            family.mirror.follow(dialect(*is_legacy), expected, live, &changed, learns_affinity);
         }
     }
 
     fn free_pinned_flows(&mut self) -> io::Result<()> {
+        let tables = self.loader.families.iter().map(|family| &family.mirror.table);
         // Without kube-proxy's rules, nothing says which endpoints have been removed.
-        if self.rules.is_none() {
+        if tables.clone().all(Table::is_empty) {
             return Ok(());
         }
-        let tables = self.loader.families.iter().map(|family| &family.mirror.table);
         let current = tables.flat_map(Table::udp_routes).collect();
         if self.loader.is_up() {
             self.offered.note(&current);
@@ -153,7 +193,8 @@ impl Worker {
         let since = open.map(|last| last.since).or(arrived);
         let (Some(since), Some(rules)) = (since, &self.rules) else { return };
         let all = self.loader.families.iter();
-        let exact = all.clone().filter(|family| family.is_up && family.mirror.is_exact());
+        let exact =
+            all.clone().filter(|it| it.is_up() && it.mirror.is_exact() || it.mirror.is_unused());
         state.history.push_back(Coverage {
             since,
             until: None,
@@ -189,12 +230,14 @@ impl Worker {
         notes.dedup();
         let state = if self.loader.is_up() {
             StandbyState::Active
-        } else if self.mode != StandbyMode::KeptUp {
+        } else if !self.is_kept_up() {
             StandbyState::Off
         } else if self.rules.is_none() {
             StandbyState::Lifted
         } else if has_failed {
             StandbyState::Unavailable
+        } else if self.mode == StandbyMode::Auto {
+            StandbyState::Off
         } else {
             notes.push(
                 "nothing to copy: kube-proxy translates no Service with netfilter rules".into(),

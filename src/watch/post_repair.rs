@@ -159,7 +159,6 @@ fn work(job: &Job, missed_release: bool) -> Incident {
         released: released.get(&frontend).copied().unwrap_or(0),
     }));
     let damage = Damage {
-        decoder: job.decoder,
         expected: &job.expected,
         base_chains: &job.base_chains,
         drift: &job.report.drift,

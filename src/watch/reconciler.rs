@@ -352,6 +352,7 @@ impl StoreReconciler {
     /// Passes the rules' changes to the standby, and raises or lowers it as the guard wants.
     pub fn update_standby(&mut self, context: &mut LoopContext<'_>) {
         let changed = &Vec::from_iter(std::mem::take(&mut self.moved));
+        context.standby.note_commits(&self.store.take_standby_commits());
         if !context.feeds_standby {
             return;
         }

@@ -83,12 +83,12 @@ fn a_flag_beats_the_environment_which_beats_the_file() {
 }
 
 #[test]
-fn the_standby_is_on_demand_unless_the_file_the_environment_or_a_flag_says_otherwise() {
+fn the_standby_is_auto_unless_the_file_the_environment_or_a_flag_says_otherwise() {
     let host = Netns::new(Iptables::Nft);
     host.write("none.toml", "");
     host.write("off.toml", "standby = false");
     for (env, flags, mode) in [
-        ("", "--config none.toml", "\"on-demand\""),
+        ("", "--config none.toml", "\"auto\""),
         ("", "--config off.toml", "false"),
         ("NFMEND_STANDBY=on-demand", "--config off.toml", "\"on-demand\""),
         ("NFMEND_STANDBY=no", "--config none.toml", "false"),

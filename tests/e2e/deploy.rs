@@ -140,9 +140,12 @@ fn the_chart_passes_each_standby_mode_on_and_refuses_a_mistyped_value() {
         let chart = format!("'{ROOT}/deploy/helm/nfmend' --set image.repository=example/nfmend");
         host.try_sh(&format!("'{}' template {chart} {flags}", locate("helm").display()))
     };
-    for (flags, mode) in
-        [("", "\"on-demand\""), ("--set standby=true", "true"), ("--set standby=false", "false")]
-    {
+    for (flags, mode) in [
+        ("", "\"auto\""),
+        ("--set standby=on-demand", "\"on-demand\""),
+        ("--set standby=true", "true"),
+        ("--set standby=false", "false"),
+    ] {
         assert!(render(flags).expect(flags).contains(&format!(" standby = {mode}\n")), "{flags}");
     }
     for (mistake, named) in

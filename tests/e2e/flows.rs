@@ -95,7 +95,7 @@ fn stuck_flows_recover_in_nftables_mode() {
 #[test]
 fn the_reported_outage_is_the_clients() {
     let cluster = Cluster::start(Mode::IptablesNft);
-    let daemon = Daemon::start(&cluster);
+    let daemon = Daemon::on(&cluster).args(&["--standby=on-demand"]).start();
     let mut rounds = Vec::new();
     // On a loaded machine, either side may be kept from running in any one round.
     let agrees = (0..20).any(|round| {

@@ -1,4 +1,4 @@
-//! The standby as the default raises it: at the damage, and only until the repair.
+//! The standby on demand: at the damage, and only until the repair.
 
 use std::net::{SocketAddr, UdpSocket};
 
@@ -25,7 +25,7 @@ fn wrapped(cluster: &Cluster, script: &str, meanwhile: impl FnOnce()) {
 
 fn it_carries_the_traffic_while_the_repair_waits(mode: Mode) {
     let cluster = Cluster::start(mode);
-    let daemon = Daemon::start(&cluster);
+    let daemon = Daemon::on(&cluster).args(&["--standby=on-demand"]).start();
     cluster.scale_web(&[1, 2]);
     assert_eq!(tables(&cluster), [""; 0], "a healthy node has nothing in the kernel");
     let before = cluster.kube_rules().unordered();
@@ -55,7 +55,7 @@ fn flows_that_began_in_the_gap_are_released_as_soon_as_it_is_up() {
     let cluster = Cluster::start(Mode::IptablesNft);
     cluster.api.create(&Service::new("dns", 53).protocol("UDP"));
     cluster.settle();
-    let daemon = Daemon::start(&cluster);
+    let daemon = Daemon::on(&cluster).args(&["--standby=on-demand"]).start();
     daemon.wait_in_sync();
     // Keeps NAT switched on through the flush, as any other rule would.
     cluster.sh("nft 'table ip other { chain post { type nat hook postrouting priority 0;
@@ -82,7 +82,7 @@ fn flows_that_began_in_the_gap_are_released_as_soon_as_it_is_up() {
 #[test]
 fn an_outage_that_it_could_not_end_lasts_until_the_repair() {
     let cluster = Cluster::start(Mode::IptablesNft);
-    let daemon = Daemon::start(&cluster);
+    let daemon = Daemon::on(&cluster).args(&["--standby=on-demand"]).start();
     cluster.sh("iptables -P FORWARD DROP");
     wait_for("an answer", || cluster.client.get(V4.node_port(NODE_PORT)));
     wrapped(&cluster, "iptables -F; iptables -t nat -F", || {

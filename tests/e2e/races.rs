@@ -111,7 +111,8 @@ fn shrink_event_queue(daemon: &Daemon) {
 
 fn lost_events_lead_to_a_clean_read(mode: Mode) {
     let mut cluster = brisk_cluster(mode);
-    let daemon = able_to_resync(&cluster).api(&cluster).start();
+    // A standby that was up would serve its last copy for as long as the daemon is stopped.
+    let daemon = able_to_resync(&cluster).api(&cluster).args(&["--standby=on-demand"]).start();
     let rereads = || -> u64 {
         let status = daemon.status();
         status["watchers"].as_array().unwrap().iter().filter_map(|w| w["rereads"].as_u64()).sum()

@@ -415,6 +415,58 @@ fn the_stock_tools_work_beside_it() {
     assert_eq!(listing(&cluster), standby);
 }
 
+in_modes!([iptables legacy]: by_default_it_is_kept_up_in_a_table_that_any_tool_may_change);
+
+fn by_default_it_is_kept_up_in_a_table_that_any_tool_may_change(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let mut daemon = Daemon::start(&cluster);
+    wait_until("the standby", || tables(&cluster).len() == 2);
+    let content = || {
+        let listed =
+            cluster.try_sh("nft list tables | grep standby | sort | sed 's/^/list /' | nft -f -");
+        Vec::from_iter(listed.stdout.lines().filter(|it| !it.contains("expires")).map(String::from))
+    };
+    let (whole, table) = (content(), &tables(&cluster)[0]["table ".len()..]);
+    cluster.sh(&format!("nft list table {table} | sed 's/standby-/standby-old/' > old.nft"));
+    for edit in [
+        format!("nft flush table {table}"),
+        format!("nft flush set {table} lease"),
+        format!("nft insert rule {table} nat-prerouting accept"),
+        format!("nft add table {table} '{{ flags dormant; }}'"),
+        format!("(echo delete table {table}; nft list table {table}) | nft -f -"),
+        "nft list tables | grep standby | while read -r it; do nft delete $it; done".into(),
+        "nft -f old.nft".into(),
+    ] {
+        cluster.sh(&edit);
+        wait_until(&edit, || content() == whole && listing(&cluster).contains("timeout 3m"));
+    }
+    assert_eq!(daemon.incidents().len(), 0);
+
+    let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), 500, 4);
+    let incident = heals(&cluster, &daemon, "iptables -t nat -F");
+    assert_eq!((&incident["standby"], &incident["outage_seconds"]), (&true.into(), &0.0.into()));
+    probe.wait_healthy();
+    let traffic = probe.stop();
+    assert_eq!((traffic.failed(), traffic.broken), (0, 0));
+
+    // What a killed daemon leaves behind serves only while its lease lasts.
+    daemon.stop(Signal::KILL);
+    cluster.proxy().signal(Signal::STOP);
+    cluster.sh("iptables -t nat -F");
+    wait_for("an answer", || cluster.client.get(V4.node_port(NODE_PORT)));
+    let left = tables(&cluster);
+    for table in left.iter().map(|it| &it["table ".len()..]) {
+        cluster.sh(&format!(
+            "nft 'flush set {table} lease; add element {table} lease {{ 0 timeout 50ms }}'"
+        ));
+    }
+    wait_until("the lease to end", || cluster.client.get(V4.node_port(NODE_PORT)).is_none());
+    let daemon = Daemon::start(&cluster);
+    wait_until("the old copies to go", || tables(&cluster).iter().all(|it| !left.contains(it)));
+    stop_cleanly(daemon);
+    assert_eq!(tables(&cluster), [""; 0]);
+}
+
 #[test]
 fn a_saved_ruleset_loads_once_its_standby_is_gone_on_nftables() {
     let cluster = Cluster::with_shapes(Mode::Nftables);
@@ -446,4 +498,8 @@ fn an_old_kernel_is_named_and_repair_goes_on() {
     assert_eq!(status["state"], if is_old { "unavailable" } else { "active" });
     assert_eq!(status["notes"].to_string().contains("no owner tables"), is_old, "{status}");
     assert_eq!(incident["standby"], !is_old);
+    stop_cleanly(daemon);
+    let daemon = Daemon::start(&cluster);
+    wait_until("the default standby", || tables(&cluster).len() == 2);
+    assert_eq!(heals(&cluster, &daemon, "iptables -t nat -F")["standby"], true);
 }

@@ -1,6 +1,7 @@
 //! Once kube-proxy has gone, the usual clean-ups work, and nothing of nfmend's outlives it.
 
 use crate::scenario::*;
+use crate::standby;
 use crate::support::*;
 
 in_modes!([iptables legacy nftables]:
@@ -48,9 +49,8 @@ fn is_running(daemon: &Daemon, mode: Mode) -> serde_json::Value {
 
 /// No rule of kube-proxy's, no standby, and so no answer.
 fn is_torn_down(cluster: &Cluster) -> bool {
-    let rules = cluster.rules();
-    !rules.mention("nfmend")
-        && rules.kube().is_empty()
+    standby::tables(cluster).is_empty()
+        && cluster.kube_rules().is_empty()
         && cluster.client.get(V4.node_port(NODE_PORT)).is_none()
 }
 
@@ -194,12 +194,11 @@ fn a_k3s_that_runs_without_its_kube_proxy_is_not_kube_proxy() {
     // k3s still runs kubelet, whose chain comes back. Nothing else may.
     let is_removed = || {
         let mut rules = cluster.rules();
-        let has_standby = rules.mention("nfmend");
         rules.0.retain(|name, lines| {
             lines.retain(|line| line != "-j KUBE-FIREWALL");
             !name.ends_with(" KUBE-FIREWALL")
         });
-        !has_standby
+        standby::tables(&cluster).is_empty()
             && rules.kube().is_empty()
             && cluster.client.get(V4.node_port(NODE_PORT)).is_none()
     };

@@ -101,5 +101,6 @@ fn a_slow_firewall_script_loads_while_the_standby_carries_the_traffic() {
     cluster.write("go", "");
     assert_eq!(wrap.wait(), 7, "{}", wrap.log());
     eventually("the rules", || before.same_as(&cluster.kube_rules()));
-    wait_until("the standby to go", || daemon.status()["standby"]["state"] == "off");
+    let incident = daemon.wait_for_incident(0, |it| it["outcome"] == "repaired");
+    assert_eq!(incident["outage_seconds"], 0.0, "{incident}");
 }

@@ -17,7 +17,7 @@ use super::wait::eventually;
 const DUMP: &str = r##"
 echo '# ip'; iptables-save; echo '# ip6'; ip6tables-save
 nft list tables | while read -r _ family name; do
-  case "${family%6}/$name" in ip/filter | ip/nat | ip/mangle | ip/raw | ip/security) continue ;; esac
+  case "${family%6}/$name" in ip/filter | ip/nat | ip/mangle | ip/raw | ip/security | */nfmend-standby-*) continue ;; esac
   table="$family $name"
   text=$(nft --stateless list table "$table")
   echo "# nft $table"
@@ -47,7 +47,7 @@ struct Listing {
 }
 
 impl Netns {
-    /// Everything: iptables on this node's back end, and nftables.
+    /// Everything but the standby: iptables on this node's back end, and nftables.
     #[track_caller]
     pub fn rules(&self) -> Rules {
         eventually("a dump of the rules", || {

@@ -18,9 +18,10 @@ api:
 
 # Report drift, but repair nothing.
 audit: false
-# When a protected copy of the Service rules is up to carry traffic: on-demand (from the damage
-# until the repair), true (always, so that no connection is lost) or false (never).
-standby: on-demand
+# When a copy of the Service rules is up to carry traffic: auto (always in the iptables modes, else
+# on demand), on-demand (from the damage until the repair), true (always, and safe from
+# `nft flush ruleset`) or false (never).
+standby: auto
 # More of config.toml. A Job checks it first, and the pods then reload it without a restart.
 config: ""
 

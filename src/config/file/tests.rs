@@ -172,7 +172,8 @@ fn each_standby_mode_is_read_and_printed() {
         ("'false'", StandbyMode::Never, "false"),
         ("'on-demand'", StandbyMode::OnDemand, "\"on-demand\""),
         ("'On_Demand'", StandbyMode::OnDemand, "\"on-demand\""),
-        ("''", StandbyMode::OnDemand, "\"on-demand\""),
+        ("'auto'", StandbyMode::Auto, "\"auto\""),
+        ("''", StandbyMode::Auto, "\"auto\""),
     ] {
         let config = parsed(format!("standby = {typed}")).unwrap();
         assert_eq!(config.settings.standby, mode, "{typed}");

@@ -30,6 +30,7 @@ pub struct ChangesetBuilder {
     pub is_related: bool,
     /// The first few tables that it touched which are neither of interest nor the standby's.
     pub untracked: Vec<Scope>,
+    pub touches_standby: bool,
     /// Something happened that the messages do not tell in full.
     pub incomplete: bool,
     /// Chains that came under a name that `live` lacks, with their handles.
@@ -141,9 +142,10 @@ impl ChangesetBuilder {
     }
 
     fn note_untracked(&mut self, message: &Message<'_>) {
-        if let Some((family, table, _)) = uapi::subject(message)
-            && !table.starts_with(STANDBY_TABLE_PREFIX.as_bytes())
-            && self.untracked.len() < MAX_UNTRACKED_TABLES
+        let Some((family, table, _)) = uapi::subject(message) else { return };
+        if table.starts_with(STANDBY_TABLE_PREFIX.as_bytes()) {
+            self.touches_standby = true;
+        } else if self.untracked.len() < MAX_UNTRACKED_TABLES
             && !self.untracked.iter().any(|scope| uapi::is_scope(scope, family, table))
         {
             self.untracked.push(uapi::scope(family, table));

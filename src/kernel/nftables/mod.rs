@@ -42,6 +42,18 @@ pub fn is_standby(scope: &Scope) -> bool {
     scope.table.as_bytes().starts_with(STANDBY_TABLE_PREFIX.as_bytes())
 }
 
+/// The standby tables that the kernel has, whichever process made them.
+pub fn standby_tables() -> io::Result<Vec<Scope>> {
+    let mut filter = interest::Filter::new(Arc::new(is_standby));
+    Ok(reader::Reader::open()?.object_counts(&mut filter)?.into_keys().collect())
+}
+
+/// These tables, with all their elements.
+pub fn read_whole_tables(tables: Vec<Scope>) -> io::Result<Ruleset> {
+    let is_wanted: interest::Interest = Arc::new(move |scope| tables.contains(scope));
+    Ok(dump::snapshot(&Ruleset::default(), &is_wanted)?.rules)
+}
+
 /// The tables that the store does not follow for these owners, less the standby's. Whatever is
 /// unchanged is shared with `earlier`.
 pub fn read_untracked(owners: &[Owner], earlier: &Ruleset) -> io::Result<Ruleset> {

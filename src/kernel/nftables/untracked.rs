@@ -18,6 +18,8 @@ pub struct Untracked {
     commits: VecDeque<(Instant, Commit)>,
     /// The last commit to each table.
     tables: HashMap<Scope, Commit>,
+    /// The last commit to a standby table from each of the last few sockets.
+    standby: Vec<Commit>,
 }
 
 impl Untracked {
@@ -40,6 +42,24 @@ impl Untracked {
                 self.tables.insert(scope.clone(), commit.clone());
             }
         }
+    }
+
+    pub fn note_standby(&mut self, commit: &Commit) {
+        self.standby.retain(|earlier| earlier.port != commit.port);
+        if self.standby.len() == MAX_WRITERS {
+            self.standby.remove(0);
+        }
+        self.standby.push(commit.clone());
+    }
+
+    /// Commits up to `generation` went unseen, and any of them may have written to the standby.
+    pub fn note_gap(&mut self, generation: u32) {
+        self.note_standby(&Commit { generation, port: 0, thread: None, name: None });
+    }
+
+    /// The commits to standby tables since the last call, oldest first.
+    pub fn take_standby(&mut self) -> Vec<Commit> {
+        std::mem::take(&mut self.standby)
     }
 
     /// The tables that were written since the last call.

@@ -107,10 +107,14 @@ impl NftStore {
 
     /// Feeds waiting events to the changeset, up to the end of a commit.
     fn receive_commit(&mut self, live: &Ruleset) -> io::Result<Option<Commit>> {
-        self.events.take_commit(|message| {
+        let commit = self.events.take_commit(|message| {
             self.changeset_began.get_or_insert_with(Instant::now);
             self.changeset.take(message, live, &mut self.filter);
-        })
+        })?;
+        if let Some(commit) = commit.as_ref().filter(|_| self.changeset.touches_standby) {
+            self.untracked.note_standby(commit);
+        }
+        Ok(commit)
     }
 
     fn next_commit(&mut self, live: &Ruleset) -> io::Result<Option<Update>> {
@@ -259,6 +263,7 @@ impl NftStore {
             self.filter = Filter::new(interest);
         }
         let snapshot = dump::snapshot(live, self.filter.interest())?;
+        self.untracked.note_gap(snapshot.generation);
         self.replace(live, &snapshot)
     }
 
@@ -413,6 +418,10 @@ impl Store for NftStore {
     fn take_untracked_tables(&mut self) -> Vec<(Scope, Writer)> {
         let tables = self.untracked.take_tables().into_iter();
         tables.map(|(scope, commit)| (scope, self.writer(&commit))).collect()
+    }
+
+    fn take_standby_commits(&mut self) -> Vec<Commit> {
+        self.untracked.take_standby()
     }
 
     fn is_verifying(&self) -> bool {
