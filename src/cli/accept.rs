@@ -54,7 +54,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
         check.differences.retain(|it| it.owner.split(", ").any(|owner| owner == name));
     }
     let mut lines = preview(&check, drifted);
-    let is_broken = status.services.as_ref().is_some_and(|services| services.broken > 0);
+    let is_broken = status.services.as_ref().is_some_and(|services| services.is_cut_off());
     if drifted > 0
         && !check.services.is_empty()
         && (!is_broken || check.services.len() <= MAX_SHOWN_OBJECTS)
@@ -132,7 +132,7 @@ fn accept_blocks(args: &Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     let outcome = if left.is_empty() {
         "accepted as meant; the traffic stays blocked"
     } else {
-        "these cannot be taken as meant, so mend their cause, or see the setting trace_from:"
+        "these cannot be taken as meant, so mend their cause, or see the settings must_work and trace_from:"
     };
     super::verdict(left.is_empty(), print(&[outcome.into()]).and_then(|()| print(&left)))
 }

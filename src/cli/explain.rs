@@ -11,14 +11,14 @@ use kube::core::params::ListParams;
 
 use crate::cluster::Connector;
 use crate::cluster::objects::{Page, Service, family_of};
-use crate::config::Options;
+use crate::config::{Options, Settings};
 use crate::daemon::control::client;
 use crate::kernel::xtables::{self, LegacyDecoder};
 use crate::kernel::{ipset, ipvs, nftables};
 use crate::model::key::Kind;
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
-use crate::model::traffic::{BlockerKind, Cause, ClientKind, Passage};
+use crate::model::traffic::{Cause, Cut, Origin, Passage};
 use crate::owners::kube_proxy;
 use crate::rules::NftDecoder;
 use crate::rules::explain::{Ipsets, Node, Report, Target, explain};
@@ -155,10 +155,11 @@ fn frontends(Service { spec, status, .. }: &Service) -> Vec<Frontend> {
     places.flat_map(on_each_port).collect()
 }
 
-/// Adds what stops each frontend outside kube-proxy's rules. A daemon knows whether that has cut off
-/// what worked, and who did it.
+/// Adds what stops each frontend outside kube-proxy's rules. A daemon knows whether that is
+/// meant, and who did it.
 fn add_blockers(report: &mut Report, rules: Ruleset, state_dir: &Path) {
-    let (mut status, traces) = match trace_once(rules, ClientKind::ALL, false) {
+    let settings = Settings { state_dir: state_dir.into(), ..Settings::default() };
+    let (mut status, traces) = match trace_once(rules, &settings, false) {
         Ok(traced) => traced,
         Err(error) => return report.notes.push(format!("cannot read the routes: {error}")),
     };
@@ -171,22 +172,28 @@ fn add_blockers(report: &mut Report, rules: Ruleset, state_dir: &Path) {
                     .notes
                     .push(format!("cannot tell whether connections from {origin} get through"));
             }
-            let Passage::Blocked(blocker) = passage else { continue };
-            if matches!(blocker.kind, BlockerKind::ProxyFault | BlockerKind::Unlisted) {
-                continue;
-            }
-            let text = format!("connections from {origin} are blocked: {}", blocker.text);
-            let is_it =
-                |it: &&Cause| it.what == blocker.text && it.from.contains(&origin.to_string());
-            match status.causes.iter().find(is_it) {
-                Some(cause) if cause.writer == "unknown" => explained.breaks.push(text),
-                Some(cause) => {
-                    explained.breaks.push(format!("{text}, since a change by {}", cause.writer))
+            for cut in passage.cuts().iter().filter(|cut| !cut.blocker.is_proxys()) {
+                let text = describe_cut(origin, cut, passage.is_blocked());
+                let is_it = |it: &&Cause| {
+                    it.what == cut.blocker.text && it.from.contains(&origin.to_string())
+                };
+                match status.causes.iter().find(is_it) {
+                    Some(cause) if cause.writer == "unknown" => explained.breaks.push(text),
+                    Some(cause) => {
+                        explained.breaks.push(format!("{text}, since a change by {}", cause.writer))
+                    }
+                    None => explained.notes.push(text),
                 }
-                None => explained.notes.push(text),
             }
         }
     }
+}
+
+/// Names the endpoints that are cut off, unless all are.
+fn describe_cut(origin: &Origin, cut: &Cut, is_total: bool) -> String {
+    let endpoints: Vec<_> = cut.endpoints.iter().map(ToString::to_string).collect();
+    let to = if is_total { String::new() } else { format!(" to {}", endpoints.join(", ")) };
+    format!("connections from {origin}{to} are blocked: {}", cut.blocker.text)
 }
 
 /// A daemon, if there is one, knows of damage that the rules alone do not show: a changed DNAT,

@@ -6,13 +6,14 @@ use super::{Finding, Topic};
 use crate::config::Settings;
 use crate::daemon::control::client;
 use crate::kernel::process::supervised;
+use crate::model::incident::MAX_NAMED;
 use crate::model::object::Ruleset;
 use crate::model::traffic::ServicesStatus;
 use crate::report::health::describe_cause;
 use crate::report::summary::{count, describe_unguarded};
 use crate::watch::{discover_once, trace_once};
 
-/// The daemon's word counts where there is one, because it knows what has worked before.
+/// The daemon's word counts where there is one, because it knows the drift and the writers.
 pub fn services(
     daemons: Option<ServicesStatus>,
     rules: Ruleset,
@@ -20,8 +21,7 @@ pub fn services(
     is_proxy_running: bool,
 ) -> Vec<Finding> {
     let topic = Topic("services");
-    let trace =
-        || trace_once(rules, &settings.trace_from, is_proxy_running).map(|(status, _)| status);
+    let trace = || trace_once(rules, settings, is_proxy_running).map(|(status, _)| status);
     let status = daemons.map_or_else(trace, Ok);
     let status = status.unwrap_or_else(|error| ServicesStatus {
         error: Some(error.to_string()),
@@ -33,14 +33,14 @@ pub fn services(
             "run as root, and see the daemon's log",
         )];
     }
-    if status.broken == 0 {
+    if !status.is_cut_off() {
         return vec![topic.ok(format!("none of {} is broken", count(status.traced, "frontend")))];
     }
     let mend = "undo that; if the rules are kube-proxy's, see the runbook NfmendServicesBroken";
     status
         .causes
         .iter()
-        .map(|cause| topic.problem(format!("broken: {}", describe_cause(cause)), mend))
+        .map(|cause| topic.problem(format!("broken: {}", describe_cause(cause, MAX_NAMED)), mend))
         .collect()
 }
 

@@ -8,6 +8,7 @@ pub mod flows;
 pub mod incident;
 pub mod key;
 pub mod object;
+pub mod obstacle;
 pub mod owner;
 pub mod reason;
 pub mod record;

@@ -45,6 +45,13 @@ pub struct Interface {
     pub addresses: Vec<IpAddr>,
 }
 
+impl Interface {
+    /// The name of the sysctl behind `forwards_ipv4`.
+    pub fn forwarding_setting(&self) -> String {
+        format!("net.ipv4.conf.{}.forwarding", self.name.to_string().replace('.', "/"))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     /// `None` for one that the kernel made.

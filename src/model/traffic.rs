@@ -1,12 +1,29 @@
 //! What becomes of a new connection to a Service, and what that amounts to for the node.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::key::{Key, Name, labelled};
 use super::service::Frontend;
+
+/// The text of the blocker for a packet that no route matches.
+pub const NO_ROUTE: &str = "there is no route";
+
+labelled! {
+    /// The traffic that is no connection to a Service's address.
+    PathKind {
+        Egress = "egress",
+        HostPort = "host-port",
+        FromNodes = "from-nodes",
+        HealthCheck = "health-check",
+        /// nfmend's own connections to the Services in `must_work`.
+        Probe = "probe",
+    }
+}
 
 labelled! {
     /// The kinds of client.
@@ -29,6 +46,11 @@ pub enum Origin {
 }
 
 impl Origin {
+    /// Whether the client is outside the cluster.
+    pub fn is_outside(&self) -> bool {
+        matches!(self, Self::Outside(_))
+    }
+
     pub fn kind(&self) -> ClientKind {
         match self {
             Self::Outside(_) => ClientKind::Outside,
@@ -52,13 +74,44 @@ impl fmt::Display for Origin {
 /// How a traced connection ends.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Passage {
-    /// Some client reaches some endpoint, and gets its answer.
+    /// No endpoint is known to be cut off, and some client gets an answer.
     Open,
     /// That depends on something that the tracer cannot follow.
     Unknown,
     /// kube-proxy turns it away on purpose, as it does outside a source range.
     Refused,
-    Blocked(Arc<Blocker>),
+    /// Some endpoints are cut off, so a share of the connections fails.
+    Degraded(Vec<Cut>),
+    /// It reaches no endpoint.
+    Blocked(Vec<Cut>),
+}
+
+impl Passage {
+    /// A connection that is stopped before it has an endpoint.
+    pub fn blocked_by(blocker: Blocker) -> Self {
+        Self::Blocked(vec![Cut { blocker: blocker.into(), endpoints: Vec::new() }])
+    }
+
+    /// Whether it reaches no endpoint.
+    pub fn is_blocked(&self) -> bool {
+        matches!(self, Self::Blocked(_))
+    }
+
+    /// All that stops some or all of its connections.
+    pub fn cuts(&self) -> &[Cut] {
+        match self {
+            Self::Degraded(cuts) | Self::Blocked(cuts) => cuts,
+            _ => &[],
+        }
+    }
+}
+
+/// One blocker, and the endpoints that it cuts off.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cut {
+    pub blocker: Arc<Blocker>,
+    /// Empty if it stops connections before they have one.
+    pub endpoints: Vec<SocketAddr>,
 }
 
 /// What stops a connection.
@@ -72,6 +125,13 @@ pub struct Blocker {
     pub keys: Vec<Key>,
     /// The fingerprint of the rule, if it is one.
     pub rule: Option<u64>,
+}
+
+impl Blocker {
+    /// Whether it lies in kube-proxy's rules, so that only a repair or a resync mends it.
+    pub fn is_proxys(&self) -> bool {
+        matches!(self.kind, BlockerKind::ProxyFault | BlockerKind::Unlisted)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +164,8 @@ pub struct Traced {
     /// `namespace/name`, where the rules say.
     pub service: Option<Arc<str>>,
     pub is_cluster_ip: bool,
+    /// `None` for a Service's address or node port.
+    pub path: Option<PathKind>,
     pub passages: Vec<(Origin, Passage)>,
 }
 
@@ -120,20 +182,31 @@ pub struct Untraceable {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ServicesStatus {
     /// Counts of frontends: all that have endpoints; those that some kind of client cannot reach;
-    /// those that are blocked as they always were; and those that the tracer cannot follow.
+    /// those that have lost only some endpoints; those that are blocked as the operator means; and
+    /// those that the tracer cannot follow.
     pub traced: usize,
     pub broken: usize,
+    pub degraded: usize,
     pub intended: usize,
     pub unknown: usize,
+    /// How many paths of each kind are broken. A kind with none is left out.
+    pub paths_broken: BTreeMap<PathKind, usize>,
     /// For how long any has been broken since nfmend started.
     pub broken_seconds: f64,
-    /// The causes of the broken ones, the widest first. Bounded.
+    /// The causes of all that is cut off, the widest first. Bounded.
     pub causes: Vec<Cause>,
     /// Why the last trace failed, if it did.
     pub error: Option<String>,
 }
 
-/// One thing that breaks Services.
+impl ServicesStatus {
+    /// Whether any traffic fails that is meant to work.
+    pub fn is_cut_off(&self) -> bool {
+        self.broken + self.degraded > 0 || !self.paths_broken.is_empty()
+    }
+}
+
+/// One thing that cuts traffic off.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cause {
     /// The rule, setting or route.
@@ -146,4 +219,6 @@ pub struct Cause {
     pub service_count: usize,
     /// Their names, or their addresses where the rules hold no names. Bounded.
     pub services: Vec<String>,
+    /// What it cuts off besides Services.
+    pub paths: Vec<PathKind>,
 }

@@ -20,6 +20,8 @@ pub const NFT_OUTPUT: &str = "nat-output";
 pub const FILTER_CHAINS: [&str; 2] = ["KUBE-FORWARD", "KUBE-FIREWALL"];
 /// The sign of the userspace mode, which nfmend cannot guard.
 pub const USERSPACE_CHAIN: &str = "KUBE-PORTALS-HOST";
+/// The Services that every pod needs.
+pub const ESSENTIAL_SERVICES: [&str; 2] = ["default/kubernetes", "kube-system/kube-dns"];
 const PREFIX: &[u8] = b"KUBE-";
 
 /// Whether a chain or an ipset has a name of the kind that Kubernetes gives.

@@ -11,7 +11,7 @@ use super::{health, http, log};
 use crate::channel::Heartbeat;
 use crate::model::key::Backend;
 use crate::model::status::{Attribution, OwnerStatus, StandbyState, State, Status};
-use crate::model::traffic::ServicesStatus;
+use crate::model::traffic::{PathKind, ServicesStatus};
 
 struct Scrape(Registry);
 
@@ -125,6 +125,11 @@ fn services(scrape: &Scrape, services: &ServicesStatus) -> Result<()> {
             services.broken,
         ),
         (
+            "nfmend_services_degraded",
+            "Service addresses and node ports of which some endpoints, but not all, are cut off.",
+            services.degraded,
+        ),
+        (
             "nfmend_services_traced",
             "Service addresses and node ports that have endpoints.",
             services.traced,
@@ -133,6 +138,11 @@ fn services(scrape: &Scrape, services: &ServicesStatus) -> Result<()> {
     ] {
         scrape.single(name, help, count as f64)?;
     }
+    let paths = PathKind::ALL.iter().map(|path| {
+        ([path.label()], services.paths_broken.get(path).copied().unwrap_or_default() as f64)
+    });
+    let help = "Paths that are cut off, other than those to a Service's address.";
+    scrape.table("nfmend_paths_broken", help, ["path"], paths)?;
     scrape.single(
         "nfmend_services_broken_seconds_total",
         "Time during which any Service was broken.",

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::summary::count;
+use crate::model::incident::MAX_NAMED;
 use crate::model::key::Backend;
 use crate::model::status::{OwnerStatus, Status};
-use crate::model::traffic::{Cause, ServicesStatus};
+use crate::model::traffic::{Cause, Origin, PathKind, ServicesStatus};
 
 /// Nothing has drifted, and every back end can be read.
 pub fn is_in_sync(status: &Status) -> bool {
@@ -13,42 +14,84 @@ pub fn is_in_sync(status: &Status) -> bool {
         && status.watchers.iter().all(|watcher| watcher.error.is_none())
 }
 
-/// It is in sync, and no Service is broken or beyond the tracer's sight.
+/// It is in sync, and no traffic is cut off or beyond the tracer's sight.
 pub fn is_fine(status: &Status) -> bool {
     is_in_sync(status)
-        && status.services.as_ref().is_none_or(|it| it.broken == 0 && it.error.is_none())
+        && status.services.as_ref().is_none_or(|it| !it.is_cut_off() && it.error.is_none())
 }
 
-/// One cause of broken Services, as a sentence.
-pub fn describe_cause(cause: &Cause) -> String {
+/// For example: `a, b and c`.
+fn list(words: &[impl AsRef<str>]) -> String {
+    let words: Vec<_> = words.iter().map(AsRef::as_ref).collect();
+    match words.split_last() {
+        Some((last, others @ [_, ..])) => format!("{} and {last}", others.join(", ")),
+        _ => words.concat(),
+    }
+}
+
+/// A kind of path in plain words.
+pub fn describe_path(path: PathKind) -> &'static str {
+    match path {
+        PathKind::Egress => "pods' egress",
+        PathKind::HostPort => "hostPorts",
+        PathKind::FromNodes => "traffic from other nodes",
+        PathKind::HealthCheck => "health check ports",
+        PathKind::Probe => "probes",
+    }
+}
+
+/// One thing that cuts traffic off, as a sentence that names at most this many Services.
+pub fn describe_cause(cause: &Cause, max_named: usize) -> String {
     let mut text = cause.what.clone();
     if cause.writer != "unknown" {
         text += &format!(", since a change by {}", cause.writer);
     }
-    if !cause.services.is_empty() {
-        text += &format!("; it cuts off {}", cause.services.join(", "));
+    let mut hit: Vec<_> = cause.services.iter().take(max_named).cloned().collect();
+    if cause.service_count > hit.len() {
+        hit.push(format!("{} more", cause.service_count - hit.len()));
     }
-    if cause.service_count > cause.services.len() {
-        text += &format!(" and {} more", cause.service_count - cause.services.len());
+    hit.extend(cause.paths.iter().map(|&path| describe_path(path).to_owned()));
+    if !hit.is_empty() {
+        text += &format!("; it hits {}", list(&hit));
     }
-    if !cause.from.is_empty() {
-        text += &format!(" from {}", cause.from.join(" and "));
+    let mut clients = cause.from.clone();
+    if clients.contains(&Origin::Node.to_string()) {
+        clients.retain(|client| *client != Origin::Loopback.to_string());
+    }
+    if !clients.is_empty() {
+        text += &format!(", from {}", list(&clients));
     }
     text
 }
 
-/// What is broken, if anything is.
+/// What is cut off, if anything is.
 pub fn service_lines(services: &ServicesStatus) -> Vec<String> {
+    outage_lines(services, MAX_NAMED)
+}
+
+/// The same, with at most this many causes and Services for each.
+pub fn outage_lines(services: &ServicesStatus, max_named: usize) -> Vec<String> {
     let mut lines = Vec::new();
     if let Some(error) = &services.error {
         lines.push(format!("Services CANNOT BE TRACED: {error}"));
     }
     if services.broken > 0 {
-        lines.push(format!(
-            "Services are BROKEN: new connections to {} fail",
-            count(services.broken, "frontend")
-        ));
-        lines.extend(services.causes.iter().map(|cause| format!("  {}", describe_cause(cause))));
+        let frontends = count(services.broken, "frontend");
+        lines.push(format!("Services are BROKEN: new connections to {frontends} fail"));
+    }
+    if services.degraded > 0 {
+        let frontends = count(services.degraded, "frontend");
+        lines.push(format!("Services are DEGRADED: some new connections to {frontends} fail"));
+    }
+    let paths: Vec<_> = services.paths_broken.keys().map(|&path| describe_path(path)).collect();
+    if !paths.is_empty() {
+        lines.push(format!("Traffic is CUT OFF: {}", list(&paths)));
+    }
+    for cause in services.causes.iter().take(max_named) {
+        lines.push(format!("  {}", describe_cause(cause, max_named)));
+    }
+    if services.causes.len() > max_named {
+        lines.push("  and more causes; see `nfmend status --verbose`".into());
     }
     lines
 }

@@ -9,6 +9,7 @@ pub mod exempt;
 pub mod explain;
 #[cfg(test)]
 pub mod fixtures;
+pub mod inventory;
 pub mod iptables;
 pub mod ipvs;
 pub mod ir;

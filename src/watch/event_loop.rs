@@ -307,6 +307,7 @@ impl Watch {
         self.standby.stop();
         // Takes in the standby's last commit, so that the saved generation is the kernel's.
         self.read_all(ReadMode::Events);
+        self.tracer.baseline.finish();
         self.saver.finish(&self.reconcilers, self.tracer.health.outages());
     }
 }

@@ -4,6 +4,7 @@
 
 mod api_check;
 mod authors;
+mod baseline_file;
 mod check;
 mod commands;
 mod event_loop;
@@ -191,7 +192,13 @@ pub fn start(
     let (post_repair, api_check) =
         (PostRepairWorker::start(&channels)?, ApiConsistencyCheck::start(&channels, now)?);
     let checks = Checks::start(&channels)?;
-    let tracer = ServiceTracer::start(&channels, processes.clone(), loaded.outages(), now)?;
+    let tracer = ServiceTracer::start(
+        &channels,
+        processes.clone(),
+        &settings.state_dir,
+        loaded.outages(),
+        now,
+    )?;
     let watch = move || -> io::Result<Watch> {
         scheduling::request_short_slice();
         Ok(Watch {

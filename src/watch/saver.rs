@@ -10,7 +10,7 @@ use super::state_disk::{LoadedState, StateDisk};
 use super::state_file::SavedState;
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
-use crate::guard::node::impact::SavedOutage;
+use crate::guard::node::outages::SavedOutage;
 
 const MIN_REST: Duration = Duration::from_millis(25);
 /// Saving takes at most one part in this many of a core.

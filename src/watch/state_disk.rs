@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::state_changes::{Base, Changes};
 use super::state_file::{self, Identity, SavedState, SavedStore, Unusable};
-use crate::guard::node::impact::SavedOutage;
+use crate::guard::node::outages::SavedOutage;
 
 const MAX_FILE_BYTES: u64 = 2 << 30;
 const STATE_UNUSED: &str = "cannot use the saved state, so the live rules are taken as expected";
@@ -64,12 +64,14 @@ impl StateDisk {
             Err(error) => (error.to_string(), false),
         };
         let (path, aside) = (&self.path, self.path.with_extension("unusable"));
+        let outages = read_bounded(path).ok().flatten().and_then(|it| state_file::outages(&it));
         match fs::rename(path, &aside) {
             Ok(()) if is_routine => tracing::info!(?path, why, ?aside, "{STATE_UNUSED}"),
             Ok(()) => tracing::warn!(?path, why, ?aside, "{STATE_UNUSED}"),
             Err(error) => tracing::warn!(?path, why, %error, "{STATE_UNUSED}; cannot set it aside"),
         }
-        LoadedState::default()
+        let state = SavedState { outages: outages.unwrap_or_default(), ..SavedState::default() };
+        LoadedState { state, age: Duration::ZERO }
     }
 
     fn read(&self) -> io::Result<Result<LoadedState, Unusable>> {

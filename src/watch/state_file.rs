@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-use crate::guard::node::impact::SavedOutage;
+use crate::guard::node::outages::SavedOutage;
 use crate::guard::{Saved, SavedRules};
 use crate::model::volatile::VolatileSets;
 
@@ -95,6 +95,12 @@ pub fn read(bytes: &[u8], here: &Identity) -> Result<SavedState, Unusable> {
         (1, data) => if_from(here, read_version_1(data)),
         (_, data) => if_from(here, postcard::from_bytes(data)),
     }
+}
+
+/// The outages in a file from any boot: a firewall comes back after a reboot.
+pub fn outages(bytes: &[u8]) -> Option<Vec<SavedOutage>> {
+    let (identity, _) = postcard::take_from_bytes(unpack(bytes).ok()?.1).ok()?;
+    Some(read(bytes, &identity).ok()?.outages)
 }
 
 /// Decodes a file that only the present version writes.
@@ -199,6 +205,7 @@ mod tests {
         assert_eq!(read(&again, &identity).unwrap(), state);
         assert!(format!("{:?}", state.stores).contains("name: KUBE-SERVICES"));
         assert!(format!("{:?}", state.outages).contains("--dport 30000:32767 -j DROP"));
+        assert_eq!(outages(VERSION_2), Some(state.outages));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -9,12 +10,14 @@ use tokio::sync::oneshot;
 
 use super::Watch;
 use super::authors::Write;
+use super::baseline_file::{self, BaselineSaver};
 use super::post_repair::{incident, name_services};
 use super::reconciler::StoreReconciler;
 use super::trace_job::{Circumstances, Done, Job, TraceState};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report};
-use crate::guard::node::impact::{Outage, SavedOutage};
+use crate::guard::node::impact::Impact;
+use crate::guard::node::outages::{Outage, SavedOutage};
 use crate::guard::node::proxy_view::{self, ProxyDamage};
 use crate::guard::node::service_health::ServiceHealth;
 use crate::guard::node::trace_pace::TracePace;
@@ -45,6 +48,7 @@ pub struct ServiceTracer {
     circumstances: Circumstances,
     pace: TracePace,
     pub health: ServiceHealth,
+    pub baseline: BaselineSaver,
     pub resync_reason: Option<String>,
     /// An operator has said that the present blocks are meant.
     pub accepts_blocks: bool,
@@ -61,12 +65,14 @@ impl ServiceTracer {
     pub fn start(
         channels: &LoopEnd,
         processes: ProcessTracker,
+        state_dir: &Path,
         outages: Vec<SavedOutage>,
         now: Instant,
     ) -> io::Result<Self> {
         let events = TopologyEvents::subscribe(processes)?;
         let topology_events = events.descriptor()?;
-        let mut state = TraceState::new(events, outages.clone());
+        let impact = Impact::new(baseline_file::load(state_dir), outages.clone());
+        let mut state = TraceState::new(events, impact);
         let (revisions, settings, circumstances, waiting, served) = Default::default();
         Ok(Self {
             worker: Worker::start("tracer", 1, move |job| state.run(job), channels.waker())?,
@@ -78,6 +84,7 @@ impl ServiceTracer {
             circumstances,
             pace: TracePace::new(now),
             health: ServiceHealth::new(outages, now),
+            baseline: BaselineSaver::start(state_dir, channels, now)?,
             resync_reason: None,
             accepts_blocks: false,
             waiting,
@@ -116,6 +123,7 @@ impl Watch {
         if let Some(done) = self.tracer.worker.collect().last() {
             self.take_trace(done, now);
         }
+        self.tracer.baseline.tend(now);
         let is_asked = !self.tracer.waiting.is_empty() || !self.tracer.discoverers.is_empty();
         if !self.tracer.pace.may_start(is_tick, is_asked, now) {
             return;
@@ -179,6 +187,7 @@ impl Watch {
         Some(Job {
             stores,
             lists,
+            wanted: self.api_check.desired().map(|desired| desired.frontends.clone()),
             writes,
             has_untracked_writes,
             accepts_blocks: std::mem::take(&mut self.tracer.accepts_blocks),
@@ -219,6 +228,8 @@ impl Watch {
             damage,
             expects_rules,
             clients: self.settings.trace_from.clone(),
+            must_work: kube_proxy::ESSENTIAL_SERVICES.map(String::from).into(),
+            has_api_view: self.api_check.desired().is_some(),
             owners: self.policy.owners.clone(),
         }
     }
@@ -245,19 +256,18 @@ impl Watch {
         if let Some(untracked) = untracked {
             tracer.untracked = untracked;
         }
-        let is_pending = judgement.as_ref().ok().is_none_or(|it| it.is_pending);
-        tracer.pace.finish(cost, is_pending.then_some(now), now);
+        tracer.pace.finish(cost, judgement.as_ref().map_or(Some(now), |it| it.again_at), now);
         match judgement {
             Ok(judgement) => {
                 tracer.health.take(&judgement);
                 tracer.resync_reason = judgement.resync_reason;
+                if let Some((baseline, news)) = judgement.baseline {
+                    tracer.baseline.update(baseline, news);
+                }
                 self.tell_all(|| Input::Faults(&faults), now);
                 for outage in &judgement.reports {
-                    let is_proxys = matches!(
-                        outage.blocker.kind,
-                        BlockerKind::ProxyFault | BlockerKind::Unlisted
-                    );
-                    let would_help = is_proxys && self.tracer.resync_reason.is_some();
+                    let would_help =
+                        outage.blocker.is_proxys() && self.tracer.resync_reason.is_some();
                     let incident = outage_incident(outage, self.would_resync(would_help, now));
                     self.channels.reporter.send(Report::Incident(Box::new(incident)));
                 }
@@ -281,7 +291,7 @@ fn outage_incident(outage: &Outage, would: Option<Would>) -> Incident {
         backend,
         owner: KUBE_PROXY.into(),
         kind: DriftKind::Obstructed,
-        objects: outage.frontends(),
+        objects: outage.frontends() + outage.paths().len(),
     };
     let outcome = match outage.ended {
         None => Outcome::Reported,

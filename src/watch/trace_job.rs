@@ -8,18 +8,20 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::authors::{Authors, Write};
-use crate::guard::node::impact::{Impact, Judgement, SavedOutage};
+use crate::guard::node::impact::{Impact, Judgement};
 use crate::guard::node::proxy_view::ProxyDamage;
+use crate::guard::node::verdict::Round;
 use crate::kernel::nftables;
 use crate::kernel::polled::pace::Pace;
 use crate::kernel::route::topology::{self, TopologyEvents};
 use crate::model::key::Key;
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::Owner;
-use crate::model::service::Frontend;
+use crate::model::service::{Frontend, Wanted};
 use crate::model::status::Unguarded;
 use crate::model::traffic::{Blocker, BlockerKind, ClientKind};
 use crate::rules::connection::{Listed, Tracer, list_frontends, untraceable};
+use crate::rules::inventory::Inventory;
 use crate::rules::unguarded::discover;
 
 /// What the guards know that bears on the judgement.
@@ -29,6 +31,9 @@ pub struct Circumstances {
     /// kube-proxy runs, and has had time to write.
     pub expects_rules: bool,
     pub clients: Vec<ClientKind>,
+    pub must_work: Vec<String>,
+    /// The API can name the Services that the rules do not.
+    pub has_api_view: bool,
     pub owners: Arc<[Owner]>,
 }
 
@@ -37,6 +42,7 @@ pub struct Job {
     pub stores: Vec<Option<Ruleset>>,
     /// kube-proxy's lists of frontends, as they should be.
     pub lists: Ruleset,
+    pub wanted: Option<Arc<BTreeMap<Frontend, Wanted>>>,
     pub writes: Vec<Write>,
     pub has_untracked_writes: bool,
     pub accepts_blocks: bool,
@@ -60,6 +66,7 @@ pub struct Done {
 pub struct TraceState {
     events: TopologyEvents,
     tracer: Tracer,
+    inventory: Inventory,
     impact: Impact,
     authors: Authors,
     lists: Ruleset,
@@ -69,12 +76,13 @@ pub struct TraceState {
 }
 
 impl TraceState {
-    pub fn new(events: TopologyEvents, outages: Vec<SavedOutage>) -> Self {
+    pub fn new(events: TopologyEvents, impact: Impact) -> Self {
         let (tracer, authors, lists, frontends) = Default::default();
         Self {
             events,
             tracer,
-            impact: Impact::resume(outages),
+            inventory: Inventory::default(),
+            impact,
             authors,
             lists,
             frontends,
@@ -108,7 +116,7 @@ impl TraceState {
     }
 
     fn trace(&mut self, job: Job) -> io::Result<Judgement> {
-        let Job { stores, lists, writes, circumstances, .. } = job;
+        let Job { stores, lists, wanted, writes, circumstances, .. } = job;
         let untracked = stores.len();
         for (index, rules) in stores.into_iter().enumerate() {
             rules.into_iter().for_each(|rules| self.tracer.set_store(index, rules));
@@ -123,6 +131,7 @@ impl TraceState {
         }
         if !self.is_topology_current || topology::settings() != self.tracer.topology().settings {
             self.tracer.set_topology(topology::read()?);
+            self.inventory.set_topology(self.tracer.topology());
             self.is_topology_current = true;
         }
         if lists != self.lists {
@@ -144,12 +153,15 @@ impl TraceState {
             BlockerKind::Setting => self.events.setting_writer(),
             _ => self.authors.blame(blocker, &writes),
         };
-        Ok(self.impact.judge(
-            self.tracer.traces(),
-            &lost,
-            circumstances.damage,
-            blame,
-            Instant::now(),
-        ))
+        let round = Round {
+            traces: self.tracer.traces().collect(),
+            untraceable: &lost,
+            obstacles: &self.inventory.obstacles(stores),
+            damage: circumstances.damage,
+            expects_rules: circumstances.expects_rules,
+            must_work: &circumstances.must_work,
+            wanted: wanted.as_deref(),
+        };
+        Ok(self.impact.judge(&round, blame, Instant::now()))
     }
 }

@@ -3,10 +3,11 @@
 use std::io;
 use std::time::Instant;
 
-use super::policy;
+use super::{baseline_file, policy};
 use crate::config::Settings;
 use crate::guard::node::impact::Impact;
 use crate::guard::node::proxy_view::ProxyDamage;
+use crate::guard::node::verdict::Round;
 use crate::guard::{Guard, Input};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::topology;
@@ -14,18 +15,19 @@ use crate::kernel::{ipset, nftables};
 use crate::model::key::Backend;
 use crate::model::object::Ruleset;
 use crate::model::status::Unguarded;
-use crate::model::traffic::{ClientKind, ServicesStatus, Traced};
+use crate::model::traffic::{ServicesStatus, Traced};
 use crate::model::update::{Update, Writer};
-use crate::owners::kube_proxy::has_kube_prefix;
+use crate::owners::kube_proxy::{ESSENTIAL_SERVICES, has_kube_prefix};
 use crate::rules::connection::{Tracer, list_frontends, untraceable};
 use crate::rules::decoder_of;
+use crate::rules::inventory::Inventory;
 use crate::rules::unguarded::discover;
 
-/// `rules` holds what nf_tables, legacy iptables and IPVS do. With no past to compare with, only
-/// a block that nobody means counts as broken.
+/// `rules` holds what nf_tables, legacy iptables and IPVS do. With no stored baseline, it judges
+/// as a daemon would at its first start.
 pub fn trace_once(
     mut rules: Ruleset,
-    clients: &[ClientKind],
+    settings: &Settings,
     expects_rules: bool,
 ) -> io::Result<(ServicesStatus, Vec<Traced>)> {
     rules.retain(|key, _| !nftables::is_standby(&key.scope));
@@ -36,12 +38,23 @@ pub fn trace_once(
     let (frontends, mut tracer) = (list_frontends(&rules), Tracer::default());
     tracer.set_store(0, rules);
     tracer.set_topology(topology::read()?);
-    tracer.set_clients(clients);
+    tracer.set_clients(&settings.trace_from);
     tracer.trace(&frontends);
     let lost = untraceable(tracer.stores(), tracer.topology(), &frontends, expects_rules);
-    let (damage, now) = (ProxyDamage::default(), Instant::now());
-    let judgement =
-        Impact::default().judge(tracer.traces(), &lost, damage, |_| Writer::Unknown(None), now);
+    let mut inventory = Inventory::default();
+    inventory.set_topology(tracer.topology());
+    let round = Round {
+        traces: tracer.traces().collect(),
+        untraceable: &lost,
+        obstacles: &inventory.obstacles(tracer.stores()),
+        damage: ProxyDamage::default(),
+        expects_rules,
+        must_work: &ESSENTIAL_SERVICES.map(String::from),
+        wanted: None,
+    };
+    let mut impact =
+        Impact::new(baseline_file::read(&settings.state_dir).ok().flatten(), Vec::new());
+    let judgement = impact.judge(&round, |_| Writer::Unknown(None), Instant::now());
     Ok((judgement.status, tracer.traces().cloned().collect()))
 }
 

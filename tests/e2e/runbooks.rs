@@ -113,6 +113,8 @@ fn a_block_that_is_meant() {
         wait_until("a trace", || site.daemon().status()["services"]["intended"] == 0);
     }
     site.sh(&format!("iptables -A {outsiders}"));
+    stays_blocked_and_fine(&site);
+    site.sh("iptables -t raw -A PREROUTING -i v-client -j DROP");
     wait_for_outage(&site);
     site.configure(quoted(BROKEN, "trace_from"));
     stays_blocked_and_fine(&site);
@@ -197,10 +199,13 @@ fn a_node_with_nothing_safe_to_replay(mode: Mode) {
         }
     };
     site.configure("");
-    for damage in [emptying(mode), one_endpoint] {
+    for (damage, gauge) in
+        [(emptying(mode), "nfmend_services_broken"), (one_endpoint, "nfmend_services_degraded")]
+    {
         site.sh(&format!("rm -rf state; {damage}"));
         site.start_daemon();
-        wait_for_outage(&site);
+        wait_for_metric(site.daemon(), gauge, true);
+        wait_until("a failed connection", || !site.answers());
         make_kube_proxy_write_again(&mut site);
         assert_cured(&site);
         site.cluster.wait_for_fresh_rules(damage);
@@ -297,7 +302,7 @@ fn a_stuck_daemon_repairs_again_after_a_restart() {
     site.restart_daemon();
     site.daemon().signal(Signal::STOP);
     site.sh(site.mode().flush());
-    assert!(!site.answers());
+    assert!(site.answers(), "the standby serves until its lease ends");
     // systemd kills a daemon that does not stop.
     site.daemon.take().unwrap().crash();
     site.type_in(quoted("NfmendNotReady", "systemctl restart"));

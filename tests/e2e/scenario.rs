@@ -129,6 +129,17 @@ pub fn wait_for_state(daemon: &Daemon, mode: Mode, state: &str) -> Value {
 /// mentions `what`. Returns that cause.
 #[track_caller]
 pub fn wait_until_broken(netns: &Netns, daemon: &Daemon, what: &str) -> Value {
+    wait_for_cause(netns, daemon, what, "nfmend_services_broken")
+}
+
+/// The same for Services that have lost only some endpoints.
+#[track_caller]
+pub fn wait_until_degraded(netns: &Netns, daemon: &Daemon, what: &str) -> Value {
+    wait_for_cause(netns, daemon, what, "nfmend_services_degraded")
+}
+
+#[track_caller]
+fn wait_for_cause(netns: &Netns, daemon: &Daemon, what: &str, gauge: &str) -> Value {
     let cause = eventually(&format!("Services to be broken by {what}"), || {
         let services = daemon.status()["services"].clone();
         let mut causes = services["causes"].as_array().into_iter().flatten();
@@ -136,7 +147,7 @@ pub fn wait_until_broken(netns: &Netns, daemon: &Daemon, what: &str) -> Value {
         cause.cloned().ok_or_else(|| services.to_string())
     });
     assert_eq!(netns.nfmend(&["status"]).code, 1);
-    wait_until("the gauge", || daemon.metric("nfmend_services_broken", &[]) > 0.0);
+    wait_until("the gauge", || daemon.metric(gauge, &[]) > 0.0);
     cause
 }
 

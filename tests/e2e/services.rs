@@ -1,6 +1,8 @@
 //! "Fine" means that Services work: what breaks them is reported while it lasts, and a broken state
 //! is never defended.
 
+mod baseline;
+
 use serde_json::Value;
 
 use crate::scenario::*;
@@ -9,6 +11,7 @@ use crate::support::*;
 
 in_modes!([iptables legacy nftables]: what_cuts_services_off_is_named_while_it_lasts);
 in_modes!([iptables nftables]: what_is_meant_is_no_outage, a_node_that_was_broken_first_can_be_cured);
+in_both_modes!(each_endpoint_is_judged, a_family_with_no_rules_is_an_outage);
 
 /// Whether each kind of client gets an answer from `web`.
 fn all_answer(cluster: &Cluster) -> bool {
@@ -129,7 +132,7 @@ fn one_emptied_endpoint_chain_is_cured_and_costs_no_other_rule_its_guard() {
         $(nft list table ip kube-proxy | grep -om1 'endpoint-[^ ]*/web/tcp[^ ]*')";
     cluster.sh(empty_one);
     let daemon = Daemon::on(&cluster).config("restart_kube_proxy = false").start();
-    wait_until_broken(&cluster, &daemon, "is empty");
+    wait_until_degraded(&cluster, &daemon, "is empty");
     cluster.sh("nft flush ruleset");
     daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
     assert!((0..20).all(|_| all_answer(&cluster)));
@@ -141,6 +144,53 @@ fn one_emptied_endpoint_chain_is_cured_and_costs_no_other_rule_its_guard() {
     cluster.sh(empty_one);
     let _daemon = able_to_resync(&cluster).start();
     assert_eq!(converge(&mut cluster, "one emptied chain"), 1);
+}
+
+fn each_endpoint_is_judged(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let daemon = Daemon::start(&cluster);
+    let (first, last) = (V4.pod(0), V6.pod(2));
+    for (fault, cure, what, endpoint) in [
+        (
+            format!("iptables -I FORWARD -d {first} -j DROP"),
+            "iptables -D FORWARD 1".to_owned(),
+            "-j DROP",
+            first,
+        ),
+        (
+            format!("ip route add unreachable {last} metric 1"),
+            format!("ip route del unreachable {last} metric 1"),
+            "unreachable",
+            last,
+        ),
+    ] {
+        cluster.sh(&fault);
+        wait_until_degraded(&cluster, &daemon, what);
+        assert_eq!(daemon.metric("nfmend_services_broken", &[]), 0.0);
+        assert_eq!(cluster.app.get((endpoint, POD_PORT)), None);
+        assert_eq!(cluster.nfmend(&["doctor"]).code, 1);
+        let explained = cluster.nfmend(&["explain", "default/web"]);
+        let marked = format!("to {} are blocked", std::net::SocketAddr::new(endpoint, POD_PORT));
+        assert!(explained.code == 1 && explained.stdout.contains(&marked), "{explained:?}");
+        cluster.sh(&cure);
+        wait_until_fine(&cluster);
+    }
+}
+
+/// The other family's Services work, and the damage is older than nfmend.
+fn a_family_with_no_rules_is_an_outage(mode: Mode) {
+    let mut cluster = Cluster::without_proxy(mode);
+    cluster.setup.flags.push("--iptables-sync-period=1h".into());
+    cluster.start_proxy();
+    cluster.sh(match mode {
+        Mode::Nftables => "nft delete table ip6 kube-proxy",
+        _ => "iptables -t nat -F; iptables -t nat -X",
+    });
+    let daemon = Daemon::on(&cluster).config("restart_kube_proxy = false").start();
+    let family = if mode == Mode::Nftables { "IPv6" } else { "IPv4" };
+    wait_until_broken(&cluster, &daemon, &format!("has no {family} rules"));
+    cluster.restart_proxy();
+    wait_until_fine(&cluster);
 }
 
 #[test]
@@ -259,7 +309,7 @@ fn a_block_stays_an_outage_across_restarts_until_it_is_accepted_as_meant() {
     cluster.nfmend(&["accept", "--blocks"]).expect("nfmend accept --blocks");
     assert_eq!(cluster.client.get(V4.node_port(NODE_PORT)), None);
     daemon.wait_for_incident(2, |one| one["outcome"] == "accepted");
-    daemon.crash();
+    stop_cleanly(daemon);
 
     let daemon = Daemon::start(&cluster);
     daemon.never_breaks("the block is meant", || cluster.nfmend(&["status"]).success());

@@ -1,6 +1,9 @@
 //! Decisions about the whole node, which no one store's guard can make. Each part owns its fields.
 
+pub mod baseline;
 pub mod impact;
+pub mod outages;
 pub mod proxy_view;
 pub mod service_health;
 pub mod trace_pace;
+pub mod verdict;

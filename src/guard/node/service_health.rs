@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::impact::{Judgement, SavedOutage};
+use super::impact::Judgement;
+use super::outages::SavedOutage;
 use crate::model::traffic::ServicesStatus;
 
 /// What the guard loop knows of the Services between two rounds of traces.

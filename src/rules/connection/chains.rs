@@ -30,9 +30,6 @@ pub struct BaseChain {
 pub struct Chains<'a> {
     stores: &'a [Ruleset],
     hooks: [Vec<BaseChain>; 5],
-    /// One of the chains that choose or reach an endpoint is empty, so no endpoint can stand for
-    /// the others.
-    pub has_empty_endpoints: bool,
     shared: RefCell<HashMap<Key, Rc<Chain>>>,
     /// The chains of the frontend at hand, which no other frontend needs.
     private: RefCell<HashMap<Key, Rc<Chain>>>,
@@ -48,27 +45,19 @@ fn is_private(key: &Key) -> bool {
 impl<'a> Chains<'a> {
     pub fn new(stores: &'a [Ruleset], family: Family) -> Self {
         let (shared, private, sets, ipsets, read) = Default::default();
-        let mut chains = Self {
-            stores,
-            hooks: Default::default(),
-            has_empty_endpoints: false,
-            shared,
-            private,
-            sets,
-            ipsets,
-            read,
-        };
+        let mut chains =
+            Self { stores, hooks: Default::default(), shared, private, sets, ipsets, read };
         let mut entries = Vec::new();
         for (key, object) in stores.iter().flatten() {
             if key.scope.backend == Backend::Ipset {
                 let index = object.handle.checked_sub(1).and_then(|it| u16::try_from(it).ok());
                 chains.ipsets.extend(index.map(|index| (index, (key, &**object, OnceCell::new()))));
-            } else if key.kind == Kind::Chain && [family, Family::Inet].contains(&key.scope.family)
+            } else if key.kind == Kind::Chain
+                && [family, Family::Inet].contains(&key.scope.family)
+                && object.is_base_chain
+                && chains.is_traced(key)
             {
-                chains.has_empty_endpoints |= object.items.is_empty() && is_private(key);
-                if object.is_base_chain && chains.is_traced(key) {
-                    entries.extend(dialect_of(key).entry(key, object).map(|entry| (entry, key)));
-                }
+                entries.extend(dialect_of(key).entry(key, object).map(|entry| (entry, key)));
             }
         }
         entries.sort_by_key(|&(entry, key)| (hook_priority(entry), entry.priority, key));

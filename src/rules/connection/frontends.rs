@@ -13,6 +13,7 @@ use crate::model::traffic::{Blocker, BlockerKind, Extent, Untraceable};
 use crate::owners::kube_proxy::{self, picks_endpoint, service_named};
 use crate::owners::processes::IPVS_LINK;
 use crate::rules::ir::{Action, Field, Side};
+use crate::rules::site::Site;
 use crate::rules::{NftDecoder, dialect_of, dispatch, ipvs};
 use crate::wire::ipset;
 
@@ -107,31 +108,74 @@ pub fn untraceable(
         |family| frontends.iter().any(|(it, listed)| it.family == family && listed.is_cluster_ip);
     let families = FAMILIES.into_iter().filter(|&family| !has_cluster_ips(family));
     let mut found: Vec<_> = families.filter_map(|family| unlisted_chains(stores, family)).collect();
-    if !found.is_empty() || !frontends.is_empty() || !expects_rules {
-        return found;
-    }
-    let objects = || stores.iter().flatten();
-    let addresses =
-        topology.links.iter().filter(|it| it.name == *IPVS_LINK).flat_map(|it| &it.addresses);
-    let has_list = objects().any(|(key, chain)| {
-        key.name == *kube_proxy::USERSPACE_CHAIN
-            || kube_proxy::lists_services(key)
-                && kube_proxy::is_nat_chain(key)
-                && !chain.items.is_empty()
-    });
-    // A later kube-proxy may keep its lists under other names.
-    let has_list = has_list || stores.iter().any(|rules| NftDecoder.hides_frontends(rules));
-    let has_servers = objects().any(|(key, _)| key.kind == Kind::VirtualServer);
-    match addresses.count() {
-        count @ 1.. if !has_servers => {
-            found.push(fault("IPVS has no virtual servers".into(), None, count))
-        }
-        _ if !has_list && !has_servers => {
-            found.push(fault("kube-proxy runs, but has no rules".into(), None, 1))
-        }
-        _ => {}
+    if found.is_empty() && expects_rules {
+        found.extend(missing_rules(stores, topology, frontends));
     }
     found
+}
+
+/// A running kube-proxy's lists that are not there at all.
+fn missing_rules(
+    stores: &[Ruleset],
+    topology: &Topology,
+    frontends: &BTreeMap<Frontend, Listed>,
+) -> Option<Untraceable> {
+    let keys = || stores.iter().flat_map(Ruleset::keys);
+    // A later kube-proxy may keep its lists under other names.
+    let has_other_lists = || {
+        keys()
+            .any(|key| key.kind == Kind::VirtualServer || key.name == *kube_proxy::USERSPACE_CHAIN)
+            || stores.iter().any(|rules| NftDecoder.hides_frontends(rules))
+    };
+    let links = topology.links.iter().filter(|it| it.name == *IPVS_LINK);
+    let ipvs_addresses = links.map(|it| it.addresses.len()).sum();
+    if frontends.is_empty()
+        && ipvs_addresses > 0
+        && !keys().any(|it| it.kind == Kind::VirtualServer)
+    {
+        return Some(fault("IPVS has no virtual servers".into(), None, ipvs_addresses));
+    }
+    let is_missing = |&family: &Family| {
+        !frontends.keys().any(|it| it.family == family) && list_backend(stores, family).is_none()
+    };
+    let text = match FAMILIES.into_iter().filter(is_missing).collect::<Vec<_>>()[..] {
+        [_, _] => "kube-proxy runs, but has no rules",
+        [family] if !is_needed(family, stores, topology, frontends.is_empty()) => return None,
+        [Family::Ipv4] => "kube-proxy runs, but has no IPv4 rules",
+        [_] => "kube-proxy runs, but has no IPv6 rules",
+        _ => return None,
+    };
+    (!has_other_lists()).then(|| fault(text.into(), None, 1))
+}
+
+/// Where the chain is that looks this family's Services up, unless it is gone or empty.
+fn list_backend(stores: &[Ruleset], family: Family) -> Option<Backend> {
+    let (list, _) = stores.iter().flatten().find(|(key, chain)| {
+        key.scope.family == family
+            && kube_proxy::lists_services(key)
+            && kube_proxy::is_nat_chain(key)
+            && !chain.items.is_empty()
+    })?;
+    Some(list.scope.backend)
+}
+
+/// Whether the node needs kube-proxy's rules in a family that has none. An old kube-proxy, or one
+/// that lacks ip6tables, writes none for IPv6; in nftables mode it always does.
+fn is_needed(
+    family: Family,
+    stores: &[Ruleset],
+    topology: &Topology,
+    has_no_service: bool,
+) -> bool {
+    let is_filter_chain =
+        |key: &Key| key.scope.family == family && key.name == *kube_proxy::FILTER_CHAINS[0];
+    let is_written = family == Family::Ipv4
+        || list_backend(stores, Family::Ipv4) == Some(Backend::Nftables)
+        || stores.iter().flat_map(Ruleset::keys).any(is_filter_chain);
+    is_written && {
+        let site = Site::new(topology, family);
+        !site.pod_links.is_empty() || has_no_service && site.node_address().is_some()
+    }
 }
 
 fn fault(text: String, key: Option<&Key>, frontends: usize) -> Untraceable {

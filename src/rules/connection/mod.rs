@@ -1,11 +1,9 @@
 //! Traces a new connection to each Service through all that is live: every program's rules on both
 //! back ends, IPVS, the routes and the forwarding settings.
-//!
-//! A connection is blocked only if every client of its kind is stopped on the way to every
-//! endpoint, whichever way the matches go that cannot be followed.
 
 mod chains;
 mod changes;
+mod endpoints;
 mod frontends;
 mod ipsets;
 mod routing;
@@ -102,7 +100,8 @@ impl Tracer {
                     passages.push((origin, passage));
                 }
                 let (service, is_cluster_ip) = (listed.service.clone(), listed.is_cluster_ip);
-                let traced = Traced { frontend: *frontend, service, is_cluster_ip, passages };
+                let traced =
+                    Traced { frontend: *frontend, service, is_cluster_ip, path: None, passages };
                 self.traces.insert(*frontend, (traced, chains.finish_frontend()));
             }
         }

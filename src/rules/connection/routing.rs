@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::topology::{IpRule, IpRuleAction, Route};
-use crate::model::traffic::{Blocker, BlockerKind, Extent};
+use crate::model::traffic::{Blocker, BlockerKind, Extent, NO_ROUTE};
 use crate::rules::machine::{Link, Packet, Truth};
 use crate::rules::site::{LOOPBACK, Site};
 use crate::wire::route::RT_TABLE_MAIN;
@@ -59,7 +59,7 @@ impl<'a> Site<'a> {
         if self.topology.rules.iter().all(|rule| rule.family != self.family) {
             hop = self.longest_match(RT_TABLE_MAIN, to).map(|route| self.hop(route, None, to));
         }
-        let no_route = || route_blocker(Extent::General, "there is no route".into(), Vec::new());
+        let no_route = || route_blocker(Extent::General, NO_ROUTE.into(), Vec::new());
         match hop.unwrap_or_else(|| Hop::Blocked(no_route())) {
             Hop::Blocked(_) if !is_sure => Hop::Unknown,
             hop => hop,
@@ -166,7 +166,7 @@ impl<'a> Site<'a> {
         } else if self.topology.links.iter().all(|link| !link.forwards_ipv4) {
             "net.ipv4.ip_forward".to_owned()
         } else {
-            format!("net.ipv4.conf.{}.forwarding", link?.name.to_string().replace('.', "/"))
+            link?.forwarding_setting()
         };
         Some(setting_blocker(&name, format!("{name} is 0")))
     }

@@ -135,11 +135,7 @@ impl Walker<'_> {
     }
 
     /// Sends the connection to one endpoint.
-    pub fn translate(&self, branch: &mut Branch, to: SocketAddr) -> Option<Outcome> {
-        // Another endpoint has answered; this one was tried only to see that it is translated.
-        if self.best.is_some() && !self.may_lose_replies() {
-            return Some(Outcome::Refused);
-        }
+    pub fn translate(&self, branch: &mut Branch, to: SocketAddr) {
         let destination = &mut branch.packet.destination;
         (destination.host, destination.port) = (Host::Known(to.ip()), Some(to.port()));
         branch.state.endpoint = Some(to);
@@ -147,7 +143,6 @@ impl Walker<'_> {
         if !self.is_ipvs() {
             branch.packet.state = branch.packet.state.map(|state| state | STATE_DNAT);
         }
-        None
     }
 
     /// Whether a pod's bridge may hand replies straight to the client, untranslated.

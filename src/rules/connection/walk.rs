@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use super::chains::Chains;
+use super::endpoints::Endpoints;
 use super::frontends::Listed;
 use crate::model::key::Key;
 use crate::model::service::Frontend;
@@ -25,7 +25,7 @@ pub enum Outcome {
     Unknown,
     Refused,
     Blocked(Blocker),
-    /// It fails for a share of the connections, however the other endpoints fare.
+    /// It fails for a share of the connections, however the other branches fare.
     Lossy(Blocker),
 }
 
@@ -58,10 +58,7 @@ pub struct Walker<'a> {
     pub listed: &'a Listed,
     pub origin: &'a Origin,
     pub waiting: Vec<Branch>,
-    /// The answer so far, once a branch has got through.
-    pub best: Option<Passage>,
-    /// What stopped the first branch that was stopped.
-    blocker: Option<Blocker>,
+    endpoints: Endpoints,
 }
 
 impl<'a> Walker<'a> {
@@ -72,39 +69,18 @@ impl<'a> Walker<'a> {
         listed: &'a Listed,
         origin: &'a Origin,
     ) -> Self {
-        let (waiting, best, blocker) = Default::default();
-        Self { site, chains, frontend, listed, origin, waiting, best, blocker }
+        let (waiting, endpoints) = Default::default();
+        Self { site, chains, frontend, listed, origin, waiting, endpoints }
     }
 
     pub fn run(mut self) -> Passage {
         match self.start() {
             Ok(branch) => self.waiting.push(branch),
-            Err(Outcome::Blocked(blocker)) => return Passage::Blocked(Arc::new(blocker)),
+            Err(Outcome::Blocked(blocker)) => return Passage::blocked_by(blocker),
             Err(_) => return Passage::Unknown,
         }
         machine::run(&mut self, MAX_STEPS);
-        self.best.or(self.blocker.map(|it| Passage::Blocked(it.into()))).unwrap_or(Passage::Refused)
-    }
-
-    /// Takes the outcome of one branch, and drops the others once they cannot change the answer.
-    fn conclude(&mut self, branch: &Branch, outcome: Outcome) {
-        match outcome {
-            Outcome::Lossy(cause) if branch.state.is_sure => {
-                self.best = Some(Passage::Blocked(cause.into()));
-                self.waiting.clear();
-            }
-            Outcome::Answered if branch.state.is_sure => self.best = Some(Passage::Open),
-            Outcome::Answered | Outcome::Unknown => {
-                self.best.get_or_insert(Passage::Unknown);
-            }
-            Outcome::Blocked(cause) | Outcome::Lossy(cause) => {
-                self.blocker.get_or_insert(cause);
-            }
-            Outcome::Refused => {}
-        }
-        if self.best.is_some() && !self.chains.has_empty_endpoints && !self.may_lose_replies() {
-            self.waiting.clear();
-        }
+        self.endpoints.passage()
     }
 
     /// Does what ends a base chain. `None` if the connection goes on to the next.
@@ -118,7 +94,7 @@ impl<'a> Walker<'a> {
             Action::Verdict(Verdict::Drop) | Action::Reject(_) => return Some(stopped(branch)),
             Action::Dnat { address, port, .. } if branch.chain()?.is_kube_proxys() => {
                 let port = port.unwrap_or(self.frontend.port);
-                return self.translate(branch, SocketAddr::new(address, port));
+                self.translate(branch, SocketAddr::new(address, port));
             }
             Action::Masquerade { .. } | Action::OtherNat(_)
                 if branch.state.hook == Hook::Postrouting =>
@@ -255,9 +231,13 @@ impl Walk for Walker<'_> {
     }
 
     fn stopped(&mut self, mut branch: Branch, stop: Stop) {
-        match self.end_base_chain(&mut branch, stop).or_else(|| self.next_base_chain(&mut branch)) {
-            Some(outcome) => self.conclude(&branch, outcome),
-            None => self.waiting.push(branch),
+        let outcome =
+            self.end_base_chain(&mut branch, stop).or_else(|| self.next_base_chain(&mut branch));
+        let Progress { endpoint, is_sure, .. } = branch.state;
+        if let Some(outcome) = outcome {
+            self.endpoints.note(endpoint, outcome, is_sure);
+        } else if self.endpoints.needs(endpoint, is_sure) || self.may_lose_replies() {
+            self.waiting.push(branch);
         }
     }
 }
