@@ -8,6 +8,7 @@ use std::time::Instant;
 use serde::de::DeserializeOwned;
 
 use super::objects::{Metadata, Node, Service, Slice};
+use super::protobuf::{self, Schema};
 use super::select::{self, Choice, Here};
 use crate::model::HashMap;
 use crate::model::service::{Frontend, Wanted};
@@ -39,6 +40,9 @@ struct Entry {
 /// A kind of object that the cache holds.
 pub trait Resource: DeserializeOwned + Send + 'static {
     const PLURAL: &str;
+    const SCHEMA: Schema;
+    /// Whether a repair may depend on its being up to date.
+    const NEEDS_PROOF: bool = true;
     fn metadata(&self) -> &Metadata;
     fn put(self, cache: &mut Cache);
     fn remove(self, cache: &mut Cache);
@@ -51,12 +55,14 @@ fn name_of(metadata: &Metadata) -> Name {
 
 impl Resource for Service {
     const PLURAL: &str = "services";
+    const SCHEMA: Schema = protobuf::SERVICE;
 
     fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
     fn put(mut self, cache: &mut Cache) {
+        self.may_be_ignored = self.metadata.labels.may_be_ignored();
         let name = name_of(&take(&mut self.metadata));
         cache.touch(name).service = Some(Box::new(self));
     }
@@ -72,6 +78,7 @@ impl Resource for Service {
 
 impl Resource for Slice {
     const PLURAL: &str = "endpointslices";
+    const SCHEMA: Schema = protobuf::SLICE;
 
     fn metadata(&self) -> &Metadata {
         &self.metadata
@@ -79,6 +86,7 @@ impl Resource for Slice {
 
     fn put(mut self, cache: &mut Cache) {
         let metadata = take(&mut self.metadata);
+        self.may_be_ignored = metadata.labels.may_be_ignored();
         let name = name_of(&metadata);
         cache.forget_slice(&name);
         if let Some(service) = metadata.labels.service {
@@ -102,6 +110,9 @@ impl Resource for Slice {
 
 impl Resource for Node {
     const PLURAL: &str = "nodes";
+    const SCHEMA: Schema = protobuf::NODE;
+    // Its zone only narrows what is selected, and a repair goes by what is allowed.
+    const NEEDS_PROOF: bool = false;
 
     fn metadata(&self) -> &Metadata {
         &self.metadata

@@ -6,17 +6,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use http::Request;
+use http::header::{ACCEPT, ACCEPT_ENCODING, HeaderValue};
+use http::{Request, Response};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind};
 use kube::client::{AuthError, Body};
 use kube::config::{ExecInteractiveMode, KubeConfigOptions, Kubeconfig, KubeconfigError};
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 
-use super::decode::decode;
-use super::objects::ApiError;
-use super::transport::MAX_ANSWER_BYTES;
+use super::decode::{self, Changes};
+use super::objects::{ApiError, Page};
+use super::protobuf::Schema;
+use super::transport::{MAX_ANSWER_BYTES, RetryAfter};
 use crate::config::ApiAccess;
 use crate::model::key::shorten;
 use crate::report::metrics::ApiFailure;
@@ -32,6 +34,8 @@ const MAX_DETAIL_BYTES: usize = 300;
 pub struct Failure {
     pub kind: ApiFailure,
     pub detail: String,
+    /// The HTTP status, if the server has answered.
+    pub code: Option<u16>,
 }
 
 impl Failure {
@@ -40,11 +44,15 @@ impl Failure {
         // The outer layers only repeat that a request failed.
         let root = chain.last().unwrap_or(&cause);
         let detail = chain.iter().find_map(|&cause| without_credentials(cause));
-        Self { kind, detail: shorten(detail.unwrap_or_else(|| root.to_string()), MAX_DETAIL_BYTES) }
+        Self::said(kind, &detail.unwrap_or_else(|| root.to_string()))
+    }
+
+    pub fn said(kind: ApiFailure, detail: &str) -> Self {
+        Self { kind, detail: shorten(detail.to_owned(), MAX_DETAIL_BYTES), code: None }
     }
 
     pub fn timeout() -> Self {
-        Self { kind: ApiFailure::Timeout, detail: "the API server does not answer in time".into() }
+        Self::said(ApiFailure::Timeout, "the API server does not answer in time")
     }
 }
 
@@ -75,7 +83,7 @@ impl From<ApiError> for Failure {
             _ => (ApiFailure::Server, ""),
         };
         let message = shorten(message, MAX_DETAIL_BYTES);
-        Self { kind, detail: format!("status {code}: {message}{mend}") }
+        Self { kind, detail: format!("status {code}: {message}{mend}"), code: Some(code) }
     }
 }
 
@@ -103,12 +111,19 @@ impl From<serde_json::Error> for Failure {
     }
 }
 
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ApiFailure::Server, &error)
+    }
+}
+
 /// The way to the API server.
 pub struct Connector {
     access: Arc<ApiAccess>,
     pub node: String,
     /// Made again after a failure, which picks up rotated credentials.
     client: Mutex<Option<kube::Client>>,
+    retry_after: RetryAfter,
 }
 
 impl Connector {
@@ -128,7 +143,8 @@ impl Connector {
         }
         let host = || rustix::system::uname().nodename().to_string_lossy().trim().to_lowercase();
         let node = access.node_name.clone().unwrap_or_else(host);
-        Ok(Some(Self { access: Arc::new(access.clone()), node, client: Mutex::default() }))
+        let (client, retry_after) = Default::default();
+        Ok(Some(Self { access: Arc::new(access.clone()), node, client, retry_after }))
     }
 
     /// Whether the way to the API leads through the rules that nfmend guards.
@@ -143,18 +159,24 @@ impl Connector {
         }
         // A credential plugin is a program, which may take its time.
         let (access, runtime) = (self.access.clone(), tokio::runtime::Handle::current());
-        let built = tokio::task::spawn_blocking(move || runtime.block_on(build(&access))).await;
+        let retry_after = self.retry_after.clone();
+        let built =
+            tokio::task::spawn_blocking(move || runtime.block_on(build(&access, retry_after)));
+        let built = built.await;
         let built = built.unwrap_or_else(|error| Err(error.into()));
         let client = built.map_err(|error| Failure::new(ApiFailure::Unauthorized, &*error))?;
         Ok(slot.insert(client).clone())
     }
 
-    /// Runs one exchange within a time limit.
+    /// Runs one exchange within a time limit, which starts once the server is willing.
     async fn exchange<T, F: Future<Output = Result<T, Failure>>>(
         &self,
         limit: Duration,
         run: impl FnOnce(kube::Client) -> F,
     ) -> Result<T, Failure> {
+        if let Some(moment) = self.retry_after.moment() {
+            sleep_until(moment.into()).await;
+        }
         let outcome = timeout(limit, async { run(self.client().await?).await }).await;
         let outcome = outcome.map_err(|_| Failure::timeout())?;
         if let Err(Failure { kind: ApiFailure::Unreachable | ApiFailure::Unauthorized, .. }) =
@@ -165,7 +187,7 @@ impl Connector {
         outcome
     }
 
-    /// One page of a list, decoded into one of our own small types.
+    /// A short answer in JSON, decoded into one of our own small types.
     pub async fn list<T: DeserializeOwned>(
         &self,
         request: Request<Vec<u8>>,
@@ -174,20 +196,39 @@ impl Connector {
         self.exchange(limit, |client| async move { Ok(client.request(request).await?) }).await
     }
 
+    /// One page of a list, in the most compact encoding that the server has.
+    pub async fn page<T: DeserializeOwned + Send + 'static>(
+        &self,
+        request: Request<Vec<u8>>,
+        schema: Schema,
+        limit: Duration,
+    ) -> Result<Page<T>, Failure> {
+        let page = self.list_unpaged(request, schema, limit).await?;
+        page.ok_or_else(|| Failure::said(ApiFailure::Server, "a page of a list is too long"))
+    }
+
     /// A whole list in one answer. `None` if that is too long.
     pub async fn list_unpaged<T: DeserializeOwned + Send + 'static>(
         &self,
-        request: Request<Vec<u8>>,
+        mut request: Request<Vec<u8>>,
+        schema: Schema,
         limit: Duration,
-    ) -> Result<Option<T>, Failure> {
-        let read = |client| async { decode(open(client, request).await?, MAX_LIST_BYTES).await };
-        self.exchange(limit, read).await
+    ) -> Result<Option<Page<T>>, Failure> {
+        request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        self.exchange(limit, |client| async {
+            decode::page(open(client, request).await?, schema, MAX_LIST_BYTES).await
+        })
+        .await
     }
 
     /// Opens a watch, whose body the caller reads. `Api::watch` is of no use for that: it takes a
     /// cut connection for a clean end, which would pass for a proof of freshness.
-    pub async fn watch(&self, request: Request<Vec<u8>>, limit: Duration) -> Result<Body, Failure> {
-        self.exchange(limit, |client| open(client, request)).await
+    pub async fn watch(
+        &self,
+        request: Request<Vec<u8>>,
+        limit: Duration,
+    ) -> Result<Changes, Failure> {
+        self.exchange(limit, |client| open(client, request)).await.map(Changes::new)
     }
 
     /// Runs one request on the Events of objects without a namespace, such as Nodes.
@@ -205,22 +246,21 @@ impl Connector {
     }
 }
 
-/// The body of a successful answer, unread.
-async fn open(client: kube::Client, request: Request<Vec<u8>>) -> Result<Body, Failure> {
+/// A successful answer, with its body unread.
+async fn open(
+    client: kube::Client,
+    mut request: Request<Vec<u8>>,
+) -> Result<Response<Body>, Failure> {
+    request.headers_mut().insert(ACCEPT, HeaderValue::from_static(decode::ENCODINGS));
     let response = client.send(request.map(Body::from)).await?;
-    if response.status().is_success() {
-        return Ok(response.into_body());
-    }
-    let code = response.status().as_u16();
-    let text = response.into_body().collect_bytes().await.unwrap_or_default();
-    Err(ApiError { code, ..serde_json::from_slice(&text).unwrap_or_default() }.into())
+    if response.status().is_success() { Ok(response) } else { Err(decode::failure(response).await) }
 }
 
 fn in_pod() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(POD_TOKEN).exists()
 }
 
-async fn build(access: &ApiAccess) -> anyhow::Result<kube::Client> {
+async fn build(access: &ApiAccess, retry_after: RetryAfter) -> anyhow::Result<kube::Client> {
     let mut config = match &access.kubeconfig {
         Some(path) => {
             let file = Kubeconfig::read_from(path)?;
@@ -237,7 +277,7 @@ async fn build(access: &ApiAccess) -> anyhow::Result<kube::Client> {
     }
     let agent = concat!("nfmend/", env!("CARGO_PKG_VERSION"));
     config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));
-    super::transport::client(&config)
+    super::transport::client(&config, retry_after)
 }
 
 #[cfg(test)]

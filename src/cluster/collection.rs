@@ -16,6 +16,8 @@ pub struct Collection {
     selectors: ListParams,
     /// The same kind's, chosen to be nearly empty.
     probe: kube::core::Request,
+    /// Its field selector only saves bytes, and servers before 1.31 refuse it.
+    has_optional_selector: bool,
 }
 
 impl Collection {
@@ -34,7 +36,7 @@ impl Collection {
     pub fn node(name: &str) -> Self {
         let nodes = kube::core::Request::new("/api/v1/nodes");
         let selectors = ListParams::default().fields(&format!("metadata.name={name}"));
-        Self { all: nodes.clone(), selectors, probe: nodes }
+        Self { all: nodes.clone(), selectors, probe: nodes, has_optional_selector: false }
     }
 
     fn namespaced(group: &str, plural: &str, labels: &str) -> Self {
@@ -44,7 +46,20 @@ impl Collection {
             probe: kube::core::Request::new(format!(
                 "{group}/namespaces/{EMPTY_NAMESPACE}/{plural}"
             )),
+            has_optional_selector: false,
         }
+    }
+
+    /// Leaves out the Services that have no cluster IP, which kube-proxy does not route.
+    pub fn without_headless(mut self) -> Self {
+        self.selectors = self.selectors.fields("spec.clusterIP!=None");
+        Self { has_optional_selector: true, ..self }
+    }
+
+    /// Returns whether there was one to drop.
+    pub fn drop_optional_selector(&mut self) -> bool {
+        let is_optional = std::mem::take(&mut self.has_optional_selector);
+        self.selectors.field_selector.take_if(|_| is_optional).is_some()
     }
 
     /// Every object, from the server's watch cache, which costs etcd nothing and may be old.

@@ -11,8 +11,6 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http_body_util::BodyExt;
-use kube::client::Body;
 use serde::de::IgnoredAny;
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
@@ -21,11 +19,11 @@ use super::Shared;
 use super::cache::Resource;
 use super::client::Failure;
 use super::collection::Collection;
-use super::objects::{Change, Page, change};
-use super::transport::MAX_ANSWER_BYTES;
+use super::decode::Changes;
+use super::objects::{Change, Page};
 use crate::report::metrics::ApiFailure;
 
-const PAGE: u32 = 100;
+const PAGE: u32 = 500;
 const PAGE_TIME: Duration = Duration::from_secs(30);
 const PROOF_TIME: Duration = Duration::from_secs(8);
 /// The least time between two proofs.
@@ -39,6 +37,9 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
 /// A rollout, or a restart of the API server, makes a whole fleet list. This spreads it out.
 const MAX_LIST_DELAY: Duration = Duration::from_secs(3);
+/// A server that keeps failing spends at most one part in this many of the time on our lists.
+const LIST_REST_PER_WORK: u32 = 10;
+const MAX_LIST_REST: Duration = Duration::from_secs(300);
 
 /// Lists and watches one collection.
 pub struct Feed<T> {
@@ -50,6 +51,9 @@ pub struct Feed<T> {
     answered: Instant,
     /// The last list from the watch cache took too long, or never got its proof.
     is_cached_list_in_doubt: bool,
+    /// A list from the watch cache has been too long, and would be so again.
+    needs_pages: bool,
+    next_list: Instant,
     kind: PhantomData<fn() -> T>,
 }
 
@@ -85,6 +89,8 @@ impl<T: Resource> Feed<T> {
             version: None,
             answered: *shared.asked.borrow(),
             is_cached_list_in_doubt: false,
+            needs_pages: false,
+            next_list: Instant::now(),
             kind: PhantomData,
         }
     }
@@ -94,8 +100,13 @@ impl<T: Resource> Feed<T> {
         loop {
             let started = Instant::now();
             let Err(failure) = self.follow().await;
-            // A server that has fallen behind our version says so with 504, not 410.
-            if matches!(failure.kind, ApiFailure::Gone | ApiFailure::Server) {
+            if failure.code == Some(400) && self.collection.drop_optional_selector() {
+                continue;
+            }
+            // A server that has fallen behind our version says so with 504, not 410. One that is
+            // only unwell is not helped by a fleet's lists.
+            let is_unwell = matches!(failure.code, Some(502 | 503));
+            if matches!(failure.kind, ApiFailure::Gone | ApiFailure::Server) && !is_unwell {
                 self.version = None;
             }
             self.shared.lose(T::PLURAL, failure);
@@ -109,10 +120,10 @@ impl<T: Resource> Feed<T> {
 
     async fn follow(&mut self) -> Result<Infallible, Failure> {
         let mut asked = self.shared.asked.subscribe();
+        let mut as_of = self.catch_up().await?;
         loop {
-            let as_of = self.catch_up().await?;
             // Only once the watch is open: the right to list is not the right to watch.
-            let mut watch = self.watch(jitter(WATCH_TIME)).await?;
+            let watch = self.watch(jitter(WATCH_TIME)).await?;
             self.shared.mark_current(T::PLURAL, as_of);
             self.answered = as_of;
 
@@ -120,44 +131,72 @@ impl<T: Resource> Feed<T> {
                 let _ = asked.wait_for(|&asked| asked >= as_of).await;
                 sleep_until((as_of + PROOF_GAP).into()).await;
             };
-            let changes = async {
-                while let Ok(more) = timeout(MAX_SILENCE, self.step(&mut watch)).await
-                    && more?
-                {}
-                sleep_until((as_of + FIRST_RETRY).into()).await;
-                Ok::<_, Failure>(())
+            let needs_proof = tokio::select! {
+                () = proof_due => true,
+                is_silent = self.read_to_end(watch) => is_silent?,
             };
-            tokio::select! {
-                () = proof_due => {}
-                ended = changes => ended?,
+            if needs_proof {
+                as_of = self.catch_up().await?;
             }
         }
+    }
+
+    /// Returns whether the watch has fallen silent, rather than been ended by the server.
+    async fn read_to_end(&mut self, mut watch: Changes) -> Result<bool, Failure> {
+        let opened = Instant::now();
+        while let Ok(more) = timeout(MAX_SILENCE, self.step(&mut watch)).await {
+            if !more? {
+                sleep_until((opened + FIRST_RETRY).into()).await;
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Returns a moment before which the cache holds every change that the API accepted.
     async fn catch_up(&mut self) -> Result<Instant, Failure> {
         if self.version.is_none() {
             delay_list(self.shared.list_delay, &self.shared.asked, self.answered).await;
-            // A watch cache that is too far behind etcd, or ahead of a restored one, would give
-            // the same useless list again.
-            if self.is_cached_list_in_doubt || !self.list_cached().await? {
-                let as_of = Instant::now();
-                self.list_consistent().await?;
-                self.is_cached_list_in_doubt = false;
+            sleep_until(self.next_list.into()).await;
+            let began = Instant::now();
+            let listed = self.list().await;
+            // A server that never answered has done no work.
+            if listed.is_ok() {
+                self.next_list = began + MAX_LIST_REST.min(began.elapsed() * LIST_REST_PER_WORK);
+            }
+            if let Some(as_of) = listed? {
                 return Ok(as_of);
             }
-            self.is_cached_list_in_doubt = true;
         }
         let as_of = Instant::now();
-        timeout(PROOF_TIME, self.prove()).await.map_err(|_| Failure::timeout())??;
+        if T::NEEDS_PROOF {
+            timeout(PROOF_TIME, self.prove()).await.map_err(|_| Failure::timeout())??;
+        }
         self.is_cached_list_in_doubt = false;
         Ok(as_of)
+    }
+
+    /// Returns the moment as of which the list is current, if that needs no proof.
+    async fn list(&mut self) -> Result<Option<Instant>, Failure> {
+        // A watch cache that is too far behind etcd, or ahead of a restored one, would give the
+        // same useless list again.
+        if !self.is_cached_list_in_doubt && !self.needs_pages {
+            self.needs_pages = !self.list_cached().await?;
+            if !self.needs_pages {
+                self.is_cached_list_in_doubt = true;
+                return Ok(None);
+            }
+        }
+        let as_of = Instant::now();
+        self.list_consistent().await?;
+        self.is_cached_list_in_doubt = false;
+        Ok(Some(as_of))
     }
 
     /// False if the objects are too many for one answer. The watch cache does not page.
     async fn list_cached(&mut self) -> Result<bool, Failure> {
         let request = self.collection.cached()?;
-        let answer = self.shared.api.list_unpaged::<Page<T>>(request, PAGE_TIME).await;
+        let answer = self.shared.api.list_unpaged::<T>(request, T::SCHEMA, PAGE_TIME).await;
         // Over a slow link only pages arrive in time.
         self.is_cached_list_in_doubt =
             matches!(answer, Err(Failure { kind: ApiFailure::Timeout, .. }));
@@ -175,7 +214,7 @@ impl<T: Resource> Feed<T> {
         let mut next_page = String::new();
         loop {
             let request = self.collection.page(PAGE, &next_page)?;
-            let page: Page<T> = self.shared.api.list(request, PAGE_TIME).await?;
+            let page: Page<T> = self.shared.api.page(request, T::SCHEMA, PAGE_TIME).await?;
             self.shared.edit(|cache| page.items.into_iter().for_each(|item| item.put(cache)));
             next_page = page.metadata.next_page;
             if next_page.is_empty() {
@@ -192,8 +231,8 @@ impl<T: Resource> Feed<T> {
         let newest = number(Some(&page.metadata.resource_version));
         let versions = |feed: &Self| number(feed.version.as_deref()).zip(newest);
         if versions(self).is_some_and(|(ours, newest)| ours > newest) {
-            let detail = "its versions went backwards, as after a restore of etcd".into();
-            return Err(Failure { kind: ApiFailure::Gone, detail });
+            let detail = "its versions went backwards, as after a restore of etcd";
+            return Err(Failure::said(ApiFailure::Gone, detail));
         }
         let reached = |feed: &Self| versions(feed).is_some_and(|(ours, newest)| ours >= newest);
         while !reached(self) {
@@ -210,55 +249,25 @@ impl<T: Resource> Feed<T> {
         Ok(())
     }
 
-    async fn watch(&self, length: Duration) -> Result<Lines, Failure> {
+    async fn watch(&self, length: Duration) -> Result<Changes, Failure> {
         let request = self.collection.watch(self.version.as_deref().unwrap_or_default(), length)?;
-        let body = self.shared.api.watch(request, PROOF_TIME).await?;
-        Ok(Lines { body, unfinished: Vec::new() })
+        self.shared.api.watch(request, PROOF_TIME).await
     }
 
-    /// Applies the next part of a watch. False at its clean end.
-    async fn step(&mut self, watch: &mut Lines) -> Result<bool, Failure> {
-        let Some(lines) = watch.next().await? else { return Ok(false) };
-        for line in lines.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
-            let change = change::<T>(line)?;
-            self.version = Some(match &change {
-                Change::Put(it) | Change::Removed(it) => it.metadata().resource_version.clone(),
-                Change::Bookmark(metadata) => metadata.resource_version.clone(),
-                Change::Failed(error) => return Err(error.clone().into()),
-            });
-            match change {
-                Change::Put(object) => self.shared.edit(|cache| object.put(cache)),
-                Change::Removed(object) => self.shared.edit(|cache| object.remove(cache)),
-                Change::Bookmark(_) | Change::Failed(_) => {}
-            }
+    /// Applies the next event of a watch. False at its clean end.
+    async fn step(&mut self, watch: &mut Changes) -> Result<bool, Failure> {
+        let Some(change) = watch.next::<T>(T::SCHEMA).await? else { return Ok(false) };
+        self.version = Some(match &change {
+            Change::Put(it) | Change::Removed(it) => it.metadata().resource_version.clone(),
+            Change::Bookmark(metadata) => metadata.resource_version.clone(),
+            Change::Failed(error) => return Err(error.clone().into()),
+        });
+        match change {
+            Change::Put(object) => self.shared.edit(|cache| object.put(cache)),
+            Change::Removed(object) => self.shared.edit(|cache| object.remove(cache)),
+            Change::Bookmark(_) | Change::Failed(_) => {}
         }
         Ok(true)
-    }
-}
-
-struct Lines {
-    body: Body,
-    unfinished: Vec<u8>,
-}
-
-impl Lines {
-    /// The lines that the next chunk completes, which may be none.
-    async fn next(&mut self) -> Result<Option<Vec<u8>>, Failure> {
-        let broken = |detail: &str| Failure { kind: ApiFailure::Server, detail: detail.into() };
-        let chunk = match self.body.frame().await {
-            None if self.unfinished.is_empty() => return Ok(None),
-            None => return Err(broken("a watch ended in the middle of an object")),
-            Some(Err(error)) => return Err(Failure::new(ApiFailure::Unreachable, &error)),
-            Some(Ok(frame)) => frame.into_data().unwrap_or_default(),
-        };
-        let whole = chunk.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-        let mut lines = if whole > 0 { std::mem::take(&mut self.unfinished) } else { Vec::new() };
-        lines.extend_from_slice(&chunk[..whole]);
-        self.unfinished.extend_from_slice(&chunk[whole..]);
-        if self.unfinished.len() > MAX_ANSWER_BYTES {
-            return Err(broken("a watch sent an endless object"));
-        }
-        Ok(Some(lines))
     }
 }
 

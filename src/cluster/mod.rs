@@ -7,6 +7,7 @@ mod decode;
 mod events;
 mod feed;
 pub mod objects;
+mod protobuf;
 mod rights;
 mod select;
 mod transport;
@@ -91,7 +92,7 @@ impl ApiWatcher {
             outbox: Mutex::default(),
             announced: Notify::new(),
         });
-        tasks.spawn(Feed::<Service>::new(&shared, Collection::services()).run());
+        tasks.spawn(Feed::<Service>::new(&shared, Collection::services().without_headless()).run());
         tasks.spawn(Feed::<Slice>::new(&shared, Collection::slices()).run());
         tasks.spawn(Feed::<Node>::new(&shared, node).run());
         tasks.spawn(events::post_all(shared.clone()));

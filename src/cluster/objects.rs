@@ -52,12 +52,27 @@ pub struct Labels {
     pub service: Option<String>,
     #[serde(rename = "topology.kubernetes.io/zone")]
     pub zone: Option<String>,
+    #[serde(rename = "service.kubernetes.io/headless")]
+    pub headless: Option<String>,
+    #[serde(rename = "service.kubernetes.io/service-proxy-name")]
+    pub proxy_name: Option<String>,
+}
+
+impl Labels {
+    /// kube-proxy up to 1.34 ignores Services and slices with either label. Later ones ignore only
+    /// Services for another proxy and headless slices, which nfmend does not list.
+    pub fn may_be_ignored(&self) -> bool {
+        self.headless.is_some() || self.proxy_name.is_some()
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Service {
     pub metadata: Metadata,
+    /// Set from `Labels::may_be_ignored`.
+    #[serde(skip)]
+    pub may_be_ignored: bool,
     pub spec: ServiceSpec,
     pub status: ServiceStatus,
 }
@@ -137,13 +152,27 @@ pub struct Ingress {
 
 /// An EndpointSlice.
 #[derive(Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Slice {
     pub metadata: Metadata,
+    /// Set from `Labels::may_be_ignored`.
+    #[serde(skip)]
+    pub may_be_ignored: bool,
+    pub address_type: AddressType,
     #[serde(deserialize_with = "or_default")]
     pub ports: Box<[Port]>,
     #[serde(deserialize_with = "or_default")]
     pub endpoints: Box<[Endpoint]>,
+}
+
+/// kube-proxy skips a slice of DNS names, even of names that look like addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub enum AddressType {
+    #[default]
+    #[serde(rename = "IPv4", alias = "IPv6")]
+    Ip,
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -245,6 +274,10 @@ pub fn change<T: DeserializeOwned>(line: &[u8]) -> serde_json::Result<Change<T>>
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
+    use super::protobuf;
+
+    let _ = protobuf::change::<Service>(data, protobuf::SERVICE);
+    let _ = protobuf::page::<Slice>(data, protobuf::SLICE);
     if let (Ok(Change::Put(service)), Ok(Change::Put(slice))) = (change(data), change(data)) {
         let here = super::select::Here { name: "here", zone: Some("a") };
         for choice in super::select::frontends(&service, &[&slice], Some(here)).values() {

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::objects::{Endpoint, Hints, Named, Policy, Port, Service, Slice, family_of};
+use super::objects::{
+    AddressType, Endpoint, Hints, Named, Policy, Port, Service, Slice, family_of,
+};
 use crate::model::key::Family;
 use crate::model::service::Frontend;
 
@@ -35,7 +37,7 @@ impl Choice {
         Self { allowed: &self.allowed | &other.allowed, ..self.clone() }
     }
 
-    /// For a frontend that two Services claim: either may come first in the rules.
+    /// For a frontend that may get either choice, as when two Services claim it.
     pub fn or(&self, other: &Self) -> Self {
         let refuses_some = self.refuses_some || other.refuses_some;
         Self {
@@ -50,6 +52,23 @@ type Candidate<'a> = (SocketAddr, &'a Endpoint);
 /// Every frontend of one Service. `here` is `None` if the API does not know this node, and then
 /// any endpoint might be a local one.
 pub fn frontends(
+    service: &Service,
+    slices: &[&Slice],
+    here: Option<Here>,
+) -> BTreeMap<Frontend, Choice> {
+    let mut frontends = frontends_with(service, slices, here);
+    if service.may_be_ignored || slices.iter().any(|slice| slice.may_be_ignored) {
+        let mut heeded = slices.to_vec();
+        heeded.retain(|slice| !service.may_be_ignored && !slice.may_be_ignored);
+        let narrow = frontends_with(service, &heeded, here);
+        for (choice, narrow) in frontends.values_mut().zip(narrow.values()) {
+            *choice = choice.or(narrow);
+        }
+    }
+    frontends
+}
+
+fn frontends_with(
     service: &Service,
     slices: &[&Slice],
     here: Option<Here>,
@@ -105,7 +124,7 @@ fn usable(port: i64) -> Option<u16> {
 
 fn candidates<'a>(slices: &[&'a Slice], wanted: &Port, family: Family) -> Vec<Candidate<'a>> {
     let mut found = Vec::new();
-    for slice in slices {
+    for slice in slices.iter().filter(|slice| slice.address_type == AddressType::Ip) {
         let same = |port: &&Port| port.name == wanted.name && port.protocol() == wanted.protocol();
         let Some(port) = slice.ports.iter().find(same).and_then(|port| usable(port.port)) else {
             continue;

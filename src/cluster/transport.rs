@@ -1,8 +1,9 @@
 //! The connection to the API server, and which certificates it trusts.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
+use http::header::{HeaderMap, RETRY_AFTER};
 use http_body_util::Limited;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
@@ -18,13 +19,34 @@ use rustls::{
 };
 use tower::{BoxError, ServiceBuilder};
 
+use super::locked;
+
 /// The largest answer, and the largest object in a watch.
 pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 const CONNECT_TIME: Duration = Duration::from_secs(5);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
+
+/// Until when an overloaded server has asked to be left alone. It holds for every kind of request.
+#[derive(Clone, Default)]
+pub struct RetryAfter(Arc<Mutex<Option<Instant>>>);
+
+impl RetryAfter {
+    pub fn moment(&self) -> Option<Instant> {
+        *locked(&self.0)
+    }
+
+    fn note(&self, headers: &HeaderMap) {
+        let seconds = headers.get(RETRY_AFTER).and_then(|it| it.to_str().ok()?.parse().ok());
+        if let Some(wait) = seconds.map(Duration::from_secs) {
+            let mut moment = locked(&self.0);
+            *moment = (*moment).max(Some(Instant::now() + wait.min(MAX_RETRY_AFTER)));
+        }
+    }
+}
 
 /// Unlike kube's own client, this uses no proxy, since HTTPS_PROXY on a node is meant for image
 /// pulls. Nor does it retry, which would hide the failures that decide whether the API is evidence.
-pub fn client(config: &kube::Config) -> anyhow::Result<kube::Client> {
+pub fn client(config: &kube::Config, retry_after: RetryAfter) -> anyhow::Result<kube::Client> {
     let mut tls = config.rustls_client_config()?;
     if let Some(named) = &config.root_cert
         && !config.accept_invalid_certs
@@ -43,9 +65,11 @@ pub fn client(config: &kube::Config) -> anyhow::Result<kube::Client> {
     let http = Client::builder(TokioExecutor::new()).build::<_, Body>(connector);
     let bounded = tower::service_fn(move |request: http::Request<Body>| {
         let is_watch = request.uri().query().is_some_and(|query| query.contains("watch=true"));
-        let answer = http.request(request);
+        tracing::debug!(method = %request.method(), path = request.uri().path(), "API request");
+        let (answer, retry_after) = (http.request(request), retry_after.clone());
         async move {
             let answer = answer.await?;
+            retry_after.note(answer.headers());
             // A running watch has no end; its reader bounds each object.
             let limit = if is_watch && answer.status().is_success() {
                 usize::MAX

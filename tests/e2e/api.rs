@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -144,6 +145,8 @@ struct MockApi {
     requests: Vec<String>,
     service_watches: Vec<TcpStream>,
     other_watches: Vec<TcpStream>,
+    /// The status lines and headers with which the next requests for Services are refused.
+    refusals: Vec<&'static str>,
 }
 
 impl MockApi {
@@ -158,8 +161,8 @@ impl MockApi {
         });
         let config = node.write("mock.kubeconfig", config.to_string());
         let daemon = Daemon::on(node).args(&["--kubeconfig", config.to_str().unwrap()]).start();
-        let (requests, service_watches, other_watches) = Default::default();
-        (Self { listener, newest, requests, service_watches, other_watches }, daemon)
+        let (requests, service_watches, other_watches, refusals) = Default::default();
+        (Self { listener, newest, requests, service_watches, other_watches, refusals }, daemon)
     }
 
     /// Answers the requests that have arrived. Watches stay open and silent.
@@ -173,6 +176,10 @@ impl MockApi {
             let is_services = target.contains("/services?");
             if is_services {
                 self.requests.push(target.into());
+                if let Some(refusal) = self.refusals.pop() {
+                    write!(stream, "HTTP/1.1 {refusal}\r\nConnection: close\r\n\r\n").unwrap();
+                    continue;
+                }
             }
             write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n").unwrap();
             if !target.contains("watch=true") {
@@ -226,6 +233,64 @@ fn a_watch_cache_that_is_ahead_of_etcd_leads_to_a_consistent_list() {
     let (mut api, daemon) = MockApi::start(&node, 3);
     api.serve_until("a current view", |_| is_synced(&daemon));
     let [.., list, watch] = &api.requests[..] else { panic!("{:?}", api.requests) };
-    assert!(list.contains("limit=100") && !list.contains("resourceVersion"), "{list}");
+    assert!(list.contains("limit=500") && !list.contains("resourceVersion"), "{list}");
     assert!(watch.contains("resourceVersion=3"), "{watch}");
+}
+
+#[test]
+fn a_busy_server_gets_its_rest_and_an_old_one_no_field_selector() {
+    let node = Netns::new(Iptables::Nft);
+    let (mut api, daemon) = MockApi::start(&node, 5);
+    api.refusals = vec!["400 Bad Request", "429 Too Many Requests\r\nRetry-After: 2"];
+    let mut refused = Instant::now();
+    wait_until("the first request", || {
+        refused = Instant::now();
+        api.serve();
+        !api.requests.is_empty()
+    });
+    api.serve_until("the second request", |api| api.requests.len() > 1);
+    assert!(refused.elapsed() >= Duration::from_secs(2));
+    api.serve_until("a current view", |_| is_synced(&daemon));
+    let has_selector: Vec<_> = api.requests.iter().map(|it| it.contains("clusterIP")).collect();
+    assert_eq!(has_selector, [true, true, false, false, false]);
+}
+
+/// Everything that decides on endpoints, and what any tenant may create and kube-proxy ignores.
+#[test]
+fn what_kube_proxy_selects_or_ignores_is_no_mismatch() {
+    let mut cluster = Cluster::without_proxy(Mode::IptablesNft);
+    Service::shapes().iter().for_each(|service| cluster.api.create(service));
+    cluster.api.create(&Service::new("odd", 90));
+    let headless = json!({"metadata": {"labels": {"service.kubernetes.io/headless": ""}}});
+    cluster.api.patch(&format!("{SERVICES}/odd"), &headless);
+    cluster.start_proxy();
+    let daemon = Daemon::on(&cluster).api(&cluster).config("proxy_lag = '1s'").start();
+    wait_synced(&daemon, true);
+
+    let draining = json!({"ready": false, "serving": true, "terminating": true});
+    let near = json!({"forNodes": [{"name": NODE_NAME}]});
+    let far = json!({"forNodes": [{"name": "elsewhere"}]});
+    let pod = |number: u8, field: &str, value: &Value| json!({"addresses": [format!("10.244.9.{number}")], field: value});
+    let ready = json!([pod(1, "conditions", &json!({"ready": true}))]);
+    for (name, service, kind, label, endpoints) in [
+        ("foreign", "web", "IPv4", "service.kubernetes.io/service-proxy-name", ready.clone()),
+        ("names", "web", "FQDN", "any", ready),
+        ("unready", "web", "IPv4", "any", json!([pod(2, "conditions", &json!({"ready": false}))])),
+        ("draining", "empty", "IPv4", "any", json!([pod(3, "conditions", &draining)])),
+        ("hinted", "near", "IPv4", "any", json!([pod(4, "hints", &near), pod(5, "hints", &far)])),
+    ] {
+        let labels = json!({"kubernetes.io/service-name": service, label: "x"});
+        let slice = json!({
+            "metadata": {"name": name, "labels": labels}, "addressType": kind,
+            "ports": [{"name": "p", "port": POD_PORT}], "endpoints": endpoints,
+        });
+        cluster.api.post(SLICES, &slice);
+    }
+    cluster.api.create(&Service::new("near", 91).pods(&[]));
+    cluster.settle();
+    holds_for(4.0, "no mismatch", || cluster.nfmend(&["status"]).success());
+
+    cluster.proxy().signal(Signal::STOP);
+    cluster.api.scale(&Service::web().pods(&[0]));
+    daemon.wait_for_incident(0, |it| it["services"] == json!(["default/web"]));
 }

@@ -44,6 +44,22 @@ fn choices(internal: &str, external: &str, pods: &[&str], here: Option<Here>) ->
 }
 
 #[test]
+fn what_some_kube_proxies_ignore_is_allowed_but_not_selected_and_names_are_neither() {
+    let service = json!({ "spec": { "clusterIP": "10.0.0.1", "ports": [{ "port": 80 }] } });
+    let slices = [(1, "IPv4"), (2, "IPv4"), (3, "FQDN")].map(|(number, kind)| {
+        json!({ "addressType": kind, "ports": [{ "port": 80 }], "endpoints": [pod(number, "")] })
+    });
+    let mut service: Service = from_value(service).unwrap();
+    let [usual, mut odd, names] = slices.map(|slice| from_value::<Slice>(slice).unwrap());
+    odd.may_be_ignored = true;
+    for (may_be_ignored, selected) in [(false, 1), (true, 0)] {
+        service.may_be_ignored = may_be_ignored;
+        let (_, choice) = frontends(&service, &[&usual, &odd, &names], HERE).pop_first().unwrap();
+        assert_eq!((choice.selected.len(), choice.allowed.len()), (selected, 2));
+    }
+}
+
+#[test]
 fn readiness_and_hints_narrow_the_choice_but_hints_never_what_is_allowed() {
     for (pods, expected) in [
         (&[][..], "/"),
