@@ -1,6 +1,7 @@
 //! The guard against a fake kernel and a fake kube-proxy.
 
 mod api;
+mod digest;
 mod impact;
 mod kernel;
 mod model;

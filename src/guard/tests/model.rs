@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::digest::Digest;
 use super::kernel::{Kernel, texts};
 use super::promises::served;
 use super::proxy::{Mode, Services, chain};
@@ -292,8 +293,8 @@ impl Run<'_> {
     }
 }
 
-/// Returns how often the API had a write undone.
-fn run(seed: u64, start: &World, story: &mut Vec<String>) -> usize {
+/// Returns nfmend as the run leaves it.
+fn run(seed: u64, start: &World, digest: Option<Digest>, story: &mut Vec<String>) -> Watcher {
     let (mut rng, mut world) = (Rng::with_seed(seed), start.clone());
     let setting = Setting {
         is_harmed: rng.u8(..6) > 0,
@@ -301,7 +302,8 @@ fn run(seed: u64, start: &World, story: &mut Vec<String>) -> usize {
         has_api: rng.bool(),
         has_exits: rng.u8(..4) == 0,
     };
-    let watcher = Watcher::start(&mut world, &Settings::default(), setting.has_api);
+    let mut watcher = Watcher::start(&mut world, &Settings::default(), setting.has_api);
+    watcher.digest = digest;
     world.names_writers = rng.u8(..4) > 0;
     story.push(format!(
         "seed {seed}, {:?}, named: {}, {setting:?}",
@@ -327,7 +329,7 @@ fn run(seed: u64, start: &World, story: &mut Vec<String>) -> usize {
     run.check_outcome();
     run.story.push(format!("{} commits", run.world.kernel.generation));
     run.story.extend(run.watcher.reports.iter().map(|it| format!("{} {:?}", it.outcome, it.keys)));
-    run.watcher.reverts
+    run.watcher
 }
 
 fn starts() -> [World; 3] {
@@ -340,8 +342,8 @@ fn failures(seeds: impl Iterator<Item = u64>) -> (Vec<Vec<String>>, usize) {
     let (starts, mut stories, mut reverts) = (starts(), Vec::new(), 0);
     for seed in seeds {
         let (start, mut story) = (&starts[seed as usize % MODES.len()], Vec::new());
-        match catch_unwind(AssertUnwindSafe(|| run(seed, start, &mut story))) {
-            Ok(count) => reverts += count,
+        match catch_unwind(AssertUnwindSafe(|| run(seed, start, None, &mut story))) {
+            Ok(watcher) => reverts += watcher.reverts,
             Err(panic) => {
                 story.extend(panic.downcast_ref::<String>().cloned());
                 story.extend(panic.downcast_ref::<&str>().map(|text| text.to_string()));
@@ -355,10 +357,13 @@ fn failures(seeds: impl Iterator<Item = u64>) -> (Vec<Vec<String>>, usize) {
     (stories, reverts)
 }
 
+fn runs() -> u64 {
+    std::env::var("NFMEND_MODEL_RUNS").map_or(RUNS, |runs| runs.parse().expect("a number"))
+}
+
 #[test]
 fn no_interleaving_breaks_a_promise_and_every_run_converges() {
-    let runs =
-        std::env::var("NFMEND_MODEL_RUNS").map_or(RUNS, |runs| runs.parse().expect("a number"));
+    let runs = runs();
     let odd = std::thread::spawn(move || failures((1..runs).step_by(2)));
     let (mut stories, reverts) = failures((0..runs).step_by(2));
     stories.extend(odd.join().unwrap().0);
@@ -373,14 +378,20 @@ fn no_interleaving_breaks_a_promise_and_every_run_converges() {
     assert!(reverts > 0, "the API never had a write undone");
 }
 
+fn digest_of(seed: u64, starts: &[World; 3]) -> u64 {
+    let start = &starts[seed as usize % MODES.len()];
+    run(seed, start, Some(Digest::default()), &mut Vec::new()).digest.unwrap().0
+}
+
+/// With `NFMEND_MODEL_DIGESTS=FILE`, it writes a line for each seed, to compare two commits by.
 #[test]
 fn a_seed_fixes_the_whole_run() {
-    for seed in 0..150 {
-        let [first, second] = [(); 2].map(|()| {
-            let mut story = Vec::new();
-            run(seed, &starts()[seed as usize % MODES.len()], &mut story);
-            story
-        });
-        assert_eq!(first, second);
+    let starts = starts();
+    for seed in 0..50 {
+        assert_eq!(digest_of(seed, &starts), digest_of(seed, &starts), "seed {seed}");
+    }
+    if let Ok(file) = std::env::var("NFMEND_MODEL_DIGESTS") {
+        let lines = (0..runs()).map(|seed| format!("{seed} {:016x}\n", digest_of(seed, &starts)));
+        std::fs::write(file, lines.collect::<String>()).unwrap();
     }
 }

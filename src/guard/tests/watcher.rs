@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use super::digest::Digest;
 use super::kernel::Words;
 use super::promises;
 use super::proxy::{Mode, Services};
@@ -43,6 +44,8 @@ pub struct Watcher {
     pub views: Vec<Services>,
     /// It has seen the running script's flush and its writer.
     pub knows_script: bool,
+    /// Kept only where it is asked for, as it takes time.
+    pub digest: Option<Digest>,
 }
 
 fn policy(settings: &Settings, has_api: bool) -> Policy {
@@ -76,6 +79,7 @@ impl Watcher {
             confirmed: BTreeSet::new(),
             views: Vec::new(),
             knows_script: false,
+            digest: None,
         };
         watcher.reread(world);
         watcher.save();
@@ -90,7 +94,11 @@ impl Watcher {
     /// Returns whether a writer that the guard waited for turned out to be idle.
     pub fn tell(&mut self, input: Input<'_>, world: &World) -> bool {
         let mut is_released = false;
-        for action in self.guard.handle(input, world.now) {
+        let actions = self.guard.handle(input, world.now);
+        if let Some(digest) = &mut self.digest {
+            digest.add(&actions, &self.guard, world.now);
+        }
+        for action in actions {
             match action {
                 Action::Apply(plan) => self.planned = Some((plan, self.generation)),
                 Action::WatchWriter(writer) => {
