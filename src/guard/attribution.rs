@@ -70,6 +70,26 @@ fn roles(writer: &Writer, owners: &[Owner]) -> Option<Vec<bool>> {
     }
 }
 
+/// Whether two writes came from one program, from a script and its sub-script, or from two
+/// children of one program, as with Python's `os.system`.
+pub fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
+    const INIT: u32 = 1;
+    let parent = |process: &WriterProcess| process.parent.as_ref().map(|parent| parent.pid);
+    one.program.pid == other.program.pid
+        || parent(one) == Some(other.program.pid)
+        || parent(other) == Some(one.program.pid)
+        || parent(one).is_some_and(|pid| pid != INIT) && parent(one) == parent(other)
+}
+
+/// Whether two writes may be steps of one operation.
+pub fn is_same_operation(one: &Writer, other: &Writer) -> bool {
+    match (one, other) {
+        (Writer::Known(one), Writer::Known(other)) => are_related(one, other),
+        (Writer::Unknown(_), Writer::Unknown(_)) => true,
+        _ => false,
+    }
+}
+
 /// The owner that claims `key`.
 pub fn holder<'a>(owners: &'a [Owner], key: &Key) -> Option<&'a Owner> {
     owners.iter().find(|owner| covered(&owner.claims, key))

@@ -1,6 +1,6 @@
 //! One object's change, and what its shape tells.
 
-use super::ruleset_state::OwnerId;
+use super::roster::OwnerId;
 use crate::model::HashMap;
 use crate::model::incident::DriftKind;
 use crate::model::key::Key;
@@ -84,6 +84,14 @@ impl Change {
     pub fn keeps_handle(&self) -> bool {
         let versions = self.old.as_ref().zip(self.new.as_ref());
         !self.reborn && versions.is_some_and(|(old, new)| old.handle == new.handle)
+    }
+
+    /// Whether it only takes things away. Other people's rules in a shared chain do not count.
+    pub fn is_removal(&self) -> bool {
+        self.owner.is_none()
+            || self.old.is_some()
+                && !self.changes_attrs()
+                && missing_from(self.new_items(), self.old_items()).is_empty()
     }
 
     pub fn changes_attrs(&self) -> bool {

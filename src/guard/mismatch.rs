@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::Input;
+use super::expected::undo::UnverifiedChange;
 use super::repair_check::{ApiEvidence, RepairCheck, RepairResult, UncheckedRepairs};
-use super::unverified::UnverifiedChange;
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Family, Key, Kind};

@@ -1,242 +1,98 @@
 //! Every decision about one kernel store. No I/O and no clock: an `Input` and the time go into
 //! `Guard::handle`, and `Action`s come out. Every other method only reads.
 //!
-//! The goals, and how each is met:
+//! `Guard` decides nothing itself. It routes each input to these parts, which own their fields:
 //!
-//! - Never undo an owner's write. Each update is judged by its writer before anything is planned
-//!   (`observe`, `evidence`), and a plan holds only for the state that it was made from (`plan`).
-//! - Never bring back what an owner removed. Its writes are merged into damaged objects too
-//!   (`follow`). Where some may have been missed, only what the API confirms is replayed
-//!   (`unverified`, `mismatch`), and it checks each repair afterwards (`repair_check`).
-//! - Touch only what is guarded. In a shared chain that is the owner's jumps alone (`jumps`), and a
-//!   name alone does not make an object an owner's (`ownership`).
-//! - Undo only a wipe, for an owner that is not known well enough for more (`restore_only`).
-//! - Let other programs finish (`holdoff`), while the standby carries the traffic (`standby`).
-//! - Know when to stop (`hold`, `teardown`, `fights`, `faults`).
+//! | part | job |
+//! | --- | --- |
+//! | `judge` | Rules on each change: is it followed, or is it drift? It only reads. |
+//! | `expected` | Holds the live and the expected state, and alone applies rulings to them. |
+//! | `owners` | Knows whether each owner runs, and how far its syncs have come. |
+//! | `drift` | Groups what differs into incidents. |
+//! | `schedule` | Says when to repair, and when to raise the standby. |
+//! | `plan` | Turns drift into a transaction. It only reads. |
+//! | `node` | Decides what concerns all of a node's stores together. |
 
 #![forbid(unsafe_code)]
 
-mod accept;
-mod applied;
 pub mod attribution;
-mod audit;
 mod change;
 mod drift;
-mod editors;
-mod evidence;
-mod faults;
-mod fights;
-mod follow;
-mod forget;
-mod graph;
-mod hold;
-mod holdoff;
+mod expected;
 mod inspect;
+mod judge;
 mod jumps;
-mod merge;
+mod message;
 pub mod mismatch;
 pub mod node;
-mod observe;
-mod owner_state;
-mod ownership;
-mod parts;
-mod plain_rules;
+mod owners;
 mod plan;
-mod removals;
 mod repair_check;
-mod restore_only;
 pub mod resync;
-mod ruleset_state;
-mod samples;
+mod roster;
+mod ruling;
 mod saved;
-mod shared_chains;
-mod standby;
-mod teardown;
+mod schedule;
 #[cfg(test)]
 mod tests;
-mod unguarded;
-mod unverified;
+mod view;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::accept::AcceptedObject;
+pub use self::attribution::is_same_operation;
 use self::change::Change;
 pub use self::drift::DriftReport;
-use self::drift::DriftTracker;
-use self::editors::Editor;
-use self::faults::Fault;
-use self::fights::Fights;
-pub use self::holdoff::AwaitedWriter;
-use self::holdoff::RepairHoldoff;
+use self::drift::{Cause, DriftTracker, IncidentId};
+use self::expected::Rulesets;
 pub use self::inspect::DriftSnapshot;
-use self::mismatch::Reversal;
-use self::owner_state::OwnerState;
-pub use self::owner_state::Suspension;
-use self::parts::PartSize;
-use self::repair_check::{RepairCheck, UncheckedRepairs};
-use self::ruleset_state::{OwnerId, RulesetState};
+use self::judge::{Case, Role, Roles, ownership, teardown, unattributed, unused};
+pub use self::message::{Action, Input, Policy};
+use self::mismatch::{Reversal, StoreSnapshot};
+use self::owners::Owners;
+use self::repair_check::{MISSED_ELEMENTS, RepairCheck, RepairResult, UncheckedRepairs};
+use self::roster::{OwnerId, Roster};
+use self::ruling::{Effect, Ruling};
 pub use self::saved::{Saved, SavedRules};
-use self::standby::StandbyDemand;
-use self::unguarded::Loss;
-pub use self::unguarded::is_same_operation;
-use self::unverified::UnverifiedChange;
-use crate::model::HashMap;
+use self::schedule::Schedule;
+pub use self::schedule::Suspension;
+use self::schedule::hold::Holds;
+pub use self::schedule::holdoff::AwaitedWriter;
+use self::view::View;
+use crate::model::HashSet;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Key};
+use crate::model::incident::Outcome;
+use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::{Item, Ruleset, Version};
-use crate::model::owner::{Owner, Presence};
-use crate::model::reason::{Decision, Reason};
+use crate::model::owner::Presence;
+use crate::model::reason::Reason;
 use crate::model::service::DesiredState;
-use crate::model::update::{ApplyError, Plan, Update, Writer, WriterProcess};
-
-/// Everything that can happen to a guard.
-pub enum Input<'a> {
-    /// What an earlier run saved, and the time up to which that was right.
-    Restore(Saved, Instant),
-    /// The first events of a commit show a wipe. Its update comes next.
-    WipeUnderWay,
-    /// The store has read a change.
-    Update(Update),
-    /// The store has been read in full under the present claims.
-    InitialReadDone,
-    /// No update waits, so this is the time to repair.
-    CaughtUp {
-        /// The Kubernetes API's view, if there is one.
-        desired: Option<&'a DesiredState>,
-        /// How long the standby would take to load, if it copies this store.
-        standby_load: Option<Duration>,
-    },
-    /// Someone has just written to a table that the store does not follow.
-    UntrackedWrite(&'a Writer),
-    /// The answer to `Action::WatchWriter`, for a writer that has exited or sits idle.
-    WriterIdle(&'a WriterProcess),
-    /// The kernel's answer to `Action::Apply`, which was handed over at `sent`.
-    Applied {
-        plan: &'a Plan,
-        answer: &'a Result<(), ApplyError>,
-        sent: Instant,
-    },
-    /// Whether each owner runs, in the order of the policy's owners.
-    Presence(&'a [Presence]),
-    /// kube-proxy has synced to this back end; see `Action::Synced`.
-    Synced(Backend),
-    Suspension(Option<Suspension>),
-    /// Whether `nfmend wrap` is running a command.
-    Wrap(bool),
-    /// The rules agreed with the API at this time.
-    Verified(Instant),
-    /// The API contradicts these writes of unknown origin.
-    Contradicted(&'a Reversal),
-    /// What the API says of the last repairs.
-    RepairsChecked(&'a RepairCheck),
-    /// kube-proxy is about to be restarted.
-    PrepareRestart,
-    /// kube-proxy is to be made to resync, by deleting its canary chains.
-    DeleteCanaries,
-    /// These rules of an owner's must not come back, as their pods have gone.
-    Obsolete {
-        owner: &'a str,
-        is_obsolete: &'a dyn Fn(&Key, &Item) -> bool,
-    },
-    /// The live state becomes the expected one: for one owner, or for all.
-    Accept(Option<&'a str>),
-    /// An `accept` is about to take something, so the last one can no longer be undone.
-    ForgetAccept,
-    UndoAccept,
-    /// These objects of kube-proxy's, in these versions, break Services.
-    Faults(&'a [(Key, Version)]),
-    Reconfigure(Policy),
-    /// About a second has passed.
-    Tick,
-}
-
-/// What the loop must do.
-#[derive(Debug)]
-pub enum Action {
-    /// Send this to the kernel as one transaction, and answer with `Input::Applied`.
-    Apply(Plan),
-    /// See whether this writer is still working.
-    WatchWriter(Box<AwaitedWriter>),
-    Report(DriftReport),
-    /// Log this, for an operator who asks why.
-    Decided(Decision),
-    /// The live or expected versions of these objects have changed.
-    Moved(Vec<Key>),
-    /// A program keeps undoing repairs, and the guard has begun to back off.
-    Fight {
-        backend: Backend,
-        owner: String,
-        writer: String,
-        objects: Vec<Key>,
-    },
-    /// Log this for the operator.
-    Warn(String),
-    /// Get a view of the API that is newer than now.
-    Confirm,
-    /// Have kube-proxy write everything again, for this reason.
-    Resync(String),
-    /// Tell the other guards that kube-proxy now uses this back end.
-    Synced(Backend),
-}
-
-/// The settings that a guard needs.
-#[derive(Clone)]
-pub struct Policy {
-    pub owners: Arc<[Owner]>,
-    pub stand_down_after: Duration,
-    /// The Kubernetes API is configured, so evidence from it may come.
-    pub has_api: bool,
-}
+use crate::model::status::OwnerStatus;
+use crate::model::update::{ApplyError, Plan, Update, Writer};
 
 /// One store's live and expected rules, and all that is decided about them.
 pub struct Guard {
-    rules: RulesetState,
     policy: Policy,
-    owner_states: Vec<OwnerState>,
-    suspension: Option<Suspension>,
+    rules: Rulesets,
+    owners: Owners,
     drift: DriftTracker,
-    fights: Fights,
-    holdoff: RepairHoldoff,
-    part_size: PartSize,
-    standby: StandbyDemand,
-    unverified: HashMap<Key, UnverifiedChange>,
+    schedule: Schedule,
     unchecked: UncheckedRepairs,
-    accepted: Vec<AcceptedObject>,
-    faults: Vec<Fault>,
-    losses: VecDeque<Loss>,
-    removals: VecDeque<removals::Removal>,
-    editors: Vec<Editor>,
-    /// When to try to delete the canary chains, while that is wanted.
-    delete_canaries_at: Option<Instant>,
-    /// The claims are new, so objects that turn up were there all along.
-    is_initial_read: bool,
+    /// What has come of the input that is being handled.
     actions: Vec<Action>,
 }
 
 impl Guard {
     pub fn new(decoder: &'static dyn RuleDecoder, policy: Policy, now: Instant) -> Self {
+        let roster = Arc::new(Roster::default().with(&policy.owners));
         Self {
-            rules: RulesetState::new(decoder, policy.owners.clone()),
-            owner_states: policy.owners.iter().map(|_| OwnerState::new(now)).collect(),
-            policy,
-            suspension: None,
+            rules: Rulesets::new(decoder, roster.clone()),
+            owners: Owners::new(roster, policy.stand_down_after, now),
             drift: DriftTracker::default(),
-            fights: Fights::default(),
-            holdoff: RepairHoldoff::default(),
-            part_size: PartSize::default(),
-            standby: StandbyDemand::default(),
-            unverified: HashMap::default(),
+            schedule: Schedule::new(policy.has_api),
             unchecked: UncheckedRepairs::default(),
-            accepted: Vec::new(),
-            faults: Vec::new(),
-            losses: VecDeque::new(),
-            removals: VecDeque::new(),
-            editors: Vec::new(),
-            is_initial_read: true,
-            delete_canaries_at: None,
             actions: Vec::new(),
+            policy,
         }
     }
 
@@ -244,114 +100,510 @@ impl Guard {
     #[must_use]
     pub fn handle(&mut self, input: Input<'_>, now: Instant) -> Vec<Action> {
         match input {
-            Input::Restore(saved, since) => self.restore(saved, since, now),
-            Input::WipeUnderWay => self.standby.is_raised |= self.can_serve(now),
-            Input::Update(update) => self.observe(update, now),
-            Input::InitialReadDone => self.is_initial_read = false,
-            Input::CaughtUp { desired, standby_load } => {
-                self.standby.load_time = standby_load;
-                self.reconcile(desired, now);
+            Input::Restore(saved, since) => {
+                self.owners.restore(&saved);
+                self.load(&saved, since, now);
             }
-            Input::UntrackedWrite(writer) => self.holdoff.note_write(writer, now),
-            Input::WriterIdle(process) => self.holdoff.note_idle(process),
+            Input::WipeUnderWay if self.can_serve(now) => self.schedule.standby.raise(),
+            Input::WipeUnderWay => {}
+            Input::Update(update) => self.observe(update, now),
+            Input::InitialReadDone => self.rules.end_initial_read(),
+            Input::CaughtUp { desired, standby_load } => self.repair(desired, standby_load, now),
+            Input::UntrackedWrite(writer) => self.schedule.writers.note_write(writer, now),
+            Input::WriterIdle(process) => self.schedule.writers.note_idle(process),
             Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
             Input::Presence(presence) => self.set_presence(presence, now),
             Input::Synced(backend) => {
                 if let Some(proxy) = self.proxy() {
-                    self.note_backend(proxy, backend);
+                    self.owners.note_backend(proxy, backend);
                 }
             }
-            Input::Suspension(suspension) => self.suspension = suspension,
-            Input::Wrap(is_wrapped) => self.holdoff.set_wrapped(is_wrapped),
-            Input::Verified(taken) => self.mark_verified(taken),
+            Input::Suspension(suspension) => self.schedule.suspension = suspension,
+            Input::Wrap(is_wrapped) => self.schedule.writers.set_wrapped(is_wrapped),
+            Input::Verified(taken) => self.rules.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
             Input::RepairsChecked(check) => self.correct_repairs(check, now),
-            Input::PrepareRestart => self.prepare_restart(now),
-            Input::DeleteCanaries => self.delete_canaries_at = Some(now),
+            Input::PrepareRestart => {
+                self.conclude(
+                    judge::faults::before_restart(&self.view(now)),
+                    Outcome::Resolved,
+                    now,
+                );
+            }
+            Input::DeleteCanaries => self.schedule.canaries.request(now),
             Input::Obsolete { owner, is_obsolete } => self.forget(owner, is_obsolete, now),
             Input::Accept(owner) => self.accept(owner, now),
-            Input::ForgetAccept => self.accepted = Vec::new(),
-            Input::UndoAccept => self.undo_accept(now),
-            Input::Faults(found) => self.note_faults(found),
+            Input::ForgetAccept => self.rules.forget_accept(),
+            Input::UndoAccept => {
+                self.enforce(judge::accept::undo(&self.view(now)), now);
+                self.settle_unexplained(now, Outcome::Resolved, now);
+                self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+            }
+            Input::Faults(found) => {
+                if let Some(proxy) = self.proxy().filter(|&id| !self.drift.affects(id)) {
+                    self.rules.note_faults(proxy, found);
+                }
+            }
             Input::Reconfigure(policy) => self.reconfigure(policy, now),
             Input::Tick => self.tick(now),
         }
-        // A decision is made before the drift that it causes is recorded.
-        for action in &self.actions {
-            if let Action::Decided(decision) = action {
-                self.drift.note(decision);
+        self.take_actions()
+    }
+
+    fn take_actions(&mut self) -> Vec<Action> {
+        for action in &mut self.actions {
+            match action {
+                // A decision is made before the drift that it causes is on record.
+                Action::Decided(decision) => self.drift.note(decision.reason, &decision.key),
+                Action::Report(report) if !report.follow_up => {
+                    report.unguarded = self.drift.unguarded.still_lost(report, &self.rules);
+                }
+                _ => {}
             }
         }
-        self.add_unguarded_losses();
         let moved = self.rules.take_moved();
-        if !moved.is_empty() {
-            self.actions.push(Action::Moved(moved));
-        }
+        self.actions.extend((!moved.is_empty()).then_some(Action::Moved(moved)));
         std::mem::take(&mut self.actions)
     }
 
-    /// Says which rule applied to these objects, unless there are none.
-    fn decide<'a>(&mut self, reason: Reason, keys: impl IntoIterator<Item = &'a Key>) {
-        let mut keys = keys.into_iter();
-        if let Some(first) = keys.next() {
-            self.actions.push(Action::Decided(Decision {
-                reason,
-                key: first.clone(),
-                objects: 1 + keys.count(),
-            }));
+    // Rulings
+
+    fn view(&self, now: Instant) -> View<'_> {
+        let Self { rules, owners, drift, schedule, policy, .. } = self;
+        View {
+            roster: owners.roster(),
+            owners,
+            rules,
+            drift,
+            schedule,
+            has_api: policy.has_api,
+            now,
         }
     }
 
-    fn decide_on(&mut self, reason: Reason, changes: &[&Change]) {
-        self.decide(reason, changes.iter().map(|change| &change.key));
+    /// Hands each ruling to the part that it is for.
+    fn enforce<'a>(&mut self, rulings: impl IntoIterator<Item = Ruling<'a>>, now: Instant) {
+        for ruling in rulings {
+            self.actions.extend(Action::decided(ruling.reason, &ruling.keys));
+            match ruling.effect {
+                Effect::None => {}
+                Effect::Amend(_) => self.rules.apply(ruling),
+                Effect::Follow(owner, changes) => self.follow(ruling.reason, owner, &changes, now),
+                Effect::MaybeStale => self.drift.doubt(ruling.keys),
+                Effect::Resync(why) => self.actions.push(Action::Resync(why.to_owned())),
+            }
+        }
     }
 
-    fn request_resync(&mut self, reason: &str) {
-        self.actions.push(Action::Resync(reason.to_owned()));
+    /// Brings the record of drift up to date with the rulesets. Returns the incident of new drift.
+    fn settle(
+        &mut self,
+        cause: Option<Cause<'_>>,
+        outcome: Outcome,
+        now: Instant,
+    ) -> Option<IncidentId> {
+        let changed = self.rules.settle(now);
+        let settled = self.drift.update(&self.rules, changed, cause, outcome, now);
+        self.schedule.retries.forget(&settled.mended);
+        self.actions.extend(Action::decided(Reason::ForeignRuleReturned, &settled.overtaken));
+        self.actions.extend(settled.reports.into_iter().map(Action::Report));
+        settled.incident
+    }
+
+    /// Settles drift that has been there `since` then, and that no single update explains.
+    fn settle_unexplained(&mut self, since: Instant, outcome: Outcome, now: Instant) {
+        let update = &Update::unexplained(Writer::Unknown(None), since);
+        self.settle(Some(Cause { update, incident: None }), outcome, now);
+    }
+
+    /// Enforces rulings that are nfmend's own doing, so that any drift they leave is no incident.
+    fn conclude<'a>(
+        &mut self,
+        rulings: impl IntoIterator<Item = Ruling<'a>>,
+        outcome: Outcome,
+        now: Instant,
+    ) {
+        self.enforce(rulings, now);
+        self.settle(None, outcome, now);
+    }
+
+    // Updates
+
+    fn observe(&mut self, mut update: Update, now: Instant) {
+        let mut changes = self.rules.record(std::mem::take(&mut update.changes));
+        if changes.is_empty() {
+            self.schedule.retries.retry_all(now);
+        }
+        if update.writer == Writer::Nfmend {
+            self.owners.note_update(self.rules.by_owner(&changes).keys());
+            self.settle(None, Outcome::Repaired, now);
+            return self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+        }
+        let (roster, faults) = (self.owners.roster().clone(), self.rules.standing_faults());
+        let roles = judge::roles(&self.view(now), &update.writer);
+        self.assign_owners(&mut changes, &roles, now);
+        self.drift.unguarded.note(&changes, &update.writer, &self.owners, now);
+        self.enforce([judge::reencoded::judge(&self.view(now), &changes)], now);
+        self.enforce([ownership::plain_rules(&self.view(now), &changes, &roles)], now);
+
+        let by_owner = self.rules.by_owner(&changes);
+        self.owners.note_update(by_owner.keys());
+        let cases = judge::cases(&roster, &self.drift, by_owner, &roles, &changes, &update);
+        cases.iter().for_each(|case| self.judge(case, now));
+        let earlier = self.schedule.writers.incident_of(&update.writer);
+        let cause = Cause { update: &update, incident: earlier };
+        let incident = self.settle(Some(cause), Outcome::Resolved, now);
+        self.yield_faulty_objects(&faults, &roles, now);
+
+        let damage = judge::damage_to_wait_for(&self.drift, &cases, incident.is_some());
+        if !damage.is_empty() {
+            let is_joined = incident.is_some() && incident == earlier;
+            let reason = if is_joined { Reason::SameOperation } else { Reason::WaitedForWriter };
+            self.enforce([Ruling::stand(reason, &damage)], now);
+            self.schedule.writers.note_damage(&update, incident, now);
+        } else if !changes.is_empty() && changes.iter().all(|change| change.owner.is_none()) {
+            self.schedule.writers.note_write(&update.writer, now);
+        }
+        if !cases.is_empty() {
+            self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+        }
+    }
+
+    fn assign_owners(&mut self, changes: &mut Vec<Change>, roles: &Roles, now: Instant) {
+        changes.sort_by_key(|change| change.key.kind != Kind::Table);
+        let strangers = ownership::strangers(&self.view(now), changes, roles);
+        self.enforce([ownership::disown(&strangers)], now);
+        if self.rules.has_foreign() {
+            let taken = ownership::taken_over(&self.view(now), changes, roles);
+            self.enforce(ownership::take_over(&self.view(now), &taken, strangers), now);
+            self.rules.update_owners(changes, taken);
+        }
+    }
+
+    /// Asks the judge that suits the owner and the writer.
+    fn judge(&mut self, case: &Case<'_>, now: Instant) {
+        if case.role == Role::Owner {
+            self.owners.note_setup(case.id, now);
+            return self.enforce([judge::strict::judge(&self.view(now), case)], now);
+        }
+        if self.owners.roster().is_restore_only(case.id) {
+            return self.enforce(judge::restore_only::judge(&self.view(now), case), now);
+        }
+        let mut case = case.clone();
+        if let Some(found) = teardown::judge(&self.view(now), &case) {
+            self.owners.note_teardown(case.id, &found.removals, found.remover);
+            self.enforce([found.ruling], now);
+            self.enforce([unused::jumps_to_deleted(&self.view(now), &found.removals)], now);
+            case.own = found.rest;
+        }
+        if case.role == Role::Foreign {
+            self.enforce([judge::strict::judge(&self.view(now), &case)], now);
+            let editor = judge::strict::editor(&self.view(now), &case);
+            let warning = editor.and_then(|it| self.drift.editors.count(&case.owner.name, it, now));
+            self.actions.extend(warning.map(Action::Warn));
+        } else if case.owner.is_pinned() {
+            self.enforce([unattributed::pin_new_objects(&self.view(now), &case)], now);
+        } else {
+            let (rulings, remainder) = unattributed::judge(&self.view(now), &case);
+            self.enforce(rulings, now);
+            self.enforce(unattributed::judge_remainder(&self.view(now), remainder), now);
+        }
+    }
+
+    fn follow(&mut self, reason: Reason, owner: OwnerId, changes: &[&Change], now: Instant) {
+        let is_damaged = self.drift.affects(owner);
+        let mut released =
+            self.rules.targets(changes.iter().filter(|_| is_damaged).map(|it| &it.key));
+        self.enforce(judge::follow::judge(&self.view(now), reason, owner, changes), now);
+        let synced = self.note_writes(owner, changes, now);
+        if !is_damaged {
+            return;
+        }
+        let emptied = unused::emptied_by_sync(&self.view(now), owner, &synced);
+        released.extend(self.rules.targets(&emptied.keys));
+        // A chain that the sync has no use for would otherwise count as maybe stale for ever.
+        released.extend(self.drift.maybe_stale().filter(|it| synced.contains(&it.scope)).cloned());
+        self.enforce([emptied], now);
+        self.enforce([unused::used_after_all(&self.view(now), owner, changes)], now);
+        self.enforce([unused::jumps_to_deleted(&self.view(now), changes)], now);
+        self.enforce(
+            [unused::drop_orphans(&self.view(now), self.expected(), owner, released)],
+            now,
+        );
+    }
+
+    /// Tells the other parts of an owner's writes. Returns the tables in which they were a sync.
+    fn note_writes(&mut self, owner: OwnerId, changes: &[&Change], now: Instant) -> Vec<Scope> {
+        let sync = self.owners.note_writes(owner, changes, now);
+        if !sync.overlapping.is_empty() {
+            // A full sync in nftables mode deletes only the elements that it listed at its start.
+            let is_checked = self.unchecked.note_gap();
+            let effect = if is_checked { Effect::None } else { Effect::Resync(MISSED_ELEMENTS) };
+            self.enforce([Ruling::new(Reason::SyncListedTheGap, sync.overlapping, effect)], now);
+        }
+        if self.proxy() == Some(owner) {
+            // kube-proxy deletes unused chains in a transaction of their own, ahead of a sync.
+            let written = changes.iter().filter(|it| it.owner.is_some() && it.new.is_some());
+            written.for_each(|change| self.unchecked.note_sync(&change.key.scope));
+        }
+        if let Some(backend) = self.owners.backend_shown_by(owner, changes)
+            && !self.rules.is_initial_read()
+            && self.owners.note_backend(owner, backend)
+        {
+            self.actions.push(Action::Synced(backend));
+        }
+        sync.tables
+    }
+
+    fn yield_faulty_objects(&mut self, faults: &[Key], roles: &Roles, now: Instant) {
+        let rulings = judge::faults::judge(&self.view(now), faults, roles);
+        // Their incidents may end here, before `take_actions` adds reasons to those that are open.
+        for ruling in &rulings {
+            ruling.keys.iter().for_each(|key| self.drift.note(ruling.reason, key));
+        }
+        self.conclude(rulings, Outcome::Accepted, now);
+    }
+
+    // Repairs
+
+    /// Waits for the writers, repairs what can be repaired, and reports the rest.
+    fn repair(
+        &mut self,
+        desired: Option<&DesiredState>,
+        standby_load: Option<Duration>,
+        now: Instant,
+    ) {
+        for &owner in self.owners.roster().clone().ids() {
+            self.clean_up(owner, now);
+        }
+        let is_waiting = self.is_waiting(now);
+        // While it waits, only the standby needs the API's word.
+        if let Some(desired) = desired.filter(|_| !is_waiting || !self.can_serve(now)) {
+            self.prune(desired, now);
+        }
+        self.conclude(
+            unattributed::staleness::invisible_syncs(&self.view(now)),
+            Outcome::Resolved,
+            now,
+        );
+        let repair_starts = self.schedule.writers.quiet_until(now).unwrap_or(now);
+        self.schedule.standby.decide(&self.drift, standby_load, repair_starts);
+        if is_waiting {
+            let writers = self.schedule.writers.awaited_writers(now).into_iter();
+            return self.actions.extend(writers.map(|writer| Action::WatchWriter(writer.into())));
+        }
+        let whole = plan::repair(&self.rules, &self.holds(now));
+        let mut plan = plan::parts::first_part(whole, self.schedule.parts.max_items(), &self.rules);
+        if plan.is_empty() {
+            self.schedule.note_nothing_to_repair();
+            self.report_held(now);
+            if self.schedule.suspension.is_none() {
+                plan =
+                    self.schedule.canaries.take_due(|| plan::canaries::deletion(&self.rules), now);
+            }
+        }
+        self.actions.extend((!plan.is_empty()).then_some(Action::Apply(plan)));
+    }
+
+    /// Takes out what was restored for an owner that is not coming back to it, and gives up the
+    /// back ends that it has left.
+    fn clean_up(&mut self, owner: OwnerId, now: Instant) {
+        let restored = self.owners.take_unwanted_restores(owner, now);
+        if !restored.is_empty() {
+            self.conclude(
+                [teardown::withdraw(&self.view(now), owner, &restored)],
+                Outcome::Accepted,
+                now,
+            );
+            self.drift.mark_cleanup(restored.keys());
+        }
+        if let Some(used) = self.owners.state(owner).moved_to
+            && !self.holds(now).is_cleaning_up(owner)
+        {
+            self.owners.end_move(owner);
+            let ruling = teardown::leave_other_backends(&self.view(now), owner, used);
+            self.conclude([ruling], Outcome::Accepted, now);
+        }
+    }
+
+    /// Checks damage that is old or may be stale against the API. Fresh damage by a known writer is
+    /// not held up for this.
+    fn prune(&mut self, desired: &DesiredState, now: Instant) {
+        let Some(proxy) = self.proxy().filter(|&id| self.drift.affects(id)) else { return };
+        if !judge::api::is_recent_enough(&self.view(now), proxy, desired) {
+            // The view must be fit for use at the moment when a pause ends.
+            let is_paused = self.schedule.suspension == Some(Suspension::Paused);
+            self.actions.extend(is_paused.then_some(Action::Confirm));
+        } else if self.guards_services(now)
+            && let Some(was_maybe_stale) = self.drift.mark_pruned(proxy, desired.as_of, now)
+        {
+            let rulings = judge::api::prune(&self.view(now), proxy, desired, was_maybe_stale);
+            self.conclude(rulings, Outcome::Resolved, now);
+        }
+    }
+
+    /// Reports the drift that is left when nothing more can be planned.
+    fn report_held(&mut self, now: Instant) {
+        // Drift that nothing holds back and no plan covers must not go unreported.
+        if self.holds(now).all().all(|(_, hold)| hold.is_none()) {
+            self.drift.mark_maybe_stale(&self.drift.keys(), now);
+        }
+        for mut report in self.drift.report(self.holds(now).lasting()) {
+            report.would = self.holds(now).would(&report.keys);
+            self.actions.push(Action::Report(report));
+        }
+        if self.policy.has_api && self.holds(now).maybe_stale_since().is_some() {
+            self.actions.push(Action::Confirm);
+        }
+    }
+
+    /// Takes the kernel's answer to a plan that was handed over at `sent`.
+    fn applied(
+        &mut self,
+        plan: &Plan,
+        answer: &Result<(), ApplyError>,
+        sent: Instant,
+        now: Instant,
+    ) {
+        if self.is_canary_deletion(plan) {
+            return self.schedule.canaries.note_answer(answer, now);
+        }
+        self.actions.extend(self.schedule.note_answer(plan, answer, &self.rules, &self.drift, now));
+        if answer.is_err() {
+            return;
+        }
+        self.drift.note_repair(plan, sent, now);
+        let checked = self.proxy().filter(|_| self.policy.has_api);
+        for edit in plan {
+            let holder = self.rules.owner_of(&edit.key);
+            self.owners.note_repair(edit, holder, self.drift.restored_for(&edit.key), now);
+            if checked.is_some() && holder == checked {
+                self.unchecked.note_repair(edit, now);
+            }
+        }
+    }
+
+    // The API, the operator and the clock
+
+    fn revert(&mut self, reversal: &Reversal, now: Instant) {
+        if let Some((ruling, since)) = judge::api::revert(&self.view(now), reversal) {
+            self.enforce([ruling], now);
+            self.settle_unexplained(since, Outcome::Resolved, now);
+        }
+    }
+
+    fn correct_repairs(&mut self, check: &RepairCheck, now: Instant) {
+        match &check.result {
+            _ if !self.unchecked.is_current(check) => {}
+            RepairResult::Clean => self.unchecked.clear(),
+            RepairResult::Stale(edits) => {
+                let rulings = judge::api::correct(&self.view(now), &self.unchecked, edits);
+                self.conclude(rulings, Outcome::Resolved, now);
+            }
+            _ => {}
+        }
+    }
+
+    fn set_presence(&mut self, presence: &[Presence], now: Instant) {
+        for owner in self.owners.set_presence(presence, now) {
+            if self.drift.affects(owner) {
+                self.conclude(
+                    [teardown::drop_drift(&self.view(now), owner)],
+                    Outcome::Accepted,
+                    now,
+                );
+            }
+        }
+    }
+
+    fn forget(&mut self, owner: &str, is_obsolete: &dyn Fn(&Key, &Item) -> bool, now: Instant) {
+        let Some(owner) = self.owners.roster().named(owner) else { return };
+        self.conclude(
+            judge::departed::judge(&self.view(now), owner, is_obsolete),
+            Outcome::Resolved,
+            now,
+        );
+        // The rules of a pod that has gone were no damage.
+        self.actions.retain(|it| !matches!(it, Action::Report(report) if !report.has_had_effect()));
+    }
+
+    fn accept(&mut self, owner: Option<&str>, now: Instant) {
+        self.enforce([judge::accept::judge(&self.view(now), owner)], now);
+        self.conclude(
+            [judge::accept::pinned_additions(&self.view(now), owner)],
+            Outcome::Accepted,
+            now,
+        );
+        if owner.is_none_or(|name| self.owners.roster().named(name) == self.proxy()) {
+            self.rules.mark_verified(now);
+            self.schedule.fights = Default::default();
+        }
     }
 
     fn tick(&mut self, now: Instant) {
-        self.fights.expire(|key| self.drift.holds(key), now);
-        self.expire_unverified(now);
-        self.rules.expire_lost_predecessors(now);
-        self.expire_removals(now);
-        self.expire_plain_rules();
-        self.expire_losses(now);
-        self.expire_editors(now);
+        self.rules.tick(now);
+        self.drift.tick(now);
+        self.schedule.tick(&self.drift, now);
+        if self.unchecked.expire(now) {
+            self.enforce([Ruling::resync(Reason::SyncListedTheGap, MISSED_ELEMENTS)], now);
+        }
     }
 
-    /// Waits for the writers, repairs what can be repaired, and reports the rest.
-    fn reconcile(&mut self, desired: Option<&DesiredState>, now: Instant) {
-        self.clean_up(now);
-        let is_waiting = self.is_waiting(now);
-        // While it waits, only the standby needs the API's word.
-        if let Some(desired) = desired
-            && (!is_waiting || !self.can_serve(now))
-        {
-            self.prune_stale_endpoints(desired, now);
+    /// What the new owners claim is expected as it is; drift that they still claim stays drift.
+    fn reconfigure(&mut self, policy: Policy, now: Instant) {
+        let saved = (policy.owners != self.policy.owners).then(|| self.save());
+        let roster = Arc::new(self.owners.roster().with(&policy.owners));
+        self.owners.reconfigure(roster.clone(), policy.stand_down_after, now);
+        self.schedule.reconfigure(policy.has_api);
+        self.policy = policy;
+        if let Some(saved) = saved {
+            self.drift.reconfigure(&roster);
+            self.rules.reconfigure(roster);
+            self.load(&saved, now, now);
         }
-        self.follow_invisible_syncs(now);
-        self.decide_on_standby(now);
-        if is_waiting {
-            let writers = self.holdoff.writers(now).into_iter();
-            self.actions.extend(writers.map(|writer| Action::WatchWriter(writer.into())));
-            return;
+    }
+
+    /// Takes up where a guard left off at `since`.
+    fn load(&mut self, saved: &Saved, since: Instant, now: Instant) {
+        let mut objects = self.rules.load_live(saved);
+        let roles = self.owners.roster().ids().iter().map(|&id| (id, Role::Unknown)).collect();
+        if saved.foreign.is_none() {
+            self.assign_owners(&mut objects, &roles, now);
         }
-        let mut plan = self.first_part(self.plan(now));
-        if plan.is_empty() {
-            self.part_size = PartSize::default();
-            self.holdoff.clear();
-            self.report_held(now);
-            plan = self.plan_canary_deletion(now);
-        }
-        if !plan.is_empty() {
-            self.actions.push(Action::Apply(plan));
-        }
+        self.enforce([ownership::plain_rules(&self.view(now), &objects, &roles)], now);
+        self.rules.load_expected(saved);
+        self.drift.restore(saved);
+        self.settle_unexplained(since, Outcome::Accepted, now);
+        self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+    }
+
+    // Questions
+
+    fn proxy(&self) -> Option<OwnerId> {
+        self.owners.roster().proxy()
+    }
+
+    fn holds(&self, now: Instant) -> Holds<'_> {
+        self.schedule.holds(&self.owners, &self.drift, now)
+    }
+
+    /// What the next start needs. Cheap: it shares the objects.
+    pub fn save(&self) -> Saved {
+        let mut saved = Saved::default();
+        self.rules.save(&mut saved);
+        self.owners.save(&mut saved);
+        self.drift.save(&self.rules, &mut saved);
+        saved
+    }
+
+    /// Rises whenever there is something new to save.
+    pub fn revision(&self) -> u64 {
+        self.rules.revision() + self.owners.revision()
     }
 
     /// Everything in the store, as last read.
     pub fn live(&self) -> &Ruleset {
-        &self.rules.live
+        self.rules.live()
     }
 
     /// The owners' objects, and the shared chains with only the guarded jumps.
@@ -359,37 +611,134 @@ impl Guard {
         self.rules.expected()
     }
 
-    /// Rises whenever there is something new to save.
-    pub fn revision(&self) -> u64 {
-        self.rules.revision
+    /// The expected state, less what a wipe would not bring back.
+    pub fn protected(&self) -> Ruleset {
+        inspect::protected(&self.rules, &self.owners)
     }
 
-    /// Whether a repair is waiting for a writer to finish.
-    pub fn is_waiting(&self, now: Instant) -> bool {
-        self.has_drift() && self.holdoff.is_waiting(now)
+    /// One entry for each owner that claims something on one of `backends`.
+    pub fn status(&self, backends: &[Backend], now: Instant) -> Vec<OwnerStatus> {
+        inspect::status(&self.view(now), backends)
+    }
+
+    /// The programs that keep editing an owner's objects.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.drift.editors.warnings()
+    }
+
+    /// Whether an owner, by its place in the policy, has anything here.
+    pub fn holds_objects_of(&self, place: usize) -> bool {
+        self.owners.roster().ids().get(place).is_some_and(|&id| self.rules.totals().has_objects(id))
     }
 
     /// Rises with each update that touches an owner's objects.
     pub fn updates_to(&self, owner: &str) -> u64 {
-        self.owner_named(owner).map_or(0, |owner| self.owner_states[owner].updates)
+        self.owners.roster().named(owner).map_or(0, |id| self.owners.state(id).updates)
     }
 
-    fn owner_named(&self, name: &str) -> Option<OwnerId> {
-        self.policy.owners.iter().position(|owner| owner.name == name)
+    pub fn has_drift(&self) -> bool {
+        !self.drift.is_empty()
     }
 
-    /// The owner whose rules route Services.
-    fn proxy(&self) -> Option<OwnerId> {
-        self.policy.owners.iter().position(|owner| owner.profile.routes_services)
-    }
-
-    /// Whether an owner, by its place in the policy, has anything here.
-    pub fn holds_objects_of(&self, owner: usize) -> bool {
-        self.rules.has_objects(owner)
-    }
-
-    /// Whether any of kube-proxy's objects here has drifted.
     pub fn has_proxy_drift(&self) -> bool {
-        self.proxy().is_some_and(|proxy| self.drift.owners().contains(&proxy))
+        self.proxy().is_some_and(|proxy| self.drift.affects(proxy))
+    }
+
+    pub fn drift_snapshot(&self) -> DriftSnapshot {
+        DriftSnapshot::new(&self.rules, &self.drift)
+    }
+
+    /// An owner's drifted objects whose writer is unknown.
+    pub fn unattributed_drift(&self, owner: &str) -> HashSet<Key> {
+        inspect::unattributed_drift(&self.rules, &self.drift, owner)
+    }
+
+    /// Whether a repair is waiting for a writer to finish.
+    pub fn is_waiting(&self, now: Instant) -> bool {
+        self.schedule.is_waiting(&self.drift, now)
+    }
+
+    /// When a held repair comes due.
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        self.schedule.next_due(&self.drift, now)
+    }
+
+    /// Whether the rules that route Services would be repaired now.
+    pub fn guards_services(&self, now: Instant) -> bool {
+        self.holds(now).guarded_proxy().is_some()
+    }
+
+    /// Whether audit mode is why they would not.
+    pub fn only_audits_services(&self, now: Instant) -> bool {
+        self.holds(now).only_audits_services()
+    }
+
+    /// How many chains that route Services this store holds.
+    pub fn service_objects(&self) -> usize {
+        self.proxy().map_or(0, |proxy| self.rules.totals().chains_of(proxy))
+    }
+
+    /// Whether the standby may serve the expected state.
+    pub fn can_serve(&self, now: Instant) -> bool {
+        self.holds(now).can_serve()
+    }
+
+    /// Whether an on-demand standby should be up.
+    pub fn needs_standby(&self) -> bool {
+        self.schedule.standby.is_raised() || self.schedule.writers.is_wrapped()
+    }
+
+    /// Whether there is damage that only kube-proxy can mend.
+    pub fn needs_resync(&self, now: Instant) -> bool {
+        self.holds(now).needs_resync()
+    }
+
+    /// Whether kube-proxy may keep a canary chain in this store.
+    pub fn may_have_canary(&self) -> bool {
+        plan::canaries::may_exist(&self.rules)
+    }
+
+    pub fn is_canary_deletion(&self, plan: &Plan) -> bool {
+        plan::canaries::is_deletion(plan, &self.rules)
+    }
+
+    /// Whether kube-proxy has started under nfmend's eyes, and has written nothing to this store.
+    pub fn is_proxy_starting(&self) -> bool {
+        self.proxy().is_some_and(|proxy| self.owners.state(proxy).is_starting)
+    }
+
+    /// Whether kube-proxy has been gone so long that its expected rules say nothing of the Services.
+    pub fn has_proxy_stood_down(&self, now: Instant) -> bool {
+        self.proxy().is_some_and(|proxy| self.owners.has_stood_down(proxy, now))
+    }
+
+    /// This store as it is to be compared with the API.
+    pub fn snapshot(&self) -> StoreSnapshot {
+        inspect::for_api(&self.rules, &self.drift, &self.unchecked)
+    }
+
+    /// Whether some writes of unknown origin wait for the API's word.
+    pub fn has_unverified(&self) -> bool {
+        !self.rules.undo_log().unverified().is_empty()
+    }
+
+    /// Whether a comparison with the API has repairs to settle.
+    pub fn has_unchecked_repairs(&self) -> bool {
+        !self.unchecked.is_empty()
+    }
+
+    /// The drifted objects that an `accept` would take: one owner's, or all.
+    pub fn acceptable(&self, owner: Option<&str>) -> Vec<Key> {
+        judge::accept::acceptable(self.owners.roster(), &self.drift, owner)
+    }
+
+    /// How many objects `Input::UndoAccept` would take back.
+    pub fn undoable(&self) -> usize {
+        judge::accept::undoable(&self.rules, &self.owners).count()
+    }
+
+    /// kube-proxy's objects as they were before an `accept` that it has not synced over.
+    pub fn before_accept(&self) -> impl Iterator<Item = (&Key, &Version)> {
+        inspect::before_accept(&self.rules, &self.owners)
     }
 }

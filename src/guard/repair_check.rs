@@ -20,6 +20,9 @@ const GRACE: Duration = Duration::from_millis(1500);
 /// A repair that the API has not settled by then stands.
 const MAX_UNCHECKED: Duration = Duration::from_secs(60);
 
+/// Why kube-proxy must resync if a gap cannot be checked.
+pub const MISSED_ELEMENTS: &str = "its sync may have missed restored elements";
+
 /// The objects of kube-proxy's that nfmend has written, until the API has been heard on them.
 #[derive(Clone, Default)]
 pub struct UncheckedRepairs {

@@ -1,59 +1,10 @@
-//! Making kube-proxy write everything again: how often to ask, and the deletion of its canary
-//! chains, whose absence it takes for a flush.
+//! How often kube-proxy may be asked to write everything again.
 
 use std::time::{Duration, Instant};
-
-use super::Guard;
-use crate::model::owner::covered;
-use crate::model::update::{ApplyError, Edit, Plan};
 
 const MAX_DOUBLINGS: u32 = 5;
 /// A fault that a long sync has cured is still on record until its rules are read and traced.
 const MIN_TIME_AFTER_LONG_SYNC: Duration = Duration::from_secs(10);
-const LOCK_RETRY: Duration = Duration::from_millis(100);
-
-impl Guard {
-    /// Whether kube-proxy has rules in a back end in which it may keep a canary. Damage may have
-    /// deleted that already.
-    pub fn may_have_canary(&self) -> bool {
-        let Some(proxy) = self.proxy() else { return false };
-        let canaries = &self.policy.owners[proxy].profile.canaries;
-        let mut backends = canaries.iter().flat_map(|claim| &claim.backends);
-        backends.any(|&backend| self.rules.has_objects_on(proxy, backend))
-            || self.rules.live.keys().any(|key| covered(canaries, key))
-    }
-
-    pub(super) fn plan_canary_deletion(&mut self, now: Instant) -> Plan {
-        let (Some(proxy), Some(due)) = (self.proxy(), self.delete_canaries_at) else {
-            return Plan::new();
-        };
-        if now < due || self.suspension.is_some() {
-            return Plan::new();
-        }
-        let canaries = &self.policy.owners[proxy].profile.canaries;
-        let found = self.rules.live.iter().filter(|(key, _)| covered(canaries, key));
-        let plan: Plan = found
-            .map(|(key, it)| Edit { key: key.clone(), live: Some(it.clone()), want: None })
-            .collect();
-        if plan.is_empty() {
-            self.delete_canaries_at = None;
-        }
-        plan
-    }
-
-    pub fn is_canary_deletion(&self, plan: &Plan) -> bool {
-        let canaries = self.proxy().map_or(&[][..], |id| &self.policy.owners[id].profile.canaries);
-        plan.iter().all(|edit| covered(canaries, &edit.key))
-    }
-
-    pub(super) fn note_canary_deletion(&mut self, answer: &Result<(), ApplyError>, now: Instant) {
-        self.delete_canaries_at = match answer {
-            Err(ApplyError::Conflict) => Some(now),
-            Err(ApplyError::Locked(_)) => Some(now + LOCK_RETRY),
-            _ => None,
-        };
-    }
-}
 
 /// Whether kube-proxy can be asked now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -40,6 +40,9 @@ reasons! {
     BrokenState = "broken-state": "followed: what was expected left Services broken",
     Wiped = "wiped": "drift: a wipe took it along, and its owner is restore-only",
     TargetedEdit = "targeted-edit": "followed: it was no wipe, and its owner is restore-only",
+    PodGone = "pod-gone": "no longer expected: its pod has gone",
+    Accepted = "accepted": "followed: an operator accepted it",
+    AcceptUndone = "accept-undone": "drift again: an operator took the accept back",
 
     WaitedForWriter = "waited-for-writer": "the repair waits until the writer has finished",
     SameOperation = "same-operation": "part of the incident that this writer has already opened",

@@ -7,7 +7,7 @@ use super::kernel::{Words, endpoint, texts};
 use super::proxy::Services;
 use super::watcher::Watcher;
 use super::world::World;
-use crate::guard::holdoff::MAX_WAIT_AFTER_WRITE;
+use crate::guard::schedule::holdoff::MAX_WAIT_AFTER_WRITE;
 use crate::model::decoder::RuleDecoder;
 use crate::model::object::Ruleset;
 use crate::model::update::{Edit, Plan};
@@ -36,7 +36,7 @@ pub fn check_repair(plan: &Plan, watcher: &Watcher, world: &World) {
     for edit in plan {
         check_additions(edit, watcher, world);
         check_removals(edit, watcher, world);
-        if watcher.guard.rules.claimant(&edit.key).is_none() {
+        if watcher.guard.rules.roster().claimant(&edit.key).is_none() {
             check_shared_chain(edit);
         }
         assert!(edit.key.name != *"KUBE-SVC-X", "touched another program's chain");
@@ -60,7 +60,7 @@ fn check_removals(edit: &Edit, watcher: &Watcher, world: &World) {
     let key = &edit.key;
     let [before, after, meant] =
         [edit.live.as_ref(), edit.want.as_ref(), world.meant.rules.get(key)].map(texts);
-    let is_cleanup = watcher.guard.drift.drifted.get(key).is_some_and(|it| it.is_cleanup);
+    let is_cleanup = watcher.guard.drift.get(key).is_some_and(|it| it.is_cleanup);
     for removed in before.iter().filter(|rule| !after.contains(rule) && meant.contains(rule)) {
         // The API may want it again by now, and kube-proxy then writes it again.
         let mut views = watcher.views.iter().chain([&world.services]);

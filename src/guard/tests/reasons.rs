@@ -47,6 +47,12 @@ fn flush_and_delete(world: &mut World, _: &mut Watcher) {
     world.end_script();
 }
 
+fn flush_and_accept(world: &mut World, watcher: &mut Watcher) {
+    flush_nat(world, watcher);
+    watcher.read_one(world);
+    watcher.tell(Input::Accept(None), world);
+}
+
 fn remove_nat_chains(kernel: &mut Kernel) {
     kernel.flush("nat");
     kernel
@@ -104,6 +110,16 @@ const ROWS: &[(Reason, Mode, Setup, Steps)] = {
         (Reason::TargetedEdit, Iptables, Named, |world, watcher| {
             start_flannel(world, watcher);
             world.tamper(|kernel| kernel.insert(&chain("nat", "FLANNEL-POSTRTG"), 0, "x"));
+        }),
+        (Reason::PodGone, Iptables, Named, |world, watcher| {
+            start_flannel(world, watcher);
+            watcher.tell(Input::Obsolete { owner: "flannel", is_obsolete: &|_, _| true }, world);
+            world.meant.flush("nat");
+        }),
+        (Reason::Accepted, Iptables, Named, flush_and_accept),
+        (Reason::AcceptUndone, Iptables, Named, |world, watcher| {
+            flush_and_accept(world, watcher);
+            watcher.tell(Input::UndoAccept, world);
         }),
         (Reason::WaitedForWriter, Iptables, Named, flush_and_delete),
         (Reason::SameOperation, Iptables, Named, |world, watcher| {
