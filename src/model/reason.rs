@@ -40,6 +40,7 @@ reasons! {
     BrokenState = "broken-state": "followed: what was expected left Services broken",
     Wiped = "wiped": "drift: a wipe took it along, and its owner is restore-only",
     TargetedEdit = "targeted-edit": "followed: it was no wipe, and its owner is restore-only",
+    OwnerGone = "owner-gone": "not restored: its owner does not run, or is back after a long absence",
     PodGone = "pod-gone": "no longer expected: its pod has gone",
     Accepted = "accepted": "followed: an operator accepted it",
     AcceptUndone = "accept-undone": "drift again: an operator took the accept back",

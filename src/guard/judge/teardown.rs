@@ -63,7 +63,7 @@ fn adopt(reason: Reason, owner: OwnerId, keys: Vec<Key>) -> Ruling<'static> {
 
 /// Gives up the drift of an owner whose absence has made its expected rules worthless.
 pub fn drop_drift(view: &View<'_>, owner: OwnerId) -> Ruling<'static> {
-    adopt(Reason::Teardown, owner, view.drift.keys_of(owner)).naming(Vec::new())
+    adopt(Reason::OwnerGone, owner, view.drift.keys_of(owner))
 }
 
 /// Expects each object that was restored for an absent owner as the repair found it.

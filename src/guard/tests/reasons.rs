@@ -111,6 +111,12 @@ const ROWS: &[(Reason, Mode, Setup, Steps)] = {
             start_flannel(world, watcher);
             world.tamper(|kernel| kernel.insert(&chain("nat", "FLANNEL-POSTRTG"), 0, "x"));
         }),
+        (Reason::OwnerGone, Iptables, Named, |world, watcher| {
+            start_flannel(world, watcher);
+            flush_nat(world, watcher);
+            watcher.read_one(world);
+            world.stop_proxy();
+        }),
         (Reason::PodGone, Iptables, Named, |world, watcher| {
             start_flannel(world, watcher);
             watcher.tell(Input::Obsolete { owner: "flannel", is_obsolete: &|_, _| true }, world);
