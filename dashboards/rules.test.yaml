@@ -26,15 +26,15 @@ tests:
           - exp_labels: {severity: critical, job: nfmend, instance: bad}
             exp_annotations:
               summary: "New connections on bad cannot get through to 4 of its Service addresses and node ports."
-              runbook: dashboards/runbooks.md#nfmendservicesbroken
+              runbook_url: dashboards/runbooks.md#nfmendservicesbroken
           - exp_labels: {severity: critical, job: nfmend, instance: paused}
             exp_annotations:
               summary: "New connections on paused cannot get through to 1 of its Service addresses and node ports."
-              runbook: dashboards/runbooks.md#nfmendservicesbroken
+              runbook_url: dashboards/runbooks.md#nfmendservicesbroken
           - exp_labels: {severity: critical, job: nfmend, instance: audit}
             exp_annotations:
               summary: "New connections on audit cannot get through to 2 of its Service addresses and node ports."
-              runbook: dashboards/runbooks.md#nfmendservicesbroken
+              runbook_url: dashboards/runbooks.md#nfmendservicesbroken
     promql_expr_test:
       - expr: job:nfmend_nodes_broken:count
         eval_time: 9m
@@ -44,6 +44,23 @@ tests:
         eval_time: 40m
         exp_samples:
           - {labels: 'job:nfmend_nodes_broken:count{job="nfmend"}', value: 3}
+  - name: NfmendFirewallLost
+    interval: 1m
+    input_series:
+      - series: nfmend_lost_blocking_rules_total{job="nfmend",instance="bad"}
+        values: 0x10 3x70
+      - series: nfmend_lost_blocking_rules_total{job="nfmend",instance="good"}
+        values: 0x80
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendFirewallLost}
+      - eval_time: 11m
+        alertname: NfmendFirewallLost
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad}
+            exp_annotations:
+              summary: "A flush on bad took firewall rules that blocked traffic, and nfmend does not restore those."
+              runbook_url: dashboards/runbooks.md#nfmendfirewalllost
+      - {eval_time: 75m, alertname: NfmendFirewallLost}
   - name: NfmendTracerDown
     interval: 1m
     input_series:
@@ -59,7 +76,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "nfmend on bad cannot tell whether Services work."
-              runbook: dashboards/runbooks.md#nfmendtracerdown
+              runbook_url: dashboards/runbooks.md#nfmendtracerdown
   - name: NfmendOutOfSync
     interval: 1m
     input_series:
@@ -79,7 +96,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad, backend: nftables, owner: kube-proxy}
             exp_annotations:
               summary: "The rules of kube-proxy on bad are damaged and not repaired."
-              runbook: dashboards/runbooks.md#nfmendoutofsync
+              runbook_url: dashboards/runbooks.md#nfmendoutofsync
     promql_expr_test:
       - expr: job:nfmend_nodes_out_of_sync:count
         eval_time: 30m
@@ -99,7 +116,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad, backend: nftables, result: refused}
             exp_annotations:
               summary: "The kernel on bad keeps refusing repairs."
-              runbook: dashboards/runbooks.md#nfmendrepairsrefused
+              runbook_url: dashboards/runbooks.md#nfmendrepairsrefused
   - name: NfmendFighting
     interval: 1m
     input_series:
@@ -115,22 +132,17 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad, backend: nftables, owner: kube-proxy}
             exp_annotations:
               summary: "A program on bad keeps undoing repairs."
-              runbook: dashboards/runbooks.md#nfmendfighting
+              runbook_url: dashboards/runbooks.md#nfmendfighting
   - name: NfmendFrequentDrift
     interval: 1m
     input_series:
-      - series: nfmend_drift_total{job="nfmend",instance="bad",backend="nftables",owner="kube-proxy",kind="flushed"}
+      - series: nfmend_writer_incidents_total{job="nfmend",instance="bad",writer="reload.sh"}
         values: 0x10 5+5x60
-      - series: nfmend_drift_total{job="nfmend",instance="good",backend="nftables",owner="kube-proxy",kind="flushed"}
+      # Two reloads, each of which hit many owners and kinds.
+      - series: nfmend_writer_incidents_total{job="nfmend",instance="good",writer="reload.sh"}
         values: 0x10 2x60
-      - series: nfmend_drift_total{job="nfmend",instance="drilled",backend="nftables",owner="kube-proxy",kind="flushed"}
-        values: 0x10 45x60
-      - series: nfmend_drill_drift_total{job="nfmend",instance="drilled",backend="nftables",owner="kube-proxy",kind="flushed"}
-        values: 0x10 43x60
-      - series: nfmend_drill_drift_total{job="nfmend",instance="bad",backend="nftables",owner="kube-proxy",kind="flushed"}
-        values: 0x10 5x60
-      - series: nfmend_drift_total{job="nfmend",instance="old",backend="nftables",owner="kube-proxy",kind="flushed"}
-        values: 0x10 20x60
+      - series: nfmend_drift_total{job="nfmend",instance="good",backend="nftables",owner="kube-proxy",kind="flushed"}
+        values: 0x10 12x60
     alert_rule_test:
       - {eval_time: 9m, alertname: NfmendFrequentDrift}
       - eval_time: 30m
@@ -139,11 +151,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "Something on bad damages the rules again and again."
-              runbook: dashboards/runbooks.md#nfmendfrequentdrift
-          - exp_labels: {severity: warning, job: nfmend, instance: old}
-            exp_annotations:
-              summary: "Something on old damages the rules again and again."
-              runbook: dashboards/runbooks.md#nfmendfrequentdrift
+              runbook_url: dashboards/runbooks.md#nfmendfrequentdrift
   - name: NfmendSlowRecovery
     interval: 1m
     input_series:
@@ -167,7 +175,7 @@ tests:
           - exp_labels: {severity: info, job: nfmend, instance: bad}
             exp_annotations:
               summary: "Repairs on bad took over 10 s."
-              runbook: dashboards/runbooks.md#nfmendslowrecovery
+              runbook_url: dashboards/runbooks.md#nfmendslowrecovery
   - name: NfmendStoodDown
     interval: 1m
     input_series:
@@ -183,7 +191,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad, backend: nftables, owner: kube-proxy}
             exp_annotations:
               summary: "kube-proxy is gone from bad, so its rules are not repaired."
-              runbook: dashboards/runbooks.md#nfmendstooddown
+              runbook_url: dashboards/runbooks.md#nfmendstooddown
   - name: NfmendPausedLong
     interval: 1m
     input_series:
@@ -199,7 +207,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "nfmend on bad has been paused for over an hour."
-              runbook: dashboards/runbooks.md#nfmendpausedlong
+              runbook_url: dashboards/runbooks.md#nfmendpausedlong
   - name: NfmendDown
     interval: 1m
     input_series:
@@ -215,7 +223,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "nfmend on bad cannot be scraped."
-              runbook: dashboards/runbooks.md#nfmenddown
+              runbook_url: dashboards/runbooks.md#nfmenddown
   - name: NfmendNotReady
     interval: 1m
     input_series:
@@ -231,7 +239,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "nfmend on bad cannot watch everything that it guards."
-              runbook: dashboards/runbooks.md#nfmendnotready
+              runbook_url: dashboards/runbooks.md#nfmendnotready
   - name: NfmendStandbyUnavailable
     interval: 1m
     input_series:
@@ -247,7 +255,7 @@ tests:
           - exp_labels: {severity: info, job: nfmend, instance: bad, state: unavailable}
             exp_annotations:
               summary: "The standby on bad is asked for but not in place."
-              runbook: dashboards/runbooks.md#nfmendstandbyunavailable
+              runbook_url: dashboards/runbooks.md#nfmendstandbyunavailable
   - name: NfmendApiUnsynced
     interval: 1m
     input_series:
@@ -271,7 +279,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "nfmend on bad cannot use the Kubernetes API."
-              runbook: dashboards/runbooks.md#nfmendapiunsynced
+              runbook_url: dashboards/runbooks.md#nfmendapiunsynced
   - name: NfmendConfigInvalid
     interval: 1m
     input_series:
@@ -287,7 +295,7 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad}
             exp_annotations:
               summary: "The config file on bad is bad, and nfmend could not start with it."
-              runbook: dashboards/runbooks.md#nfmendconfiginvalid
+              runbook_url: dashboards/runbooks.md#nfmendconfiginvalid
   - name: NfmendCannotSave
     interval: 1m
     input_series:
@@ -303,88 +311,43 @@ tests:
           - exp_labels: {severity: warning, job: nfmend, instance: bad, file: state}
             exp_annotations:
               summary: "nfmend on bad cannot write to its state directory."
-              runbook: dashboards/runbooks.md#nfmendcannotsave
-  - name: Outage time counts each outage once, and no drill
+              runbook_url: dashboards/runbooks.md#nfmendcannotsave
+  - name: Outage time counts each second once, as soon as it has passed
     interval: 1m
     input_series:
-      # A flush that was repaired before the tracer saw it.
-      - series: nfmend_outage_seconds_sum{job="nfmend",instance="flushed",backend="nftables"}
+      - series: nfmend_downtime_seconds_total{job="nfmend",instance="flushed"}
         values: 0x80 2x110
-      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="flushed"}
-        values: 0x190
-      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="flushed",backend="nftables"}
-        values: 0x190
-      # Another program's rule, for 10 minutes.
-      - series: nfmend_outage_seconds_sum{job="nfmend",instance="blocked",backend="nftables"}
-        values: 0x190
-      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="blocked"}
-        values: 0x80 60+60x9 600x100
-      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="blocked",backend="nftables"}
-        values: 0x190
-      # A flush during a pause, repaired after 5 minutes.
-      - series: nfmend_outage_seconds_sum{job="nfmend",instance="both",backend="nftables"}
-        values: 0x85 300x105
-      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="both"}
-        values: 0x80 58+60x4 298x105
-      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="both",backend="nftables"}
-        values: 0x190
-      # A drill that the tracer saw too.
-      - series: nfmend_outage_seconds_sum{job="nfmend",instance="drilled",backend="nftables"}
-        values: 0x80 9x110
-      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="drilled"}
-        values: 0x80 8x110
-      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="drilled",backend="nftables"}
-        values: 0x80 9x110
-      # A daemon that has only the incidents' metric.
-      - series: nfmend_outage_seconds_sum{job="nfmend",instance="old",backend="nftables"}
-        values: 0x80 4x110
+      # 40 minutes, on both sides of a full hour.
+      - series: nfmend_downtime_seconds_total{job="nfmend",instance="blocked"}
+        values: 0x100 60+60x39 2400x50
     promql_expr_test:
-      - expr: round(instance:nfmend_outage_seconds:1h, 1)
-        eval_time: 2h
-        exp_samples:
-          - {labels: '{job="nfmend",instance="flushed"}', value: 2}
-          - {labels: '{job="nfmend",instance="blocked"}', value: 600}
-          - {labels: '{job="nfmend",instance="both"}', value: 300}
-          - {labels: '{job="nfmend",instance="drilled"}', value: 0}
-          - {labels: '{job="nfmend",instance="old"}', value: 4}
-      - expr: round(job:nfmend_outage_seconds:1h, 1)
-        eval_time: 2h
-        exp_samples:
-          - {labels: '{job="nfmend"}', value: 906}
-      - expr: round(job:nfmend_outage_seconds:1h, 1)
-        eval_time: 3h
-        exp_samples:
-          - {labels: '{job="nfmend"}', value: 0}
       - expr: round(instance:nfmend_outage_seconds:30d, 1)
-        eval_time: 3h
+        eval_time: 110m
         exp_samples:
           - {labels: '{job="nfmend",instance="flushed"}', value: 2}
           - {labels: '{job="nfmend",instance="blocked"}', value: 600}
-          - {labels: '{job="nfmend",instance="both"}', value: 300}
-          - {labels: '{job="nfmend",instance="drilled"}', value: 0}
-          - {labels: '{job="nfmend",instance="old"}', value: 4}
+      - expr: round(job:nfmend_outage_seconds:1h, 1)
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{job="nfmend"}', value: 1202}
       - expr: round(job:nfmend_outage_seconds:30d, 1)
         eval_time: 3h
         exp_samples:
-          - {labels: '{job="nfmend"}', value: 906}
-      # In parts per million: 1 - 600 s / 3 h, and 1 - 906 s / (5 * 3 h).
+          - {labels: '{job="nfmend"}', value: 2402}
+      # In parts per million: 1 - 2400 s / 3 h, and 1 - 2402 s / (2 * 3 h).
       - expr: round(1e6 * instance:nfmend_availability:ratio30d{instance="blocked"}, 1)
         eval_time: 3h
         exp_samples:
-          - {labels: '{job="nfmend",instance="blocked"}', value: 944444}
+          - {labels: '{job="nfmend",instance="blocked"}', value: 777778}
       - expr: round(1e6 * job:nfmend_availability:ratio30d, 1)
         eval_time: 3h
         exp_samples:
-          - {labels: '{job="nfmend"}', value: 983222}
+          - {labels: '{job="nfmend"}', value: 888796}
   - name: An hour holds at most an hour of outage, and a new node has figures
     interval: 1m
     input_series:
-      - series: nfmend_outage_seconds_sum{job="nfmend",instance="long",backend="nftables"}
-        values: 0x10 9000x20
-      - series: nfmend_services_broken_seconds_total{job="nfmend",instance="long"}
-        values: 0x30
-      - series: nfmend_drill_outage_seconds_total{job="nfmend",instance="long",backend="nftables"}
-        values: 0x30
+      - series: nfmend_downtime_seconds_total{job="nfmend",instance="long"}
+        values: _x5 0x5 9000x20
     promql_expr_test:
       - expr: instance:nfmend_outage_seconds:30d
         eval_time: 30m

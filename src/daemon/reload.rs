@@ -57,7 +57,6 @@ impl Reloader {
                 path.display()
             );
             let settings = Arc::new(config.settings.clone());
-            self.metrics.expect(&settings.all_owners());
             while !self.commander.send(Command::Reconfigure(settings.clone())) {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }

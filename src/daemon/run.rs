@@ -28,7 +28,7 @@ use crate::config::reload::FileWatch;
 use crate::report::http::{self, Pages};
 use crate::report::journal::Journal;
 use crate::report::metrics::Metrics;
-use crate::report::{log, systemd};
+use crate::report::{downtime, log, systemd};
 
 /// How long the guard loop may take to save its state and end.
 const STOP_TIME: Duration = Duration::from_secs(15);
@@ -88,7 +88,6 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     })?;
 
     let metrics = Arc::new(Metrics::new()?);
-    metrics.expect(&settings.all_owners());
     metrics.config_valid.set(1);
     metrics.api_configured.set(connector.is_some().into());
     let journal =
@@ -136,6 +135,7 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
         heartbeat: heartbeat.clone(),
     };
     tasks.spawn(server.serve(control));
+    tasks.spawn(downtime::follow_tracer(status.clone(), metrics.clone()));
     tasks.spawn(systemd::attend(heartbeat.clone(), status.clone()));
     tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
 

@@ -1,6 +1,7 @@
 //! /metrics, /healthz and /readyz.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ use crate::model::status::Status;
 const MAX_CLIENTS: usize = 64;
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// Prometheus and the agents that are built like it send this with every scrape.
+const SCRAPER_HEADER: &str = "x-prometheus-scrape-timeout-seconds";
 /// Longer than the biggest repair takes.
 const MAX_SILENCE: Duration = Duration::from_secs(20);
 
@@ -44,18 +47,19 @@ pub async fn serve(listener: TcpListener, pages: Pages) {
     let pages = Arc::new(pages);
     let mut clients = Clients::new(MAX_CLIENTS);
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             // Out of descriptors or memory, which trying again at once would not mend.
             sleep(Duration::from_millis(50)).await;
             continue;
         };
-        clients.admit(converse(stream, pages.clone())).await;
+        clients.admit(converse(stream, peer.ip(), pages.clone())).await;
     }
 }
 
-async fn converse(stream: TcpStream, pages: Arc<Pages>) {
+async fn converse(stream: TcpStream, peer: IpAddr, pages: Arc<Pages>) {
     let service = service_fn(|request| {
-        let response = pages.answer(request.method(), request.uri().path());
+        let scraper = request.headers().contains_key(SCRAPER_HEADER).then_some(peer);
+        let response = pages.answer(request.method(), request.uri().path(), scraper);
         async { Ok::<_, Infallible>(response) }
     });
     let connection = http1::Builder::new()
@@ -68,7 +72,12 @@ async fn converse(stream: TcpStream, pages: Arc<Pages>) {
 }
 
 impl Pages {
-    fn answer(&self, method: &Method, path: &str) -> Response<Full<Bytes>> {
+    fn answer(
+        &self,
+        method: &Method,
+        path: &str,
+        scraper: Option<IpAddr>,
+    ) -> Response<Full<Bytes>> {
         if method != Method::GET && method != Method::HEAD {
             let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "use GET\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
@@ -76,7 +85,7 @@ impl Pages {
         }
         let unavailable = StatusCode::SERVICE_UNAVAILABLE;
         match path {
-            "/metrics" => self.metrics_page(),
+            "/metrics" => self.metrics_page(scraper),
             "/healthz" | "/readyz" if !is_alive(&self.heartbeat) => {
                 text(unavailable, "the guard loop is stuck\n")
             }
@@ -88,10 +97,10 @@ impl Pages {
         }
     }
 
-    fn metrics_page(&self) -> Response<Full<Bytes>> {
+    fn metrics_page(&self, scraper: Option<IpAddr>) -> Response<Full<Bytes>> {
         // A copy, because the guard loop cannot publish while this is borrowed.
         let status = self.status.borrow().clone();
-        match self.metrics.render(status.as_ref(), &self.heartbeat) {
+        match self.metrics.render(status.as_ref(), &self.heartbeat, scraper) {
             Ok(page) => {
                 let mut response = text(StatusCode::OK, page);
                 let format = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
@@ -120,7 +129,7 @@ mod tests {
         let metrics = Arc::new(Metrics::new().unwrap());
         let pages = Pages { metrics, status: outside.status, heartbeat: outside.heartbeat };
         let codes =
-            || ["/healthz", "/readyz"].map(|path| pages.answer(&Method::GET, path).status());
+            || ["/healthz", "/readyz"].map(|path| pages.answer(&Method::GET, path, None).status());
         pages.heartbeat.beat(false);
         assert_eq!(codes(), [200, 503]);
         pages.heartbeat.beat(true);

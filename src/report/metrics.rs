@@ -1,21 +1,25 @@
 //! The metrics that count what happens. Those that describe the present are in `gauges`.
 
 use std::fmt::Display;
-use std::sync::{Mutex, PoisonError};
+use std::net::IpAddr;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use prometheus::core::Collector;
 use prometheus::{
-    CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
-    TextEncoder,
+    Counter, CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
+    Registry, TextEncoder,
 };
 
+use super::downtime::{Outages, outage_of};
 use super::gauges;
+use super::series::{InUse, Scrapers};
 use super::summary::is_obstruction;
 use super::writers::{OTHER, UNKNOWN, WriterLabels};
 use crate::channel::{Heartbeat, RepairResult, ResyncMethod};
 use crate::model::incident::{DriftKind, Incident, Outcome};
 use crate::model::key::{Backend, labelled};
-use crate::model::owner::Owner;
 use crate::model::status::Status;
 use crate::model::update::Source;
 
@@ -40,6 +44,11 @@ labelled! {
 
 pub struct Metrics {
     registry: Registry,
+    in_use: Mutex<InUse>,
+    scrapers: Mutex<Scrapers>,
+    downtime: Counter,
+    outages: Mutex<Outages>,
+    lost_blocks: IntCounter,
     outage: HistogramVec,
     recovery: HistogramVec,
     detection: HistogramVec,
@@ -80,6 +89,10 @@ fn combinations(labels: &[Label]) -> Vec<Vec<&str>> {
             |head: Vec<_>| values.iter().map(move |value| [&head[..], &[&**value]].concat());
         heads.into_iter().flat_map(extend).collect()
     })
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Builder(Registry);
@@ -127,6 +140,17 @@ impl Metrics {
         let backend = || label("backend", Backend::ALL);
         let owner = || ("owner", Vec::new());
         Ok(Self {
+            in_use: Mutex::default(),
+            scrapers: Mutex::new(Scrapers::new(Instant::now())),
+            downtime: new.add(Counter::new(
+                "nfmend_downtime_seconds_total",
+                "Time during which any Service did not work, repaired or not, drills left out.",
+            )?)?,
+            outages: Mutex::default(),
+            lost_blocks: new.counter(
+                "nfmend_lost_blocking_rules_total",
+                "Other programs' DROP and REJECT rules that went with an incident and stayed lost.",
+            )?,
             outage: new.times(
                 "nfmend_outage_seconds",
                 "Time from the damage until traffic flowed again, by the standby or the repair.",
@@ -159,7 +183,7 @@ impl Metrics {
             )?,
             writer_incidents: new.counters(
                 "nfmend_writer_incidents_total",
-                "Incidents, by the program or script that caused them.",
+                "Incidents, by the program or script that caused them, drills left out.",
                 &[label("writer", &[UNKNOWN, OTHER])],
             )?,
             writers: Mutex::default(),
@@ -235,15 +259,6 @@ impl Metrics {
         })
     }
 
-    /// Creates these owners' series at zero, so that `increase()` sees their first incident.
-    pub fn expect(&self, owners: &[Owner]) {
-        for owner in owners.iter().filter(|owner| !owner.is_detected) {
-            for &backend in owner.claims.iter().flat_map(|claim| &claim.backends) {
-                self.expect_owner(backend, &owner.name);
-            }
-        }
-    }
-
     fn expect_owner(&self, backend: Backend, owner: &str) {
         self.fights.with_label_values(&[backend.label(), owner]);
         for kind in DriftKind::ALL.iter().filter(|&&kind| kind != DriftKind::Obstructed) {
@@ -254,15 +269,20 @@ impl Metrics {
 
     pub fn count(&self, incident: &Incident) {
         let backend = incident.backend.label();
-        if !incident.follow_up {
-            let mut writers = self.writers.lock().unwrap_or_else(PoisonError::into_inner);
-            self.writer_incidents.with_label_values(&[writers.label(incident.writer_name())]).inc();
+        if !incident.follow_up && !incident.drill {
+            let writer = locked(&self.writers).label(incident.writer_name());
+            self.writer_incidents.with_label_values(&[writer]).inc();
         }
         if is_obstruction(incident) {
             return self
                 .obstructions
                 .with_label_values(&[backend])
                 .inc_by((!incident.follow_up).into());
+        }
+        if !incident.drill {
+            let lost = incident.not_restored.as_ref().map_or(0, |lost| lost.blocking_count);
+            self.lost_blocks.inc_by(lost as u64);
+            outage_of(incident).into_iter().for_each(|outage| self.count_downtime(outage));
         }
         let outcome = [backend, incident.outcome.label()];
         self.incidents.with_label_values(&outcome).inc();
@@ -290,17 +310,29 @@ impl Metrics {
         }
     }
 
-    /// Prometheus's text format.
+    /// Adds the part of `outage` that has not been counted yet.
+    pub fn count_downtime(&self, outage: Range<Instant>) {
+        self.downtime.inc_by(locked(&self.outages).add(outage).as_secs_f64());
+    }
+
+    /// Prometheus's text format. `scraper` is the caller's address, if it is a Prometheus server.
     pub fn render(
         &self,
         status: Option<&Status>,
         heartbeat: &Heartbeat,
+        scraper: Option<IpAddr>,
     ) -> prometheus::Result<String> {
         for owner in status.iter().flat_map(|status| &status.owners) {
             self.expect_owner(owner.backend, &owner.owner);
         }
+        let mut in_use = locked(&self.in_use);
+        status.into_iter().for_each(|status| in_use.update(status));
         let mut families = self.registry.gather();
         families.extend(gauges::gather(status, heartbeat)?);
+        families.iter_mut().for_each(|family| in_use.prune(family));
+        if let Some(scraper) = scraper {
+            locked(&self.scrapers).begin_at_zero(scraper, &mut families, Instant::now());
+        }
         TextEncoder::new().encode_to_string(&families)
     }
 }
@@ -308,17 +340,18 @@ impl Metrics {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Settings;
     use crate::report::summary::sample;
 
     #[test]
     fn drift_starts_at_zero_and_a_follow_up_is_not_counted_again() {
         let (metrics, (_, outside)) =
             (Metrics::new().unwrap(), crate::channel::channels().unwrap());
-        let shows = |line: &str| metrics.render(None, &outside.heartbeat).unwrap().contains(line);
+        let status = crate::report::health::sample();
+        let shows = |line: &str| {
+            metrics.render(Some(&status), &outside.heartbeat, None).unwrap().contains(line)
+        };
         let drift =
             r#"nfmend_drift_total{backend="iptables-nft",kind="flushed",owner="kube-proxy"}"#;
-        metrics.expect(&Settings::default().all_owners());
         assert!(shows(&format!("{drift} 0\n")));
         metrics.count(&Incident { recovery_seconds: None, ..sample() });
         metrics.count(&Incident { follow_up: true, outage_seconds: Some(0.25), ..sample() });
@@ -336,13 +369,15 @@ mod tests {
         let (metrics, (_, outside)) =
             (Metrics::new().unwrap(), crate::channel::channels().unwrap());
         let in_sync = r#"nfmend_in_sync{backend="iptables-nft",owner="kube-proxy"}"#;
-        assert!(!metrics.render(None, &outside.heartbeat).unwrap().contains("nfmend_in_sync"));
+        assert!(
+            !metrics.render(None, &outside.heartbeat, None).unwrap().contains("nfmend_in_sync")
+        );
         let mut status = crate::report::health::sample();
-        let page = metrics.render(Some(&status), &outside.heartbeat).unwrap();
+        let page = metrics.render(Some(&status), &outside.heartbeat, None).unwrap();
         assert!(page.contains(&format!("{in_sync} 1\n")), "{page}");
         status.watchers[0].error = Some("interrupted".into());
         status.owners[0].running = Some(false);
-        let page = metrics.render(Some(&status), &outside.heartbeat).unwrap();
+        let page = metrics.render(Some(&status), &outside.heartbeat, None).unwrap();
         assert!(page.contains(&format!("{in_sync} 0\n")), "{page}");
         assert!(page.contains("nfmend_owner_running{owner=\"kube-proxy\"} 0\n"), "{page}");
     }

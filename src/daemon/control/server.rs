@@ -156,7 +156,7 @@ impl Server {
     fn metrics(&self) -> Answer {
         // A copy, because the guard loop cannot publish while this is borrowed.
         let status = self.status.borrow().clone();
-        let page = self.metrics.render(status.as_ref(), &self.heartbeat);
+        let page = self.metrics.render(status.as_ref(), &self.heartbeat, None);
         encode(page.map_err(|error| Refusal::Encoding(error.to_string()))?)
     }
 }
