@@ -12,6 +12,7 @@ mod brakes;
 mod busy;
 mod cli;
 mod cni;
+mod control;
 mod demo;
 mod deploy;
 mod detected;
