@@ -18,7 +18,8 @@ use crate::model::incident::Outcome;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
-const RUNS: u64 = 6_000;
+/// For the debug build. `scripts/model` makes many more.
+const RUNS: u64 = 900;
 const MAX_STORIES: usize = 5;
 const MODES: [Mode; 3] = [Mode::Iptables, Mode::Legacy, Mode::Nftables];
 
