@@ -61,6 +61,40 @@ tests:
               summary: "A flush on bad took firewall rules that blocked traffic, and nfmend does not restore those."
               runbook_url: dashboards/runbooks.md#nfmendfirewalllost
       - {eval_time: 75m, alertname: NfmendFirewallLost}
+  - name: NfmendServicesDegraded
+    interval: 1m
+    input_series:
+      - series: nfmend_services_degraded{job="nfmend",instance="bad"}
+        values: 0x10 3x60
+      - series: nfmend_services_degraded{job="nfmend",instance="good"}
+        values: 0x28 3x1 0x40
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendServicesDegraded}
+      - eval_time: 30m
+        alertname: NfmendServicesDegraded
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad}
+            exp_annotations:
+              summary: "On bad, 3 Service addresses and node ports have lost some of their endpoints."
+              runbook_url: dashboards/runbooks.md#nfmendservicesdegraded
+  - name: NfmendPathBroken
+    interval: 1m
+    input_series:
+      - series: nfmend_paths_broken{job="nfmend",instance="bad",path="egress"}
+        values: 0x10 1x60
+      - series: nfmend_paths_broken{job="nfmend",instance="good",path="egress"}
+        values: 0x28 1x1 0x40
+      - series: nfmend_paths_broken{job="nfmend",instance="good",path="probe"}
+        values: 1x70
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendPathBroken}
+      - eval_time: 30m
+        alertname: NfmendPathBroken
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad, path: egress}
+            exp_annotations:
+              summary: "Traffic of the kind egress is cut off on bad."
+              runbook_url: dashboards/runbooks.md#nfmendpathbroken
   - name: NfmendTracerDown
     interval: 1m
     input_series:

@@ -66,6 +66,20 @@ groups:
         annotations:
           summary: "New connections on {{ $labels.instance }} cannot get through to {{ $value }} of its Service addresses and node ports."
           runbook_url: dashboards/runbooks.md#nfmendservicesbroken
+      - alert: NfmendServicesDegraded
+        expr: nfmend_services_degraded > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "On {{ $labels.instance }}, {{ $value }} Service addresses and node ports have lost some of their endpoints."
+          runbook_url: dashboards/runbooks.md#nfmendservicesdegraded
+      - alert: NfmendPathBroken
+        expr: nfmend_paths_broken{path!="probe"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Traffic of the kind {{ $labels.path }} is cut off on {{ $labels.instance }}."
+          runbook_url: dashboards/runbooks.md#nfmendpathbroken
       - alert: NfmendFirewallLost
         expr: increase(nfmend_lost_blocking_rules_total[1h]) > 0
         labels: {severity: warning}
