@@ -52,7 +52,9 @@ impl Loss<'_> {
     /// No table can overrule a drop, so nothing stands in for a rule that accepted ahead of one.
     fn is_behind_a_drop(&self, base_chain: &Key) -> bool {
         drops_by_default(self.live, base_chain)
-            && self.reaches(base_chain, &|_, action| *action == Action::Verdict(Verdict::Accept))
+            && reaches(self.expected, base_chain, |_, action| {
+                *action == Action::Verdict(Verdict::Accept)
+            })
     }
 
     fn carries(&self, key: &Key) -> bool {
@@ -68,13 +70,18 @@ impl Loss<'_> {
         if !is_loss {
             return false;
         }
-        if key.scope.table != *"nat" && key.scope.backend != Backend::Nftables {
-            return !self.reaches(key, &is_foreign_filtering);
+        if is_filter(&key.scope) {
+            return !has_foreign_filtering(self.expected, key);
         }
-        if is_shared {
-            return self.missing(key).all(|item| jumps_to_kube_proxy(key, item));
-        }
-        is_kubernetes(key) && (!self.only_marks(key) || self.is_unhooked(&key.scope))
+        let is_kube_proxys_work = if is_shared {
+            self.missing(key).all(|item| jumps_to_kube_proxy(key, item))
+        } else {
+            is_kubernetes(key) && !self.only_marks(key)
+        };
+        // The rest is stood in for only along with kube-proxy's jumps.
+        is_kube_proxys_work
+            || (is_kubernetes(key) || self.coverage.has_other_owners(key))
+                && self.is_unhooked(&key.scope)
     }
 
     /// The expected rules of a chain that the kernel lacks.
@@ -96,22 +103,35 @@ impl Loss<'_> {
         self.base_chains(table)
             .all(|key| self.missing(key).count() == items_of(self.expected.get(key)).len())
     }
+}
 
-    /// Whether an expected rule in this chain, or in one behind it, has such an action.
-    fn reaches(&self, start: &Key, is_wanted: &dyn Fn(&Key, &Action) -> bool) -> bool {
-        let (mut waiting, mut seen) = (vec![start.clone()], HashSet::default());
-        while let Some(key) = waiting.pop() {
-            for item in items_of(self.expected.get(&key)) {
-                if dialect_of(&key).rule(&key, item).actions().any(|it| is_wanted(&key, it)) {
-                    return true;
-                }
-                let targets = decoder_of(&key).refs(&key, item).into_iter();
-                waiting
-                    .extend(targets.filter(|it| it.kind == Kind::Chain && seen.insert(it.clone())));
-            }
-        }
-        false
+impl Coverage {
+    /// Whether the standby held the other owners' rules in this chain of a NAT table.
+    pub fn has_other_owners(&self, key: &Key) -> bool {
+        key.scope.backend != Backend::Nftables
+            && key.name != *"INPUT"
+            && self.with_other_owners.contains(&key.scope.family)
     }
+}
+
+/// Whether a rule in this chain, or in one behind it, has such an action.
+fn reaches(rules: &Ruleset, start: &Key, is_wanted: fn(&Key, &Action) -> bool) -> bool {
+    let (mut waiting, mut seen) = (vec![start.clone()], HashSet::default());
+    while let Some(key) = waiting.pop() {
+        for item in items_of(rules.get(&key)) {
+            if dialect_of(&key).rule(&key, item).actions().any(|it| is_wanted(&key, it)) {
+                return true;
+            }
+            let targets = decoder_of(&key).refs(&key, item).into_iter();
+            waiting.extend(targets.filter(|it| it.kind == Kind::Chain && seen.insert(it.clone())));
+        }
+    }
+    false
+}
+
+/// Whether it is one of iptables' tables that translate nothing.
+pub fn is_filter(table: &Scope) -> bool {
+    table.backend != Backend::Nftables && table.table != *"nat"
 }
 
 /// Whether a base chain drops whatever no rule accepts.
@@ -119,21 +139,21 @@ pub fn drops_by_default(rules: &Ruleset, key: &Key) -> bool {
     let Some(chain) = rules.get(key) else { return false };
     let mut rules = chain.items.iter().map(|item| dialect_of(key).rule(key, item));
     decoder_of(key).blocks_traffic(key, chain)
-        || rules.any(|rule| rule.conditions().next().is_none() && rule.actions().any(is_refusal))
+        || rules.any(|rule| rule.conditions().next().is_none() && rule.actions().any(Action::stops))
 }
 
-fn is_refusal(action: &Action) -> bool {
-    matches!(action, Action::Verdict(Verdict::Drop) | Action::Reject(_))
-}
-
-fn is_kubernetes(key: &Key) -> bool {
+/// Whether it is kube-proxy's or kubelet's.
+pub fn is_kubernetes(key: &Key) -> bool {
     static KUBELET: LazyLock<Vec<Claim>> = LazyLock::new(|| kubelet::owner().claims);
     is_kube_proxys(key) || covered(&KUBELET, key)
 }
 
-/// Another owner's rule that does more than let traffic pass, as those of a NetworkPolicy do.
-fn is_foreign_filtering(key: &Key, action: &Action) -> bool {
-    !is_kubernetes(key) && (is_refusal(action) || !matches!(action, Action::Verdict(_)))
+/// Whether a chain leads to another owner's rule that does more than let traffic pass, as those of
+/// a NetworkPolicy do.
+pub fn has_foreign_filtering(rules: &Ruleset, chain: &Key) -> bool {
+    reaches(rules, chain, |key, action| {
+        !is_kubernetes(key) && (action.stops() || !matches!(action, Action::Verdict(_)))
+    })
 }
 
 fn jumps_to_kube_proxy(key: &Key, item: &Item) -> bool {

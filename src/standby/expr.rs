@@ -1,5 +1,7 @@
 //! Writes native nf_tables expressions, in forms that `nft` can print and load again.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 
 use crate::model::key::Family;
@@ -269,6 +271,12 @@ impl Builder {
         self.add("immediate", &fields, |out| put_verdict(out, NFTA_IMMEDIATE_DATA, code, None))
     }
 
+    pub fn jump(self, chain: &str) -> Self {
+        self.add("immediate", &[(NFTA_IMMEDIATE_DREG, NFT_REG_VERDICT)], |out| {
+            put_verdict(out, NFTA_IMMEDIATE_DATA, NFT_JUMP, Some(chain.as_bytes()));
+        })
+    }
+
     /// With port unreachable, as kube-proxy does.
     pub fn reject(self) -> Self {
         let code =
@@ -318,10 +326,13 @@ impl Builder {
     }
 
     pub fn slot(self, slot: u32) -> Self {
-        let loaded = self.add("immediate", &[(NFTA_IMMEDIATE_DREG, REGISTER)], |out| {
-            put_value(out, NFTA_IMMEDIATE_DATA, &slot.to_ne_bytes());
-        });
-        loaded.set_meta(NFT_META_PRIORITY)
+        self.constant(REGISTER, &slot.to_ne_bytes()).set_meta(NFT_META_PRIORITY)
+    }
+
+    fn constant(self, register: u32, bytes: &[u8]) -> Self {
+        self.add("immediate", &[(NFTA_IMMEDIATE_DREG, register)], |out| {
+            put_value(out, NFTA_IMMEDIATE_DATA, bytes);
+        })
     }
 
     /// `ct status dnat`
@@ -378,16 +389,36 @@ impl Builder {
     }
 
     pub fn dnat_from(self, map: &str, key: &[Part]) -> Self {
-        let (family, words) = match self.family {
-            Family::Ipv6 => (libc::NFPROTO_IPV6, 4),
-            _ => (libc::NFPROTO_IPV4, 1),
-        };
-        let fields = [
+        self.look_up(map, key, REGISTER).translate(true, 0)
+    }
+
+    pub fn dnat(self, address: IpAddr, port: Option<u16>, flags: u32) -> Self {
+        let port_register = self.port_register();
+        let loaded = self.constant(REGISTER, &octets(address));
+        match port {
+            Some(port) => {
+                loaded.constant(port_register, &port.to_be_bytes()).translate(true, flags)
+            }
+            None => loaded.translate(false, flags),
+        }
+    }
+
+    /// The register after an address.
+    fn port_register(&self) -> u32 {
+        REGISTER + if self.family == Family::Ipv6 { 4 } else { 1 }
+    }
+
+    /// To the address, and perhaps the port, that the registers hold.
+    fn translate(self, has_port: bool, flags: u32) -> Self {
+        let family =
+            if self.family == Family::Ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 };
+        let mut fields = vec![
             (NFTA_NAT_TYPE, NFT_NAT_DNAT),
             (NFTA_NAT_FAMILY, family as u32),
             (NFTA_NAT_REG_ADDR_MIN, REGISTER),
-            (NFTA_NAT_REG_PROTO_MIN, REGISTER + words),
         ];
-        self.look_up(map, key, REGISTER).plain("nat", &fields)
+        fields.extend(has_port.then_some((NFTA_NAT_REG_PROTO_MIN, self.port_register())));
+        fields.extend((flags != 0).then_some((NFTA_NAT_FLAGS, flags)));
+        self.plain("nat", &fields)
     }
 }

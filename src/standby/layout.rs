@@ -164,12 +164,15 @@ fn hooked(point: HookPoint, priority: i32, items: Vec<Item>) -> Object {
 
 /// One step after kube-proxy's chain, so that it sees only what that one let through. The kernel
 /// keeps the NAT chains of legacy iptables and of nf_tables in one list, so that holds for both.
-pub fn base_chain(point: HookPoint, items: Vec<Item>) -> (String, Object) {
+pub fn base_chain(family: Family, point: HookPoint, rules: Vec<Item>) -> (String, Object) {
     let priority = match point {
         POSTROUTING => 101,
         HookPoint { nat: true, .. } => -99,
         HookPoint { nat: false, .. } => 1,
     };
+    let mut items = if point.nat { Vec::new() } else { vec![skip_old_connections(family)] };
+    items.push(lease::check(family));
+    items.extend(rules);
     (chain_name(point), hooked(point, priority, items))
 }
 
@@ -181,31 +184,18 @@ fn is_not(test: Test) -> Condition {
     Condition { test, negated: true }
 }
 
-fn exempting(family: Family, exempt: &[Vec<Condition>]) -> impl Iterator<Item = Item> {
-    exempt.iter().map(move |when| Builder::when(family, when).verdict(NF_ACCEPT).item())
-}
-
 /// A filter chain sees every packet, not only the first.
 fn skip_old_connections(family: Family) -> Item {
     Builder::when(family, &[is_not(Test::State(STATE_NEW))]).verdict(NF_ACCEPT).item()
 }
 
-pub fn lookup_rules(
-    family: Family,
-    point: HookPoint,
-    exempt: &[Vec<Condition>],
-    maps: &[SetId],
-) -> Vec<Item> {
-    let mut rules = if point.nat { Vec::new() } else { vec![skip_old_connections(family)] };
-    rules.push(lease::check(family));
-    rules.extend(exempting(family, exempt));
-    for map in maps {
-        rules.push(Builder::when(family, &[]).verdict_from(&map.name(), &map.key()).item());
-    }
-    rules
+pub fn lookup_rules(family: Family, maps: &[SetId]) -> Vec<Item> {
+    let rules =
+        maps.iter().map(|map| Builder::when(family, &[]).verdict_from(&map.name(), &map.key()));
+    rules.map(Builder::item).collect()
 }
 
-pub fn masquerade_rules(family: Family, it: &Masquerade, exempt: &[Vec<Condition>]) -> Vec<Item> {
+pub fn masquerade_rules(family: Family, it: &Masquerade) -> Vec<Item> {
     let marked = Builder::when(family, &[is(Test::Mark { value: it.mark, mask: it.mark })]);
     // nf_tables cannot compare two fields, and an element for each endpoint would double the
     // table. So the packet itself lists its destination twice, and is a hairpin if it is then
@@ -213,8 +203,7 @@ pub fn masquerade_rules(family: Family, it: &Masquerade, exempt: &[Vec<Condition
     let forwarded = Builder::when(family, &[is_not(Test::AddressType(Side::Source, LOCAL))]);
     let listed = forwarded.if_translated().update(HAIRPINS, &[DESTINATION, DESTINATION]);
     let rules = [marked.mark(u32::MAX, it.mark), listed.if_in(HAIRPINS, &[CLIENT, DESTINATION])];
-    let rules = rules.map(|rule| rule.masquerade(it.flags).item());
-    [lease::check(family)].into_iter().chain(exempting(family, exempt)).chain(rules).collect()
+    rules.map(|rule| rule.masquerade(it.flags).item()).into()
 }
 
 /// The base chains that see where a new connection went, whoever translated it. They come just

@@ -146,8 +146,12 @@ impl Loader {
 
     /// The frontends that the kernel's tables translate.
     pub fn translated(&self) -> BTreeSet<Frontend> {
-        let up = self.families.iter().filter(|family| family.is_up());
-        up.flat_map(|family| family.mirror.table.translated()).copied().collect()
+        let mut frontends = BTreeSet::new();
+        for family in self.families.iter().filter(|family| family.is_up()) {
+            frontends.extend(family.mirror.table.translated());
+            frontends.extend(family.mirror.host_ports().map(|(frontend, _)| frontend));
+        }
+        frontends
     }
 
     fn element_count(&self) -> usize {

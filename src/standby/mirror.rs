@@ -2,17 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
+use std::net::SocketAddr;
 
 use foldhash::quality::RandomState;
 
 use super::copy::{self, FrontendRules, HOOK_POINTS};
-use super::exemptions::ExemptionRules;
+use super::hook_rules::HookRules;
 use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
 use crate::model::HashMap;
-use crate::model::key::{Family, Key};
+use crate::model::key::{Backend, Family, Key};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, Protocol};
+use crate::owners::is_kube_proxys;
 use crate::rules::dialect::Dialect;
 use crate::rules::dispatch;
 use crate::rules::dispatch::DispatchRules;
@@ -33,8 +35,10 @@ pub struct Mirror {
     /// The fingerprints of what `dispatch` came from; `None` before the first look.
     dispatch_sources: Option<HashMap<Key, u64>>,
     masquerade: Option<Masquerade>,
-    exemptions: [ExemptionRules; HOOK_POINTS.len()],
-    masquerade_exemptions: ExemptionRules,
+    hooks: [HookRules; HOOK_POINTS.len()],
+    postrouting: HookRules,
+    /// The first NAT chain of another owner's own table. None of those is copied.
+    native_nat: Option<Key>,
     /// For the hash of each key that a frontend's copy came from, the object's fingerprint then.
     /// Hashes, because there is a key for every endpoint in the cluster.
     readers: BTreeMap<(u64, Frontend), u64>,
@@ -56,8 +60,9 @@ impl Mirror {
             dispatch: DispatchRules::default(),
             dispatch_sources: None,
             masquerade: None,
-            exemptions: Default::default(),
-            masquerade_exemptions: ExemptionRules::default(),
+            hooks: HOOK_POINTS.map(|point| HookRules::new(family, point)),
+            postrouting: HookRules::new(family, POSTROUTING),
+            native_nat: None,
             readers: BTreeMap::new(),
             sources: HashMap::default(),
             hasher: RandomState::default(),
@@ -104,23 +109,24 @@ impl Mirror {
         for frontend in stale {
             self.copy(&view, frontend, &mut fingerprints);
         }
-        let live = View::new(dialect, live);
-        for rules in self.exemptions.iter_mut().chain([&mut self.masquerade_exemptions]) {
-            if dispatch_moved || changed().any(|key| rules.depends_on(key)) {
-                rules.look(&live);
-            }
+        for rules in self.hooks.iter_mut().chain([&mut self.postrouting]) {
+            rules.follow(expected, live, changed());
         }
-        self.set_base_chains();
+        self.set_common_chains();
     }
 
     fn find_dispatch(&mut self, view: &View<'_>, stale: &mut BTreeSet<Frontend>) {
         let old = std::mem::replace(&mut self.dispatch, dispatch::find(view));
         self.masquerade = masquerade(view);
-        self.masquerade_exemptions
-            .aim(view, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
+        self.postrouting
+            .aim(view.rules, &Vec::from_iter(self.masquerade.iter().map(|it| &it.jump)));
+        let nat_chains = view.entries().into_iter().filter(|(entry, _)| entry.nat);
+        self.native_nat = nat_chains
+            .map(|(_, key)| key.clone())
+            .find(|key| key.scope.backend == Backend::Nftables && !is_kube_proxys(key));
 
         stale.extend(old.of.keys().filter(|frontend| !self.dispatch.of.contains_key(frontend)));
-        for (point, rules) in HOOK_POINTS.iter().zip(&mut self.exemptions) {
+        for (point, rules) in HOOK_POINTS.iter().zip(&mut self.hooks) {
             let mut jumps = Vec::new();
             for frontend in self.dispatch.of.keys() {
                 let met = point.dispatch_rules(&self.dispatch, frontend);
@@ -133,7 +139,7 @@ impl Mirror {
                     }
                 }
             }
-            rules.aim(view, &jumps);
+            rules.aim(view.rules, &jumps);
         }
         let read = std::mem::take(&mut self.dispatch.read);
         let tables: Vec<_> = view.entry_tables();
@@ -172,33 +178,28 @@ impl Mirror {
         self.table.put(frontend, &copy);
     }
 
-    fn set_base_chains(&mut self) {
+    fn set_common_chains(&mut self) {
         let mut chains = Vec::new();
-        for (index, (point, rules)) in HOOK_POINTS.into_iter().zip(&self.exemptions).enumerate() {
+        for (index, rules) in self.hooks.iter().enumerate() {
             let roles = [Role::Shapes(index), Role::NatShapes];
-            let maps = self.table.maps(if point.nat { &roles } else { &roles[..1] });
+            let maps = self.table.maps(if rules.point.nat { &roles } else { &roles[..1] });
             if !maps.is_empty() {
-                let rules = layout::lookup_rules(self.family, point, &rules.exempt, &maps);
-                chains.push(layout::base_chain(point, rules));
+                chains.extend(rules.chains(layout::lookup_rules(self.family, &maps)));
             }
         }
         if let Some(masquerade) = &self.masquerade {
-            let rules = layout::masquerade_rules(
-                self.family,
-                masquerade,
-                &self.masquerade_exemptions.exempt,
-            );
-            chains.push(layout::base_chain(POSTROUTING, rules));
+            chains
+                .extend(self.postrouting.chains(layout::masquerade_rules(self.family, masquerade)));
         }
         let maps = self.table.maps(&[Role::Affinity]);
         if !maps.is_empty() {
             chains.extend(layout::affinity_base_chains(self.family, &maps));
         }
-        self.table.set_base_chains(chains);
+        self.table.set_common_chains(chains);
     }
 
     fn is_shut(&self) -> bool {
-        self.exemptions[0].is_shut() && self.exemptions[1].is_shut()
+        self.hooks[0].is_shut() && self.hooks[1].is_shut()
     }
 
     fn masquerades_alike(&self) -> bool {
@@ -207,13 +208,32 @@ impl Mirror {
 
     /// Whether the frontends that it holds are served for every client, as kube-proxy serves them.
     pub fn is_exact(&self) -> bool {
-        let exemptions = [&self.exemptions[0], &self.exemptions[1], &self.masquerade_exemptions];
-        self.masquerades_alike() && exemptions.into_iter().all(ExemptionRules::is_exact)
+        self.masquerades_alike() && self.nat_hooks().into_iter().all(HookRules::is_exact)
+    }
+
+    fn nat_hooks(&self) -> [&HookRules; 3] {
+        [&self.hooks[0], &self.hooks[1], &self.postrouting]
+    }
+
+    /// Whether it also does the work of all other owners' rules in iptables' `nat` table.
+    pub fn carries_other_owners(&self) -> bool {
+        self.nat_hooks().iter().all(|rules| rules.has_jumps() && rules.left_out().is_none())
+    }
+
+    /// The hostPorts that it translates, each with its pod.
+    pub fn host_ports(&self) -> impl Iterator<Item = (Frontend, SocketAddr)> {
+        self.hooks.iter().flat_map(HookRules::routes).copied()
+    }
+
+    /// Each UDP frontend and hostPort with each of its endpoints.
+    pub fn udp_routes(&self) -> impl Iterator<Item = (Frontend, SocketAddr)> {
+        let host_ports = self.host_ports().filter(|(to, _)| to.protocol == Protocol::Udp);
+        self.table.udp_routes().chain(host_ports)
     }
 
     /// Whether kube-proxy has no Service in this family. It writes its chains all the same.
     pub fn is_unused(&self) -> bool {
-        self.dispatch.of.is_empty()
+        self.table.is_empty() && self.left_out.is_empty()
     }
 
     pub fn left_out(&self) -> impl Iterator<Item = &Frontend> {
@@ -226,12 +246,13 @@ impl Mirror {
 
     pub fn notes(&self) -> Vec<String> {
         let family = self.family;
-        let exemptions = HOOK_POINTS
-            .iter()
-            .zip(&self.exemptions)
-            .chain([(&POSTROUTING, &self.masquerade_exemptions)]);
-        let mut notes: Vec<_> =
-            exemptions.filter_map(|(point, rules)| rules.note(*point)).collect();
+        let hooks = self.hooks.iter().chain([&self.postrouting]);
+        let mut notes: Vec<_> = hooks.filter_map(HookRules::note).collect();
+        let not_copied = self.nat_hooks().into_iter().filter_map(HookRules::left_out);
+        for chain in BTreeSet::from_iter(not_copied.chain(&self.native_nat)) {
+            notes
+                .push(format!("does not carry all of {chain}: it cannot copy those rules exactly"));
+        }
         for (frontend, reason) in self.left_out.iter().take(MAX_NAMED) {
             let rules = self.dispatch.of.get(frontend).into_iter().flatten();
             let service = rules.filter_map(|rule| rule.service.as_deref()).next();

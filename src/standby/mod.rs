@@ -2,14 +2,16 @@
 //! hooked just after the real rules, so it only ever sees what they failed to handle.
 //!
 //! This file is the guard loop's handle, and `worker` the thread behind it. `mirror` decides what
-//! changed, `copy` what a frontend does, `exemptions` what is exempt, `table`, `layout` and `expr` how
+//! changed, `copy` what a frontend does, `hook_rules` and `chain_copy` what the rules around kube-proxy's
+//! do, `table`, `layout` and `expr` how
 //! that is written, and `loader` sends it, with a `lease`. `carried` says whether a repair can wait,
 //! `outage` what the tables did for an incident, and `pinned` cleans up after them.
 
 mod carried;
+mod chain_copy;
 mod copy;
-mod exemptions;
 mod expr;
+mod hook_rules;
 mod layout;
 mod lease;
 mod loader;

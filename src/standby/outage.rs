@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use super::carried::drops_by_default;
+use super::carried::{drops_by_default, has_foreign_filtering, is_filter, is_kubernetes};
 use super::shared::Coverage;
 use super::{History, dialect};
 use crate::model::HashSet;
 use crate::model::incident::{Drift, DriftKind};
-use crate::model::key::{Backend, Family, Key, Kind};
+use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, ServicePath, ServicePaths};
-use crate::owners::{KUBE_PROXY, is_kube_proxys};
+use crate::owners::{KUBE_PROXY, is_kube_proxys, kubelet};
 use crate::rules::dialect::Hook;
 use crate::rules::dispatch;
 use crate::rules::ir::{Action, Verdict};
@@ -45,15 +45,14 @@ pub enum Outage {
 
 /// What the standby did for the traffic that this damage cut.
 pub fn outage(damage: &Damage<'_>, history: &History) -> Outage {
-    if !damage.drift.iter().all(is_loss_of_service_rules) {
+    let mut filters = damage.other_owners_chains().filter(|key| is_filter(&key.scope));
+    if !damage.drift.iter().all(is_loss_of_rules)
+        || filters.any(|key| has_foreign_filtering(damage.expected, key))
+    {
         return Outage::UntilRepair;
     }
     let dropping = damage.dropping_hooks();
-    let is_filter_only = damage
-        .keys
-        .iter()
-        .all(|key| key.scope.backend != Backend::Nftables && key.scope.table != *"nat");
-    if is_filter_only && dropping.is_empty() {
+    if damage.keys.iter().all(|key| is_filter(&key.scope)) && dropping.is_empty() {
         return Outage::NothingCut;
     }
     // No table can overrule a drop, and KUBE-FORWARD is what lets Service traffic past this one.
@@ -69,19 +68,37 @@ pub fn outage(damage: &Damage<'_>, history: &History) -> Outage {
 }
 
 /// The standby sees only what the real rules left untranslated, so an added or edited rule wins
-/// over it. It holds nothing of other owners', and kubelet's rules carry no traffic.
-fn is_loss_of_service_rules(drift: &Drift) -> bool {
+/// over it.
+fn is_loss_of_rules(drift: &Drift) -> bool {
     matches!(drift.kind, DriftKind::Flushed | DriftKind::Deleted)
         && matches!(
             drift.backend,
             Backend::IptablesNft | Backend::Nftables | Backend::IptablesLegacy
         )
-        && [KUBE_PROXY, "kubelet"].contains(&drift.owner.as_str())
 }
 
 impl Damage<'_> {
     fn is_legacy(&self) -> bool {
         self.drift.iter().any(|drift| drift.backend == Backend::IptablesLegacy)
+    }
+
+    /// The damaged chains that may have held rules of others than kube-proxy and kubelet.
+    fn other_owners_chains(&self) -> impl Iterator<Item = &Key> + Clone {
+        let has_others =
+            self.drift.iter().any(|it| ![KUBE_PROXY, kubelet::NAME].contains(&&*it.owner));
+        let chains = self.keys.iter().filter(|key| key.kind == Kind::Chain && !is_kubernetes(key));
+        chains.filter(move |key| {
+            has_others || self.expected.get(key).is_some_and(|it| !it.is_base_chain)
+        })
+    }
+
+    /// Whether every base chain of a table lost kube-proxy's jumps. Only then does the standby stand in for
+    /// other owners.
+    fn is_unhooked(&self, table: &Scope, damaged: &HashSet<&Key>) -> bool {
+        let mut base_chains =
+            self.expected.iter().filter(|(key, it)| it.is_base_chain && key.scope == *table);
+        self.drift.iter().any(|drift| drift.owner == KUBE_PROXY)
+            && base_chains.all(|(key, chain)| chain.items.is_empty() || is_lost(damaged, key))
     }
 
     /// The hooks at which a damaged table drops whatever no rule accepts.
@@ -98,6 +115,13 @@ impl Damage<'_> {
             return false;
         }
         let damaged: HashSet<_> = self.keys.iter().collect();
+        let mut others = self.other_owners_chains().filter(|key| !is_filter(&key.scope));
+        let tables: HashSet<_> = others.clone().map(|key| &key.scope).collect();
+        if !others.all(|key| coverage.has_other_owners(key))
+            || !tables.iter().all(|table| self.is_unhooked(table, &damaged))
+        {
+            return false;
+        }
         let mut carried_any = false;
         for family in [Family::Ipv4, Family::Ipv6] {
             let view = View::new(dialect(coverage.is_legacy), self.expected).only(family);
@@ -127,7 +151,7 @@ impl Damage<'_> {
             let marking =
                 dispatch.read.iter().filter(|key| sets_mark(&view, key)).cloned().collect();
             let is_carried = |(frontend, route): &(&Frontend, &ServicePath)| {
-                !is_host_port(route)
+                (!is_host_port(route) || route.via.iter().all(|key| coverage.has_other_owners(key)))
                     && !coverage.left_out.contains(frontend)
                     && self.is_untranslated(route, &damaged, &view, &dispatch.read, &marking)
             };

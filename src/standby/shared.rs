@@ -48,6 +48,8 @@ pub struct Coverage {
     /// The families whose table served every client as kube-proxy does, or that have no Service.
     pub families: Vec<Family>,
     pub left_out: BTreeSet<Frontend>,
+    /// The families in which they also held all other owners' rules of iptables' `nat` table.
+    pub with_other_owners: Vec<Family>,
 }
 
 /// What the loop asks of the standby's thread, and what that answers.

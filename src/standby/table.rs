@@ -46,6 +46,8 @@ pub struct Table {
     objects: BTreeMap<Id, Arc<Object>>,
     /// How many entries need each object.
     users: BTreeMap<Id, usize>,
+    /// The base chains, and the copies of other owners' chains.
+    common: Vec<Id>,
     /// What has changed since `settle`, as it was then.
     old_entries: BTreeMap<Frontend, Option<Entry>>,
     old_objects: BTreeMap<Id, Version>,
@@ -62,8 +64,16 @@ fn chain(items: Vec<Item>) -> Object {
 impl Table {
     pub fn new(family: Family) -> Self {
         let hairpins = (id(Kind::Set, layout::HAIRPINS), Arc::new(layout::hairpin_set(family)));
-        let (entries, users, old_entries, old_objects) = Default::default();
-        Self { family, entries, objects: [hairpins].into(), users, old_entries, old_objects }
+        let (entries, users, common, old_entries, old_objects) = Default::default();
+        Self {
+            family,
+            entries,
+            objects: [hairpins].into(),
+            users,
+            common,
+            old_entries,
+            old_objects,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -196,10 +206,11 @@ impl Table {
         self.objects.extend(new.map(|object| (id.clone(), object)));
     }
 
-    pub fn set_base_chains(&mut self, chains: Vec<(String, Object)>) {
-        let old = self.objects.iter().filter(|(_, object)| object.is_base_chain);
-        let mut all: BTreeMap<_, _> = old.map(|(id, _)| (id.clone(), None)).collect();
+    /// Replaces the chains that belong to no frontend.
+    pub fn set_common_chains(&mut self, chains: Vec<(String, Object)>) {
+        let mut all: BTreeMap<_, _> = self.common.drain(..).map(|id| (id, None)).collect();
         for (name, chain) in chains {
+            self.common.push(id(Kind::Chain, &name));
             all.insert(id(Kind::Chain, &name), Some(Arc::new(chain)));
         }
         for (id, version) in all {

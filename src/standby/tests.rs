@@ -198,7 +198,11 @@ fn exemptions_are_copied_outlast_a_flush_and_are_widened_if_they_must_be() {
              nat -A KUBE-API -p udp -m multiport --dports 1,5:7 -j ACCEPT
              nat -I POSTROUTING ! -s 10.1.0.0/20 -j RETURN; nat -A PREROUTING -s 10.9.9.9 -j ACCEPT",
         );
-        for rule in ["iifname \"eth*\" udp dport 5-7 accept", "ip saddr != 10.1.0.0/20 accept"] {
+        for rule in [
+            "iifname \"eth*\" jump shared-",
+            "udp dport 5-7 accept",
+            "ip saddr != 10.1.0.0/20 accept",
+        ] {
             assert!(text.contains(rule), "{text}");
         }
         assert!(!text.contains("10.9.9.9"), "a rule behind the jump exempts nothing");
@@ -339,7 +343,8 @@ fn it_claims_only_the_traffic_that_it_carried() {
                 UntilRepair,
             ),
             (UNEVEN, "nat -F", Flushed, UntilRepair),
-            (HOST_PORT, "nat -F", Flushed, UntilRepair),
+            (HOST_PORT, "nat -F", Flushed, carried),
+            (HOST_PORT, "nat -F CNI-HOSTPORT-DNAT", Flushed, UntilRepair),
             ("nat -I KUBE-POSTROUTING -o eth9 -j RETURN", "nat -F", Flushed, UntilRepair),
             ("", "nat -F; nat -X", Deleted, carried),
             ("", "nat -F KUBE-MARK-MASQ", Flushed, UntilRepair),
@@ -432,6 +437,7 @@ fn a_repair_can_wait_only_if_all_that_is_lost_is_carried() {
         "f -N FLANNEL-FWD; f -A FLANNEL-FWD -j ACCEPT; f -A FORWARD -j FLANNEL-FWD";
     const UNEVEN: &str =
         "nat -I KUBE-SVC-0 -m statistic --mode random --probability 0.1 -j KUBE-SEP-0-1";
+    const MASQUERADE: &str = "nat -N POD; nat -A POD -j MASQUERADE; nat -A POSTROUTING -j POD";
     fn run(script: &str) {
         sh(&format!("f() {{ iptables-nft \"$@\"; }}; nat() {{ f -t nat \"$@\"; }}; {script}"));
     }
@@ -447,6 +453,9 @@ fn a_repair_can_wait_only_if_all_that_is_lost_is_carried() {
         (POLICY, "f -F", false),
         (POLICY, "f -F FORWARD", false),
         (UNEVEN, "nat -F", false),
+        (MASQUERADE, "nat -F", true),
+        (MASQUERADE, "nat -F POD", false),
+        ("nat -A POSTROUTING -j SNAT --to 192.0.2.1", "nat -F", false),
         ("", "nat -F KUBE-MARK-MASQ", false),
         ("", "nat -D KUBE-EXT-0 1", false),
     ] {
@@ -465,4 +474,44 @@ fn a_repair_can_wait_only_if_all_that_is_lost_is_carried() {
             assert!(!standby.carries(&lost, &expected, &live));
         });
     }
+}
+
+#[test]
+fn an_owners_nat_is_copied_exactly_or_named_and_never_outlives_its_pod() {
+    in_namespace(|| {
+        load(Layout::Iptables, &[service(&[1])]);
+        let nat = |script: &str| sh(&format!("nat() {{ iptables-nft -t nat \"$@\"; }}; {script}"));
+        nat("nat -N PORTS; nat -A PREROUTING -j PORTS; nat -N MASQ; nat -A POSTROUTING -j MASQ
+             nat -A MASQ -d 10.0.0.0/8 -j RETURN; nat -A MASQ -s 10.1.0.1 -j MASQUERADE
+             nat -A MASQ -m length --length 60 -j RETURN; nat -A MASQ -s 10.1.0.2 -j MASQUERADE");
+        let without_pod = read().unwrap();
+        nat("nat -A PORTS -p udp --dport 81 -j DNAT --to 10.244.0.9:80");
+        let expected = read().unwrap();
+        nat("nat -I PORTS -s 192.0.2.7 -j DNAT --to 10.9.9.9");
+        let live = read().unwrap();
+        let mut standby = Standby::start(StandbyMode::Auto, || {}).unwrap();
+        hand_over(&mut standby, &expected, &live, &[]);
+        settle(&standby);
+        let text = listing();
+        for rule in [
+            "udp dport 81 dnat to 10.244.0.9:80",
+            "ip saddr 192.0.2.7 accept",
+            "ip daddr 10.0.0.0/8 return",
+            "ip saddr 10.1.0.1 masquerade",
+        ] {
+            assert!(text.contains(rule), "{rule} in {text}");
+        }
+        assert!(!text.contains("10.9.9.9") && !text.contains("10.1.0.2"), "{text}");
+        assert!(standby.status().notes.concat().contains("not carry all of chain ip nat MASQ"));
+        feed("nft -c -f -", &text.replace("standby-", "standby-old"));
+
+        nat("nat -F");
+        let flushed = read().unwrap();
+        hand_over(&mut standby, &expected, &flushed, &moved(&live, &flushed));
+        settle(&standby);
+        assert_eq!(listing(), text);
+        hand_over(&mut standby, &without_pod, &flushed, &moved(&expected, &without_pod));
+        settle(&standby);
+        assert!(!listing().contains("10.244.0.9"), "{}", listing());
+    });
 }

@@ -6,9 +6,9 @@ use std::mem::take;
 use std::time::Instant;
 
 use super::loader::Loader;
+use super::mirror::Mirror;
 use super::pinned::Offered;
 use super::shared::{Coverage, Request, Shared, Snapshot, State, lock};
-use super::table::Table;
 use super::{dialect, layout};
 use crate::kernel::conntrack;
 use crate::kernel::nftables::session::Session;
@@ -170,12 +170,12 @@ impl Worker {
     }
 
     fn free_pinned_flows(&mut self) -> io::Result<()> {
-        let tables = self.loader.families.iter().map(|family| &family.mirror.table);
+        let mirrors = self.loader.families.iter().map(|family| &family.mirror);
         // Without kube-proxy's rules, nothing says which endpoints have been removed.
-        if tables.clone().all(Table::is_empty) {
+        if mirrors.clone().all(|mirror| mirror.table.is_empty()) {
             return Ok(());
         }
-        let current = tables.flat_map(Table::udp_routes).collect();
+        let current = mirrors.flat_map(Mirror::udp_routes).collect();
         if self.loader.is_up() {
             self.offered.note(&current);
         }
@@ -195,7 +195,9 @@ impl Worker {
         let all = self.loader.families.iter();
         let exact =
             all.clone().filter(|it| it.is_up() && it.mirror.is_exact() || it.mirror.is_unused());
+        let whole = exact.clone().filter(|it| it.is_up() && it.mirror.carries_other_owners());
         state.history.push_back(Coverage {
+            with_other_owners: whole.map(|family| family.mirror.family).collect(),
             since,
             until: None,
             is_legacy: rules.is_legacy,

@@ -7,6 +7,7 @@ use std::thread;
 
 use serde_json::Value;
 
+use crate::cni::Pod;
 use crate::scenario::*;
 use crate::support::node::Plan;
 use crate::support::traffic::ask;
@@ -415,7 +416,32 @@ fn the_stock_tools_work_beside_it() {
     assert_eq!(listing(&cluster), standby);
 }
 
-in_modes!([iptables legacy]: by_default_it_is_kept_up_in_a_table_that_any_tool_may_change);
+in_modes!([iptables legacy]:
+    by_default_it_is_kept_up_in_a_table_that_any_tool_may_change,
+    it_carries_host_ports_and_the_pods_masquerading,
+);
+
+fn it_carries_host_ports_and_the_pods_masquerading(mode: Mode) {
+    let cluster = Cluster::start(mode);
+    let daemon = Daemon::start(&cluster);
+    let pod = Pod::add(&cluster, "bridge", "web", 2, 8443);
+    wait_until("the copy", || listing(&cluster).contains("dnat to 10.88.0.2:"));
+    assert_eq!(status(&daemon)["notes"].to_string(), "[]");
+
+    cluster.proxy().signal(Signal::STOP);
+    daemon.signal(Signal::STOP);
+    cluster.sh("iptables -t nat -F");
+    pod.wait_reachable(&cluster);
+    pod.wait_masqueraded();
+    let unmasqueraded = wait_for("an answer", || cluster.app.get((V4.pod(0), POD_PORT)));
+    assert_eq!(unmasqueraded.source, V4.app());
+    daemon.signal(Signal::CONT);
+    let incident = daemon.wait_for_incident(0, |it| it["outcome"] == "repaired");
+    assert_eq!((&incident["standby"], &incident["outage_seconds"]), (&true.into(), &0.0.into()));
+
+    pod.delete();
+    wait_until("the copy to go", || !listing(&cluster).contains("10.88.0.2"));
+}
 
 fn by_default_it_is_kept_up_in_a_table_that_any_tool_may_change(mode: Mode) {
     let cluster = Cluster::start(mode);

@@ -154,7 +154,7 @@ impl Pod {
 
     /// The node's other pods see a masqueraded pod as their gateway.
     #[track_caller]
-    pub(super) fn wait_masqueraded(&self) {
+    pub fn wait_masqueraded(&self) {
         let source = || self.netns.get((V4.pod(0), POD_PORT)).map(|reply| reply.source);
         wait_until("masquerading", || source() == Some(V4.gateway()));
     }
