@@ -11,10 +11,14 @@ in_both_modes!(
     every_damage_behind_an_unseen_sync
 );
 
+/// A standby that a killed daemon leaves up serves its last copy until its lease ends, which would
+/// hide what the next daemon replays.
+const ON_DEMAND: &[&str] = &["--standby=on-demand"];
+
 fn after_a_crash_with_the_api(mode: Mode) {
     // This kube-proxy would take half a minute to resync, so only nfmend's own repair is in time.
     let cluster = Cluster::with_shapes(mode);
-    let launch = Daemon::on(&cluster).api(&cluster);
+    let launch = Daemon::on(&cluster).api(&cluster).args(ON_DEMAND);
 
     crash_after_saving(&launch);
     cluster.scale_web(&[0, 2]);
@@ -46,7 +50,7 @@ fn after_a_crash_with_the_api(mode: Mode) {
 
 fn after_a_crash_without_the_api(mode: Mode) {
     let mut cluster = brisk_cluster(mode);
-    let launch = able_to_resync(&cluster);
+    let launch = able_to_resync(&cluster).args(ON_DEMAND);
 
     crash_after_saving(&launch);
     cluster.api.remove(&other());
