@@ -15,7 +15,7 @@ pub struct Round {
     /// The guarded objects came back without the drill's help.
     pub healed: bool,
     pub traffic_recovered: bool,
-    /// The longer of the client's outage and the time that the rules were wrong.
+    /// Until the rules were back: the daemon's own figure, if it has one.
     pub recovery_seconds: Option<f64>,
     /// The recovery time in the daemon's journal.
     pub reported_seconds: Option<f64>,
@@ -74,7 +74,8 @@ impl Outcome {
     ) -> Self {
         let times: Vec<_> = rounds.iter().filter_map(|round| round.recovery_seconds).collect();
         let outages: Vec<_> = rounds.iter().map(|round| round.outage_seconds).collect();
-        let (slowest, limit) = (percentile(&times, 100), limit.map(|limit| limit.as_secs_f64()));
+        let slowest = percentile(&[&times[..], &outages].concat(), 100);
+        let limit = limit.map(|limit| limit.as_secs_f64());
         let script_error = rounds.iter().find_map(|round| round.script_error.as_ref());
         let failure = if let Some(error) = script_error {
             Some(format!("the firewall script did not finish: {error}"))
@@ -109,10 +110,11 @@ impl Outcome {
 
 impl fmt::Display for Round {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let recovery = self.recovery_seconds.map_or("not healed".into(), show_seconds);
+        let recovery = self.recovery_seconds.map_or("not healed".into(), |seconds| {
+            format!("rules back after {:>8}", show_seconds(seconds))
+        });
         let (failed, step) = (self.failed_connections, (self.timeline_step_seconds * 1e3).round());
-        let outage = show_seconds(self.outage_seconds);
-        write!(f, "outage {outage:>8}, recovery {recovery:>8}, {failed:>4} failed  ")?;
+        write!(f, "{failed:>4} connections lost, {recovery:<25}  ")?;
         write!(f, "{:<40}  {step} ms a mark", self.timeline)
     }
 }
@@ -120,15 +122,10 @@ impl fmt::Display for Round {
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}: ", self.scenario, if self.passed { "passed" } else { "FAILED" })?;
-        for (name, percentiles) in [
-            ("outage", self.outage_p50_seconds.zip(self.outage_p99_seconds)),
-            ("recovery", self.p50_seconds.zip(self.p99_seconds)),
-        ] {
-            if let Some((p50, p99)) = percentiles {
-                write!(f, "{name} p50 {}, p99 {}; ", show_seconds(p50), show_seconds(p99))?;
-            }
+        write!(f, "{} of {} connections lost", self.failed_connections, self.connections)?;
+        if let Some((p50, p99)) = self.p50_seconds.zip(self.p99_seconds) {
+            write!(f, "; rules back after p50 {}, p99 {}", show_seconds(p50), show_seconds(p99))?;
         }
-        write!(f, "{} of {} connections failed", self.failed_connections, self.connections)?;
         self.failure.iter().try_for_each(|failure| write!(f, "; {failure}"))
     }
 }

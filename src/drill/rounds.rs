@@ -68,11 +68,7 @@ impl Rounds {
         Ok(Round {
             healed: rules.is_some(),
             traffic_recovered,
-            recovery_seconds: if traffic_recovered {
-                rules.map(|rules| rules.max(outage.as_secs_f64()))
-            } else {
-                None
-            },
+            recovery_seconds: rules.filter(|_| traffic_recovered),
             reported_seconds: reported,
             reported_outage_seconds: longest(&repairs, |repair| repair.outage_seconds),
             outage_seconds: outage.as_secs_f64(),

@@ -91,6 +91,9 @@ pub struct Incident {
     pub flows_released: usize,
     /// The standby carried the traffic meanwhile.
     pub standby: bool,
+    /// The damage turned NAT off, so open connections may have been reset.
+    #[serde(default)]
+    pub open_connections_at_risk: bool,
     /// More about `program`.
     #[serde(default)]
     pub who: Option<Who>,

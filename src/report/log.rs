@@ -165,6 +165,7 @@ fn write_incident(incident: &Incident) {
         drill = incident.drill,
         would = incident.would.as_deref(),
         standby = incident.standby,
+        open_connections_at_risk = incident.open_connections_at_risk,
         follow_up = incident.follow_up,
         decisions = decisions.join(", "),
         "incident {}",

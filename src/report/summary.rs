@@ -122,6 +122,9 @@ pub fn summary(incident: &Incident) -> String {
     if let Some(seconds) = incident.outage_seconds {
         text += &format!("; outage {}", brief(seconds));
     }
+    if incident.open_connections_at_risk {
+        text += "; NAT was off, so open connections may have been reset";
+    }
     printable(text.as_bytes())
 }
 

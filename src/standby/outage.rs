@@ -8,15 +8,19 @@ use super::{History, dialect};
 use crate::model::HashSet;
 use crate::model::incident::{Drift, DriftKind};
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
-use crate::model::object::Ruleset;
+use crate::model::object::{Object, Ruleset};
 use crate::model::service::{Frontend, ServicePath, ServicePaths};
 use crate::owners::{KUBE_PROXY, is_kube_proxys, kubelet};
 use crate::rules::dialect::Hook;
 use crate::rules::dispatch;
-use crate::rules::ir::{Action, Verdict};
-use crate::rules::is_host_port;
+use crate::rules::ir::{Action, Step, Test, Verdict};
 use crate::rules::masquerade::masquerade;
 use crate::rules::view::View;
+use crate::rules::{dialect_of, is_host_port};
+
+/// kube-proxy's chains that hold one rule for each frontend.
+const FRONTEND_LISTS: [&str; 4] =
+    ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL"];
 
 /// One incident's damage.
 pub struct Damage<'a> {
@@ -45,6 +49,9 @@ pub enum Outage {
 
 /// What the standby did for the traffic that this damage cut.
 pub fn outage(damage: &Damage<'_>, history: &History) -> Outage {
+    if damage.is_mere_reordering() {
+        return Outage::NothingCut;
+    }
     let mut filters = damage.other_owners_chains().filter(|key| is_filter(&key.scope));
     if !damage.drift.iter().all(is_loss_of_rules)
         || filters.any(|key| has_foreign_filtering(damage.expected, key))
@@ -67,6 +74,13 @@ pub fn outage(damage: &Damage<'_>, history: &History) -> Outage {
     }
 }
 
+/// Whether the damage may have turned NAT off, which resets the open connections that send a
+/// packet meanwhile. A standby that was up all along keeps it on.
+pub fn risks_open_connections(damage: &Damage<'_>, history: &History) -> bool {
+    [Family::Ipv4, Family::Ipv6].into_iter().any(|family| damage.turns_nat_off(family))
+        && history.at(damage.until).is_none_or(|stay| stay.since > damage.since)
+}
+
 /// The standby sees only what the real rules left untranslated, so an added or edited rule wins
 /// over it.
 fn is_loss_of_rules(drift: &Drift) -> bool {
@@ -82,6 +96,34 @@ impl Damage<'_> {
         self.drift.iter().any(|drift| drift.backend == Backend::IptablesLegacy)
     }
 
+    /// kube-proxy itself writes its lists of frontends in another order at each sync.
+    fn is_mere_reordering(&self) -> bool {
+        let view = View::new(dialect(self.is_legacy()), self.expected);
+        // Before 1.24, a rule that marks has to stay ahead of its frontend's jump.
+        self.drift.iter().all(|drift| drift.kind == DriftKind::Reordered)
+            && self.keys.iter().all(|key| {
+                FRONTEND_LISTS.iter().any(|name| key.name == **name) && !sets_mark(&view, key)
+            })
+    }
+
+    /// The kernel does NAT only while some NAT base chain exists, and some rule needs conntrack.
+    /// Tables that nfmend does not follow may have kept either.
+    fn turns_nat_off(&self, family: Family) -> bool {
+        let damaged: HashSet<_> = self.keys.iter().collect();
+        let mut left = self.expected.iter().chain(self.base_chains).filter(|(key, _)| {
+            key.kind == Kind::Chain && key.scope.family == family && !is_lost(&damaged, key)
+        });
+        let is_all_deleted = self.drift.iter().all(|drift| drift.kind == DriftKind::Deleted);
+        let has_hooks = self.is_legacy()
+            || !is_all_deleted
+            || left.clone().any(|(key, chain)| {
+                !is_filter(&key.scope) && (chain.is_base_chain || !chain.items.is_empty())
+            });
+        let has_services =
+            self.routes.iter().any(|(to, it)| to.family == family && !it.endpoints.is_empty());
+        has_services && !(has_hooks && left.any(|(key, chain)| needs_conntrack(key, chain)))
+    }
+
     /// The damaged chains that may have held rules of others than kube-proxy and kubelet.
     fn other_owners_chains(&self) -> impl Iterator<Item = &Key> + Clone {
         let has_others =
@@ -92,8 +134,8 @@ impl Damage<'_> {
         })
     }
 
-    /// Whether every base chain of a table lost kube-proxy's jumps. Only then does the standby stand in for
-    /// other owners.
+    /// Whether every base chain of a table lost kube-proxy's jumps. Only then does the standby
+    /// stand in for other owners.
     fn is_unhooked(&self, table: &Scope, damaged: &HashSet<&Key>) -> bool {
         let mut base_chains =
             self.expected.iter().filter(|(key, it)| it.is_base_chain && key.scope == *table);
@@ -194,6 +236,21 @@ impl Damage<'_> {
                 }
             })
     }
+}
+
+fn needs_conntrack(key: &Key, chain: &Object) -> bool {
+    let rules = chain.items.iter().map(|item| dialect_of(key).rule(key, item));
+    rules.flat_map(|rule| rule.steps).any(|step| match step {
+        Step::If(condition) => matches!(condition.test, Test::State(_)),
+        Step::Do(action) => matches!(
+            action,
+            Action::Dnat { .. }
+                | Action::DnatMap(_)
+                | Action::Masquerade { .. }
+                | Action::OtherNat(_)
+        ),
+        _ => false,
+    })
 }
 
 fn is_lost(damaged: &HashSet<&Key>, key: &Key) -> bool {

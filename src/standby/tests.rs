@@ -315,9 +315,17 @@ fn judge(backend: Backend, kind: DriftKind, damage: impl FnOnce() -> String) -> 
     outage(&damage, &standby.history())
 }
 
+/// A script that turns a chain's rules round.
+fn reversed(chain: &str) -> String {
+    format!(
+        "(echo '*nat'; echo ':{chain} -'; nat -S {chain} | grep '^-A' | tac; echo COMMIT) |
+         iptables-nft-restore -n"
+    )
+}
+
 #[test]
 fn it_claims_only_the_traffic_that_it_carried() {
-    use DriftKind::{Deleted, Flushed, Replaced};
+    use DriftKind::{Deleted, Flushed, Reordered, Replaced};
     use Outage::{NothingCut, UntilRepair};
 
     const UNEVEN: &str =
@@ -358,6 +366,8 @@ fn it_claims_only_the_traffic_that_it_carried() {
                 UntilRepair,
             ),
             ("", "nat -D KUBE-EXT-0 1", Deleted, UntilRepair),
+            ("", &reversed("KUBE-SERVICES"), Reordered, NothingCut),
+            ("", &reversed("KUBE-SVC-0"), Reordered, UntilRepair),
             ("", "nat -R KUBE-SEP-1-3 2 -j DNAT --to 10.0.0.1", Replaced, UntilRepair),
         ] {
             assert_eq!(outage_after(setup, script, kind), wanted, "{setup}; {script}");

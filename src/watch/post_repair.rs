@@ -23,7 +23,7 @@ use crate::model::who::Who;
 use crate::rules::NftDecoder;
 use crate::rules::diff::diff;
 use crate::rules::unguarded::not_restored;
-use crate::standby::outage::{Damage, Outage, outage};
+use crate::standby::outage::{Damage, Outage, outage, risks_open_connections};
 use crate::standby::{History, Standby};
 
 /// Each job holds an index of the ruleset, so few may wait.
@@ -122,6 +122,7 @@ pub fn incident(report: &DriftReport) -> Incident {
         outage_seconds: recovery_seconds,
         flows_released: 0,
         standby: false,
+        open_connections_at_risk: false,
         who: known.map(Who::of),
         diff: None,
         traffic: Vec::new(),
@@ -167,6 +168,7 @@ fn work(job: &Job, missed_release: bool) -> Incident {
         since: job.report.since,
         until: job.ended,
     };
+    incident.open_connections_at_risk = risks_open_connections(&damage, &job.standby);
     match outage(&damage, &job.standby) {
         Outage::Carried(after) => {
             (incident.standby, incident.outage_seconds) = (true, Some(after.as_secs_f64()));

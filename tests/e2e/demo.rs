@@ -23,7 +23,7 @@ fn assert_shows_a_repair(output: Output) {
     };
     assert!(strip(without).starts_with('.') && strip(without).ends_with('X'), "{text}");
     assert!(strip(with).starts_with('.') && strip(with).ends_with('.'), "{text}");
-    assert!(with.contains("Outage: ") && with.contains("Recovery time: "), "{text}");
+    assert!(with.contains("Connections lost: 0 of ") && with.contains("Recovery time: "), "{text}");
 }
 
 #[test]

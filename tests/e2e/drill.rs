@@ -54,13 +54,18 @@ fn state(node: &Netns) -> Rules {
 /// Returns the scenarios that were skipped.
 fn every_scenario_is_healed(mode: Mode) -> Vec<String> {
     let cluster = node_with_others(mode);
-    let (_daemon, before) = (Daemon::start(&cluster), state(&cluster));
+    let (daemon, before) = (Daemon::start(&cluster), state(&cluster));
     let output = drill(&cluster, "all --yes --json --rounds 1 --rate 200 --timeout 60s");
     let report = report(&output);
     assert_eq!((output.code, &report["passed"]), (0, &true.into()), "{}", output.stderr);
     assert_eq!(report["probe"], V4.web().to_string());
     for scenario in report["scenarios"].as_array().unwrap() {
-        assert!(scenario["rounds"][0]["reported_seconds"].is_f64(), "{scenario}");
+        let recovery = &scenario["rounds"][0]["recovery_seconds"];
+        let mut incidents = daemon.incidents().into_iter();
+        assert!(
+            recovery.is_f64() && incidents.any(|it| it["recovery_seconds"] == *recovery),
+            "{scenario}"
+        );
         assert!(scenario["outage_p99_seconds"].is_f64(), "{scenario}");
         if scenario["scenario"] == "flush-nat" {
             assert!(scenario["rounds"][0]["reported_outage_seconds"].is_f64(), "{scenario}");

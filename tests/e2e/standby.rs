@@ -209,6 +209,7 @@ fn no_connection_fails_across_a_flush(mode: Mode) {
             let incident = daemon
                 .wait_for_incident(seen, |it| it["outcome"] == "repaired" && it["standby"] == true);
             assert_eq!(incident["outage_seconds"], 0.0);
+            assert_eq!(incident["open_connections_at_risk"], false);
             eventually(script, || before.same_as(&cluster.kube_rules().unordered()));
             daemon.wait_in_sync();
         }
@@ -474,6 +475,14 @@ fn by_default_it_is_kept_up_in_a_table_that_any_tool_may_change(mode: Mode) {
     probe.wait_healthy();
     let traffic = probe.stop();
     assert_eq!((traffic.failed(), traffic.broken), (0, 0));
+    assert_eq!(incident["open_connections_at_risk"], false);
+    if mode == Mode::IptablesNft {
+        assert!(!cluster.nfmend(&["doctor"]).stdout.contains("standby = true"));
+        let incident = heals(&cluster, &daemon, "nft flush ruleset");
+        assert_eq!(incident["open_connections_at_risk"], true, "{incident}");
+        assert!(cluster.nfmend(&["doctor"]).stdout.contains("set `standby = true`"));
+        wait_until("the standby", || content() == whole);
+    }
 
     // What a killed daemon leaves behind serves only while its lease lasts.
     daemon.stop(Signal::KILL);

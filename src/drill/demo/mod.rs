@@ -75,7 +75,6 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
         )?;
         return Ok(false);
     };
-    writeln!(out, "  {failed} of {all} connections failed.")?;
     writeln!(
         out,
         "  nfmend saw the flush after {} and put {} chains back.",
@@ -85,8 +84,7 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     if incident.standby {
         writeln!(out, "  Its standby carried the traffic meanwhile.")?;
     }
-    let outage = show_seconds(traffic.outage().as_secs_f64());
-    writeln!(out, "\nOutage: {outage}, until the client got through again")?;
+    writeln!(out, "\nConnections lost: {failed} of {all}")?;
     writeln!(out, "Recovery time: {}, until the rules were back", show_seconds(recovery))?;
     Ok(true)
 }
