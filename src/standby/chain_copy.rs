@@ -12,10 +12,10 @@ use crate::model::key::{Family, Key, Kind, Name};
 use crate::model::object::{Item, Object};
 use crate::model::service::Frontend;
 use crate::owners::is_kube_proxys;
-use crate::rules::dialect_of;
 use crate::rules::dispatch::matched;
-use crate::rules::ir::{Action, Condition, Rule, Verdict};
+use crate::rules::ir::{Action, Condition, Field, Lookup, Rule, Set, Test, Verdict};
 use crate::rules::view::MAX_DEPTH;
+use crate::rules::{dialect_of, sets};
 use crate::wire::nftables::uapi::{NF_ACCEPT, NFT_RETURN};
 
 const MAX_READ_RULES: usize = 4096;
@@ -81,6 +81,8 @@ struct Place<'a> {
     chain: &'a Key,
     /// 0 in the base chain.
     depth: usize,
+    /// In another table than kube-proxy's jump, where only a translation keeps a packet from it.
+    is_elsewhere: bool,
     /// The same packets come here in the copy as in the real rules. If not, more do.
     is_exact: bool,
 }
@@ -94,9 +96,23 @@ struct Matches {
 
 impl Matches {
     fn of(family: Family, rule: &Rule) -> Self {
-        let known: Vec<_> = rule.conditions().filter(|it| expr::can_test(it)).cloned().collect();
+        let mut known = Vec::new();
+        let mut is_exact = true;
+        for condition in rule.conditions() {
+            match condition.test {
+                Test::Family(wanted) if (wanted == family) == condition.negated => {
+                    return Self { family, alternatives: Vec::new(), is_exact: true };
+                }
+                Test::Family(_) => {}
+                _ if expr::can_test(condition) => known.push(condition.clone()),
+                _ => match as_list(&condition.test) {
+                    Some(test) => known.push(Condition { test, negated: condition.negated }),
+                    None => is_exact = false,
+                },
+            }
+        }
         let spread = expr::alternatives(&known, MAX_ALTERNATIVES);
-        let is_exact = spread.is_some() && known.len() == rule.conditions().count();
+        is_exact &= spread.is_some();
         Self { family, alternatives: spread.unwrap_or_else(|| vec![Vec::new()]), is_exact }
     }
 
@@ -110,29 +126,57 @@ impl Matches {
     }
 
     fn exempt(&self, chain: &Key, is_exact: bool) -> CopiedRules {
-        let widened = (!is_exact).then(|| chain.clone());
+        let widened = (!is_exact && !self.alternatives.is_empty()).then(|| chain.clone());
         CopiedRules { is_shut: self.is_always(), widened, ..self.then(|it| it.verdict(NF_ACCEPT)) }
+    }
+}
+
+/// A lookup in a rule's own set of addresses or ports, as a test that can be copied.
+fn as_list(test: &Test) -> Option<Test> {
+    let Test::Member(Lookup { key, set: Set::Inline(elements) }) = test else { return None };
+    match key[..] {
+        [Field::Address { side, .. }] => {
+            Some(Test::Address(side, sets::field_networks(key, 0, elements)))
+        }
+        [Field::Port(side)] => {
+            let ranges = elements.iter().map(|element| match element.bounds(key, 0) {
+                (&[a, b], &[c, d]) => {
+                    Some((u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])))
+                }
+                _ => None,
+            });
+            Some(Test::Port(side, ranges.collect::<Option<_>>()?))
+        }
+        _ => None,
     }
 }
 
 /// Copies one base chain, and the chains behind it.
 pub struct Copier<'a> {
+    family: Family,
     read_chain: &'a mut dyn FnMut(&Key) -> Vec<SourceRule>,
     read_rules: usize,
 }
 
 impl<'a> Copier<'a> {
-    pub fn new(read_chain: &'a mut dyn FnMut(&Key) -> Vec<SourceRule>) -> Self {
-        Self { read_chain, read_rules: 0 }
+    pub fn new(family: Family, read_chain: &'a mut dyn FnMut(&Key) -> Vec<SourceRule>) -> Self {
+        Self { family, read_chain, read_rules: 0 }
     }
 
     /// The copy of one rule of the base chain.
     pub fn base_rule(&mut self, chain: &Key, source: &SourceRule) -> CopiedRules {
-        self.rule(&mut Place { chain, depth: 0, is_exact: true }, source)
+        self.rule(&mut Place { chain, depth: 0, is_elsewhere: false, is_exact: true }, source)
+    }
+
+    /// Exempts what another table's base chain translates before kube-proxy's rules can.
+    pub fn diversions(&mut self, chain: &Key) -> CopiedRules {
+        let always = Matches::of(self.family, &Rule::default());
+        let place = Place { chain, depth: 0, is_elsewhere: true, is_exact: true };
+        self.jump(place, &always, &chain.name)
     }
 
     fn rule(&mut self, place: &mut Place<'_>, source: &SourceRule) -> CopiedRules {
-        let (chain, family) = (place.chain, place.chain.scope.family);
+        let (chain, family) = (place.chain, self.family);
         self.read_rules += 1;
         if self.read_rules > MAX_READ_RULES || place.depth > MAX_DEPTH {
             return CopiedRules::shut(family, chain);
@@ -143,6 +187,9 @@ impl<'a> Copier<'a> {
         for action in rule.actions() {
             if let Action::Verdict(verdict) = action {
                 copy.append(self.verdict(place, &matches, verdict));
+                continue;
+            }
+            if place.is_elsewhere && source.is_owned {
                 continue;
             }
             let is_exact = place.is_exact && matches.is_exact;
@@ -163,8 +210,8 @@ impl<'a> Copier<'a> {
             Some(name) => self.jump(Place { is_exact, ..*place }, matches, name),
             None => CopiedRules::default(),
         };
-        let returns = matches!(to, Verdict::Return | Verdict::Goto(_));
-        if *to == Verdict::Accept || returns && place.depth == 0 {
+        let returns = matches!(to, Verdict::Accept | Verdict::Return | Verdict::Goto(_));
+        if *to == Verdict::Accept && !place.is_elsewhere || returns && place.depth == 0 {
             copy.append(matches.exempt(place.chain, is_exact));
         } else if returns && matches.is_exact {
             let rules = matches.then(|it| it.verdict(NFT_RETURN));
@@ -178,7 +225,7 @@ impl<'a> Copier<'a> {
     fn jump(&mut self, from: Place<'_>, matches: &Matches, name: &Name) -> CopiedRules {
         let chain = &from.chain.scope.key(Kind::Chain, name.clone());
         let mut inside = CopiedRules::default();
-        if is_kube_proxys(chain) {
+        if is_kube_proxys(chain) || matches.alternatives.is_empty() {
             return inside;
         }
         let mut place = Place { chain, depth: from.depth + 1, ..from };

@@ -216,7 +216,7 @@ impl Builder {
         self.add("cmp", &fields, |out| put_value(out, NFTA_CMP_DATA, bytes))
     }
 
-    fn test(self, condition: &Condition) -> Self {
+    pub fn test(self, condition: &Condition) -> Self {
         let negated = condition.negated;
         match &condition.test {
             Test::Address(side, nets) => nets.iter().fold(self, |rule, net: &IpNet| {

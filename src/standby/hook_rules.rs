@@ -12,9 +12,13 @@ use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::{Item, Object, Ruleset, items_of};
 use crate::model::service::Frontend;
 use crate::model::{HashMap, HashSet};
+use crate::owners::is_kube_proxys;
+use crate::rules::dialect_of;
 
 /// Every new connection passes these, only so that the standby may refuse a few.
 const MAX_FILTER_RULES: usize = 256;
+/// Where kube-proxy translates.
+const DESTINATION_NAT_PRIORITY: i32 = -100;
 
 /// What stands around kube-proxy's jumps at one hook point.
 pub struct HookRules {
@@ -25,14 +29,16 @@ pub struct HookRules {
     has_new_jumps: bool,
     /// The chains that the copy was made from.
     sources: HashMap<Key, Vec<SourceRule>>,
+    /// Other tables' base chains that may translate a packet before kube-proxy's does.
+    rivals: Vec<Key>,
     before: CopiedRules,
     after: CopiedRules,
 }
 
 impl HookRules {
     pub fn new(family: Family, point: HookPoint) -> Self {
-        let (jumps, sources, before, after) = Default::default();
-        Self { point, family, jumps, has_new_jumps: false, sources, before, after }
+        let (jumps, sources, rivals, before, after) = Default::default();
+        Self { point, family, jumps, has_new_jumps: false, sources, rivals, before, after }
     }
 
     /// `jumps` are base chains of `expected` with places in them.
@@ -48,19 +54,30 @@ impl HookRules {
     }
 
     /// Makes the copy again, if anything that it came from has changed.
-    pub fn follow<'a>(
-        &mut self,
-        expected: &Ruleset,
-        live: &Ruleset,
-        mut changed: impl Iterator<Item = &'a Key>,
-    ) {
-        if std::mem::take(&mut self.has_new_jumps) || changed.any(|key| self.depends_on(key)) {
+    pub fn follow(&mut self, expected: &Ruleset, live: &Ruleset, changed: &[Key]) {
+        let mut changed = changed.iter();
+        if std::mem::take(&mut self.has_new_jumps)
+            || changed.any(|key| self.depends_on(key) || self.is_rival(live, key))
+        {
             self.copy(expected, live);
         }
     }
 
     fn depends_on(&self, key: &Key) -> bool {
         self.sources.contains_key(key) || self.jumps.iter().any(|(chain, _)| chain == key)
+    }
+
+    fn is_rival(&self, live: &Ruleset, key: &Key) -> bool {
+        let Some(chain) = live.get(key).filter(|chain| chain.is_base_chain) else { return false };
+        // Of two chains with one priority, the newer runs first, and a repair can change which it is.
+        let is_ahead = dialect_of(key).entry(key, chain).is_some_and(|entry| {
+            entry.nat && entry.hook == self.point.hook && entry.priority <= DESTINATION_NAT_PRIORITY
+        });
+        is_ahead
+            && self.point.nat
+            && [self.family, Family::Inet].contains(&key.scope.family)
+            && !is_kube_proxys(key)
+            && !self.jumps.iter().any(|(chain, _)| chain == key)
     }
 
     /// The iptables chain to copy. Beside kube-proxy's own table, only its NAT rules matter.
@@ -77,6 +94,10 @@ impl HookRules {
         (self.before, self.after) = Default::default();
         let Some(base) = self.shared_chain() else { return };
         let is_hooked = self.jumps.iter().all(|(key, jump)| hashes(live, key).contains(jump));
+        if is_hooked || earlier.is_empty() {
+            self.rivals = live.keys().filter(|key| self.is_rival(live, key)).cloned().collect();
+            self.rivals.sort_unstable();
+        }
         let history = (!is_hooked).then_some(&earlier);
         let mut sources = Sources { expected, live, history, read: HashMap::default() };
         let rules = sources.read(&base);
@@ -85,7 +106,10 @@ impl HookRules {
         let (ahead, behind) =
             last_jump.map_or((&[][..], &rules[..]), |at| (&rules[..at], &rules[at + 1..]));
         let read_chain = &mut |key: &Key| sources.read(key);
-        let mut copier = Copier::new(read_chain);
+        let mut copier = Copier::new(self.family, read_chain);
+        for rival in &self.rivals {
+            self.before.append(copier.diversions(rival));
+        }
         for rule in ahead {
             if !self.before.is_shut {
                 self.before.append(copier.base_rule(&base, rule));

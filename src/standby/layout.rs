@@ -200,8 +200,9 @@ pub fn masquerade_rules(family: Family, it: &Masquerade) -> Vec<Item> {
     // nf_tables cannot compare two fields, and an element for each endpoint would double the
     // table. So the packet itself lists its destination twice, and is a hairpin if it is then
     // found. The node needs no masquerading to reach itself.
-    let forwarded = Builder::when(family, &[is_not(Test::AddressType(Side::Source, LOCAL))]);
-    let listed = forwarded.if_translated().update(HAIRPINS, &[DESTINATION, DESTINATION]);
+    let translated = Builder::when(family, &[]).if_translated();
+    let forwarded = translated.test(&is_not(Test::AddressType(Side::Source, LOCAL)));
+    let listed = forwarded.update(HAIRPINS, &[DESTINATION, DESTINATION]);
     let rules = [marked.mark(u32::MAX, it.mark), listed.if_in(HAIRPINS, &[CLIENT, DESTINATION])];
     rules.map(|rule| rule.masquerade(it.flags).item()).into()
 }

@@ -80,7 +80,7 @@ impl Mirror {
         learns_affinity: bool,
     ) {
         let view = View::new(dialect, expected).only(self.family);
-        let changed = || changed.iter().filter(|key| view.covers(key));
+        let (all_changed, changed) = (changed, || changed.iter().filter(|key| view.covers(key)));
         let mut stale = BTreeSet::new();
         if std::mem::replace(&mut self.learns_affinity, learns_affinity) != learns_affinity {
             stale.extend(self.dispatch.of.keys());
@@ -110,7 +110,7 @@ impl Mirror {
             self.copy(&view, frontend, &mut fingerprints);
         }
         for rules in self.hooks.iter_mut().chain([&mut self.postrouting]) {
-            rules.follow(expected, live, changed());
+            rules.follow(expected, live, all_changed);
         }
         self.set_common_chains();
     }

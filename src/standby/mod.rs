@@ -35,8 +35,9 @@ use self::shared::{Coverage, ForeignWrite, Request, Shared, Snapshot, State, loc
 pub use crate::kernel::nftables::STANDBY_TABLE_PREFIX as TABLE_PREFIX;
 use crate::kernel::nftables::session::Session;
 use crate::kernel::xtables::LegacyDecoder;
-use crate::model::key::Key;
-use crate::model::object::Ruleset;
+use crate::model::HashSet;
+use crate::model::key::{Key, Kind};
+use crate::model::object::{Ruleset, changes};
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
@@ -59,6 +60,8 @@ pub struct Standby {
     /// The port of the thread's socket, by which its own commits are known.
     port: u32,
     next_lease_check: Instant,
+    /// The NAT tables that no store follows.
+    untracked: Ruleset,
 }
 
 /// The rules of the store in which kube-proxy routes Services.
@@ -83,14 +86,14 @@ impl Standby {
     pub fn start(mode: StandbyMode, wake: impl Fn() + Send + 'static) -> io::Result<Self> {
         let state =
             if mode == StandbyMode::KeptUp { StandbyState::Lifted } else { StandbyState::Off };
-        let (changes, failures, history) = Default::default();
+        let (failures, history) = Default::default();
         let state = Mutex::new(State {
             request: Request {
                 mode,
                 is_raised: false,
                 is_stopping: false,
                 restart: None,
-                changes,
+                changes: Default::default(),
                 foreign_write: None,
             },
             requested: 0,
@@ -115,6 +118,7 @@ impl Standby {
             store: None,
             port,
             next_lease_check: Instant::now(),
+            untracked: Ruleset::default(),
         })
     }
 
@@ -145,7 +149,11 @@ impl Standby {
             let number = self.restart(Some(Snapshot {
                 is_legacy,
                 expected: expected.clone(),
-                live: live.clone(),
+                live: live
+                    .iter()
+                    .chain(&self.untracked)
+                    .map(|(key, it)| (key.clone(), it.clone()))
+                    .collect(),
             }));
             if self.is_raised || self.mode == StandbyMode::KeptUp {
                 self.expect_raise(number);
@@ -155,6 +163,22 @@ impl Standby {
             let versions = changed
                 .iter()
                 .map(|key| (key.clone(), (expected.get(key).cloned(), live.get(key).cloned())));
+            self.shared.ask(|request| request.changes.extend(versions));
+        }
+    }
+
+    /// Takes the tables that no store follows, whose redirects the standby must not bypass.
+    pub fn follow_untracked(&mut self, tables: &Ruleset) {
+        let mut nat_tables = HashSet::default();
+        for (key, chain) in tables.iter().filter(|(_, it)| it.is_base_chain) {
+            nat_tables.extend(NftDecoder.entry(key, chain).filter(|it| it.nat).map(|_| &key.scope));
+        }
+        let mut rules = tables.clone();
+        rules.retain(|key, _| key.kind == Kind::Chain && nat_tables.contains(&key.scope));
+        let changed = changes(&self.untracked, &rules);
+        self.untracked = rules;
+        if self.store.is_some() && !changed.is_empty() {
+            let versions = changed.into_iter().map(|(key, live)| (key, (None, live)));
             self.shared.ask(|request| request.changes.extend(versions));
         }
     }

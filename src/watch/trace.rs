@@ -254,6 +254,7 @@ impl Watch {
     fn take_trace(&mut self, Done { judgement, faults, cost, untracked }: Done, now: Instant) {
         let tracer = &mut self.tracer;
         if let Some(untracked) = untracked {
+            self.standby.follow_untracked(&untracked);
             tracer.untracked = untracked;
         }
         tracer.pace.finish(cost, judgement.as_ref().map_or(Some(now), |it| it.again_at), now);

@@ -9,7 +9,7 @@ use crate::support::*;
 in_all_modes!(it_carries_the_traffic_while_the_repair_waits);
 
 /// Runs `script` under `nfmend wrap`, which holds the repair back until `meanwhile` is done.
-fn wrapped(cluster: &Cluster, script: &str, meanwhile: impl FnOnce()) {
+pub fn wrapped(cluster: &Cluster, script: &str, meanwhile: impl FnOnce()) {
     let [damaged, done] = ["damaged", "done"].map(|stem| cluster.fresh_path(stem));
     let script = format!(
         "{script}; touch {}; until [ -e {} ]; do sleep 0.02; done",

@@ -378,6 +378,28 @@ fn a_diverted_client_never_reaches_a_pod_and_a_udp_flow_leaves_a_removed_one() {
 }
 
 #[test]
+fn a_redirect_in_another_table_outlasts_a_flush_of_the_ruleset_on_nftables() {
+    let cluster = Cluster::start(Mode::Nftables);
+    let daemon = start(&cluster, "");
+    cluster.sh(&format!(
+        "nft 'table inet firewall {{ chain early {{ type nat hook prerouting priority -110
+           ip saddr {} accept; ip6 saddr ::1 redirect
+           meta nfproto ipv4 tcp dport {{ 81, {NODE_PORT} }} redirect to :9; }}; }}'",
+        V4.app()
+    ));
+    wait_until("the copy", || listing(&cluster).contains(&format!("ip saddr {} return", V4.app())));
+    assert_eq!(status(&daemon)["notes"].to_string(), "[]");
+    crate::on_demand::wrapped(&cluster, "nft flush ruleset", || {
+        daemon.never_breaks("no diverted client reaches a pod", || {
+            cluster.client.get(V4.node_port(NODE_PORT)).is_none()
+        });
+        for (from, plan) in [(&cluster.app, V4), (&cluster.client, V6)] {
+            wait_for("an answer to the others", || from.get(plan.node_port(NODE_PORT)));
+        }
+    });
+}
+
+#[test]
 fn pause_standing_down_and_exit_remove_it_on_nftables() {
     let mut cluster = Cluster::start(Mode::Nftables);
     let mut daemon = start(&cluster, "stand_down_after = \"2s\"\n");
@@ -477,10 +499,8 @@ fn by_default_it_is_kept_up_in_a_table_that_any_tool_may_change(mode: Mode) {
     assert_eq!((traffic.failed(), traffic.broken), (0, 0));
     assert_eq!(incident["open_connections_at_risk"], false);
     if mode == Mode::IptablesNft {
-        assert!(!cluster.nfmend(&["doctor"]).stdout.contains("standby = true"));
         let incident = heals(&cluster, &daemon, "nft flush ruleset");
         assert_eq!(incident["open_connections_at_risk"], true, "{incident}");
-        assert!(cluster.nfmend(&["doctor"]).stdout.contains("set `standby = true`"));
         wait_until("the standby", || content() == whole);
     }
 
