@@ -47,16 +47,37 @@ refuses drills.inTest=true,drills.nodeSelector.drill=true 'set drills.image'
 
 # By default nothing drills or may exec, and `helm test` asks for the status.
 render audit=false
-has 'args: [status]'
+has 'args: [status, --fail-if-paused]'
 for text in 'kind: Job' 'kind: CronJob' pods/exec drill.sh; do lacks "$text"; done
 render audit=false --show-only templates/daemonset.yaml
 has 'seLinuxOptions: {"type":"spc_t"}'
-has 'mountPath: /var/log/pods, readOnly: true'
-has 'mountPath: /var/log/containers, readOnly: true'
+for text in /var/log initContainers; do lacks "$text"; done
+
+# The config is part of the pods, so a change of it goes through the rolling update.
+render 'audit=true,config=proxy_lag = "1s",minReadySeconds=60,podLabels.team=net,logLevel=debug' \
+  --set 'extraEnv[0].name=EXTRA,extraEnv[0].value=yes' --show-only templates/daemonset.yaml
+for text in 'config.toml: "audit = true' 'proxy_lag' 'minReadySeconds: 60' 'team: net' 'value: "debug"' \
+  'name: EXTRA'; do
+  has "$text"
+done
+
+# One pool enforces. Every alternative of the others' affinity leaves it out, and the pool's does not.
+zones='[{"matchExpressions":[{"key":"zone","operator":"Exists"}]},{"matchFields":[]}]'
+affinity='{"nodeAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":'$zones'}}}'
+render audit=true,enforceOn.pool=canary --set-json "affinity=$affinity" --show-only templates/daemonset.yaml
+same "$(grep -oE 'audit = \w+|"pool":"canary"|"zone"|NotIn' "$out" | paste -sd,)" \
+  'audit = false,"pool":"canary","zone",audit = true,"zone",NotIn,NotIn'
+render audit=false,enforceOn.pool=canary
+same "$(grep -c 'kind: DaemonSet' "$out")" 1
+refuses enforceOn.a=1,enforceOn.b=2 enforceOn
+
+render prometheusRule.enabled=true,prometheusRule.runbookUrl=https://docs.example/runbooks
+has 'runbook_url: https://docs.example/runbooks#nfmenddown'
 
 # The hook checks the whole file that the pods would get.
 render 'audit=true,config=proxy_lag = "1s"' --show-only templates/check-config.yaml
 has 'helm.sh/hook: pre-install,pre-upgrade'
+has 'hook-succeeded,hook-failed'
 has 'config.toml: "audit = true\nstandby = \"auto\"\nproxy_lag = \"1s\""'
 has 'args: [run, --check-config, --config, /etc/nfmend/config.toml]'
 
@@ -80,6 +101,8 @@ done
 for text in 'kind: CronJob' ValidatingAdmissionPolicy /etc/kube-proxy; do lacks "$text"; done
 
 # `helm upgrade --reuse-values` from a chart without these values.
+sed -i '/^\(enforceOn\|logLevel\|extraEnv\|hostBinaryDirectory\|podLabels\|affinity\|minReadySeconds\):/d' \
+  "$chart/values.yaml"
 sed -i '/^\(drills\|seLinuxOptions\|jobTolerations\):/,/^[a-z]*$\|^podAnnotations/{/^podAnnotations/!d}' \
   "$chart/values.yaml"
 render audit=false

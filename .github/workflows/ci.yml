@@ -51,7 +51,9 @@ jobs:
     steps:
       - uses: actions/checkout@v6
         with: {persist-credentials: false}
-      - run: scripts/release --repository "ghcr.io/${GITHUB_REPOSITORY,,}"
+      - run: >-
+          scripts/release --repository "ghcr.io/${GITHUB_REPOSITORY,,}"
+          --runbooks "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_SHA/dashboards/runbooks.md"
       - uses: actions/upload-artifact@v6
         with:
           name: ${{ matrix.architecture }}

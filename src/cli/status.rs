@@ -22,6 +22,9 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Also exit with 1 during a pause
+    #[arg(long)]
+    fail_if_paused: bool,
 }
 
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
@@ -35,7 +38,11 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     } else {
         as_text(&overview, &incidents).iter().map(|line| printable(line.as_bytes())).collect()
     };
-    super::verdict(is_fine(&overview.guard), writeln!(io::stdout(), "{}", lines.join("\n")))
+    let fails_for_pause = args.fail_if_paused && overview.guard.paused_seconds_left.is_some();
+    super::verdict(
+        is_fine(&overview.guard) && !fails_for_pause,
+        writeln!(io::stdout(), "{}", lines.join("\n")),
+    )
 }
 
 fn last_of<'a>(owner: &OwnerStatus, incidents: &'a [Incident]) -> Option<&'a Incident> {

@@ -51,16 +51,15 @@ fn define(cluster: &Cluster, kind: &str) {
 
 /// Starts the daemon as far like the chart's pod as is possible without a container runtime:
 /// with its token, config, variables and capabilities, and a ClusterIP that leads nowhere.
-fn start_as_pod(cluster: &Cluster, pod: &Value) -> Daemon {
+fn start_as_pod(cluster: &Cluster, template: &Value) -> Daemon {
     let base = "/api/v1/namespaces/kube-system";
     let token = cluster.api.post(&format!("{base}/serviceaccounts/nfmend/token"), &json!({}));
     cluster.write("token", token["status"]["token"].as_str().unwrap());
-    let config = cluster.api.get(&format!("{base}/configmaps/nfmend"));
     let mut launch = Daemon::on(cluster)
-        .config(config["data"]["config.toml"].as_str().unwrap())
+        .config(template["metadata"]["annotations"]["config.toml"].as_str().unwrap())
         .env("KUBERNETES_SERVICE_HOST", "10.96.0.1")
         .env("KUBERNETES_SERVICE_PORT", "443");
-    let container = &pod["containers"][0];
+    let container = &template["spec"]["containers"][0];
     for variable in container["env"].as_array().unwrap() {
         let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
             Some("spec.nodeName") => NODE_NAME,
@@ -90,10 +89,12 @@ fn the_chart_installs_and_its_rights_are_enough() {
         cluster.sh(&format!("'{helm}' --kubeconfig '{admin}' -n kube-system {words}"))
     };
     let chart = format!("nfmend '{ROOT}/deploy/helm/nfmend' --set image.repository=example/nfmend");
-    let pod = || {
-        let set = cluster.api.get("/apis/apps/v1/namespaces/kube-system/daemonsets/nfmend");
-        set["spec"]["template"]["spec"].clone()
+    let template = |name: &str| {
+        let set =
+            cluster.api.get(&format!("/apis/apps/v1/namespaces/kube-system/daemonsets/{name}"));
+        set["spec"]["template"].clone()
     };
+    let pod = || template("nfmend")["spec"].clone();
 
     helm(&format!("install {chart}"));
     let plain = pod();
@@ -101,8 +102,8 @@ fn the_chart_installs_and_its_rights_are_enough() {
     assert!(plain["hostNetwork"] == true && plain["hostPID"] == true, "{plain}");
     assert_eq!(plain["containers"][0]["securityContext"]["privileged"], Value::Null);
     assert_eq!(plain["containers"][0]["livenessProbe"]["httpGet"]["host"], "127.0.0.1");
-    assert_eq!(plain["volumes"][3]["configMap"]["name"], "kube-proxy");
-    wait_synced(&start_as_pod(&cluster, &plain), true);
+    assert_eq!(plain["volumes"][4]["configMap"]["name"], "kube-proxy");
+    wait_synced(&start_as_pod(&cluster, &template("nfmend")), true);
     helm(&format!("upgrade {chart} --set privileged=true"));
     assert_eq!(pod()["containers"][0]["securityContext"]["privileged"], true);
     let older = helm(&format!("template {chart} --kube-version 1.29.0"));
@@ -110,7 +111,10 @@ fn the_chart_installs_and_its_rights_are_enough() {
 
     let on = json!({"enabled": true, "labels": {"release": "mine"}});
     let api = json!({"server": "https://127.0.0.1:6443"});
-    let values = json!({"api": api, "config": PINNED, "podMonitor": on, "prometheusRule": on});
+    let values = json!({
+        "api": api, "config": PINNED, "podMonitor": on, "prometheusRule": on,
+        "audit": true, "enforceOn": {"pool": "canary"},
+    });
     cluster.write("values.json", values.to_string());
     // No kubelet is here to run the Job that checks `config`.
     helm(&format!("upgrade {chart} --values values.json --no-hooks"));
@@ -124,7 +128,7 @@ fn the_chart_installs_and_its_rights_are_enough() {
     );
     assert!(rules.to_string().contains("NfmendOutOfSync"));
 
-    let daemon = start_as_pod(&cluster, &pod());
+    let daemon = start_as_pod(&cluster, &template("nfmend-enforce"));
     wait_synced(&daemon, true);
     flush_and_see_it_healed(&cluster);
     assert_eq!(daemon.wait_for_incident(0, |_| true)["writer"], "vandal");
@@ -146,7 +150,8 @@ fn the_chart_passes_each_standby_mode_on_and_refuses_a_mistyped_value() {
         ("--set standby=true", "true"),
         ("--set standby=false", "false"),
     ] {
-        assert!(render(flags).expect(flags).contains(&format!(" standby = {mode}\n")), "{flags}");
+        let line = format!("\\nstandby = {}\\n", mode.replace('"', "\\\""));
+        assert!(render(flags).expect(flags).contains(&line), "{flags}");
     }
     for (mistake, named) in
         [("audti=true", "audti"), ("standby=always", "standby"), ("api.sever=x", "sever")]

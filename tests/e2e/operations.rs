@@ -56,7 +56,7 @@ fn packets(listing: &str, text: &str) -> u64 {
 }
 
 /// Damage stays in audit mode, and is undone by `enforce`.
-fn audit_then_enforce(site: &mut Site, enforce: &str) {
+fn audit_then_enforce(site: &mut Site, enforce: &str, restarts: bool) {
     let [_, _, incidents, check, _, _, status] = blocks(ROLL_OUT);
     site.wait_for_output(status, 0, "in audit mode");
     site.sh_as("careless", site.mode().flush());
@@ -68,7 +68,7 @@ fn audit_then_enforce(site: &mut Site, enforce: &str) {
     site.type_in(enforce);
     site.wait_for_traffic();
     site.wait_for_output(status, 0, &guarding(site.mode()));
-    assert_eq!(site.daemon().pid(), pid, "the daemon restarted");
+    assert_eq!(site.daemon().pid() != pid, restarts, "whether the daemon restarted");
     assert_repairs(site);
 }
 
@@ -116,7 +116,7 @@ fn roll_out_upgrade_and_uninstall_the_package() {
     let [_, purge, _, _, _] = blocks("Uninstall");
     let mut site = Site::new(Cluster::start(Mode::IptablesNft));
     site.type_in(install);
-    audit_then_enforce(&mut site, enforce);
+    audit_then_enforce(&mut site, enforce, false);
     site.configure("standby = true");
     upgrade(&mut site, newer);
     uninstall(&mut site, &[purge]);
@@ -132,7 +132,7 @@ fn roll_out_upgrade_and_uninstall_the_chart() {
     site.sh("cp -rL deploy/helm/nfmend chart
         sed -i 's|^  repository:.*|  repository: example/nfmend|' chart/values.yaml");
     site.type_in(install);
-    audit_then_enforce(&mut site, enforce);
+    audit_then_enforce(&mut site, enforce, true);
     site.type_in("helm upgrade nfmend ./chart -n kube-system --reuse-values --set standby=true");
     site.sh("sed -i 's/^appVersion:.*/appVersion: next/' chart/Chart.yaml");
     upgrade(&mut site, newer);

@@ -18,12 +18,20 @@ api:
 
 # Report drift, but repair nothing.
 audit: false
+# With `audit`: one label, such as {pool: canary}. The nodes that have it repair all the same.
+enforceOn: {}
 # When a copy of the Service rules is up to carry traffic: auto (always in the iptables modes, else
 # on demand), on-demand (from the damage until the repair), true (always, and safe from
 # `nft flush ruleset`) or false (never).
 standby: auto
-# More of config.toml. A Job checks it first, and the pods then reload it without a restart.
+# More of config.toml. A Job checks it first, and the rolling update then takes it to the nodes.
 config: ""
+# error, warn, info or debug. The default is info.
+logLevel: ""
+# More variables for the daemon, such as [{name: HTTPS_PROXY, value: "http://proxy:3128"}].
+extraEnv: []
+# Puts the binary in this directory of each node, such as /usr/local/bin, for the node's own scripts.
+hostBinaryDirectory: ""
 
 metrics:
   port: 10293
@@ -36,7 +44,13 @@ podMonitor:
   labels: {}
 prometheusRule:
   enabled: false
+  # Where dashboards/runbooks.md is served. A published chart names its own.
+  runbookUrl: ""
   labels: {}
+
+# Lets the pods set the Node condition ServiceRoutingProblem. From Kubernetes 1.30 an admission policy
+# confines each to that condition on its own Node. Before, each may patch any Node's status.
+nodeCondition: true
 
 # Runtimes mount /proc/sys read-only otherwise, and a changed sysctl is then only reported.
 privileged: false
@@ -72,6 +86,10 @@ jobTolerations:
   - {key: node-role.kubernetes.io/control-plane, operator: Exists}
   - {key: CriticalAddonsOnly, operator: Exists}
 podAnnotations: {}
+podLabels: {}
+affinity: {}
+# How long each new pod must stay ready before the rolling update goes on.
+minReadySeconds: 30
 updateStrategy:
   type: RollingUpdate
   rollingUpdate:

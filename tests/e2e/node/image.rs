@@ -24,7 +24,7 @@ impl<'a> Image<'a> {
     pub fn new(netns: &'a Netns) -> Self {
         let image = Self { netns, dir: netns.fresh_path("image") };
         image.program(&locate("busybox"), "/bin/busybox");
-        for applet in ["sh", "sleep", "httpd"] {
+        for applet in ["sh", "sleep", "httpd", "cp", "mv"] {
             image.link("/bin/busybox", &format!("/bin/{applet}"));
         }
         image

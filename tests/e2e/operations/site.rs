@@ -195,7 +195,7 @@ impl Site {
         }
     }
 
-    /// Makes the config file and the daemon match the chart's ConfigMap and DaemonSet.
+    /// Makes the config file and the daemon match the chart's DaemonSet.
     fn follow_chart(&mut self) {
         let sets = self.api.get("/apis/apps/v1/namespaces/kube-system/daemonsets");
         let template = sets["items"][0]["spec"]["template"].clone();
@@ -203,8 +203,8 @@ impl Site {
             self.stop_daemon();
         }
         if !template.is_null() {
-            let map = self.api.get("/api/v1/namespaces/kube-system/configmaps/nfmend");
-            self.configure(map["data"]["config.toml"].as_str().expect("the chart's config"));
+            let config = template["metadata"]["annotations"]["config.toml"].as_str();
+            self.configure(config.expect("the chart's config"));
             if self.daemon.is_none() {
                 self.start_daemon();
             }

@@ -26,10 +26,28 @@ image: {{ printf "%s:%v" $repository (.Values.image.tag | default .Chart.AppVers
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{- define "nfmend.config" -}}
-audit = {{ .Values.audit }}
-standby = {{ toJson .Values.standby }}
-{{ .Values.config }}
+{{/*
+A pod carries its config file as an annotation, so a change reaches it only by the rolling update.
+Takes the values, and whether to audit.
+*/}}
+{{- define "nfmend.configAnnotation" -}}
+{{- $values := index . 0 -}}
+config.toml: {{ printf "audit = %v\nstandby = %s\n%s" (index . 1) (toJson $values.standby) $values.config | toJson }}
+{{- end }}
+
+{{- define "nfmend.configVolume" -}}
+- name: config
+  downwardAPI:
+    items:
+      - {path: config.toml, fieldRef: {fieldPath: "metadata.annotations['config.toml']"}}
+{{- end }}
+
+{{/* The control socket is in the second while the first one's disk is full or read-only. */}}
+{{- define "nfmend.socketVolumes" -}}
+- name: state
+  hostPath: {path: {{ .Values.stateDir | quote }}, type: DirectoryOrCreate}
+- name: run
+  hostPath: {path: /run/nfmend, type: DirectoryOrCreate}
 {{- end }}
 
 {{- define "nfmend.proxyKubeconfigVolume" -}}

@@ -9,19 +9,19 @@ metadata:
     {{- include "nfmend.jobLabels" . | nindent 4 }}
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    # `helm uninstall` removes no hook, so a failed one must go at once too.
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
     helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
-  # Helm does not remove a failed hook, even on uninstall.
-  ttlSecondsAfterFinished: 86400
+  # In case Helm is interrupted.
+  ttlSecondsAfterFinished: 600
   template:
     metadata:
       labels:
         {{- include "nfmend.jobLabels" . | nindent 8 }}
       annotations:
-        # Not in the ConfigMap, which the running pods would reload.
-        config.toml: {{ include "nfmend.config" . | toJson }}
+        {{- include "nfmend.configAnnotation" (list .Values .Values.audit) | nindent 8 }}
     spec:
       {{- include "nfmend.jobPod" . | nindent 6 }}
       automountServiceAccountToken: false
@@ -33,8 +33,5 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/nfmend, readOnly: true}
       volumes:
-        - name: config
-          downwardAPI:
-            items:
-              - {path: config.toml, fieldRef: {fieldPath: "metadata.annotations['config.toml']"}}
+        {{- include "nfmend.configVolume" . | nindent 8 }}
 {{- end }}

@@ -29,5 +29,6 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  {{- .Files.Get "files/rules.yaml" | nindent 2 }}
+  {{- $runbooks := .Values.prometheusRule.runbookUrl | default "dashboards/runbooks.md" }}
+  {{- .Files.Get "files/rules.yaml" | replace "dashboards/runbooks.md" $runbooks | nindent 2 }}
 {{- end }}

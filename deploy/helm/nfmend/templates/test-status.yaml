@@ -23,10 +23,10 @@ spec:
   containers:
     - name: status
       {{- include "nfmend.image" . | nindent 6 }}
-      args: [status]
+      args: [status, --fail-if-paused]
       {{- include "nfmend.jobContainer" 0 | nindent 6 }}
       volumeMounts:
         - {name: state, mountPath: /var/lib/nfmend, readOnly: true}
+        - {name: run, mountPath: /run/nfmend, readOnly: true}
   volumes:
-    - name: state
-      hostPath: {path: {{ .Values.stateDir | quote }}, type: DirectoryOrCreate}
+    {{- include "nfmend.socketVolumes" . | nindent 4 }}
