@@ -44,6 +44,22 @@ fn on_a_real_node_a_table_that_was_emptied_before_nfmend_came_is_cured() {
     assert!(doctor.contains("by ending kube-proxy"), "{doctor}");
 }
 
+#[test]
+fn on_a_real_node_a_hosts_script_pauses_nfmend_and_helm_notices() {
+    let node = RealNode::start(Mode::IptablesNft);
+    node.install_chart();
+    node.sh("host/nfmend wrap -- host/nfmend pause --for 10m; host/nfmend status");
+    assert!(!node.helm("test nfmend").success());
+    node.sh("host/nfmend resume");
+    node.helm("test nfmend").expect("helm test");
+
+    let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/nfmend");
+    let upgrade =
+        node.helm(&format!("upgrade nfmend '{chart}' --reuse-values --set config=typo=1"));
+    assert!(upgrade.stderr.contains("pre-upgrade hooks failed"), "{upgrade:?}");
+    assert_eq!(node.api.get("/apis/batch/v1/jobs")["items"], json!([]));
+}
+
 /// One story, because a node is slow to start.
 fn pods_come_and_go_around_repairs(mode: Mode) {
     let node = RealNode::start(mode);

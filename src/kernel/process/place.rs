@@ -65,7 +65,13 @@ pub fn living(pid: u32) -> Option<WriterProcess> {
 
 /// Adds the names of the pod and the user, from the disk.
 pub fn look_up_names(who: &mut Who) {
-    name_pod(who, Path::new("/var/log"));
+    // In a pod, the daemon's parent is the container runtime, whose root is the node's.
+    let parents_logs = format!("/proc/{}/root/var/log", std::os::unix::process::parent_id());
+    for logs in ["/var/log", &parents_logs] {
+        if who.pod.is_none() {
+            name_pod(who, Path::new(logs));
+        }
+    }
     // In a container, only the first of these is the node's.
     let files = ["/proc/1/root/etc/passwd", "/etc/passwd"];
     who.user = who.place.login_uid.and_then(|uid| {

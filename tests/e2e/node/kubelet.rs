@@ -144,7 +144,7 @@ impl RealNode {
         let flags = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0";
         self.launch("kube-scheduler", &format!("exec kube-scheduler {flags}"));
         let controllers =
-            "daemonset,endpointslice,nodelifecycle,root-ca-cert-publisher,serviceaccount";
+            "daemonset,endpointslice,job,nodelifecycle,root-ca-cert-publisher,serviceaccount";
         let script = format!(
             "exec kube-controller-manager {flags} --controllers={controllers} --root-ca-file=api.crt"
         );
@@ -184,11 +184,18 @@ impl RealNode {
         self.import(&image.archive("nfmend:test", &["/usr/bin/nfmend"]));
         self.sh(&format!(
             "helm install nfmend '{}/deploy/helm/nfmend' -n kube-system --kubeconfig admin.kubeconfig \
-             --set image.repository={REGISTRY}/nfmend,image.tag=test,stateDir='{}'",
+             --set image.repository={REGISTRY}/nfmend,image.tag=test,stateDir='{}' \
+             --set hostBinaryDirectory='{}/host'",
             env!("CARGO_MANIFEST_DIR"),
-            self.state_dir().display()
+            self.state_dir().display(),
+            self.dir().display()
         ));
         self.wait_for_pod(SYSTEM_PODS, "nfmend");
+    }
+
+    /// Runs helm on the release of [`Self::install_chart`].
+    pub fn helm(&self, words: &str) -> crate::support::Output {
+        self.try_sh(&format!("helm {words} -n kube-system --kubeconfig admin.kubeconfig"))
     }
 
     /// As `kubectl exec` would. kubelet names a container's log after its id.
