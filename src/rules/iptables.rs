@@ -21,13 +21,21 @@ fn has_placeholder(step: &Step) -> bool {
     match step {
         Step::If(condition) => matches!(
             condition.test,
-            Test::Link(..) | Test::Family(_) | Test::Member(_) | Test::Unknown(_)
+            Test::Link(..)
+                | Test::Family(_)
+                | Test::Member(_)
+                | Test::CtMark { .. }
+                | Test::Unknown(_)
         ),
         // An IPv6 address in brackets is followed by its port.
         Step::Remark(text) | Step::Do(Action::OtherNat(text)) => text.ends_with(']'),
         Step::Do(action) => matches!(
             action,
-            Action::Unknown(_) | Action::VerdictMap(_) | Action::DnatMap(_) | Action::Remember
+            Action::Unknown(_)
+                | Action::CtMark { .. }
+                | Action::VerdictMap(_)
+                | Action::DnatMap(_)
+                | Action::Remember
         ),
         Step::Module(_) | Step::Comment(_) => false,
     }
@@ -128,6 +136,7 @@ pub fn show_condition(condition: &Condition, module: &str) -> String {
         Test::Ipset { index, sides } => format!("--match-set [ipset {index}] {sides}"),
         Test::Link(..) | Test::Family(_) => "[meta]".into(),
         Test::Member(_) => "[lookup]".into(),
+        Test::CtMark { .. } => return "[connmark options]".into(),
         Test::Unknown(name) => format!("[{name}]"),
     };
     format!("{not}{text}")
@@ -150,6 +159,7 @@ fn show_action(action: &Action) -> Option<String> {
         Action::Masquerade { flags } => format!("MASQUERADE{}", nat_flags(*flags)),
         Action::Reject(answer) if answer.is_empty() => "REJECT".into(),
         Action::Reject(answer) => format!("REJECT --reject-with {answer}"),
+        Action::CtMark { .. } => "CONNMARK [options]".into(),
         Action::Notrack => "NOTRACK".into(),
         Action::OtherNat(text) => text.clone(),
         Action::Unknown(name) => format!("{name} [options]"),

@@ -87,6 +87,11 @@ pub enum Test {
         value: u32,
         mask: u32,
     },
+    /// The connection's mark.
+    CtMark {
+        value: u32,
+        mask: u32,
+    },
     /// Bit N stands for route type N.
     AddressType(Side, u16),
     /// In any of these `STATES`.
@@ -118,6 +123,14 @@ pub enum Action {
     /// `mark = (mark & keep) ^ flip`
     Mark {
         keep: u32,
+        flip: u32,
+    },
+    /// `to = (to & keep) ^ (from & take) ^ flip`, where `to` is the connection's mark and `from`
+    /// the packet's, or with `restores` the other way round.
+    CtMark {
+        restores: bool,
+        keep: u32,
+        take: u32,
         flip: u32,
     },
     Dnat {
@@ -301,9 +314,9 @@ impl Action {
 
     /// Whether it is known only by name, but as a statement or target after which the next rule runs.
     pub fn is_mere_edit(&self) -> bool {
-        const NAMES: &str = "CONNMARK SET DSCP TOS CLASSIFY AUDIT CT TTL \
-                             meta exthdr ct objref dup flow_offload last";
-        matches!(self, Self::Unknown(name) if NAMES.split(' ').any(|known| known == name))
+        const NAMES: &str = "CONNMARK,SET,DSCP,TOS,CLASSIFY,AUDIT,CT,TTL,meta,meta mark,ct,ct mark,\
+                             exthdr,objref,dup,flow_offload,last";
+        matches!(self, Self::Unknown(name) if NAMES.split(',').any(|known| known == name))
     }
 
     /// Whether no later rule of the chain sees the packet.

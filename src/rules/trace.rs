@@ -174,7 +174,7 @@ impl Walk for Tracer<'_> {
     fn allows(&mut self, _branch: &mut Branch, action: &Action) -> bool {
         match action {
             Action::Mark { keep, flip } => *keep == !flip,
-            _ => !matches!(action, Action::Notrack | Action::Unknown(_)),
+            _ => !matches!(action, Action::CtMark { .. } | Action::Notrack | Action::Unknown(_)),
         }
     }
 
@@ -229,6 +229,7 @@ fn end_at(action: Action, own_port: u16) -> End {
         Action::Reject(_) => End::Rejected,
         Action::Unknown(name) | Action::OtherNat(name) => End::Unclear(name),
         Action::Mark { .. } => End::Unclear("a rule that clears a mark".into()),
+        Action::CtMark { .. } => End::Unclear("a connection's mark".into()),
         Action::Notrack => End::Unclear("notrack".into()),
         _ => End::Unclear("masquerade".into()),
     }

@@ -79,6 +79,9 @@ fn options(
         (b"mark", 1) => {
             Step::test(Test::Mark { value: blob.u32(0)?, mask: blob.u32(4)? }, blob.u8(8)? != 0)
         }
+        (b"connmark", 1) => {
+            Step::test(Test::CtMark { value: blob.u32(0)?, mask: blob.u32(4)? }, blob.u8(8)? != 0)
+        }
         (b"conntrack", 2 | 3) => conntrack(blob, steps)?,
         (b"statistic", 0) if blob.u16(0)? == 0 => {
             Step::test(Test::Chance(blob.u32(PROBABILITY.start)?), blob.u16(2)? & 1 != 0)
@@ -169,6 +172,9 @@ pub fn read_target(family: Family, name: &[u8], revision: u8, data: &[u8]) -> St
 fn target(family: Family, name: &[u8], revision: u8, blob: Blob<'_>) -> Option<Action> {
     match (name, revision) {
         (b"MARK", 2) => Some(Action::Mark { keep: !blob.u32(4)?, flip: blob.u32(0)? }),
+        (b"CONNMARK", 1) => ct_mark(blob, blob.u8(12)?),
+        // The zero is for no shift.
+        (b"CONNMARK", 2) if blob.u8(13)? == 0 => ct_mark(blob, blob.u8(14)?),
         (b"NOTRACK", _) => Some(Action::Notrack),
         (b"CT", _) if blob.u16(0)? & XT_CT_NOTRACK != 0 => Some(Action::Notrack),
         (b"REJECT", 0) => {
@@ -188,6 +194,17 @@ fn target(family: Family, name: &[u8], revision: u8, blob: Blob<'_>) -> Option<A
         }
         _ => None,
     }
+}
+
+fn ct_mark(blob: Blob<'_>, mode: u8) -> Option<Action> {
+    const SET: u8 = 0;
+    const SAVE: u8 = 1;
+    let (value, ct_mask, packet_mask) = (blob.u32(0)?, blob.u32(4)?, blob.u32(8)?);
+    Some(match mode {
+        SET => Action::CtMark { restores: false, keep: !ct_mask, take: 0, flip: value },
+        SAVE => Action::CtMark { restores: false, keep: !ct_mask, take: packet_mask, flip: 0 },
+        _ => Action::CtMark { restores: true, keep: !packet_mask, take: ct_mask, flip: 0 },
+    })
 }
 
 fn nat(family: Family, name: &[u8], revision: u8, blob: Blob<'_>) -> Option<Action> {

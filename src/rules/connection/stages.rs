@@ -74,6 +74,7 @@ impl Walker<'_> {
                 link: Link::None,
             },
             mark: Mark::ZERO,
+            ct_mark: Mark::ZERO,
             state: None,
         };
         if self.is_from_node() {

@@ -88,6 +88,8 @@ impl Matcher<'_> {
             }),
             Test::Link(side, index) => self.link_is(*side, |it| it.index == *index),
             Test::Mark { value, mask } => packet.mark.is(*value, *mask),
+            Test::CtMark { .. } if !packet.is_tracked() => Truth::Unknown,
+            Test::CtMark { value, mask } => packet.ct_mark.is(*value, *mask),
             Test::AddressType(side, types) => match (self.site, packet.end(*side).host) {
                 (None, _) | (_, Host::Unknown) => Truth::Unknown,
                 (Some(site), Host::Known(address)) if site.is_local(address) => {

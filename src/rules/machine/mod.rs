@@ -169,16 +169,32 @@ fn act<W: Walk>(walk: &mut W, branch: &mut Branch<W::State>, action: &Action) ->
         }
         Action::Verdict(Verdict::Return) => branch.stack.last_mut()?.finish(),
         Action::VerdictMap(map) | Action::DnatMap(map) => return choose(walk, branch, map),
-        Action::Mark { keep, flip } => branch.packet.mark.change(*keep, *flip),
-        Action::Notrack => drop(branch.packet.state.get_or_insert(ir::STATE_UNTRACKED)),
-        Action::Unknown(name) if name == "CONNMARK" || name == "meta" => {
-            branch.packet.mark = Mark::UNKNOWN;
-        }
         Action::Verdict(Verdict::Continue) | Action::Remember => {}
-        _ if action.is_mere_edit() => {}
+        Action::Mark { .. } | Action::CtMark { .. } | Action::Notrack => {
+            edit(&mut branch.packet, action);
+        }
+        _ if action.is_mere_edit() => edit(&mut branch.packet, action),
         _ => return Some(Stop::At(action.clone())),
     }
     None
+}
+
+/// Does what a rule does to the marks of a packet, and to its tracking.
+fn edit(packet: &mut Packet, action: &Action) {
+    let (mark, ct_mark) = (packet.mark, packet.ct_mark);
+    match *action {
+        Action::Mark { keep, flip } => packet.mark.change(keep, (ct_mark, 0), flip),
+        Action::CtMark { .. } if !packet.is_tracked() => {}
+        Action::CtMark { restores: true, keep, take, flip } => {
+            packet.mark.change(keep, (ct_mark, take), flip);
+        }
+        Action::CtMark { keep, take, flip, .. } => packet.ct_mark.change(keep, (mark, take), flip),
+        Action::Notrack => packet.state = packet.state.or(Some(ir::STATE_UNTRACKED)),
+        Action::Unknown(ref name) if ["CONNMARK", "meta mark", "ct mark"].contains(&&**name) => {
+            (packet.mark, packet.ct_mark) = (Mark::UNKNOWN, Mark::UNKNOWN);
+        }
+        _ => {}
+    }
 }
 
 fn jump<W: Walk>(walk: &mut W, branch: &mut Branch<W::State>, name: &Name) -> Option<Stop> {

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use crate::model::key::Family;
 use crate::model::service::Frontend;
-use crate::rules::ir::{STATE_NEW, Side};
+use crate::rules::ir::{STATE_NEW, STATE_UNTRACKED, Side};
 
 /// Whether a test holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ impl From<bool> for Truth {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Host {
     Known(IpAddr),
     /// Any pod on this node.
@@ -52,7 +52,7 @@ pub enum Host {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Link {
     /// The hook has none on this side.
     None,
@@ -64,7 +64,7 @@ pub enum Link {
 }
 
 /// One end of a packet, and the link on that side.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct End {
     pub host: Host,
     /// `None` for a client's port, which its kernel picks.
@@ -73,7 +73,7 @@ pub struct End {
 }
 
 /// A mark, of which some bits may be unknown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Mark {
     known: u32,
     /// The bits that are known to be set.
@@ -88,10 +88,10 @@ impl Mark {
         (self.known == u32::MAX).then_some(self.set)
     }
 
-    /// `mark = (mark & keep) ^ flip`
-    pub fn change(&mut self, keep: u32, flip: u32) {
-        self.known |= !keep;
-        self.set = ((self.set & keep) ^ flip) & self.known;
+    /// `mark = (mark & keep) ^ (other & take) ^ flip`
+    pub fn change(&mut self, keep: u32, (other, take): (Self, u32), flip: u32) {
+        self.known = (self.known | !keep) & (other.known | !take);
+        self.set = ((self.set & keep) ^ (other.set & take) ^ flip) & self.known;
     }
 
     /// Whether `mark & mask == value`.
@@ -106,13 +106,15 @@ impl Mark {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packet {
     pub family: Family,
     pub protocol: u8,
     pub source: End,
     pub destination: End,
     pub mark: Mark,
+    /// Its connection's mark.
+    pub ct_mark: Mark,
     /// Bits of `ir::STATES`. `None` before conntrack has seen it.
     pub state: Option<u16>,
 }
@@ -122,7 +124,7 @@ impl Packet {
     pub fn any(family: Family) -> Self {
         let end = End { host: Host::Any, port: None, link: Link::Unknown };
         let (mark, state) = (Mark::UNKNOWN, Some(STATE_NEW));
-        Self { family, protocol: 0, source: end, destination: end, mark, state }
+        Self { family, protocol: 0, source: end, destination: end, mark, ct_mark: mark, state }
     }
 
     /// The first packet of any client's connection to a frontend.
@@ -130,6 +132,11 @@ impl Packet {
         let host = frontend.address.map_or(Host::Unknown, Host::Known);
         let destination = End { host, port: Some(frontend.port), link: Link::Unknown };
         Self { protocol: frontend.protocol.number(), destination, ..Self::any(frontend.family) }
+    }
+
+    /// Whether conntrack has an entry for it by now.
+    pub fn is_tracked(&self) -> bool {
+        self.state.is_some_and(|state| state != STATE_UNTRACKED)
     }
 
     pub fn end(&self, side: Side) -> &End {

@@ -58,13 +58,11 @@ impl Decoder {
             }
             Expr::VerdictMap(lookup) => Step::Do(Action::VerdictMap(self.lookup(lookup))),
             Expr::Verdict(verdict) => Step::Do(Action::Verdict(verdict.clone())),
-            Expr::Assign { target: Value::Meta(NFT_META_MARK), value, .. } => {
-                Step::Do(mark(value)?)
-            }
+            Expr::Assign { target, value, .. } => Step::Do(set_mark(target, value)?),
             Expr::Nat(nat) => Step::Do(self.nat(nat)?),
             Expr::Update { .. } => Step::Do(Action::Remember),
             Expr::Plain(name, attrs) => return self.plain(name, attrs),
-            Expr::Compare(..) | Expr::Assign { .. } | Expr::Unread => return None,
+            Expr::Compare(..) | Expr::Unread => return None,
         };
         self.steps.push(step);
         Some(())
@@ -175,6 +173,9 @@ impl Decoder {
             (_, Some(Field::Mark), _) => {
                 Test::Mark { value: number(bytes)?, mask: mask.map_or(Some(u32::MAX), number)? }
             }
+            (Value::Ct { key: NFT_CT_MARK, .. }, ..) => {
+                Test::CtMark { value: number(bytes)?, mask: mask.map_or(Some(u32::MAX), number)? }
+            }
             (Value::Fib { flags, result: NFT_FIB_RESULT_ADDRTYPE }, _, None) => {
                 let side = match *flags {
                     NFTA_FIB_F_SADDR => Side::Source,
@@ -251,14 +252,38 @@ fn unknown_field(value: &Value<'_>) -> Field {
     }
 }
 
-fn mark(value: &Value<'_>) -> Option<Action> {
-    match value.split() {
-        (Value::Constant(bytes), None) => Some(Action::Mark { keep: 0, flip: number(bytes)? }),
-        (Value::Meta(NFT_META_MARK), Some(Bitwise { mask, xor })) => {
-            Some(Action::Mark { keep: number(mask)?, flip: number(xor)? })
-        }
+/// Whether a value is the packet's mark, or else the connection's. `None` if it is neither.
+fn is_packet_mark(value: &Value<'_>) -> Option<bool> {
+    match value {
+        Value::Meta(NFT_META_MARK) => Some(true),
+        Value::Ct { key: NFT_CT_MARK, .. } => Some(false),
         _ => None,
     }
+}
+
+fn set_mark(target: &Value<'_>, value: &Value<'_>) -> Option<Action> {
+    let restores = is_packet_mark(target)?;
+    let Some([keep, take, flip]) = mark_operands(restores, value) else {
+        return Some(Action::Unknown(if restores { "meta mark" } else { "ct mark" }.into()));
+    };
+    Some(match (restores, take) {
+        (true, 0) => Action::Mark { keep, flip },
+        _ => Action::CtMark { restores, keep, take, flip },
+    })
+}
+
+/// What is kept of the mark that is set, taken of the other one, and flipped.
+fn mark_operands(sets_packet_mark: bool, value: &Value<'_>) -> Option<[u32; 3]> {
+    let (source, [mask, flip]) = match value.split() {
+        (Value::Constant(bytes), None) => return Some([0, 0, number(bytes)?]),
+        (source, None) => (source, [u32::MAX, 0]),
+        (source, Some(Bitwise { mask, xor })) => (source, [number(mask)?, number(xor)?]),
+    };
+    Some(if is_packet_mark(source)? == sets_packet_mark {
+        [mask, 0, flip]
+    } else {
+        [0, mask, flip]
+    })
 }
 
 /// From the bits of `ct state` or `ct status` to those of `ir::STATES`.
