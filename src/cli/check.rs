@@ -5,9 +5,21 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use crate::daemon::control::client;
+use crate::model::incident::MAX_NAMED;
 use crate::model::key::printable;
 use crate::model::status::Check;
+use crate::model::traffic::Cause;
+use crate::report::health::describe_cause;
 use crate::report::summary::count;
+
+/// The JSON object.
+#[derive(serde::Serialize)]
+struct Answer<'a> {
+    #[serde(flatten)]
+    check: &'a Check,
+    /// What cuts traffic off, even where the rules are in sync.
+    causes: &'a [Cause],
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -18,11 +30,12 @@ pub struct Args {
 
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     let check = client::check(state_dir)?;
+    let causes = client::status(state_dir)?.guard.services.unwrap_or_default().causes;
     let mut out = BufWriter::new(io::stdout().lock());
     let printed = if args.json {
-        writeln!(out, "{}", serde_json::to_string(&check)?)
+        writeln!(out, "{}", serde_json::to_string(&Answer { check: &check, causes: &causes })?)
     } else {
-        print(&check, &mut out)
+        print(&check, &causes, &mut out)
     };
     super::verdict(in_sync(&check), printed.and_then(|()| out.flush()))
 }
@@ -31,8 +44,12 @@ fn in_sync(check: &Check) -> bool {
     check.differences.is_empty() && check.omitted == 0 && check.disagreements.is_empty()
 }
 
-fn print(check: &Check, out: &mut impl Write) -> io::Result<()> {
+fn print(check: &Check, causes: &[Cause], out: &mut impl Write) -> io::Result<()> {
     let mut say = |line: &str| writeln!(out, "{}", printable(line.as_bytes()));
+    // Drift has lines of its own below.
+    for cause in causes.iter().filter(|it| in_sync(check) || !it.paths.is_empty()) {
+        say(&format!("cuts traffic off: {}", describe_cause(cause, MAX_NAMED)))?;
+    }
     if in_sync(check) {
         return say("in sync");
     }

@@ -1,5 +1,8 @@
 //! `nfmend explain`.
 
+mod host_ports;
+mod traffic;
+
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::net::{IpAddr, UdpSocket};
 use std::path::{Path, PathBuf};
@@ -11,26 +14,25 @@ use kube::core::params::ListParams;
 
 use crate::cluster::Connector;
 use crate::cluster::objects::{Page, Service, family_of};
-use crate::config::{Options, Settings};
+use crate::config::Options;
 use crate::daemon::control::client;
 use crate::kernel::xtables::{self, LegacyDecoder};
 use crate::kernel::{ipset, ipvs, nftables};
 use crate::model::key::Kind;
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
-use crate::model::traffic::{Cause, Cut, Origin, Passage};
 use crate::owners::kube_proxy;
 use crate::rules::NftDecoder;
 use crate::rules::explain::{Ipsets, Node, Report, Target, explain};
 use crate::rules::view::View;
 use crate::standby::TABLE_PREFIX;
-use crate::watch::trace_once;
 
 const API_TIME: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Service (default/web), an address (10.96.0.10:53, 10.96.0.10:53/udp) or a node port (:30000)
+    /// A Service (default/web), an address (10.96.0.10:53, 10.96.0.10:53/udp), a node port (:30000),
+    /// or other traffic: egress, from-nodes, host-port or health-check
     target: Target,
     /// Print one JSON object
     #[arg(long)]
@@ -69,9 +71,13 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     let node = Node { views, ipvs: &servers, ipsets: &ipsets, is_local: &is_local };
     let mut report = Report { notes: report.notes, ..explain(&node, target, &listed) };
     let all = nft.iter().chain(&legacy).chain(&servers).map(|(key, it)| (key.clone(), it.clone()));
-    add_blockers(&mut report, all.collect(), state_dir);
+    let has_paths = traffic::add(&mut report, target, all.collect(), state_dir);
+    host_ports::name_pods(&mut report);
     add_daemons_view(&mut report, target, state_dir);
-    if report.frontends.is_empty() && !report.is_broken() {
+    if report.frontends.is_empty() && !has_paths && !report.is_broken() {
+        if let Target::Path(_) = target {
+            bail!("this node has no {target} traffic to trace");
+        }
         let unread: String = report.notes.iter().map(|note| format!(" ({note})")).collect();
         bail!(
             "no rule on this node is for {target}{unread}; check the spelling, that the Service is \
@@ -153,47 +159,6 @@ fn frontends(Service { spec, status, .. }: &Service) -> Vec<Frontend> {
         })
     };
     places.flat_map(on_each_port).collect()
-}
-
-/// Adds what stops each frontend outside kube-proxy's rules. A daemon knows whether that is
-/// meant, and who did it.
-fn add_blockers(report: &mut Report, rules: Ruleset, state_dir: &Path) {
-    let settings = Settings { state_dir: state_dir.into(), ..Settings::default() };
-    let (mut status, traces) = match trace_once(rules, &settings, false) {
-        Ok(traced) => traced,
-        Err(error) => return report.notes.push(format!("cannot read the routes: {error}")),
-    };
-    status = client::status(state_dir).ok().and_then(|it| it.guard.services).unwrap_or(status);
-    for explained in &mut report.frontends {
-        let traced = traces.iter().filter(|traced| traced.frontend == explained.frontend);
-        for (origin, passage) in traced.flat_map(|traced| &traced.passages) {
-            if *passage == Passage::Unknown {
-                explained
-                    .notes
-                    .push(format!("cannot tell whether connections from {origin} get through"));
-            }
-            for cut in passage.cuts().iter().filter(|cut| !cut.blocker.is_proxys()) {
-                let text = describe_cut(origin, cut, passage.is_blocked());
-                let is_it = |it: &&Cause| {
-                    it.what == cut.blocker.text && it.from.contains(&origin.to_string())
-                };
-                match status.causes.iter().find(is_it) {
-                    Some(cause) if cause.writer == "unknown" => explained.breaks.push(text),
-                    Some(cause) => {
-                        explained.breaks.push(format!("{text}, since a change by {}", cause.writer))
-                    }
-                    None => explained.notes.push(text),
-                }
-            }
-        }
-    }
-}
-
-/// Names the endpoints that are cut off, unless all are.
-fn describe_cut(origin: &Origin, cut: &Cut, is_total: bool) -> String {
-    let endpoints: Vec<_> = cut.endpoints.iter().map(ToString::to_string).collect();
-    let to = if is_total { String::new() } else { format!(" to {}", endpoints.join(", ")) };
-    format!("connections from {origin}{to} are blocked: {}", cut.blocker.text)
 }
 
 /// A daemon, if there is one, knows of damage that the rules alone do not show: a changed DNAT,

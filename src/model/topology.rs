@@ -1,5 +1,6 @@
 //! The node's links, routes and forwarding settings, as far as they decide where a packet goes.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -22,6 +23,7 @@ pub struct Topology {
 pub struct Settings {
     pub forwards_ipv6: bool,
     pub routes_localnet: bool,
+    pub rp_filter: u8,
     pub bridges_call_iptables: bool,
     pub bridges_call_ip6tables: bool,
 }
@@ -35,6 +37,11 @@ pub struct Interface {
     /// The bridge that it is a port of.
     pub master: Option<u32>,
     pub is_up: bool,
+    pub has_carrier: bool,
+    /// It finds its IPv6 neighbours by asking them: it has addresses of its own, and no fixed ones.
+    pub discovers_neighbours: bool,
+    pub rp_filter: u8,
+    pub overlay: Option<Overlay>,
     pub forwards_ipv4: bool,
     /// `force_forwarding`, from Linux 6.17.
     pub forwards_ipv6: bool,
@@ -52,6 +59,55 @@ impl Interface {
     }
 }
 
+/// A VXLAN link that the kernel's own tables steer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Overlay {
+    /// The UDP port of its packets.
+    pub port: u16,
+    /// The address that they come from, if it is fixed.
+    pub source: Option<IpAddr>,
+    /// It has a way to reach next hops that are not listed.
+    pub finds_peers: bool,
+    pub neighbours: BTreeMap<IpAddr, [u8; 6]>,
+    /// The forwarding database: the node behind each Ethernet address.
+    pub peers: BTreeMap<[u8; 6], IpAddr>,
+}
+
+/// A packet, as far as routing looks at it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RouteQuery {
+    pub to: IpAddr,
+    pub from: Option<IpAddr>,
+    /// The link that it came in by. `None` if the node sends it.
+    pub input: Option<u32>,
+    pub mark: u32,
+    /// The protocol, then the source and the destination port.
+    pub ports: Option<(u8, u16, u16)>,
+}
+
+/// What the kernel would do with a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteAnswer {
+    Local,
+    Via(NextHop),
+    Unreachable,
+    /// A blackhole takes it, or its source fails a check.
+    Invalid,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NextHop {
+    pub link: u32,
+    pub gateway: Option<IpAddr>,
+    /// The address that the node would send from.
+    pub source: Option<IpAddr>,
+    pub table: u32,
+}
+
+/// Looks routes up. Only the kernel knows all that decides them.
+pub type Router<'a> = &'a dyn Fn(&RouteQuery) -> RouteAnswer;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     /// `None` for one that the kernel made.
@@ -64,9 +120,6 @@ pub struct Route {
     /// The link's index; the first one's, if there are several next hops.
     pub link: Option<u32>,
     pub has_gateway: bool,
-    pub preferred_source: Option<IpAddr>,
-    /// It applies only to some sources or types of service.
-    pub is_selective: bool,
 }
 
 /// One rule of policy routing.
@@ -88,12 +141,9 @@ pub struct IpRule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IpRuleAction {
     /// Routes whose prefix is shorter than `min_prefix` do not count.
-    Lookup {
-        table: u32,
-        min_prefix: u8,
-    },
+    Lookup { table: u32, min_prefix: u8 },
     /// With the word that `ip rule` has for it.
     Refuse(&'static str),
-    Nop,
-    Goto,
+    /// It decides nothing by itself.
+    Other,
 }

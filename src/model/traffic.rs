@@ -43,6 +43,8 @@ pub enum Origin {
     Node,
     /// The node, to a node port on 127.0.0.1.
     Loopback,
+    /// The pods of other nodes, by way of this link.
+    Nodes(Name),
 }
 
 impl Origin {
@@ -54,7 +56,7 @@ impl Origin {
     pub fn kind(&self) -> ClientKind {
         match self {
             Self::Outside(_) => ClientKind::Outside,
-            Self::Pod => ClientKind::Pod,
+            Self::Pod | Self::Nodes(_) => ClientKind::Pod,
             Self::Node | Self::Loopback => ClientKind::Node,
         }
     }
@@ -64,6 +66,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Outside(link) => write!(f, "outside on {link}"),
+            Self::Nodes(link) => write!(f, "other nodes on {link}"),
             Self::Pod => f.write_str("pods"),
             Self::Node => f.write_str("the node"),
             Self::Loopback => f.write_str("the node on 127.0.0.1"),

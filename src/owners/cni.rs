@@ -73,6 +73,11 @@ pub fn is_host_port(key: &Key, id: &Name) -> bool {
     key.scope.table == *HOST_PORT_TABLE || id.as_bytes().starts_with(HOST_PORT_PREFIX.as_bytes())
 }
 
+/// Whether a bridge has the name that flannel, kubenet or kube-router gives to the pods' gateway.
+pub fn is_pod_bridge(name: &Name) -> bool {
+    ["cni0", "cbr0", "kube-bridge"].iter().any(|&known| name == known)
+}
+
 /// Whether `portmap` gives this name.
 pub fn is_portmaps(key: &Key) -> bool {
     let name = key.name.as_bytes();

@@ -12,6 +12,8 @@ pub const KUBE_PROXY: &str = "kube-proxy";
 pub const CANARY: &str = "KUBE-PROXY-CANARY";
 /// Where all Service traffic enters, in the iptables and IPVS modes.
 pub const SERVICES: &str = "KUBE-SERVICES";
+/// In `nat` it lists the node ports, and in `filter` the health check ports.
+pub const NODE_PORTS: &str = "KUBE-NODEPORTS";
 pub const SERVICES_JUMP_COMMENT: &str = "kubernetes service portals";
 /// The same in nftables mode, and the base chain that leads the node's own traffic there.
 pub const NFT_SERVICES: &str = "services";
@@ -132,7 +134,7 @@ pub fn frontend_lists(family: Family) -> Vec<Key> {
     let mut lists = Vec::new();
     for backend in [Backend::IptablesNft, Backend::IptablesLegacy] {
         let nat = Scope::new(backend, family, "nat");
-        lists.extend([SERVICES, "KUBE-NODEPORTS"].map(|name| nat.key(Kind::Chain, name)));
+        lists.extend([SERVICES, NODE_PORTS].map(|name| nat.key(Kind::Chain, name)));
     }
     let table = Scope::new(Backend::Nftables, family, KUBE_PROXY);
     lists.extend(["service-ips", "service-nodeports"].map(|name| table.key(Kind::Set, name)));
@@ -178,6 +180,15 @@ pub fn refuses_on_purpose(key: &Key) -> bool {
 /// The ipset in which IPVS mode lists the cluster IPs of one family.
 pub fn cluster_ip_set(family: Family) -> &'static str {
     if family == Family::Ipv6 { "KUBE-6-CLUSTER-IP" } else { "KUBE-CLUSTER-IP" }
+}
+
+/// The ipset in which IPVS mode lists the health check ports of one family.
+pub fn health_check_set(family: Family) -> &'static str {
+    if family == Family::Ipv6 {
+        "KUBE-6-HEALTH-CHECK-NODE-PORT"
+    } else {
+        "KUBE-HEALTH-CHECK-NODE-PORT"
+    }
 }
 
 pub fn is_endpoint_chain(key: &Key) -> bool {

@@ -25,6 +25,8 @@ fn has_placeholder(step: &Step) -> bool {
                 | Test::Family(_)
                 | Test::Member(_)
                 | Test::CtMark { .. }
+                | Test::TcpFlags { .. }
+                | Test::All(..)
                 | Test::Unknown(_)
         ),
         // An IPv6 address in brackets is followed by its port.
@@ -137,7 +139,8 @@ pub fn show_condition(condition: &Condition, module: &str) -> String {
         Test::Link(..) | Test::Family(_) => "[meta]".into(),
         Test::Member(_) => "[lookup]".into(),
         Test::CtMark { .. } => return "[connmark options]".into(),
-        Test::Unknown(name) => format!("[{name}]"),
+        Test::TcpFlags { .. } => return "[payload cmp]".into(),
+        Test::Unknown(name) | Test::All(name, _) => format!("[{name}]"),
     };
     format!("{not}{text}")
 }

@@ -52,7 +52,7 @@ pub const CERTAIN: u32 = 1 << 31;
 
 /// Connection states by their xtables bits, in the order that iptables prints them.
 pub const STATES: [(u16, &str); 7] = [
-    (1, "INVALID"),
+    (STATE_INVALID, "INVALID"),
     (STATE_NEW, "NEW"),
     (4, "RELATED"),
     (2, "ESTABLISHED"),
@@ -60,6 +60,8 @@ pub const STATES: [(u16, &str); 7] = [
     (STATE_SNAT, "SNAT"),
     (STATE_DNAT, "DNAT"),
 ];
+/// Also that of a packet that conntrack has yet to see.
+pub const STATE_INVALID: u16 = 1;
 pub const STATE_NEW: u16 = 8;
 pub const STATE_SNAT: u16 = 1 << 6;
 pub const STATE_DNAT: u16 = 1 << 7;
@@ -92,6 +94,12 @@ pub enum Test {
         value: u32,
         mask: u32,
     },
+    TcpFlags {
+        value: u8,
+        mask: u8,
+    },
+    /// All the tests of an xtables match that is printed by name alone.
+    All(String, Vec<Condition>),
     /// Bit N stands for route type N.
     AddressType(Side, u16),
     /// In any of these `STATES`.

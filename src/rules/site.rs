@@ -10,6 +10,7 @@ use crate::model::service::Frontend;
 use crate::model::topology::{Interface, Route, Topology};
 use crate::model::traffic::Origin;
 use crate::model::{HashMap, HashSet};
+use crate::owners::cni::is_pod_bridge;
 use crate::owners::neighbours::is_unrelated_link;
 use crate::wire::route::RT_TABLE_MAIN;
 
@@ -24,18 +25,22 @@ pub struct Site<'a> {
     links: HashMap<u32, &'a Interface>,
     pub outside_links: Vec<&'a Interface>,
     pub pod_links: Vec<&'a Interface>,
-    pod_networks: Vec<IpNet>,
+    /// The routes to this node's pods.
+    pub pod_routes: Vec<&'a Route>,
+    /// The main table's unicast routes, the best first.
+    pub main_routes: Vec<&'a Route>,
     local: HashSet<IpAddr>,
-    /// The best route for each table and prefix, and the prefix lengths in use, the longest first.
-    pub routes: HashMap<(u32, IpNet), &'a Route>,
-    pub prefix_lengths: Vec<u8>,
 }
 
 pub fn is_of(family: Family, address: IpAddr) -> bool {
     address.is_ipv6() == (family == Family::Ipv6)
 }
 
-fn is_link_local(net: &IpNet) -> bool {
+pub fn is_tunnel(link: &Interface) -> bool {
+    TUNNELS.iter().any(|&kind| link.kind == *kind)
+}
+
+pub fn is_link_local(net: &IpNet) -> bool {
     matches!(net.addr(), IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
@@ -48,23 +53,26 @@ impl<'a> Site<'a> {
         let mut all: Vec<_> = topology.routes.iter().flatten().collect();
         all.retain(|route| is_of(family, route.to.addr()));
         all.sort_by_key(|route| route.metric);
-        let mut prefix_lengths: Vec<_> = all.iter().map(|route| route.to.prefix_len()).collect();
-        prefix_lengths.sort_unstable_by(|a, b| b.cmp(a));
-        prefix_lengths.dedup();
         let mut site = Self {
             topology,
             family,
             links: topology.links.iter().map(|link| (link.index, link)).collect(),
             outside_links: Vec::new(),
             pod_links: Vec::new(),
-            pod_networks: Vec::new(),
+            pod_routes: Vec::new(),
+            main_routes: Vec::new(),
             local: topology.links.iter().flat_map(|link| link.addresses.clone()).collect(),
-            routes: all.iter().rev().map(|&route| ((route.table, route.to), route)).collect(),
-            prefix_lengths,
         };
+        let mut to_routers: HashSet<_> =
+            all.iter().filter(|it| it.has_gateway).filter_map(|it| it.link).collect();
+        for source in topology.links.iter().filter_map(|link| link.overlay.as_ref()?.source) {
+            let carriers = topology.links.iter().filter(|link| link.addresses.contains(&source));
+            to_routers.extend(carriers.map(|link| link.index));
+        }
         all.retain(|route| route.table == RT_TABLE_MAIN && route.kind == libc::RTN_UNICAST);
         site.find_outside_links(&all);
-        site.find_pod_links(&all);
+        site.find_pod_links(&all, &to_routers);
+        site.main_routes = all;
         site
     }
 
@@ -81,7 +89,7 @@ impl<'a> Site<'a> {
             if (uplinks.contains(&link.index) || is_physical && link.index != LOOPBACK)
                 && link.is_up
                 && self.address_on(link).is_some()
-                && !TUNNELS.iter().any(|&kind| link.kind == *kind)
+                && !is_tunnel(link)
                 && !is_unrelated_link(&link.name)
             {
                 self.outside_links.push(link);
@@ -91,16 +99,17 @@ impl<'a> Site<'a> {
         self.outside_links.truncate(MAX_OUTSIDE_LINKS);
     }
 
-    /// Routed veths, and bridges that have a veth as a port.
-    fn find_pod_links(&mut self, routes: &[&Route]) {
-        let veths = self.topology.links.iter().filter(|link| link.kind == *"veth");
+    /// Routed veths that lead to no router and carry no overlay, and bridges that have a veth as a port.
+    fn find_pod_links(&mut self, routes: &[&'a Route], to_routers: &HashSet<u32>) {
+        let links = self.topology.links.iter();
+        let veths = links.filter(|link| link.kind == *"veth" && !to_routers.contains(&link.index));
         let mut candidates: HashSet<_> = veths.map(|it| it.master.unwrap_or(it.index)).collect();
         candidates.retain(|&index| self.outside_links.iter().all(|link| link.index != index));
         let mut seen = HashSet::default();
         for route in routes.iter().filter(|it| !it.has_gateway && !is_link_local(&it.to)) {
             let Some(link) = route.link.and_then(|index| self.link(index)) else { continue };
             if candidates.contains(&link.index) && !is_unrelated_link(&link.name) {
-                self.pod_networks.push(route.to);
+                self.pod_routes.push(route);
                 if seen.insert(link.index) {
                     self.pod_links.push(link);
                 }
@@ -114,6 +123,14 @@ impl<'a> Site<'a> {
 
     pub fn outside_link(&self, name: &Name) -> Option<&'a Interface> {
         self.outside_links.iter().find(|link| link.name == *name).copied()
+    }
+
+    pub fn has_pods(&self) -> bool {
+        !self.pod_links.is_empty() || self.dark_bridge().is_some()
+    }
+
+    pub fn is_outside_link(&self, index: u32) -> bool {
+        self.outside_links.iter().any(|link| link.index == index)
     }
 
     pub fn is_pod_link(&self, index: u32) -> bool {
@@ -140,7 +157,7 @@ impl<'a> Site<'a> {
             origins.extend(self.outside_links.iter().map(|it| Origin::Outside(it.name.clone())));
         }
         if frontend.address.or(self.node_address()).is_some() {
-            origins.extend((!self.pod_links.is_empty()).then_some(Origin::Pod));
+            origins.extend(self.has_pods().then_some(Origin::Pod));
             origins.push(Origin::Node);
         }
         if frontend.address.is_none() && self.family == Family::Ipv4 {
@@ -154,15 +171,17 @@ impl<'a> Site<'a> {
         match host {
             Host::Known(address) => nets.iter().any(|net| net.contains(&address)).into(),
             _ if nets.iter().any(|net| net.prefix_len() == 0) => Truth::Yes,
-            Host::Pod => Truth::of_each(self.pod_networks.iter().map(|pods| {
-                if nets.iter().any(|net| net.contains(pods)) {
-                    Truth::Yes
-                } else if nets.iter().any(|net| pods.contains(net)) {
-                    Truth::ForSomeClients
-                } else {
-                    Truth::No
-                }
-            })),
+            Host::Pod => {
+                Truth::of_each(self.pod_routes.iter().map(|Route { to: pods, .. }| {
+                    if nets.iter().any(|net| net.contains(pods)) {
+                        Truth::Yes
+                    } else if nets.iter().any(|net| pods.contains(net)) {
+                        Truth::ForSomeClients
+                    } else {
+                        Truth::No
+                    }
+                }))
+            }
             Host::Stranger if nets.iter().all(|net| self.holds_no_stranger(net)) => Truth::No,
             Host::Stranger | Host::Any => Truth::ForSomeClients,
             Host::Unknown => Truth::Unknown,
@@ -172,11 +191,28 @@ impl<'a> Site<'a> {
     /// A network around the pods' is the cluster's, unless it is as wide as a site's private range
     /// or holds the node's own address.
     fn holds_no_stranger(&self, net: &IpNet) -> bool {
-        let site_prefix = if self.family == Family::Ipv6 { 48 } else { 12 };
-        let is_clusters = net.prefix_len() > site_prefix
-            && self.pod_networks.iter().any(|pods| overlap(net, pods))
+        let is_clusters = net.prefix_len() > self.site_prefix()
+            && self.pod_routes.iter().any(|pods| overlap(net, &pods.to))
             && self.node_address().is_none_or(|address| !net.contains(&address));
         is_clusters || net.addr().is_loopback() || net.addr().is_multicast()
+    }
+
+    fn site_prefix(&self) -> u8 {
+        if self.family == Family::Ipv6 { 48 } else { 12 }
+    }
+
+    /// Whether an address is close enough to this node's pods to be that of a pod elsewhere.
+    pub fn is_near_pods(&self, address: IpAddr) -> bool {
+        let Ok(around) = IpNet::new(address, self.site_prefix()) else { return false };
+        self.pod_routes.first().is_some_and(|pods| around.contains(&pods.to.addr()))
+    }
+
+    /// The pod network's bridge, if pods are on it and the node has no route to any pod.
+    pub fn dark_bridge(&self) -> Option<&'a Interface> {
+        let links = self.topology.links.iter().filter(|_| self.pod_links.is_empty());
+        let ports = links.filter(|link| link.kind == *"veth");
+        let mut bridges = ports.filter_map(|port| self.link(port.master?));
+        bridges.find(|it| is_pod_bridge(&it.name) && (!it.is_up || it.addresses.is_empty()))
     }
 
     /// Whether a link passes a test.

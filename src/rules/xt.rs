@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::ir::{self, Action, CERTAIN, Side, Step, Test};
+use super::ir::{self, Action, CERTAIN, Rule, Side, Step, Test};
 use crate::model::key::{Family, printable};
 
 const SIDES: [Side; 2] = [Side::Source, Side::Destination];
@@ -55,6 +55,7 @@ fn options(
 ) -> Option<()> {
     let step = match (name, revision) {
         (b"tcp", 0) if blob.u16(8)? == 0 => return ports(blob, [0, 4], blob.u8(11)?, steps),
+        (b"tcp", 0) if blob.u8(8)? == 0 => tcp_with_flags(blob)?,
         (b"udp", 0) => return ports(blob, [0, 4], blob.u8(8)?, steps),
         (b"sctp", 0) if blob.u32(284)? & !3 == 0 => {
             let given = blob.u32(284)?;
@@ -112,6 +113,15 @@ fn ports(blob: Blob<'_>, offsets: [usize; 2], inverted: u8, steps: &mut Vec<Step
         }
     }
     Some(())
+}
+
+fn tcp_with_flags(blob: Blob<'_>) -> Option<Step> {
+    const XT_TCP_INV_FLAGS: u8 = 4;
+    let (flags, inverted) =
+        (Test::TcpFlags { mask: blob.u8(9)?, value: blob.u8(10)? }, blob.u8(11)?);
+    let mut all = Rule { steps: vec![Step::test(flags, inverted & XT_TCP_INV_FLAGS != 0)] };
+    ports(blob, [0, 4], inverted, &mut all.steps)?;
+    Some(Step::test(Test::All("tcp options".into(), all.conditions().cloned().collect()), false))
 }
 
 fn multiport(blob: Blob<'_>) -> Option<Step> {

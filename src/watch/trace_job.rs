@@ -130,7 +130,7 @@ impl TraceState {
             self.is_untracked_current = true;
         }
         if !self.is_topology_current || topology::settings() != self.tracer.topology().settings {
-            self.tracer.set_topology(topology::read()?);
+            self.tracer.set_topology(self.events.read()?);
             self.inventory.set_topology(self.tracer.topology());
             self.is_topology_current = true;
         }
@@ -138,7 +138,7 @@ impl TraceState {
             (self.frontends, self.lists) = (list_frontends(&lists), lists);
         }
         self.tracer.set_clients(&circumstances.clients);
-        let traced = self.tracer.trace(&self.frontends);
+        let traced = self.tracer.trace(&self.frontends, &topology::router()?);
         tracing::debug!(
             traced,
             frontends = self.frontends.len(),

@@ -39,7 +39,7 @@ pub fn trace_once(
     tracer.set_store(0, rules);
     tracer.set_topology(topology::read()?);
     tracer.set_clients(&settings.trace_from);
-    tracer.trace(&frontends);
+    tracer.trace(&frontends, &topology::router()?);
     let lost = untraceable(tracer.stores(), tracer.topology(), &frontends, expects_rules);
     let mut inventory = Inventory::default();
     inventory.set_topology(tracer.topology());

@@ -226,7 +226,7 @@ impl Block<'_> {
         hash = xxh3_64_with_seed(&[protocol.number(), high, low], hash);
         hash = address.map_or(hash, |address| hash_address(address, hash));
         let client: &[u8] = match self.origin {
-            Origin::Outside(link) => link.as_bytes(),
+            Origin::Outside(link) | Origin::Nodes(link) => link.as_bytes(),
             // No link has a space in its name.
             Origin::Pod => b" pod",
             Origin::Node => b" node",

@@ -1,7 +1,7 @@
 //! A netlink socket that talks to the kernel alone.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -46,6 +46,31 @@ impl Socket {
         sockopt::set_socket_recv_buffer_size_force(&self.fd, bytes)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&self.fd, bytes))?;
         Ok(())
+    }
+
+    /// Has the kernel drop the messages that a classic BPF program refuses. Each instruction is its
+    /// code, its operand, and its jumps if true and if false.
+    pub fn attach_filter(&self, program: &[(u32, u32, u8, u8)]) -> io::Result<()> {
+        let code = program.iter().map(|&(code, k, jt, jf)| libc::sock_filter {
+            code: code as u16,
+            jt,
+            jf,
+            k,
+        });
+        let mut code: Vec<_> = code.collect();
+        let filter = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
+        let (fd, size) = (self.fd.as_raw_fd(), size_of_val(&filter) as libc::socklen_t);
+        // SAFETY: the kernel copies `filter`, and the `len` instructions that it points to.
+        let result = unsafe {
+            libc::setsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_ATTACH_FILTER,
+                (&raw const filter).cast(),
+                size,
+            )
+        };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
     /// Sends one datagram of any size. The kernel has handled it by the time this returns.

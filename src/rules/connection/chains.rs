@@ -9,6 +9,7 @@ use super::ipsets::{self, Ipset};
 use crate::model::HashMap;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::{Object, Ruleset};
+use crate::model::traffic::Blocker;
 use crate::owners::{kube_proxy, neighbours};
 use crate::rules::dialect::{Entry, Hook};
 use crate::rules::dialect_of;
@@ -26,6 +27,9 @@ pub struct BaseChain {
     pub is_nat: bool,
 }
 
+/// What stops a packet, if anything does, and what that depends on.
+type Stopper = (Option<Blocker>, Vec<Dependency>);
+
 /// What one round of traces in one IP family reads.
 pub struct Chains<'a> {
     stores: &'a [Ruleset],
@@ -36,6 +40,7 @@ pub struct Chains<'a> {
     sets: RefCell<HashMap<Key, Option<Rc<[Element]>>>>,
     ipsets: HashMap<u16, (&'a Key, &'a Object, OnceCell<Ipset>)>,
     read: RefCell<Vec<Dependency>>,
+    lone_packets: RefCell<HashMap<Packet, Stopper>>,
 }
 
 fn is_private(key: &Key) -> bool {
@@ -44,9 +49,17 @@ fn is_private(key: &Key) -> bool {
 
 impl<'a> Chains<'a> {
     pub fn new(stores: &'a [Ruleset], family: Family) -> Self {
-        let (shared, private, sets, ipsets, read) = Default::default();
-        let mut chains =
-            Self { stores, hooks: Default::default(), shared, private, sets, ipsets, read };
+        let (shared, private, sets, ipsets, read, lone_packets) = Default::default();
+        let mut chains = Self {
+            stores,
+            hooks: Default::default(),
+            shared,
+            private,
+            sets,
+            ipsets,
+            read,
+            lone_packets,
+        };
         let mut entries = Vec::new();
         for (key, object) in stores.iter().flatten() {
             if key.scope.backend == Backend::Ipset {
@@ -115,6 +128,19 @@ impl<'a> Chains<'a> {
         let (key, object, decoded) = self.ipsets.get(&index)?;
         self.read.borrow_mut().push(Dependency::on_object(key));
         Some(decoded.get_or_init(|| Ipset::new(object)))
+    }
+
+    /// What stops a packet that many connections rely on. Only the first of them calls `trace`.
+    pub fn once(&self, packet: Packet, trace: impl FnOnce() -> Option<Blocker>) -> Option<Blocker> {
+        if let Some((blocker, read)) = self.lone_packets.borrow().get(&packet) {
+            self.read.borrow_mut().extend(read);
+            return blocker.clone();
+        }
+        let before = self.read.borrow().len();
+        let blocker = trace();
+        let read = self.read.borrow()[before..].to_vec();
+        self.lone_packets.borrow_mut().insert(packet, (blocker.clone(), read));
+        blocker
     }
 
     /// Returns what the traces since the last call have read.

@@ -95,6 +95,11 @@ impl Endpoints {
         }
     }
 
+    /// Those that some branch has led to.
+    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
+        self.fates.keys().copied()
+    }
+
     /// The answer, once every branch has ended.
     pub fn passage(self) -> Passage {
         let mut cuts: Vec<Cut> = Vec::new();

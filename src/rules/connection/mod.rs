@@ -1,5 +1,5 @@
-//! Traces a new connection to each Service through all that is live: every program's rules on both
-//! back ends, IPVS, the routes and the forwarding settings.
+//! Traces a new connection to each Service, and along the node's other paths, through all that is
+//! live: every program's rules on both back ends, IPVS, the routes and the settings.
 
 mod chains;
 mod changes;
@@ -7,22 +7,28 @@ mod endpoints;
 mod frontends;
 mod ipsets;
 mod routing;
+mod settings;
 mod stages;
+mod targets;
 mod walk;
+mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
 use self::chains::Chains;
 use self::changes::Dependency;
 pub use self::frontends::{Listed, list_frontends, untraceable};
+use self::routing::{PodRoutes, Routing};
+use self::targets::{Served, Target, other_paths};
 use self::walk::Walker;
 use crate::model::HashSet;
 use crate::model::key::{Family, Key};
 use crate::model::object::{Ruleset, Version};
-use crate::model::service::Frontend;
-use crate::model::topology::Topology;
-use crate::model::traffic::{ClientKind, Traced};
-use crate::rules::site::Site;
+use crate::model::service::{Frontend, Protocol};
+use crate::model::topology::{Router, Topology};
+use crate::model::traffic::{ClientKind, PathKind, Traced};
+use crate::rules::site::{Site, is_of};
 
 /// The node as it was last shown, and what was found there. It traces again only the frontends
 /// whose way has changed.
@@ -32,7 +38,15 @@ pub struct Tracer {
     topology: Topology,
     clients: Vec<ClientKind>,
     changed: HashSet<Dependency>,
-    traces: BTreeMap<Frontend, (Traced, Vec<Dependency>)>,
+    traces: BTreeMap<(Option<PathKind>, Frontend), Trace>,
+    pod_routes: PodRoutes,
+}
+
+/// What was found for one target.
+struct Trace {
+    traced: Traced,
+    endpoints: Vec<SocketAddr>,
+    read: Vec<Dependency>,
 }
 
 impl Tracer {
@@ -51,6 +65,10 @@ impl Tracer {
     pub fn set_topology(&mut self, topology: Topology) {
         if topology != self.topology {
             self.traces.clear();
+            // A pod that has gone has taken its link along, and its address may turn up anywhere.
+            let links: HashSet<_> = topology.links.iter().map(|link| Some(link.index)).collect();
+            self.pod_routes
+                .retain(|to, it| to.prefix_len() < to.max_prefix_len() || links.contains(&it.link));
             self.topology = topology;
         }
     }
@@ -75,40 +93,85 @@ impl Tracer {
         self.stores.iter().find_map(|rules| rules.get(key)).cloned()
     }
 
-    /// Brings the traces of these frontends up to date. Returns how many it had to trace.
-    pub fn trace(&mut self, frontends: &BTreeMap<Frontend, Listed>) -> usize {
+    /// Brings the traces of these frontends and of the other paths up to date. Returns how many it
+    /// had to trace.
+    pub fn trace(&mut self, frontends: &BTreeMap<Frontend, Listed>, router: Router<'_>) -> usize {
         let changed = std::mem::take(&mut self.changed);
-        self.traces.retain(|frontend, (_, read)| {
-            frontends.contains_key(frontend) && !read.iter().any(|it| changed.contains(it))
-        });
-        let mut count = 0;
+        let services = self.traces.keys().filter(|(path, _)| path.is_none());
+        if changed.is_empty() && services.map(|(_, it)| it).eq(frontends.keys()) {
+            return 0;
+        }
+        let mut earlier = std::mem::take(&mut self.traces);
+        earlier.retain(|_, trace| !trace.read.iter().any(|it| changed.contains(it)));
+        let reusable = earlier.len();
+        let mut pod_routes = self.pod_routes.clone();
         for family in [Family::Ipv4, Family::Ipv6] {
-            let due = frontends.iter().filter(|(frontend, _)| frontend.family == family);
-            let due: Vec<_> = due.filter(|(it, _)| !self.traces.contains_key(it)).collect();
-            if due.is_empty() {
+            if !frontends.keys().any(|frontend| frontend.family == family) {
                 continue;
             }
             let (site, chains) =
                 (Site::new(&self.topology, family), Chains::new(&self.stores, family));
-            count += due.len();
-            for (frontend, listed) in due {
-                let mut origins = site.origins(frontend, listed.is_cluster_ip);
-                origins.retain(|origin| self.clients.contains(&origin.kind()));
-                let mut passages = Vec::with_capacity(origins.len());
-                for origin in origins {
-                    let passage = Walker::new(&site, &chains, frontend, listed, &origin).run();
-                    passages.push((origin, passage));
-                }
-                let (service, is_cluster_ip) = (listed.service.clone(), listed.is_cluster_ip);
-                let traced =
-                    Traced { frontend: *frontend, service, is_cluster_ip, path: None, passages };
-                self.traces.insert(*frontend, (traced, chains.finish_frontend()));
+            let routing = Routing::new(&site, router, &self.pod_routes);
+            let mut served = Served::new();
+            for (&frontend, listed) in frontends.iter().filter(|(it, _)| it.family == family) {
+                let trace = earlier.remove(&(None, frontend)).unwrap_or_else(|| {
+                    let mut target = Target::service(&site, frontend, listed);
+                    target.origins.retain(|origin| self.clients.contains(&origin.kind()));
+                    Trace::new(&routing, &chains, &target)
+                });
+                served.extend(trace.endpoints.iter().map(|&it| (it, frontend.protocol)));
+                self.traces.insert((None, frontend), trace);
             }
+            for mut target in other_paths(&self.stores, &routing, &served) {
+                target.origins.retain(|origin| self.clients.contains(&origin.kind()));
+                let id = (target.path, target.frontend);
+                if !target.origins.is_empty() && !self.traces.contains_key(&id) {
+                    let known = earlier.remove(&id).filter(|it| it.has_origins_of(&target));
+                    self.traces.insert(
+                        id,
+                        known.unwrap_or_else(|| Trace::new(&routing, &chains, &target)),
+                    );
+                }
+            }
+            remember_routes(&routing, &served, &mut pod_routes);
         }
-        count
+        self.pod_routes = pod_routes;
+        self.traces.len().saturating_sub(reusable - earlier.len())
     }
 
     pub fn traces(&self) -> impl Iterator<Item = &Traced> + Clone {
-        self.traces.values().map(|(traced, _)| traced)
+        self.traces.values().map(|trace| &trace.traced)
+    }
+}
+
+/// Keeps the routes to pods for as long as endpoints are in them. Damage to kube-proxy's rules can
+/// hide every endpoint for a while.
+fn remember_routes(routing: &Routing<'_>, served: &Served, routes: &mut PodRoutes) {
+    if served.is_empty() {
+        return;
+    }
+    routes.extend(routing.routes_to_pods().map(|route| (route.to, route.clone())));
+    routes.retain(|to, _| {
+        let next = served.range((SocketAddr::new(to.network(), 0), Protocol::Tcp)..).next();
+        !is_of(routing.site.family, to.addr()) || next.is_some_and(|(it, _)| to.contains(&it.ip()))
+    });
+}
+
+impl Trace {
+    fn new(routing: &Routing<'_>, chains: &Chains<'_>, target: &Target) -> Self {
+        let (mut passages, mut endpoints) = (Vec::new(), BTreeSet::new());
+        for origin in &target.origins {
+            let fates = Walker::new(routing, chains, target, origin).run();
+            endpoints.extend(fates.addresses());
+            passages.push((origin.clone(), fates.passage()));
+        }
+        let (Target { frontend, path, .. }, Listed { service, is_cluster_ip, .. }) =
+            (target, target.listed.clone());
+        let traced = Traced { frontend: *frontend, service, is_cluster_ip, path: *path, passages };
+        Self { traced, endpoints: Vec::from_iter(endpoints), read: chains.finish_frontend() }
+    }
+
+    fn has_origins_of(&self, target: &Target) -> bool {
+        self.traced.passages.iter().map(|(origin, _)| origin).eq(&target.origins)
     }
 }

@@ -1,20 +1,21 @@
 //! Runs one connection through the chains of each hook, taking both sides of what is in doubt.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use super::chains::Chains;
 use super::endpoints::Endpoints;
-use super::frontends::Listed;
+use super::routing::Routing;
+use super::targets::Target;
 use crate::model::key::Key;
-use crate::model::service::Frontend;
-use crate::model::traffic::{Blocker, BlockerKind, Extent, Origin, Passage};
-use crate::owners::{kube_proxy, neighbours};
+use crate::model::traffic::{Blocker, BlockerKind, Extent, Origin};
+use crate::owners::{cni, kube_proxy, neighbours};
 use crate::rules::decoder_of;
 use crate::rules::dialect::Hook;
 use crate::rules::ir::{self, Action, Lookup, Rule, Test, Verdict};
-use crate::rules::machine::{self, Chain, End, Found, Frame, Host, Matcher, Stop, Truth, Walk};
-use crate::rules::site::Site;
+use crate::rules::machine::{self, Chain, Found, Frame, Matcher, Stop, Truth, Walk};
+use crate::rules::machine::{End, Host, Link, Packet};
+use crate::rules::site::{Site, is_of};
 
 /// Rules that multiply their cases end as unknown.
 const MAX_STEPS: usize = 50_000;
@@ -31,6 +32,17 @@ pub enum Outcome {
 
 pub type Branch = machine::Branch<Progress>;
 
+/// Which of a connection's packets is on its way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leg {
+    First,
+    Reply,
+    /// The client's next, which meets no NAT chain and so has none of their marks.
+    Later,
+    /// One to or from the node that the connection relies on.
+    Alone,
+}
+
 /// How far a connection has come.
 #[derive(Clone)]
 pub struct Progress {
@@ -39,8 +51,10 @@ pub struct Progress {
     pub entered: usize,
     pub client: End,
     pub endpoint: Option<SocketAddr>,
-    pub is_reply: bool,
-    pub is_masqueraded: bool,
+    pub leg: Leg,
+    /// A rule has sent it to its endpoint.
+    pub is_translated: bool,
+    pub masqueraded_as: Option<Host>,
     /// A NAT chain of this hook has translated it, so the others are skipped.
     pub is_bound: bool,
     /// It has come to kube-proxy's list of Services.
@@ -51,11 +65,30 @@ pub struct Progress {
     pub is_sure: bool,
 }
 
+impl Progress {
+    pub fn new(hook: Hook, client: End) -> Self {
+        Self {
+            hook,
+            entered: 0,
+            client,
+            endpoint: None,
+            leg: Leg::First,
+            is_translated: false,
+            masqueraded_as: None,
+            is_bound: false,
+            is_listed: false,
+            suspect: None,
+            is_sure: true,
+        }
+    }
+}
+
+/// Traces one kind of client to one target.
 pub struct Walker<'a> {
     pub site: &'a Site<'a>,
+    pub routing: &'a Routing<'a>,
     pub chains: &'a Chains<'a>,
-    pub frontend: &'a Frontend,
-    pub listed: &'a Listed,
+    pub target: &'a Target,
     pub origin: &'a Origin,
     pub waiting: Vec<Branch>,
     endpoints: Endpoints,
@@ -63,24 +96,36 @@ pub struct Walker<'a> {
 
 impl<'a> Walker<'a> {
     pub fn new(
-        site: &'a Site<'a>,
+        routing: &'a Routing<'a>,
         chains: &'a Chains<'a>,
-        frontend: &'a Frontend,
-        listed: &'a Listed,
+        target: &'a Target,
         origin: &'a Origin,
     ) -> Self {
         let (waiting, endpoints) = Default::default();
-        Self { site, chains, frontend, listed, origin, waiting, endpoints }
+        Self { site: routing.site, routing, chains, target, origin, waiting, endpoints }
     }
 
-    pub fn run(mut self) -> Passage {
+    pub fn run(mut self) -> Endpoints {
         match self.start() {
-            Ok(branch) => self.waiting.push(branch),
-            Err(Outcome::Blocked(blocker)) => return Passage::blocked_by(blocker),
-            Err(_) => return Passage::Unknown,
+            Ok(branch) => return self.run_from(branch),
+            Err(outcome) => self.endpoints.note(None, outcome, true),
         }
+        self.endpoints
+    }
+
+    pub fn run_from(mut self, branch: Branch) -> Endpoints {
+        self.waiting.push(branch);
         machine::run(&mut self, MAX_STEPS);
-        self.endpoints.passage()
+        self.endpoints
+    }
+
+    /// Whether it is this chain's job to send the connection to an endpoint.
+    fn translates(&self, chain: &Chain) -> bool {
+        if self.target.path.is_some() {
+            cni::is_portmaps(&chain.key)
+        } else {
+            chain.is_kube_proxys()
+        }
     }
 
     /// Does what ends a base chain. `None` if the connection goes on to the next.
@@ -92,20 +137,34 @@ impl<'a> Walker<'a> {
         match action {
             Action::Verdict(Verdict::Accept) => self.note_bypass(branch, true),
             Action::Verdict(Verdict::Drop) | Action::Reject(_) => return Some(stopped(branch)),
-            Action::Dnat { address, port, .. } if branch.chain()?.is_kube_proxys() => {
-                let port = port.unwrap_or(self.frontend.port);
+            Action::Dnat { address, port, .. } if self.translates(&*branch.chain()?) => {
+                let port = port.unwrap_or(self.target.frontend.port);
                 self.translate(branch, SocketAddr::new(address, port));
             }
             Action::Masquerade { .. } | Action::OtherNat(_)
                 if branch.state.hook == Hook::Postrouting =>
             {
-                (branch.state.is_masqueraded, branch.state.is_bound) = (true, true);
-                branch.packet.source.host = Host::Unknown;
+                let host = self
+                    .masqueraded_source(&branch.packet, &action)
+                    .map_or(Host::Unknown, Host::Known);
+                (branch.state.masqueraded_as, branch.state.is_bound) = (Some(host), true);
+                branch.packet.source.host = host;
             }
             _ => return Some(Outcome::Unknown),
         }
         branch.stack.clear();
         None
+    }
+
+    /// The address that masquerading gives, if the link has only one to choose from.
+    fn masqueraded_source(&self, packet: &Packet, action: &Action) -> Option<IpAddr> {
+        let (Action::Masquerade { .. }, Link::Known(index)) = (action, packet.destination.link)
+        else {
+            return None;
+        };
+        let addresses = self.site.link(index)?.addresses.iter();
+        let mut addresses = addresses.filter(|&&it| is_of(packet.family, it));
+        addresses.next().filter(|_| addresses.next().is_none()).copied()
     }
 
     fn matcher<'m>(&'m self, branch: &'m Branch) -> Option<Matcher<'m>> {
@@ -124,8 +183,9 @@ impl<'a> Walker<'a> {
 
     fn awaits_translation(&self, branch: &Branch) -> bool {
         branch.state.endpoint.is_none()
+            && self.target.path.is_none()
             && self.is_in_nat(branch)
-            && branch.stack.first().is_some_and(|it| it.chain.key.scope == self.listed.scope)
+            && branch.stack.first().is_some_and(|it| it.chain.key.scope == self.target.listed.scope)
     }
 
     /// Remembers a rule that ends the walk through kube-proxy's NAT before it has translated.
@@ -205,7 +265,7 @@ impl Walk for Walker<'_> {
             return None;
         }
         branch.state.is_listed |=
-            key.scope == self.listed.scope && kube_proxy::lists_services(&key);
+            key.scope == self.target.listed.scope && kube_proxy::lists_services(&key);
         Some(self.chains.enter(&key, &branch.packet.destination))
     }
 
@@ -218,7 +278,7 @@ impl Walk for Walker<'_> {
         // An empty list of node ports is no fault to a cluster IP that passes it.
         let is_empty_list = chain.is_empty()
             && !key.name.as_bytes().ends_with(b"MASQ")
-            && (self.frontend.address.is_none() || kube_proxy::lists_services(key));
+            && (self.target.frontend.address.is_none() || kube_proxy::lists_services(key));
         if (must_translate || is_empty_list)
             && branch.state.suspect.is_none()
             && chain.is_kube_proxys()
@@ -283,7 +343,7 @@ fn stopped(branch: &Branch) -> Outcome {
     if is_on_purpose {
         return Outcome::Refused;
     }
-    let effect = if branch.state.is_reply { "stops their replies" } else { "stops them" };
+    let effect = if branch.state.leg == Leg::Reply { "stops their replies" } else { "stops them" };
     rule_blocker(branch, effect).map_or(Outcome::Unknown, Outcome::Blocked)
 }
 

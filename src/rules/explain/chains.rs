@@ -82,7 +82,8 @@ pub fn explain(
         .map(|(path, dispatch_rule)| (path.end, &dispatch_rule.way.chain));
     it.affinity_seconds = traced.affinity;
     describe(view, &traced, refusal, &mut it);
-    if own.iter().any(DispatchRule::is_host_port) {
+    it.is_host_port = own.iter().any(DispatchRule::is_host_port);
+    if it.is_host_port {
         it.notes.push("a pod's hostPort, written by the portmap plugin".into());
     } else {
         check_masquerading(view, frontend, &traced.paths, &mut it);

@@ -43,6 +43,8 @@ pub struct Explained {
     #[serde(serialize_with = "as_text")]
     pub frontend: Frontend,
     pub backend: Backend,
+    #[serde(skip)]
+    pub is_host_port: bool,
     /// The chains and maps that pick the frontend out, from each base chain on.
     pub entries: Vec<Vec<String>>,
     /// A client belongs to the first of these that fits it.
@@ -83,9 +85,19 @@ fn as_text<S: Serializer>(frontend: &Frontend, to: S) -> Result<S::Ok, S::Error>
 
 impl Explained {
     fn new(frontend: &Frontend, backend: Backend, service: Option<String>) -> Self {
-        let (entries, clients, breaks, notes) = Default::default();
+        let (entries, clients, breaks, notes, is_host_port) = Default::default();
         let frontend = *frontend;
-        Self { service, frontend, backend, entries, clients, affinity_seconds: None, breaks, notes }
+        Self {
+            service,
+            frontend,
+            backend,
+            is_host_port,
+            entries,
+            clients,
+            affinity_seconds: None,
+            breaks,
+            notes,
+        }
     }
 }
 

@@ -48,7 +48,7 @@ pub fn breaks(
         let is_its = match target {
             Target::Service(wanted) => service.as_ref() == Some(wanted),
             Target::Address { address: wanted, .. } => !is_concerned && address == Some(*wanted),
-            Target::NodePort { .. } => false,
+            Target::NodePort { .. } | Target::Path(_) => false,
         };
         if let Some(address) = address.filter(|address| is_its && !addresses.contains(address)) {
             breaks.insert(format!("no rule leads from the cluster IP {address} to {key}"));

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
+use crate::model::traffic::PathKind;
 
 /// What `nfmend explain` was asked about.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +24,8 @@ pub enum Target {
         protocol: Option<Protocol>,
         on: Option<IpAddr>,
     },
+    /// All the traffic of a kind that is for no Service's address.
+    Path(PathKind),
 }
 
 impl FromStr for Target {
@@ -30,6 +33,11 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim().to_lowercase();
+        if let Some(&path) =
+            PathKind::ALL.iter().find(|it| it.label() == text && **it != PathKind::Probe)
+        {
+            return Ok(Self::Path(path));
+        }
         let (place, rest) = text.split_once('/').unwrap_or((&text, ""));
         let protocol = Protocol::ALL.iter().copied().find(|protocol| protocol.label() == rest);
         let is_label =
@@ -47,7 +55,8 @@ impl FromStr for Target {
         let service = || (is_label(place) && is_label(rest)).then(|| Self::Service(text.clone()));
         target.or_else(service).ok_or_else(|| {
             "give a Service as default/web, an address as 10.96.0.10:53 or [fd00::a]:53, or a node \
-             port as :30000; the last two may end in /tcp, /udp or /sctp"
+             port as :30000; the last two may end in /tcp, /udp or /sctp. Other traffic is egress, \
+             from-nodes, host-port or health-check"
                 .into()
         })
     }
@@ -57,6 +66,7 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let protocol = match *self {
             Self::Service(ref name) => return f.write_str(name),
+            Self::Path(path) => return f.write_str(path.label()),
             Self::Address { address, port: Some(port), protocol } => {
                 write!(f, "{}", SocketAddr::new(address, port)).map(|()| protocol)
             }
@@ -75,8 +85,9 @@ impl Target {
         }
     }
 
-    pub(super) fn matches(&self, frontend: &Frontend, service: Option<&str>) -> bool {
+    pub fn matches(&self, frontend: &Frontend, service: Option<&str>) -> bool {
         let (address, port, protocol) = match *self {
+            Self::Path(_) => return false,
             Self::Service(_) => return service == self.service(),
             Self::Address { address, port, protocol } => (Some(address), port, protocol),
             Self::NodePort { port, protocol, .. } => (None, Some(port), protocol),

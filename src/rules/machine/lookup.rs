@@ -111,7 +111,7 @@ impl Matcher<'_> {
                 name
             }
             Field::Mark => packet.mark.value().ok_or(Truth::Unknown)?.to_ne_bytes().into(),
-            Field::State => match packet.state.ok_or(Truth::Unknown)? {
+            Field::State => match packet.state.unwrap_or(ir::STATE_INVALID) {
                 ir::STATE_UNTRACKED => NF_CT_STATE_UNTRACKED_BIT.to_ne_bytes().into(),
                 state => u32::from(state & !ir::STATE_DNAT).to_ne_bytes().into(),
             },

@@ -8,7 +8,7 @@ use super::{Chain, End, Host, Packet, Truth};
 use crate::model::key::Key;
 use crate::model::topology::Interface;
 use crate::owners::kube_proxy;
-use crate::rules::ir::{self, Action, CERTAIN, Element, Rule, Side, Step, Test};
+use crate::rules::ir::{self, Action, CERTAIN, Condition, Element, Rule, Side, Step, Test};
 use crate::rules::site::Site;
 
 /// The ports that Linux gives to clients.
@@ -42,8 +42,7 @@ impl Matcher<'_> {
             let holds = match step {
                 // The action before it may have changed what it tests.
                 Step::If(_) if has_acted => Truth::Unknown,
-                Step::If(it) if it.negated => self.test(&it.test).negated(),
-                Step::If(it) => self.test(&it.test),
+                Step::If(condition) => self.holds(condition),
                 // A meter ends its rule for the clients that are within its limit.
                 Step::Do(Action::Remember) if !self.chain.is_kube_proxys() => Truth::Unknown,
                 Step::Do(_) => {
@@ -58,6 +57,11 @@ impl Matcher<'_> {
             }
         }
         all
+    }
+
+    fn holds(&self, condition: &Condition) -> Truth {
+        let holds = self.test(&condition.test);
+        if condition.negated { holds.negated() } else { holds }
     }
 
     /// Whether a test holds, whether or not its rule negates it.
@@ -90,6 +94,11 @@ impl Matcher<'_> {
             Test::Mark { value, mask } => packet.mark.is(*value, *mask),
             Test::CtMark { .. } if !packet.is_tracked() => Truth::Unknown,
             Test::CtMark { value, mask } => packet.ct_mark.is(*value, *mask),
+            Test::TcpFlags { .. } if i32::from(packet.protocol) != libc::IPPROTO_TCP => {
+                Truth::Unknown
+            }
+            Test::TcpFlags { value, mask } => (packet.tcp_flags & mask == *value).into(),
+            Test::All(_, all) => all.iter().map(|it| self.holds(it)).min().unwrap_or(Truth::Yes),
             Test::AddressType(side, types) => match (self.site, packet.end(*side).host) {
                 (None, _) | (_, Host::Unknown) => Truth::Unknown,
                 (Some(site), Host::Known(address)) if site.is_local(address) => {
@@ -98,10 +107,9 @@ impl Matcher<'_> {
                 _ => (types & UNICAST != 0).into(),
             },
             // Whether it is masqueraded is settled only as it leaves.
-            Test::State(states) => match packet.state {
-                Some(state) if state & states != 0 => Truth::Yes,
-                Some(_) if states & ir::STATE_SNAT == 0 => Truth::No,
-                _ => Truth::Unknown,
+            Test::State(states) => match packet.state.unwrap_or(ir::STATE_INVALID) & states {
+                0 if states & ir::STATE_SNAT != 0 => Truth::Unknown,
+                shared => (shared != 0).into(),
             },
             Test::Chance(CERTAIN..) => Truth::Yes,
             Test::Chance(_) if self.chain.is_kube_proxys() => Truth::ByChance,

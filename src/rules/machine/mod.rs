@@ -20,7 +20,7 @@ use std::rc::Rc;
 pub use self::chain::{Chain, Frame, Selector};
 pub use self::lookup::Found;
 pub use self::matching::{Matcher, Sets};
-pub use self::packet::{End, Host, Link, Mark, Packet, Truth};
+pub use self::packet::{ACK, End, Host, Link, Mark, Packet, SYN, Truth};
 use super::ir::{self, Action, Element, Lookup, Rule, Verdict};
 use super::sets;
 use super::view::MAX_DEPTH;

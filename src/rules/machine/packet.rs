@@ -6,6 +6,9 @@ use crate::model::key::Family;
 use crate::model::service::Frontend;
 use crate::rules::ir::{STATE_NEW, STATE_UNTRACKED, Side};
 
+pub const SYN: u8 = 2;
+pub const ACK: u8 = 16;
+
 /// Whether a test holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Truth {
@@ -110,6 +113,7 @@ impl Mark {
 pub struct Packet {
     pub family: Family,
     pub protocol: u8,
+    pub tcp_flags: u8,
     pub source: End,
     pub destination: End,
     pub mark: Mark,
@@ -124,7 +128,21 @@ impl Packet {
     pub fn any(family: Family) -> Self {
         let end = End { host: Host::Any, port: None, link: Link::Unknown };
         let (mark, state) = (Mark::UNKNOWN, Some(STATE_NEW));
-        Self { family, protocol: 0, source: end, destination: end, mark, ct_mark: mark, state }
+        Self {
+            family,
+            protocol: 0,
+            tcp_flags: SYN,
+            source: end,
+            destination: end,
+            mark,
+            ct_mark: mark,
+            state,
+        }
+    }
+
+    /// One that no rule has seen yet. Its ends are to be filled in.
+    pub fn first(family: Family, protocol: u8) -> Self {
+        Self { protocol, mark: Mark::ZERO, ct_mark: Mark::ZERO, state: None, ..Self::any(family) }
     }
 
     /// The first packet of any client's connection to a frontend.

@@ -8,6 +8,8 @@ use crate::rules::{sets::number, xt};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
+const TCP_FLAGS: Payload = Payload { base: NFT_PAYLOAD_TRANSPORT_HEADER, offset: 13, length: 1 };
+
 struct Decoder {
     /// In a table for both, that which the rule has tested for.
     family: Family,
@@ -187,6 +189,12 @@ impl Decoder {
             (Value::Ct { key, .. }, _, Some(mask)) if number(bytes)? == 0 => {
                 negated = !negated;
                 Test::State(states(*key, number(mask)?)?)
+            }
+            (_, Some(Field::State), None) if number(bytes)?.is_power_of_two() => {
+                Test::State(states(NFT_CT_STATE, number(bytes)?)?)
+            }
+            (&Value::Payload(TCP_FLAGS), ..) => {
+                Test::TcpFlags { value: *bytes.first()?, mask: *mask.unwrap_or(&[0xff]).first()? }
             }
             (Value::Meta(NFT_META_NFPROTO), _, None) if !negated => {
                 let v4 = bytes == [libc::NFPROTO_IPV4 as u8];
