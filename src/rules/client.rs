@@ -89,8 +89,8 @@ pub fn simplify(paths: Vec<Path>, depth: usize) -> Vec<Path> {
     let (mut passing, failing) = (simplify(passing, depth + 1), simplify(failing, depth + 1));
     let alike = |(a, b): (&Path, &Path)| {
         a.client[depth + 1..] == b.client[depth + 1..]
-            && (a.share, a.mark, a.hairpin, &a.chains, &a.end)
-                == (b.share, b.mark, b.hairpin, &b.chains, &b.end)
+            && (a.share, a.mark, a.cleared, a.hairpin, &a.chains, &a.end)
+                == (b.share, b.mark, b.cleared, b.hairpin, &b.chains, &b.end)
     };
     if passing.len() == failing.len() && passing.iter().zip(&failing).all(alike) {
         for path in &mut passing {

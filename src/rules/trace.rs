@@ -40,6 +40,8 @@ pub struct Path {
     pub share: f64,
     /// The bits set in the packet's mark.
     pub mark: u32,
+    /// The bits cleared in it.
+    pub cleared: u32,
     /// The bits set as well if the endpoint is the client itself.
     pub hairpin: u32,
     /// The chains behind the dispatch rule that it ends in.
@@ -171,9 +173,10 @@ impl Walk for Tracer<'_> {
     }
 
     /// A `Path` has no words for the other changes to a packet.
-    fn allows(&mut self, _branch: &mut Branch, action: &Action) -> bool {
+    fn allows(&mut self, branch: &mut Branch, action: &Action) -> bool {
         match action {
-            Action::Mark { keep, flip } => *keep == !flip,
+            // Whether this sets or clears a bit depends on the rules ahead of kube-proxy's.
+            Action::Mark { keep, flip } => branch.packet.mark.is(0, keep & flip) != Truth::Unknown,
             _ => !matches!(action, Action::CtMark { .. } | Action::Notrack | Action::Unknown(_)),
         }
     }
@@ -213,9 +216,10 @@ impl Walk for Tracer<'_> {
             (Stop::Returned(_), None) => End::Untranslated,
             (Stop::At(action), _) => end_at(action, self.frontend.port),
         };
-        let (share, mark) = (branch.share, branch.packet.mark.set);
+        let mark = branch.packet.mark.set;
+        let (share, cleared) = (branch.share, branch.packet.mark.clear());
         let Notes { client, hairpin, chains, .. } = branch.state;
-        self.trace.paths.push(Path { client, share, mark, hairpin, chains, end });
+        self.trace.paths.push(Path { client, share, mark, cleared, hairpin, chains, end });
     }
 }
 
@@ -228,7 +232,7 @@ fn end_at(action: Action, own_port: u16) -> End {
         Action::Verdict(_) => End::Exempt,
         Action::Reject(_) => End::Rejected,
         Action::Unknown(name) | Action::OtherNat(name) => End::Unclear(name),
-        Action::Mark { .. } => End::Unclear("a rule that clears a mark".into()),
+        Action::Mark { .. } => End::Unclear("a rule that flips a mark".into()),
         Action::CtMark { .. } => End::Unclear("a connection's mark".into()),
         Action::Notrack => End::Unclear("notrack".into()),
         _ => End::Unclear("masquerade".into()),

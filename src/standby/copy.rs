@@ -161,6 +161,9 @@ fn action(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<A
         if let End::Unclear(what) = &path.end {
             return Err(format!("its rules hold {what}"));
         }
+        if path.cleared != 0 {
+            return Err("its rules hold a rule that clears a mark".into());
+        }
         if path.mark != first.mark || (path.share / even - 1.0).abs() > 1e-3 {
             return Err(uneven());
         }

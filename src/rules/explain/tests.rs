@@ -64,6 +64,17 @@ fn every_layout_shares_evenly() {
 }
 
 #[test]
+fn a_cleared_mark_is_followed_and_ends_masquerading() {
+    let report = in_namespace(|| {
+        load(Layout::Iptables, &[service(&[1])]);
+        sh("iptables-nft -t nat -I KUBE-SVC-0 -j MARK --set-xmark 0/0x4000");
+        explained(":30000")
+    });
+    let [clients] = &report.frontends[0].clients[..] else { panic!("{report}") };
+    assert!(!clients.masqueraded && clients.paths[0].outcome == Outcome::Endpoint, "{report}");
+}
+
+#[test]
 fn each_kind_of_damage_is_placed() {
     let iptables = [
         ("-F", "test/s0", "chain ip nat KUBE-SERVICES is empty"),

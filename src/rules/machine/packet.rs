@@ -97,6 +97,11 @@ impl Mark {
         self.set = ((self.set & keep) ^ (other.set & take) ^ flip) & self.known;
     }
 
+    /// The bits that are known to be clear.
+    pub fn clear(self) -> u32 {
+        self.known & !self.set
+    }
+
     /// Whether `mark & mask == value`.
     pub fn is(self, value: u32, mask: u32) -> Truth {
         if (self.set & mask) != value & (self.known | !mask) {
