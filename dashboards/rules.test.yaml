@@ -151,6 +151,39 @@ tests:
             exp_annotations:
               summary: "The kernel on bad keeps refusing repairs."
               runbook_url: dashboards/runbooks.md#nfmendrepairsrefused
+  - name: NfmendRestartedKubeProxy
+    interval: 1m
+    input_series:
+      - series: nfmend_resyncs_total{job="nfmend",instance="bad",method="restart"}
+        values: 0x10 1x60
+      - series: nfmend_resyncs_total{job="nfmend",instance="good",method="canary"}
+        values: 0x10 1x60
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendRestartedKubeProxy}
+      - eval_time: 12m
+        alertname: NfmendRestartedKubeProxy
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad, method: restart}
+            exp_annotations:
+              summary: "nfmend on bad has restarted kube-proxy."
+              runbook_url: dashboards/runbooks.md#nfmendrestartedkubeproxy
+      - {eval_time: 45m, alertname: NfmendRestartedKubeProxy}
+  - name: NfmendResyncInVain
+    interval: 1m
+    input_series:
+      - series: nfmend_resync_in_vain{job="nfmend",instance="bad"}
+        values: 0x10 1x60
+      - series: nfmend_resync_in_vain{job="nfmend",instance="good"}
+        values: 0x28 1 0x40
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendResyncInVain}
+      - eval_time: 29m
+        alertname: NfmendResyncInVain
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad}
+            exp_annotations:
+              summary: "A resync has not mended kube-proxy's rules on bad."
+              runbook_url: dashboards/runbooks.md#nfmendresyncinvain
   - name: NfmendFighting
     interval: 1m
     input_series:

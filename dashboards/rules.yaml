@@ -107,6 +107,19 @@ groups:
         annotations:
           summary: "The kernel on {{ $labels.instance }} keeps refusing repairs."
           runbook_url: dashboards/runbooks.md#nfmendrepairsrefused
+      - alert: NfmendRestartedKubeProxy
+        expr: increase(nfmend_resyncs_total{method=~"restart|command"}[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "nfmend on {{ $labels.instance }} has restarted kube-proxy."
+          runbook_url: dashboards/runbooks.md#nfmendrestartedkubeproxy
+      - alert: NfmendResyncInVain
+        expr: nfmend_resync_in_vain == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A resync has not mended kube-proxy's rules on {{ $labels.instance }}."
+          runbook_url: dashboards/runbooks.md#nfmendresyncinvain
       - alert: NfmendFighting
         expr: max_over_time(nfmend_fighting[5m]) == 1
         for: 6m

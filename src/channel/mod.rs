@@ -16,6 +16,7 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 pub use self::refusal::Refusal;
 use crate::config::Settings;
+use crate::guard::node::resync::ResyncMethod;
 use crate::model::incident::Incident;
 use crate::model::key::{Backend, labelled};
 use crate::model::service::DesiredState;
@@ -45,6 +46,8 @@ pub enum Command {
     Reconfigure(Arc<Settings>),
     /// The API's latest view, or `None` while it is configured but is no evidence.
     DesiredState(Option<DesiredState>),
+    /// The restart that a `Report::Resync` asked for has not taken place.
+    RestartRefused,
     /// Saves the state and ends the loop.
     Stop,
 }
@@ -54,16 +57,6 @@ labelled! {
         Ok = "ok",
         Raced = "raced",
         Refused = "refused",
-    }
-}
-
-labelled! {
-    ResyncMethod {
-        Canary = "canary",
-        Command = "command",
-        /// Needed, but there is no way to ask.
-        None = "none",
-        Restart = "restart",
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 
+use super::CONDITION;
 use super::objects::{Metadata, Node, Service, Slice};
 use super::protobuf::{self, Schema};
 use super::select::{self, Choice, Here};
@@ -19,7 +20,11 @@ type Name = Arc<str>;
 /// The Services, slices and Node as last heard of, and the frontends that they make.
 #[derive(Default)]
 pub struct Cache {
-    node: Option<Node>,
+    node: Option<Metadata>,
+    /// The status of the Node's condition `ServiceRoutingProblem`.
+    pub condition: Option<String>,
+    /// The Node has been heard of since this was last cleared.
+    pub has_node_changed: bool,
     services: HashMap<Name, Entry>,
     /// The Service of each slice, which its labels can change.
     slices: HashMap<Name, Name>,
@@ -119,10 +124,12 @@ impl Resource for Node {
     }
 
     fn put(self, cache: &mut Cache) {
-        if cache.node.as_ref().is_none_or(|old| old.metadata.labels != self.metadata.labels) {
+        if cache.node.as_ref().is_none_or(|old| old.labels != self.metadata.labels) {
             Self::clear(cache);
-            cache.node = Some(self);
+            cache.node = Some(self.metadata);
         }
+        let own = self.status.conditions.into_iter().find(|it| it.r#type == CONDITION);
+        (cache.condition, cache.has_node_changed) = (own.map(|it| it.status), true);
     }
 
     fn remove(self, cache: &mut Cache) {
@@ -204,7 +211,7 @@ impl Cache {
         let Some(Entry { service: Some(service), slices, .. }) = self.services.get(name) else {
             return BTreeMap::new();
         };
-        let node = self.node.as_ref().map(|node| &node.metadata);
+        let node = self.node.as_ref();
         let here = node.map(|node| Here { name: &node.name, zone: node.labels.zone.as_deref() });
         let slices: Vec<_> = slices.iter().map(|(_, slice)| slice).collect();
         select::frontends(service, &slices, here)

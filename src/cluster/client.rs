@@ -77,7 +77,7 @@ impl From<ApiError> for Failure {
     fn from(ApiError { code, message }: ApiError) -> Self {
         let (kind, mend) = match code {
             401 => (ApiFailure::Unauthorized, "; renew the credentials"),
-            403 => (ApiFailure::Forbidden, "; grant the ClusterRole system:node-proxier"),
+            403 => (ApiFailure::Forbidden, ""),
             410 => (ApiFailure::Gone, ""),
             429 => (ApiFailure::Throttled, ""),
             _ => (ApiFailure::Server, ""),
@@ -219,6 +219,11 @@ impl Connector {
             decode::page(open(client, request).await?, schema, MAX_LIST_BYTES).await
         })
         .await
+    }
+
+    /// A request whose answer is of no interest unless it fails.
+    pub async fn write(&self, request: Request<Vec<u8>>, limit: Duration) -> Result<(), Failure> {
+        self.exchange(limit, |client| open(client, request)).await.map(drop)
     }
 
     /// Opens a watch, whose body the caller reads. `Api::watch` is of no use for that: it takes a

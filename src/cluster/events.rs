@@ -10,7 +10,6 @@ use tokio::time::sleep;
 use super::client::{Connector, Failure};
 use super::{Shared, locked};
 use crate::model::incident::{Incident, Outcome};
-use crate::model::key::Backend;
 use crate::report::metrics::ApiFailure;
 use crate::report::summary::{is_obstruction, summary};
 
@@ -41,9 +40,8 @@ fn heading(incident: &Incident) -> Heading {
 #[derive(Clone)]
 struct Series {
     heading: Heading,
-    backend: Backend,
-    writer: String,
-    is_drill: bool,
+    /// What like incidents have in common, besides the heading.
+    subject: String,
     first: SystemTime,
     last: SystemTime,
     message: String,
@@ -57,37 +55,31 @@ pub struct Outbox(Vec<Series>);
 
 impl Outbox {
     pub fn add(&mut self, incident: &Incident, now: SystemTime) {
-        let (backend, writer) = (incident.backend, incident.writer_name());
-        let heading = heading(incident);
-        let recent = |series: &Series| series.last + SERIES_GAP > now;
-        self.0.retain(|series| recent(series) || series.posted < series.count);
+        let subject = format!("{} {} {}", incident.backend, incident.drill, incident.writer_name());
+        self.count(heading(incident), subject, &summary(incident), now);
+    }
+
+    pub fn add_restart(&mut self, message: &str, now: SystemTime) {
+        self.count(("Warning", "KubeProxyRestarted"), String::new(), message, now);
+    }
+
+    fn count(&mut self, heading: Heading, subject: String, message: &str, now: SystemTime) {
+        self.0.retain(|it| it.last + SERIES_GAP > now || it.posted < it.count);
+        let mut found = self.0.iter().position(|it| it.heading == heading && it.subject == subject);
         // Once there are too many, the heading alone makes incidents alike.
-        let full = self.0.len() >= MAX_SERIES;
-        let kin = |series: &Series| series.heading == heading;
-        let alike = |series: &Series| {
-            series.backend == backend
-                && series.writer == writer
-                && series.is_drill == incident.drill
-        };
-        let found = (self.0.iter().position(|series| kin(series) && alike(series)))
-            .or_else(|| self.0.iter().position(|series| full && kin(series)));
-        let message = summary(incident).chars().take(MAX_MESSAGE_BYTES).collect();
+        if found.is_none() && self.0.len() >= MAX_SERIES {
+            found = self.0.iter().position(|it| it.heading == heading);
+        }
+        let message = message.chars().take(MAX_MESSAGE_BYTES).collect();
         match found {
             Some(index) => {
                 let series = &mut self.0[index];
                 (series.count, series.last, series.message) = (series.count + 1, now, message);
             }
-            None => self.0.push(Series {
-                heading,
-                backend,
-                writer: writer.into(),
-                is_drill: incident.drill,
-                first: now,
-                last: now,
-                message,
-                count: 1,
-                posted: 0,
-            }),
+            None => {
+                let (first, last) = (now, now);
+                self.0.push(Series { heading, subject, first, last, message, count: 1, posted: 0 });
+            }
         }
     }
 

@@ -6,7 +6,6 @@
 //! A list from the server's watch cache may be old, so it too counts only after a proof.
 
 use std::convert::Infallible;
-use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -57,18 +56,13 @@ pub struct Feed<T> {
     kind: PhantomData<fn() -> T>,
 }
 
-/// From 0 up to 1.
-fn random_fraction() -> f64 {
-    (RandomState::new().hash_one(()) % 1000) as f64 / 1000.0
-}
-
 pub fn random_list_delay() -> Duration {
-    MAX_LIST_DELAY.mul_f64(random_fraction())
+    MAX_LIST_DELAY.mul_f64(fastrand::f64())
 }
 
 /// Between half and all of `time`, so that a fleet does not act in step.
 fn jitter(time: Duration) -> Duration {
-    time.mul_f64(0.5 + random_fraction() / 2.0)
+    time.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
 /// Ends early if a proof has been asked for since `answered`, because a repair may wait for it.

@@ -1,8 +1,9 @@
-//! What the Kubernetes API wants on this node, and Events.
+//! What the Kubernetes API wants on this node; Events, and the Node's condition.
 
 mod cache;
 mod client;
 mod collection;
+mod condition;
 mod decode;
 mod events;
 mod feed;
@@ -22,16 +23,18 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use self::cache::Cache;
-pub use self::client::Connector;
-use self::client::Failure;
+pub use self::client::{Connector, Failure};
 use self::collection::Collection;
+pub use self::condition::CONDITION;
+use self::condition::ConditionWriter;
 use self::feed::Feed;
 use self::objects::{Node, Service, Slice};
 pub use self::rights::{Rights, try_rights};
 use crate::channel::{Command, Commander};
 use crate::model::incident::Incident;
 use crate::model::service::DesiredState;
-use crate::report::metrics::Metrics;
+use crate::model::status::Status;
+use crate::report::metrics::{ApiFailure, Metrics};
 
 const FEEDS: usize = 3;
 /// Changes within this time reach the guard loop together.
@@ -47,6 +50,8 @@ pub struct ApiStatus {
     pub frontends: usize,
     /// Why the API is unavailable.
     pub error: Option<String>,
+    /// Why the last write of the Node's condition failed, if it did.
+    pub condition_error: Option<String>,
 }
 
 /// The daemon's handle on the tasks that talk to the API. No method waits.
@@ -66,6 +71,8 @@ struct Shared {
     list_delay: Duration,
     outbox: Mutex<events::Outbox>,
     announced: Notify,
+    node_changed: Notify,
+    condition_error: Mutex<Option<String>>,
 }
 
 /// A panic in any task ends the daemon, so a poisoned lock is never used for long.
@@ -78,6 +85,7 @@ impl ApiWatcher {
         api: Connector,
         commander: &Commander,
         metrics: &Arc<Metrics>,
+        status: watch::Receiver<Option<Status>>,
         tasks: &mut JoinSet<()>,
     ) -> Self {
         let node = Collection::node(&api.node);
@@ -91,11 +99,14 @@ impl ApiWatcher {
             list_delay: feed::random_list_delay(),
             outbox: Mutex::default(),
             announced: Notify::new(),
+            node_changed: Notify::new(),
+            condition_error: Mutex::default(),
         });
         tasks.spawn(Feed::<Service>::new(&shared, Collection::services().without_headless()).run());
         tasks.spawn(Feed::<Slice>::new(&shared, Collection::slices()).run());
         tasks.spawn(Feed::<Node>::new(&shared, node).run());
         tasks.spawn(events::post_all(shared.clone()));
+        tasks.spawn(ConditionWriter::new(shared.clone(), status).run());
         tasks.spawn(publish(shared.clone(), commander.clone()));
         Self(shared)
     }
@@ -110,6 +121,12 @@ impl ApiWatcher {
         self.0.announced.notify_one();
     }
 
+    /// Posts that nfmend has restarted kube-proxy.
+    pub fn announce_restart(&self, message: &str) {
+        locked(&self.0.outbox).add_restart(message, SystemTime::now());
+        self.0.announced.notify_one();
+    }
+
     pub fn status(&self) -> ApiStatus {
         let Shared { api, metrics, .. } = &*self.0;
         ApiStatus {
@@ -117,6 +134,7 @@ impl ApiWatcher {
             synced: metrics.api_synced.get() == 1,
             frontends: metrics.api_frontends.get() as usize,
             error: self.0.error(),
+            condition_error: locked(&self.0.condition_error).clone(),
         }
     }
 
@@ -127,7 +145,11 @@ impl ApiWatcher {
 
 impl Shared {
     fn edit(&self, change: impl FnOnce(&mut Cache)) {
-        change(&mut locked(&self.cache));
+        let mut cache = locked(&self.cache);
+        change(&mut cache);
+        if std::mem::take(&mut cache.has_node_changed) {
+            self.node_changed.notify_one();
+        }
         self.changed.notify_one();
     }
 
@@ -136,7 +158,10 @@ impl Shared {
         self.changed.notify_one();
     }
 
-    fn lose(&self, feed: &'static str, failure: Failure) {
+    fn lose(&self, feed: &'static str, mut failure: Failure) {
+        if failure.kind == ApiFailure::Forbidden {
+            failure.detail += "; grant the ClusterRole system:node-proxier";
+        }
         self.metrics.api_errors.with_label_values(&[failure.kind.label()]).inc();
         let mut feeds = locked(&self.feeds);
         if !feeds

@@ -213,6 +213,20 @@ pub struct Named {
 #[serde(default)]
 pub struct Node {
     pub metadata: Metadata,
+    pub status: NodeStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    pub conditions: Vec<NodeCondition>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeCondition {
+    pub r#type: String,
+    pub status: String,
 }
 
 /// One page of a list.

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::client::{Connector, Failure};
 use super::collection::Collection;
+use super::condition;
 use super::objects::Page;
 
 const REQUEST_TIME: Duration = Duration::from_secs(8);
@@ -17,6 +18,8 @@ pub struct Rights {
     pub node_exists: bool,
     /// Why Events cannot be posted.
     pub events: Option<Failure>,
+    /// Why the Node's condition cannot be set.
+    pub condition: Option<Failure>,
 }
 
 /// The error is why the rules could not be compared with the API.
@@ -31,7 +34,8 @@ pub async fn try_rights(api: &Connector) -> Result<Rights, Failure> {
     let dry_run = &PostParams { dry_run: true, field_manager: None };
     let posted =
         api.on_events(REQUEST_TIME, |events| async move { events.create(dry_run, event).await });
-    Ok(Rights { node_exists, events: posted.await.err() })
+    let events = posted.await.err();
+    Ok(Rights { node_exists, events, condition: condition::try_right(api).await.err() })
 }
 
 /// Whether it has any object.

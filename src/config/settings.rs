@@ -64,7 +64,7 @@ impl Default for Settings {
             reread_interval: Duration::from_secs(600),
             fast_poll_interval: Duration::from_millis(100),
             stand_down_after: Duration::from_secs(300),
-            proxy_lag: Duration::from_secs(15),
+            proxy_lag: Duration::from_secs(45),
             resync_command: Vec::new(),
             resync_interval: Duration::from_secs(120),
             restart_kube_proxy: true,

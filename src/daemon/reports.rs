@@ -7,9 +7,10 @@ use tokio::task::JoinHandle;
 
 use super::records::Records;
 use super::resync;
-use crate::channel::{Report, ResyncMethod};
+use crate::channel::{Command, Commander, Report};
 use crate::cluster::ApiWatcher;
 use crate::config::Settings;
+use crate::guard::node::resync::ResyncMethod;
 use crate::kernel::drill_lock;
 use crate::model::HashSet;
 use crate::model::incident::Incident;
@@ -18,6 +19,7 @@ use crate::model::record::Record;
 use crate::report::metrics::Metrics;
 
 pub struct Reports {
+    pub commander: Commander,
     pub metrics: Arc<Metrics>,
     pub records: Arc<Records>,
     /// Where the last incident by an unknown writer was put down to a drill.
@@ -77,6 +79,7 @@ impl Reports {
         if self.resync.as_ref().is_some_and(|task| !task.is_finished()) {
             return tracing::warn!("resync_command is still running, so it is not started again");
         }
+        announce(self.api_watcher.as_ref(), reason, how);
         let command = self.settings.borrow().resync_command.clone();
         let failures = self.metrics.resync_failures.clone();
         self.resync = Some(tokio::spawn(async move {
@@ -93,6 +96,7 @@ impl Reports {
     fn restart_proxy(&self, reason: String) {
         let (writers, resyncs) =
             (self.settings.borrow().proxy_writers(), self.metrics.resyncs.clone());
+        let (api_watcher, commander) = (self.api_watcher.clone(), self.commander.clone());
         tokio::task::spawn_blocking(move || {
             let (method, how) = match resync::restart(&writers) {
                 Ok(done) => (ResyncMethod::Restart, done),
@@ -103,8 +107,19 @@ impl Reports {
                     ),
                 ),
             };
+            if method == ResyncMethod::Restart {
+                announce(api_watcher.as_ref(), &reason, &how);
+            } else if !commander.send(Command::RestartRefused) {
+                tracing::warn!("the guard loop is too busy to try the restart again");
+            }
             resyncs.with_label_values(&[method.label()]).inc();
             tracing::warn!(%method, reason, "kube-proxy must resync; {how}");
         });
+    }
+}
+
+fn announce(api_watcher: Option<&ApiWatcher>, reason: &str, how: &str) {
+    if let Some(api_watcher) = api_watcher {
+        api_watcher.announce_restart(&format!("kube-proxy must resync ({reason}); {how}"));
     }
 }

@@ -107,7 +107,8 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     );
 
     let mut tasks = JoinSet::new();
-    let api_watcher = connector.map(|to| ApiWatcher::start(to, &commander, &metrics, &mut tasks));
+    let api_watcher =
+        connector.map(|to| ApiWatcher::start(to, &commander, &metrics, status.clone(), &mut tasks));
     let outlets = Outlets { metrics: metrics.clone(), journal, api_watcher: api_watcher.clone() };
     let (records, api) = (Arc::new(Records::start(outlets)?), config.api.clone());
     let (publish_settings, settings) = watch::channel(settings);
@@ -140,6 +141,7 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
 
     let reports = Reports {
+        commander: commander.clone(),
         metrics,
         records,
         drilled: Default::default(),

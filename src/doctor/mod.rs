@@ -75,6 +75,6 @@ pub fn examine(options: &Options) -> Vec<Finding> {
             findings.push(services::resync(&usage, settings));
         }
     }
-    findings.push(setup::api(&config.api, daemon.and_then(|daemon| daemon.api)));
+    findings.extend(setup::api(&config.api, daemon.and_then(|daemon| daemon.api)));
     findings
 }

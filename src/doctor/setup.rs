@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use rustix::fs::{Access, access, statvfs};
 
 use super::{Finding, Topic};
-use crate::cluster::{ApiStatus, Connector, Rights, try_rights};
+use crate::cluster::{ApiStatus, CONDITION, Connector, Failure, Rights, try_rights};
 use crate::config::{ApiAccess, Config, Options, Settings};
 use crate::daemon::control::{Overview, client};
 use crate::daemon::lock;
@@ -85,36 +85,58 @@ pub fn daemon(settings: &Settings) -> (Option<Overview>, Vec<Finding>) {
 }
 
 /// For credentials that only the daemon was given, its own word is all that there is to go by.
-fn daemons_api(api: ApiStatus) -> Finding {
+fn daemons_api(api: &ApiStatus) -> Finding {
     let (topic, mend) = (Topic("api"), "run `nfmend doctor` with the daemon's --kubeconfig");
-    match api.error {
+    match &api.error {
         Some(error) => topic.problem(format!("the daemon cannot use it: {error}"), mend),
         None if api.synced => topic.ok(format!("the daemon lists and watches it for {}", api.node)),
         None => topic.warning("the daemon has not finished listing it", mend),
     }
 }
 
-pub fn api(access: &ApiAccess, daemon: Option<ApiStatus>) -> Finding {
+fn node_condition(error: Option<String>) -> Finding {
+    let topic = Topic("condition");
+    match error {
+        None => topic.ok(format!("sets {CONDITION} on the Node")),
+        Some(error) => topic.warning(
+            format!("cannot set {CONDITION} on the Node, and does all else: {error}"),
+            "allow its user to patch nodes/status, as the chart does",
+        ),
+    }
+}
+
+pub fn api(access: &ApiAccess, daemon: Option<ApiStatus>) -> Vec<Finding> {
     let topic = Topic("api");
     let connector = match Connector::new(access) {
         Ok(Some(connector)) => connector,
         Ok(None) => {
             if let Some(api) = daemon {
-                return daemons_api(api);
+                let condition = api.synced.then(|| node_condition(api.condition_error.clone()));
+                return [daemons_api(&api)].into_iter().chain(condition).collect();
             }
-            return topic.warning(
+            return vec![topic.warning(
                 "not used, so damage by an unknown writer is often only reported",
                 "set `kubeconfig`; kube-proxy's own will do",
-            );
+            )];
         }
-        Err(error) => return topic.problem(format!("{error:#}"), "correct `kubeconfig`"),
+        Err(error) => return vec![topic.problem(format!("{error:#}"), "correct `kubeconfig`")],
     };
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
-        Err(error) => return topic.problem(error.to_string(), "raise the limit on open files"),
+        Err(error) => {
+            return vec![topic.problem(error.to_string(), "raise the limit on open files")];
+        }
     };
     let rights = runtime.block_on(try_rights(&connector));
     runtime.shutdown_background();
+    let on_node = rights.as_ref().ok().filter(|rights| rights.node_exists);
+    let condition =
+        on_node.map(|it| node_condition(it.condition.as_ref().map(ToString::to_string)));
+    [own_api(&connector, rights)].into_iter().chain(condition).collect()
+}
+
+fn own_api(connector: &Connector, rights: Result<Rights, Failure>) -> Finding {
+    let topic = Topic("api");
     let (node, grant) = (&connector.node, "bind the user to the ClusterRole system:node-proxier");
     match rights {
         Err(failure) => {

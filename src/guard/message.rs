@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::drift::DriftReport;
-use super::mismatch::Reversal;
+use super::node::comparison::Reversal;
 use super::repair_check::RepairCheck;
 use super::saved::Saved;
 use super::schedule::Suspension;

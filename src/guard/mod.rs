@@ -23,12 +23,10 @@ mod inspect;
 mod judge;
 mod jumps;
 mod message;
-pub mod mismatch;
 pub mod node;
 mod owners;
 mod plan;
 mod repair_check;
-pub mod resync;
 mod roster;
 mod ruling;
 mod saved;
@@ -48,7 +46,7 @@ use self::expected::Rulesets;
 pub use self::inspect::DriftSnapshot;
 use self::judge::{Case, Role, Roles, ownership, teardown, unattributed, unused};
 pub use self::message::{Action, Input, Policy};
-use self::mismatch::{Reversal, StoreSnapshot};
+use self::node::comparison::{Reversal, StoreSnapshot};
 use self::owners::Owners;
 use self::repair_check::{MISSED_ELEMENTS, RepairCheck, RepairResult, UncheckedRepairs};
 use self::roster::{OwnerId, Roster};
@@ -691,6 +689,11 @@ impl Guard {
     /// Whether there is damage that only kube-proxy can mend.
     pub fn needs_resync(&self, now: Instant) -> bool {
         self.holds(now).needs_resync()
+    }
+
+    /// When the last of kube-proxy's drifted objects was damaged.
+    pub fn proxy_damaged_at(&self) -> Option<Instant> {
+        self.drift.newest(self.proxy()?)
     }
 
     /// Whether kube-proxy may keep a canary chain in this store.

@@ -108,6 +108,11 @@ impl UncheckedRepairs {
         has_gap
     }
 
+    /// The answer for rules that cannot be read in full: the repairs stand as they are.
+    pub fn unchecked(&self) -> RepairCheck {
+        RepairCheck { revision: self.revision, result: RepairResult::Clean }
+    }
+
     /// Looks for what the API has dropped among the restored parts of `rules`.
     pub fn check(
         &self,

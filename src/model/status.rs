@@ -76,6 +76,8 @@ pub struct Status {
     /// `None` until the first trace, and from a daemon of release 0.1.0.
     #[serde(default)]
     pub services: Option<ServicesStatus>,
+    /// The fault that a resync was asked for, and has not cured.
+    pub resync_in_vain: Option<String>,
     /// Conditions that last and that an operator should know of.
     pub warnings: Vec<String>,
 }

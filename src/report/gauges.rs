@@ -84,6 +84,8 @@ fn guard(scrape: &Scrape, status: &Status) -> Result<()> {
     scrape.single("nfmend_audit", "Whether repairs are off for good.", status.audit)?;
     let paused = status.paused_seconds_left.is_some();
     scrape.single("nfmend_paused", "Whether repairs are paused.", paused)?;
+    let help = "Whether a fault has outlasted the resync that nfmend asked for.";
+    scrape.single("nfmend_resync_in_vain", help, status.resync_in_vain.is_some())?;
     let warnings = status.warnings.len() as f64;
     scrape.single("nfmend_warnings", "Lasting conditions that `nfmend status` lists.", warnings)?;
     scrape.table(

@@ -8,7 +8,8 @@ use super::Watch;
 use super::post_repair::{incident, name_services};
 use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Report, Reporter};
-use crate::guard::mismatch::{Comparison, Findings, MismatchTracker};
+use crate::guard::node::comparison::{Comparison, Findings};
+use crate::guard::node::mismatches::MismatchTracker;
 use crate::guard::{DriftReport, Guard};
 use crate::model::incident::{Drift, DriftKind, MAX_NAMED};
 use crate::model::key::Backend;
@@ -21,6 +22,7 @@ use crate::rules::is_host_port;
 /// The least time between two comparisons while something is open, and between two requests
 /// for a fresh view.
 const MIN_INTERVAL: Duration = Duration::from_millis(900);
+const USUAL_INTERVAL: Duration = Duration::from_secs(5);
 /// Comparisons take at most one part in this many of a core: as a rule, and after a repair.
 const REST_PER_WORK: u32 = 50;
 const URGENT_REST_PER_WORK: u32 = 5;
@@ -30,25 +32,31 @@ pub struct ApiConsistencyCheck {
     worker: Worker<Comparison, (Findings, Duration)>,
     reporter: Reporter,
     desired: Option<DesiredState>,
-    mismatches: MismatchTracker,
+    has_lost_api: bool,
+    pub mismatches: MismatchTracker,
     /// The stores' revisions and the API's view that were last compared.
     compared: Option<(u64, DesiredState)>,
     is_busy: bool,
     finished: Instant,
     cost: Duration,
     confirmed: Option<Instant>,
+    /// The last comparison needs a newer view.
+    awaits_proof: bool,
 }
 
 impl ApiConsistencyCheck {
     pub fn start(channels: &LoopEnd, now: Instant) -> io::Result<Self> {
-        let work = |comparison: Comparison| {
+        let mut caches = Vec::new();
+        let work = move |comparison: Comparison| {
             let began = Instant::now();
-            (comparison.run(), began.elapsed())
+            (comparison.run(&mut caches), began.elapsed())
         };
         Ok(Self {
             worker: Worker::start("api-check", 1, work, channels.waker())?,
             reporter: channels.reporter.clone(),
             desired: None,
+            has_lost_api: false,
+            awaits_proof: false,
             mismatches: MismatchTracker::default(),
             compared: None,
             is_busy: false,
@@ -63,7 +71,10 @@ impl ApiConsistencyCheck {
     }
 
     pub fn set_desired(&mut self, desired: Option<DesiredState>) {
-        self.desired = desired;
+        if self.has_lost_api && desired.is_some() {
+            self.mismatches.note_api_returned(Instant::now());
+        }
+        (self.has_lost_api, self.desired) = (desired.is_none(), desired);
     }
 
     pub fn confirm(&mut self, now: Instant) {
@@ -73,13 +84,9 @@ impl ApiConsistencyCheck {
         }
     }
 
-    pub fn is_broken(&self) -> bool {
-        !self.mismatches.established.is_empty()
-    }
-
     pub fn disagreements(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        for (frontend, found) in self.mismatches.established.iter().take(MAX_NAMED) {
+        for (frontend, found) in self.mismatches.established().take(MAX_NAMED) {
             let service = found.service.as_deref().unwrap_or("no Service");
             lines.push(format!("{frontend} of {service} {}", found.detail));
         }
@@ -87,7 +94,7 @@ impl ApiConsistencyCheck {
     }
 
     pub fn warning(&self) -> Option<String> {
-        let count = self.mismatches.established.len();
+        let count = self.mismatches.established().count();
         self.disagreements()
             .first()
             .map(|first| format!("{count} frontends disagree with the Kubernetes API: {first}"))
@@ -95,7 +102,7 @@ impl ApiConsistencyCheck {
 
     /// Rules that match what was expected are still out of sync if the API contradicts them.
     pub fn mark_broken(&self, owners: &mut [OwnerStatus]) {
-        if self.is_broken()
+        if self.mismatches.is_broken()
             && let Some(routing) = routing_status(owners)
         {
             owners[routing].in_sync = false;
@@ -114,13 +121,14 @@ impl ApiConsistencyCheck {
         else {
             return !self.is_busy && self.desired.is_some();
         };
-        let is_open = has_unverified || has_repairs || self.mismatches.has_pending();
+        let is_urgent = has_unverified || has_repairs || self.awaits_proof;
         let has_moved =
             revision != *compared_revision || !Arc::ptr_eq(&desired.frontends, &compared.frontends);
-        let rest = if is_open || self.is_broken() { MIN_INTERVAL } else { lag / 3 };
+        let is_hurried = is_urgent || self.mismatches.is_broken();
+        let rest = if is_hurried { MIN_INTERVAL } else { USUAL_INTERVAL.min(lag / 3) };
         let rest_per_work = if has_repairs { URGENT_REST_PER_WORK } else { REST_PER_WORK };
         !self.is_busy
-            && (is_open || has_moved)
+            && (is_urgent || has_moved || self.mismatches.has_pending())
             && now >= self.finished + rest.max(self.cost * rest_per_work)
     }
 }
@@ -153,7 +161,8 @@ impl Watch {
             }
         }
         if !can_compare {
-            (self.api_check.mismatches, self.api_check.compared) = Default::default();
+            self.api_check.mismatches.forget();
+            self.api_check.compared = None;
             return;
         }
         let revision = self.guards().map(Guard::revision).sum();
@@ -182,6 +191,7 @@ impl Watch {
             reconciler.is_behind |= reconciler.guard.revision() != revision;
         }
         let status = self.api_check.mismatches.record(findings, self.settings.proxy_lag);
+        self.api_check.awaits_proof = status.needs_confirming;
         if status.needs_confirming
             || self.reconcilers.iter().any(|reconciler| reconciler.guard.has_unverified())
                 && !findings.mismatches.is_empty()
@@ -194,15 +204,14 @@ impl Watch {
     }
 
     fn report_broken(&mut self, since: Instant, now: Instant) {
-        let (owners, established) =
-            (self.status(now).owners, &self.api_check.mismatches.established);
+        let (owners, mismatches) = (self.status(now).owners, &self.api_check.mismatches);
         let backend =
             routing_status(&owners).map_or(Backend::IptablesNft, |index| owners[index].backend);
         let drift = Drift {
             backend,
             owner: KUBE_PROXY.into(),
             kind: DriftKind::Stale,
-            objects: established.len(),
+            objects: mismatches.established().count(),
         };
         let report = DriftReport::new(
             &Update::unexplained(Writer::Unknown(None), since),
@@ -210,11 +219,12 @@ impl Watch {
             Vec::new(),
             now,
         );
-        let (reason, would) = (self.api_check.warning(), self.would_resync(true, now));
+        let would = self.would_resync(mismatches.resync_cause().is_some(), now);
+        let reason = self.api_check.warning();
         let mut incident = incident(&DriftReport { reason, would, ..report });
         name_services(
             &mut incident,
-            established.values().filter_map(|found| found.service.clone()).collect(),
+            mismatches.established().filter_map(|(_, found)| found.service.clone()).collect(),
         );
         self.channels.reporter.send(Report::Incident(Box::new(incident)));
     }

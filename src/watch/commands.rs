@@ -56,6 +56,7 @@ impl Watch {
                 }
                 Command::Reconfigure(settings) => self.reconfigure(settings, now),
                 Command::DesiredState(desired) => self.api_check.set_desired(desired),
+                Command::RestartRefused => self.resync.note_refusal(),
                 Command::Stop => return ControlFlow::Break(()),
             }
         }

@@ -130,6 +130,7 @@ impl Watch {
         for action in actions {
             match action {
                 Action::Report(report) => {
+                    self.note_damage(&report, Instant::now());
                     let untracked = self.untracked_tables_written_by(&report.writer);
                     let reconciler = &self.reconcilers[index];
                     let (decoder, guard) = (reconciler.store.decoder(), &reconciler.guard);
@@ -156,7 +157,7 @@ impl Watch {
                 }
                 Action::Warn(text) => tracing::warn!("{text}"),
                 Action::Confirm => self.api_check.confirm(Instant::now()),
-                Action::Resync(reason) => self.resync.request(reason),
+                Action::Resync(reason) => self.resync.note_doubt(reason, Instant::now()),
                 Action::Synced(backend) => {
                     self.tell_all(|| Input::Synced(backend), Instant::now());
                     self.reconcilers.iter_mut().for_each(|reconciler| reconciler.is_behind = true);
@@ -249,9 +250,11 @@ impl Watch {
             watchers: reconcilers().map(StoreReconciler::status).collect(),
             standby: self.standby.status(),
             services: self.tracer.health.status().cloned(),
+            resync_in_vain: self.resync.in_vain(now).map(String::from),
             warnings: warnings
                 .chain(attribution_warning(attribution).map(String::from))
                 .chain(self.api_check.warning())
+                .chain(self.resync.in_vain(now).map(|it| format!("a resync has not helped: {it}")))
                 .chain(self.guards().flat_map(Guard::warnings))
                 .collect(),
         }

@@ -37,7 +37,7 @@ use self::trace::ServiceTracer;
 pub use self::trace_once::{discover_once, trace_once};
 use crate::channel::LoopEnd;
 use crate::config::Settings;
-use crate::guard::resync::ResyncQueue;
+use crate::guard::node::resync::ResyncPolicy;
 use crate::guard::{Guard, Policy};
 use crate::kernel::nftables::NftStore;
 use crate::kernel::process::ProcessTracker;
@@ -60,7 +60,7 @@ struct Watch {
     standby: Standby,
     post_repair: PostRepairWorker,
     api_check: ApiConsistencyCheck,
-    resync: ResyncQueue,
+    resync: ResyncPolicy,
     checks: Checks,
     tracer: ServiceTracer,
     /// How many `nfmend wrap` commands are running.
@@ -208,7 +208,7 @@ pub fn start(
             standby: Standby::start(settings.standby, channels.waker())?,
             post_repair,
             api_check,
-            resync: ResyncQueue::default(),
+            resync: ResyncPolicy::new(settings.resync_interval, fastrand::f64()),
             checks,
             tracer,
             wraps: 0,

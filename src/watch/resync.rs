@@ -1,49 +1,40 @@
-//! Asks kube-proxy to write everything again: by the command, by deleting its canary chains, or by
-//! having it restarted.
+//! Gathers the facts for the resync policy, and carries its requests out.
 
-use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Watch;
-use crate::channel::{Report, ResyncMethod};
-use crate::guard::resync::ProxyState;
-use crate::guard::{Guard, Input};
+use crate::channel::Report;
+use crate::guard::node::resync::{self, ProxyFacts, Resync, ResyncCause, ResyncMethod};
+use crate::guard::{DriftReport, Guard, Input};
 use crate::kernel::process::names::is_firewall_tool;
 use crate::model::incident::Would;
 use crate::model::key::Backend;
-
-/// A younger kube-proxy is about to write everything anyway.
-const MIN_AGE_FOR_RESTART: Duration = Duration::from_secs(10);
-/// On a large cluster, kube-proxy's `iptables-restore` can run for many minutes. A resync would
-/// only begin it anew. After the end of this range, the tool is taken for hung.
-const LONG_SYNC: Range<Duration> = Duration::from_secs(1)..Duration::from_secs(1800);
+use crate::owners::KUBE_PROXY;
 
 impl Watch {
+    /// Damage to kube-proxy's rules is what can make a mismatch with the API this node's own.
+    pub(super) fn note_damage(&mut self, report: &DriftReport, now: Instant) {
+        if report.drift.iter().any(|it| it.owner == KUBE_PROXY && it.backend != Backend::Sysctl) {
+            self.api_check.mismatches.note_damage(report.since, now);
+            self.resync.note_damage();
+        }
+    }
+
     pub(super) fn resync_if_due(&mut self, now: Instant) {
-        let need = self.resync_need(now);
-        if need.is_none() && !self.resync.has_pending() {
-            return self.resync.note_no_need(self.settings.resync_interval, now);
+        self.resync.reconfigure(self.settings.resync_interval);
+        self.resync.tick(self.resync_causes(now), now);
+        if let Some(reason) = self.resync.take_newly_in_vain(now) {
+            tracing::warn!(reason, "a resync has not helped, and nfmend does not ask again");
         }
-        let method = self.resync_method();
-        let proxy = self.proxy_state(method, now);
-        // A restart is for Services that are broken, not for a doubt.
-        if method == ResyncMethod::Restart && need.is_none() && proxy == ProxyState::Running {
-            if let Some(reason) = self.resync.take_pending() {
-                self.channels.reporter.send(Report::Resync { method: ResyncMethod::None, reason });
-            }
+        if !self.resync.is_wanted() {
             return;
         }
-        let Some(reason) =
-            self.resync.take_due(proxy, need.as_deref(), self.settings.resync_interval, now)
-        else {
-            return;
-        };
-        match method {
-            ResyncMethod::Command | ResyncMethod::Restart => {
-                self.tell_all(|| Input::PrepareRestart, now)
-            }
-            ResyncMethod::Canary => self.tell_all(|| Input::DeleteCanaries, now),
-            ResyncMethod::None => {}
+        let facts = self.proxy_facts(now);
+        let Some(Resync { method, reason }) = self.resync.take_due(&facts, now) else { return };
+        if method.restarts() {
+            self.tell_all(|| Input::PrepareRestart, now);
+        } else if method == ResyncMethod::Canary {
+            self.tell_all(|| Input::DeleteCanaries, now);
         }
         self.serve_all();
         self.channels.reporter.send(Report::Resync { method, reason });
@@ -59,15 +50,14 @@ impl Watch {
         Some(if would_help && can_ask { Would::Resync } else { Would::Nothing })
     }
 
-    /// A fault that lasts until kube-proxy resyncs.
-    fn resync_need(&self, now: Instant) -> Option<String> {
-        if self.guards().any(|guard| guard.needs_resync(now)) {
-            Some("nfmend has nothing safe to replay, or the kernel refuses it".into())
-        } else if self.api_check.is_broken() {
-            Some("its rules disagree with the Kubernetes API".into())
-        } else {
-            self.tracer.resync_reason.clone()
-        }
+    fn resync_causes(&self, now: Instant) -> Vec<ResyncCause> {
+        let damage = self.guards().filter(|guard| guard.needs_resync(now)).map(|it| ResyncCause {
+            reason: "nfmend has nothing safe to replay, or the kernel refuses it".into(),
+            damaged_at: it.proxy_damaged_at(),
+        });
+        let traced = self.tracer.resync_reason.iter().cloned();
+        let traced = traced.map(|reason| ResyncCause { reason, damaged_at: None });
+        damage.chain(traced).chain(self.api_check.mismatches.resync_cause()).collect()
     }
 
     fn resync_method(&self) -> ResyncMethod {
@@ -76,39 +66,26 @@ impl Watch {
             matches!(it.store.backends(), [Backend::Ipvs | Backend::Address])
                 && !it.guard.expected().is_empty()
         });
-        if !self.settings.resync_command.is_empty() {
-            ResyncMethod::Command
-        } else if !is_ipvs && self.guards().any(Guard::may_have_canary) {
-            ResyncMethod::Canary
-        } else if self.settings.restart_kube_proxy {
-            ResyncMethod::Restart
-        } else {
-            ResyncMethod::None
-        }
+        ResyncMethod::choose(
+            !self.settings.resync_command.is_empty(),
+            !is_ipvs && self.guards().any(Guard::may_have_canary),
+            self.settings.restart_kube_proxy,
+        )
     }
 
-    fn proxy_state(&self, method: ResyncMethod, now: Instant) -> ProxyState {
-        let Some(since) = self.liveness.proxy_since(&self.policy) else { return ProxyState::Gone };
-        let is_too_young = method == ResyncMethod::Restart && now < since + MIN_AGE_FOR_RESTART;
-        let is_held = self.wraps > 0 || !self.guards().all(|guard| guard.guards_services(now));
-        if self.is_in_long_sync(now) {
-            ProxyState::InLongSync
-        } else if is_held || is_too_young {
-            ProxyState::OffLimits
-        } else {
-            ProxyState::Running
-        }
-    }
-
-    fn is_in_long_sync(&self, now: Instant) -> bool {
-        let Some(proxy) = self.policy.owners.iter().find(|it| it.profile.routes_services) else {
-            return false;
-        };
+    fn proxy_facts(&self, now: Instant) -> ProxyFacts {
+        let proxy = self.policy.owners.iter().find(|it| it.profile.routes_services);
         let runs = self.liveness.processes.runs_since(now, &|tool| is_firewall_tool(&tool.name));
-        runs.unwrap_or_default().iter().any(|run| {
-            run.ended.is_none()
-                && proxy.wrote(&run.writer_process)
-                && LONG_SYNC.contains(&now.saturating_duration_since(run.started))
-        })
+        let mut runs = runs.unwrap_or_default();
+        runs.retain(|run| {
+            run.ended.is_none() && proxy.is_some_and(|it| it.wrote(&run.writer_process))
+        });
+        ProxyFacts {
+            method: self.resync_method(),
+            running_since: self.liveness.proxy_since(&self.policy),
+            tools_since: runs.iter().map(|run| run.started).collect(),
+            is_held: self.wraps > 0 || !self.guards().all(|guard| guard.guards_services(now)),
+            is_dark: self.tracer.health.status().is_some_and(resync::is_dark),
+        }
     }
 }

@@ -1,5 +1,8 @@
 //! The daemon's side of the Kubernetes API, against a real server, and a mock one whose cache is old.
 
+mod node_condition;
+mod resyncs;
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};

@@ -41,6 +41,7 @@ fn it_names_each_fault_of_a_cluster_node_with_its_mend() {
     {
         assert_finds(&healthy, topic, "ok", "");
     }
+    assert_finds(&healthy, "condition", "warning", "patch nodes/status");
     assert!(healthy.success());
     drop(daemon);
 

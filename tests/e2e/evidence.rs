@@ -46,24 +46,6 @@ fn a_node_that_was_broken_before_it_started(mode: Mode) {
     heals(&cluster, &daemon, damage::lose_one_rule(mode));
 }
 
-#[test]
-fn requests_for_a_resync_are_rate_limited_on_nftables() {
-    let cluster = Cluster::start(Mode::Nftables);
-    cluster.sh("nft flush map ip kube-proxy service-nodeports");
-    let calls = cluster.dir().join("calls");
-    let config = format!(
-        "proxy_lag = \"1s\"\nresync_interval = \"1h\"\n\
-         resync_command = [\"sh\", \"-c\", \"echo >>{}\"]\n",
-        calls.display()
-    );
-    let _daemon = Daemon::on(&cluster).api(&cluster).config(&config).start();
-    let count = || fs::read(&calls).map_or(0, |bytes| bytes.len());
-    wait_until("the command to run", || count() > 0);
-    holds_for(4.0, "one request", || count() == 1);
-    let check = cluster.nfmend(&["check"]);
-    assert!(check.code == 1 && check.stdout.contains("default/web"), "{check:?}");
-}
-
 fn the_api_keeps_stale_endpoints_out_and_is_never_waited_for(mode: Mode) {
     let mut cluster = brisk_cluster(mode);
     let daemon = able_to_resync(&cluster).api(&cluster).start();

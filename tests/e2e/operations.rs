@@ -305,7 +305,7 @@ fn replace_kube_proxy(mode: Mode) {
 
 #[test]
 fn report_status_as_a_node_condition() {
-    let [install, by_hand] = blocks("Report status as a Node condition");
+    let [install, by_hand] = blocks("With node-problem-detector");
     let mut site = Site::start(Mode::IptablesNft, "");
     site.type_in(install);
     site.wait_for_output(by_hand, 0, "no broken Service");
@@ -335,7 +335,8 @@ fn report_status_as_a_node_condition() {
 
     pause(&site);
     site.sh("iptables -t nat -I KUBE-SERVICES -s 203.0.113.9 -j RETURN");
-    reports(&mut site, 1, "OUT OF SYNC");
+    assert!(!site.nfmend(&["status"]).success());
+    reports(&mut site, 0, "no broken Service");
     site.sh("iptables -t nat -F; ip6tables -t nat -F");
     wait_until("a message that had to be cut", || {
         reports(&mut site, 1, "BROKEN").len() >= max_length - 1

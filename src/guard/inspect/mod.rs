@@ -9,7 +9,7 @@ pub use self::differences::DriftSnapshot;
 pub use self::status::status;
 use super::drift::DriftTracker;
 use super::expected::Rulesets;
-use super::mismatch::StoreSnapshot;
+use super::node::comparison::StoreSnapshot;
 use super::owners::Owners;
 use super::repair_check::UncheckedRepairs;
 use crate::model::HashSet;

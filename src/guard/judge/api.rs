@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::unused;
-use crate::guard::mismatch::Reversal;
+use crate::guard::node::comparison::Reversal;
 use crate::guard::repair_check::UncheckedRepairs;
 use crate::guard::roster::OwnerId;
 use crate::guard::ruling::{Amendment, Ruling};

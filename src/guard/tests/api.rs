@@ -89,6 +89,34 @@ fn the_api_changes_no_rule_that_nfmend_has_not_just_restored() {
     assert_eq!(rules(&world, "nat", "KUBE-SVC-0").len(), 2);
 }
 
+#[test]
+fn a_lasting_mismatch_leads_to_one_resync_and_only_if_it_began_with_damage() {
+    for (is_damaged_at, resyncs) in [(None, 0), (Some(0), 1), (Some(30), 0)] {
+        let (mut world, mut watcher) = node(Mode::Iptables);
+        world.services.insert(3, [0].into());
+        for second in 0..600 {
+            if is_damaged_at == Some(second) {
+                world.tamper(|kernel| kernel.flush("nat"));
+                watcher.settle(&mut world);
+            }
+            compare_for(1, &mut world, &mut watcher);
+        }
+        assert!(watcher.mismatches.is_broken());
+        assert_eq!(watcher.resyncs, resyncs, "damaged at {is_damaged_at:?}");
+    }
+}
+
+#[test]
+fn after_an_outage_of_the_api_kube_proxy_gets_the_time_of_its_back_off() {
+    let (mut world, mut watcher) = node(Mode::Iptables);
+    world.services.insert(3, [0].into());
+    watcher.mismatches.note_api_returned(world.now);
+    compare_for(60, &mut world, &mut watcher);
+    assert!(!watcher.mismatches.is_broken());
+    compare_for(6, &mut world, &mut watcher);
+    assert!(watcher.mismatches.is_broken());
+}
+
 /// kube-proxy has listed the maps while they were empty, so its sync only adds.
 fn sync_across_a_repair(world: &mut World, watcher: &mut Watcher) {
     world.tamper(|kernel| kernel.clear());

@@ -19,7 +19,8 @@ pub fn texts(version: Option<&Arc<Object>>) -> Vec<&str> {
 }
 
 pub fn frontend(service: u8) -> Frontend {
-    Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port: service.into() }
+    let address = Some([10, 96, 0, 1].into());
+    Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address, port: service.into() }
 }
 
 pub fn endpoint(pod: u8) -> SocketAddr {

@@ -252,7 +252,7 @@ impl Run<'_> {
 
     /// Every run ends converged, or reported with a resync requested, which then converges. The
     /// one exception is stated in the manual: an unnamed write that kube-proxy could have made is
-    /// followed. The API then restores the traffic, and the next full sync the rules.
+    /// followed. The API then restores the traffic or reports it, and the next full sync the rules.
     fn check_outcome(&mut self) {
         let fresh = World::new(self.world.mode, self.world.services.clone()).kernel;
         if !self.setting.is_harmed {
@@ -271,7 +271,8 @@ impl Run<'_> {
             self.calm_down(true);
         }
         assert_eq!(self.watcher.guard.drift_snapshot().keys(), [], "lasting drift");
-        if self.setting.has_api {
+        // With no sign of damage on this node, a mismatch with the API is only reported.
+        if self.setting.has_api && !(may_have_followed && self.watcher.mismatches.is_broken()) {
             assert_eq!(served(&self.world.kernel.rules), served(&fresh.rules), "wrong traffic");
         }
         if may_have_followed {

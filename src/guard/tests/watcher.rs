@@ -1,6 +1,7 @@
 //! The daemon's loop on a fake store. It only moves inputs and actions; the guard decides.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -10,14 +11,19 @@ use super::promises;
 use super::proxy::{Mode, Services};
 use super::world::{Commit, World, program};
 use crate::config::Settings;
-use crate::guard::mismatch::{Comparison, MismatchTracker};
-use crate::guard::resync::{ProxyState, ResyncQueue};
+use crate::guard::node::comparison::Comparison;
+use crate::guard::node::mismatches::MismatchTracker;
+use crate::guard::node::path_cache::PathCache;
+use crate::guard::node::resync::{ProxyFacts, ResyncCause, ResyncMethod, ResyncPolicy};
 use crate::guard::{Action, DriftReport, Guard, Input, Policy, Saved, Suspension};
+use crate::model::decoder::RuleDecoder;
 use crate::model::object::changes;
 use crate::model::owner::{Owner, Presence};
 use crate::model::reason::Reason;
-use crate::model::service::DesiredState;
+use crate::model::service::{DesiredState, Frontend, ServicePaths};
 use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
+
+const RESYNC_INTERVAL: Duration = Duration::from_secs(120);
 
 pub struct Watcher {
     pub guard: Guard,
@@ -27,19 +33,20 @@ pub struct Watcher {
     planned: Option<(Plan, u32)>,
     saved: (Saved, u32),
     desired: Option<DesiredState>,
-    mismatches: MismatchTracker,
-    queue: ResyncQueue,
+    pub mismatches: MismatchTracker,
+    paths: Vec<PathCache>,
+    resync: ResyncPolicy,
     pub reports: Vec<DriftReport>,
     pub decisions: Vec<Reason>,
     pub fights: Vec<String>,
-    /// Requests for a resync by the guard, and those that have come through the queue.
+    /// Requests for a resync by the guard, and those that have come through the policy.
     pub requests: usize,
     pub resyncs: usize,
     pub reverts: usize,
     /// Someone else's write was read without its writer, or kube-proxy's was.
     pub was_blind: bool,
     /// The pods that the API has confirmed at some time, by Service.
-    pub confirmed: BTreeSet<(u16, std::net::SocketAddr)>,
+    pub confirmed: BTreeSet<(u16, SocketAddr)>,
     /// What the API has wanted, each time that it was asked.
     pub views: Vec<Services>,
     /// It has seen the running script's flush and its writer.
@@ -56,6 +63,10 @@ fn policy(settings: &Settings, has_api: bool) -> Policy {
     Policy { owners, stand_down_after: settings.stand_down_after, has_api }
 }
 
+fn endpoints(paths: &ServicePaths) -> Vec<(&Frontend, &BTreeSet<SocketAddr>)> {
+    paths.iter().map(|(frontend, path)| (frontend, &path.endpoints)).collect()
+}
+
 impl Watcher {
     pub fn start(world: &mut World, settings: &Settings, has_api: bool) -> Self {
         let policy = policy(settings, has_api);
@@ -68,7 +79,8 @@ impl Watcher {
             saved: Default::default(),
             desired: None,
             mismatches: MismatchTracker::default(),
-            queue: ResyncQueue::default(),
+            resync: ResyncPolicy::new(RESYNC_INTERVAL, 0.0),
+            paths: Vec::new(),
             reports: Vec::new(),
             decisions: Vec::new(),
             fights: Vec::new(),
@@ -109,11 +121,15 @@ impl Watcher {
                         is_released = true;
                     }
                 }
-                Action::Report(report) => self.reports.push(report),
+                Action::Report(report) => {
+                    self.mismatches.note_damage(report.since, world.now);
+                    self.resync.note_damage();
+                    self.reports.push(report);
+                }
                 Action::Fight { writer, .. } => self.fights.push(writer),
                 Action::Resync(reason) => {
                     self.requests += 1;
-                    self.queue.request(reason);
+                    self.resync.note_doubt(reason, world.now);
                 }
                 Action::Decided(decision) => self.decisions.push(decision.reason),
                 Action::Confirm | Action::Synced(_) | Action::Moved(_) | Action::Warn(_) => {}
@@ -151,7 +167,8 @@ impl Watcher {
     /// Comes back from `kill -9` with whatever it last saved.
     pub fn restart(&mut self, world: &mut World) {
         self.guard = Guard::new(&Words, self.policy.clone(), world.now);
-        (self.desired, self.mismatches, self.queue, self.updates) = Default::default();
+        (self.desired, self.mismatches, self.updates) = Default::default();
+        self.resync = ResyncPolicy::new(RESYNC_INTERVAL, 0.0);
         (self.generation, self.knows_script) = (self.saved.1, false);
         self.tell(Input::Restore(self.saved.0.clone(), world.now), world);
         self.reread(world);
@@ -239,7 +256,9 @@ impl Watcher {
             first_seen: self.mismatches.first_seen(),
             taken: world.now,
         };
-        let findings = comparison.run();
+        let findings = comparison.run(&mut self.paths);
+        let walked = Words.paths(&comparison.stores[0].rules);
+        assert_eq!(endpoints(self.paths[0].paths()), endpoints(&walked), "the cache is behind");
         self.mismatches.record(&findings, Duration::from_secs(15));
         for input in findings.inputs_for(0) {
             let earlier = self.decisions.len();
@@ -291,18 +310,23 @@ impl Watcher {
             self.apply(world);
         }
         self.tell(Input::Tick, world);
-        let state = match world.proxy {
-            Presence::Gone => ProxyState::Gone,
-            _ if self.guard.guards_services(world.now) => ProxyState::Running,
-            _ => ProxyState::OffLimits,
+        let damage = self.guard.needs_resync(world.now).then(|| ResyncCause {
+            reason: "nothing to replay".into(),
+            damaged_at: self.guard.proxy_damaged_at(),
+        });
+        let causes = damage.into_iter().chain(self.mismatches.resync_cause());
+        self.resync.tick(causes.collect(), world.now);
+        let facts = ProxyFacts {
+            method: ResyncMethod::Canary,
+            running_since: match world.proxy {
+                Presence::Running { since } => Some(since),
+                Presence::Gone => None,
+            },
+            tools_since: Vec::new(),
+            is_held: !self.guard.guards_services(world.now),
+            is_dark: false,
         };
-        let is_needed =
-            self.guard.needs_resync(world.now) || !self.mismatches.established.is_empty();
-        let interval = Duration::from_secs(120);
-        if self.queue.take_due(state, is_needed.then_some("needed"), interval, world.now).is_some()
-        {
-            self.resyncs += 1;
-        }
+        self.resyncs += usize::from(self.resync.take_due(&facts, world.now).is_some());
     }
 
     /// Like `work`, but also waits out an unnamed writer's quiet time.

@@ -1,14 +1,12 @@
 //! Compares where the rules lead with what the Kubernetes API wants.
-//!
-//! kube-proxy may trail the API, and nfmend's view of the API may trail kube-proxy. So a mismatch
-//! counts only once it has lasted, and the view has been confirmed since.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use super::Input;
-use super::expected::undo::UnverifiedChange;
-use super::repair_check::{ApiEvidence, RepairCheck, RepairResult, UncheckedRepairs};
+use super::path_cache::PathCache;
+use crate::guard::Input;
+use crate::guard::expected::undo::UnverifiedChange;
+use crate::guard::repair_check::{ApiEvidence, RepairCheck, RepairResult, UncheckedRepairs};
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Family, Key, Kind};
@@ -42,7 +40,7 @@ pub struct Mismatch {
 
 type Mismatches = BTreeMap<Frontend, Mismatch>;
 
-/// One comparison of every store with the API. It traces every Service, so it runs on a worker.
+/// One comparison of every store with the API. It can walk every Service, so it runs on a worker.
 pub struct Comparison {
     pub stores: Vec<StoreSnapshot>,
     pub desired: DesiredState,
@@ -55,15 +53,22 @@ pub struct Comparison {
 
 /// The result of a comparison.
 pub struct Findings {
-    taken: Instant,
-    as_of: Instant,
+    pub taken: Instant,
+    pub as_of: Instant,
     pub mismatches: Mismatches,
+    /// When a write by an unknown writer broke a Service, if undoing it would break another.
+    pub broken_by_write_at: Option<Instant>,
     /// One of each for each store.
     reversals: Vec<Reversal>,
     repairs: Vec<RepairCheck>,
 }
 
 impl Findings {
+    /// Whether the check of a repair waits for a newer view of the API.
+    pub fn needs_proof(&self) -> bool {
+        self.repairs.iter().any(|check| matches!(check.result, RepairResult::NeedsProof))
+    }
+
     /// What the guard of the store at this position is to be told.
     pub fn inputs_for(&self, store: usize) -> impl Iterator<Item = Input<'_>> {
         let verified = self.mismatches.is_empty().then_some(Input::Verified(self.taken));
@@ -74,6 +79,9 @@ impl Findings {
 }
 
 fn mismatch(path: Option<&ServicePath>, wanted: Option<&Wanted>) -> Option<Mismatch> {
+    if path.is_some_and(|path| path.is_unknown) {
+        return None;
+    }
     let none = BTreeSet::new();
     let routed = path.map_or(&none, |path| &path.endpoints);
     let (selected, allowed) = wanted.map_or((&none, &none), |it| (&it.selected, &it.allowed));
@@ -83,24 +91,51 @@ fn mismatch(path: Option<&ServicePath>, wanted: Option<&Wanted>) -> Option<Misma
         (Some(stale), _) => format!("leads to {stale}, which is not one of its endpoints"),
         (None, Some(missing)) if !may_choose => format!("does not lead to {missing}"),
         // A map element outlasts every partial sync, and may refuse a later Service's traffic.
-        _ if wanted.is_none() && path?.via.iter().any(|key| key.kind == Kind::Set) => {
-            "is in kube-proxy's maps".into()
-        }
+        _ if wanted.is_none() && is_in_maps(path?) => "is in kube-proxy's maps".into(),
         _ => return None,
     };
     let service = wanted.map(|wanted| wanted.service.clone()).or_else(|| path?.service.clone());
     Some(Mismatch { service, detail, changed_at: wanted.map(|wanted| wanted.changed_at) })
 }
 
+fn is_in_maps(path: &ServicePath) -> bool {
+    path.via.iter().any(|key| key.kind == Kind::Set)
+}
+
 impl Comparison {
-    pub fn run(&self) -> Findings {
-        let paths: Vec<_> =
-            self.stores.iter().map(|store| self.paths(store, &store.rules)).collect();
-        let mismatches = self.mismatches(paths.iter());
-        let stores = 0..self.stores.len();
-        let reversals = stores.map(|index| self.reversal(index, &paths, &mismatches)).collect();
-        let repairs = self.check_repairs(&mismatches);
-        Findings { taken: self.taken, as_of: self.desired.as_of, mismatches, reversals, repairs }
+    /// `caches` come from the last comparison, one for each store.
+    pub fn run(&self, caches: &mut Vec<PathCache>) -> Findings {
+        caches.resize_with(self.stores.len(), PathCache::default);
+        for (cache, store) in caches.iter_mut().zip(&self.stores) {
+            cache.update(store.decoder, &store.rules, |key| store.unverified.contains_key(key));
+        }
+        let paths: Vec<_> = caches.iter().map(PathCache::paths).collect();
+        let mut mismatches = self.mismatches(&paths);
+        // That costs another walk, so it is asked only when a frontend seems to have no rules.
+        let is_absent = mismatches.keys().any(|it| paths.iter().all(|all| !all.contains_key(it)));
+        let hides_frontends = is_absent
+            && self.stores.iter().any(|store| store.decoder.hides_frontends(&store.rules));
+        if hides_frontends {
+            mismatches.clear();
+        }
+        let (mut reversals, mut broken_by_write_at) = (Vec::new(), None);
+        for (index, store) in self.stores.iter().enumerate() {
+            let mut keys = self.contradicted(index, &paths, &mismatches);
+            if !keys.is_empty() && !self.is_better_without(index, &keys, &paths, &mismatches) {
+                broken_by_write_at = keys.drain(..).map(|key| store.unverified[key].since).min();
+            }
+            let compared = keys.into_iter().map(|key| (key.clone(), store.rules.get(key).cloned()));
+            reversals.push(compared.collect());
+        }
+        let is_known =
+            !hides_frontends && !paths.iter().flat_map(|it| it.values()).any(|it| it.is_unknown);
+        let repairs = if is_known {
+            self.check_repairs(&mismatches)
+        } else {
+            self.stores.iter().map(|store| store.repairs.unchecked()).collect()
+        };
+        let (taken, as_of) = (self.taken, self.desired.as_of);
+        Findings { taken, as_of, mismatches, broken_by_write_at, reversals, repairs }
     }
 
     fn check_repairs(&self, mismatches: &Mismatches) -> Vec<RepairCheck> {
@@ -114,15 +149,11 @@ impl Comparison {
         self.stores.iter().map(|it| it.repairs.check(it.decoder, &it.rules, &api)).collect()
     }
 
-    fn paths(&self, store: &StoreSnapshot, rules: &Ruleset) -> ServicePaths {
-        let mut paths = store.decoder.paths(rules);
-        paths.retain(|_, path| (self.is_service)(path));
-        paths
-    }
-
-    fn mismatches<'a>(&self, stores: impl Iterator<Item = &'a ServicePaths>) -> Mismatches {
+    fn mismatches(&self, stores: &[&ServicePaths]) -> Mismatches {
         let mut paths: BTreeMap<&Frontend, &ServicePath> = BTreeMap::new();
-        for (frontend, path) in stores.flatten() {
+        for (frontend, path) in
+            stores.iter().copied().flatten().filter(|(_, it)| (self.is_service)(it))
+        {
             if !path.endpoints.is_empty() || !paths.contains_key(frontend) {
                 paths.insert(frontend, path);
             }
@@ -131,9 +162,19 @@ impl Comparison {
         // kube-proxy leaves IPv6 out on a node that lacks it, but not if that leaves nothing.
         let skips_ipv6 = !self.stores.iter().any(|store| store.has_ipv6)
             && wanted.keys().any(|frontend| frontend.family == Family::Ipv4);
-        let served =
-            wanted.keys().filter(|frontend| frontend.family == Family::Ipv4 || !skips_ipv6);
-        let frontends: BTreeSet<_> = served.chain(paths.keys().copied()).collect();
+        // Where `nodePortAddresses` matches no address it writes no node ports, unless in maps.
+        let mut with_node_ports = BTreeSet::new();
+        for (frontend, path) in &paths {
+            let is_routed_node_port = frontend.address.is_none() && !path.endpoints.is_empty();
+            if is_routed_node_port || is_in_maps(path) {
+                with_node_ports.insert(frontend.family);
+            }
+        }
+        let mut frontends: BTreeSet<_> = wanted.keys().chain(paths.keys().copied()).collect();
+        frontends.retain(|it| {
+            (it.family == Family::Ipv4 || !skips_ipv6)
+                && (it.address.is_some() || with_node_ports.contains(&it.family))
+        });
         let found =
             frontends.into_iter().map(|it| (*it, mismatch(paths.get(it).copied(), wanted.get(it))));
         found.filter_map(|(frontend, mismatch)| Some((frontend, mismatch?))).collect()
@@ -144,16 +185,17 @@ impl Comparison {
         &self,
         index: usize,
         keys: &[&Key],
-        paths: &[ServicePaths],
+        paths: &[&ServicePaths],
     ) -> (Mismatches, ServicePaths) {
         let store = &self.stores[index];
         let mut rules = store.rules.clone();
         for &key in keys {
             put(&mut rules, key, store.unverified[key].earlier.clone());
         }
-        let earlier = self.paths(store, &rules);
-        let all = paths[..index].iter().chain([&earlier]).chain(&paths[index + 1..]);
-        (self.mismatches(all), earlier)
+        let earlier = store.decoder.paths(&rules);
+        let mut all = paths.to_vec();
+        all[index] = &earlier;
+        (self.mismatches(&all), earlier)
     }
 
     /// The API keeps no date for a deleted Service, whose rules kube-proxy may be about to remove.
@@ -162,81 +204,42 @@ impl Comparison {
         since.is_some_and(|since| self.desired.as_of >= since + MIN_STEADY)
     }
 
-    /// The unverified writes to one store whose undoing mends Services and breaks none.
-    fn reversal(&self, index: usize, paths: &[ServicePaths], mismatches: &Mismatches) -> Reversal {
-        let StoreSnapshot { unverified, rules, .. } = &self.stores[index];
+    /// The unverified writes to one store that have broken Services.
+    fn contradicted(
+        &self,
+        index: usize,
+        paths: &[&ServicePaths],
+        mismatches: &Mismatches,
+    ) -> Vec<&Key> {
+        let unverified = &self.stores[index].unverified;
         if mismatches.is_empty() || unverified.is_empty() {
-            return Reversal::new();
+            return Vec::new();
         }
         let (before, earlier) = self.without(index, &Vec::from_iter(unverified.keys()), paths);
         let mut keys = BTreeSet::new();
         for (frontend, mismatch) in mismatches {
             if self.is_steady(frontend, mismatch) && !before.contains_key(frontend) {
                 let ways = earlier.get(frontend).into_iter().chain(paths[index].get(frontend));
-                keys.extend(ways.flat_map(|it| &it.via).filter(|key| unverified.contains_key(key)));
+                let via = ways.flat_map(|path| &path.via);
+                keys.extend(via.filter_map(|key| Some(unverified.get_key_value(key)?.0)));
             }
         }
-        let keys = Vec::from_iter(keys);
         // A view from before the write may simply be behind kube-proxy's.
-        if keys.is_empty() || keys.iter().any(|&key| self.desired.as_of < unverified[key].since) {
-            return Reversal::new();
+        if keys.iter().any(|&key| self.desired.as_of < unverified[key].since) {
+            return Vec::new();
         }
-        let (after, _) = self.without(index, &keys, paths);
-        if after.len() >= mismatches.len() || after.keys().any(|it| !mismatches.contains_key(it)) {
-            return Reversal::new();
-        }
-        keys.into_iter().map(|key| (key.clone(), rules.get(key).cloned())).collect()
-    }
-}
-
-/// Follows mismatches from one comparison to the next.
-#[derive(Default)]
-pub struct MismatchTracker {
-    first_seen: BTreeMap<Frontend, (Instant, Mismatch)>,
-    /// Those that have outlasted kube-proxy's lag.
-    pub established: Mismatches,
-}
-
-/// What one comparison has changed.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct MismatchStatus {
-    /// Since when the node has been broken, if that has only now been established.
-    pub broken_since: Option<Instant>,
-    /// A newer view of the API would settle something.
-    pub needs_confirming: bool,
-}
-
-impl MismatchTracker {
-    pub fn record(&mut self, findings: &Findings, lag: Duration) -> MismatchStatus {
-        let earlier = std::mem::take(&mut self.first_seen);
-        let was_broken = !std::mem::take(&mut self.established).is_empty();
-        let mut repairs = findings.repairs.iter();
-        let needs_confirming = repairs.any(|it| matches!(it.result, RepairResult::NeedsProof));
-        let mut status = MismatchStatus { broken_since: None, needs_confirming };
-        for (frontend, found) in &findings.mismatches {
-            // Under churn the rules may always be behind, but each time about something else.
-            let same = earlier.get(frontend).filter(|(_, before)| before == found);
-            let since = same.map_or(findings.taken, |(since, _)| *since);
-            self.first_seen.insert(*frontend, (since, found.clone()));
-            if findings.as_of < since + lag {
-                status.needs_confirming |= findings.taken >= since + lag;
-                continue;
-            }
-            self.established.insert(*frontend, found.clone());
-            if !was_broken {
-                status.broken_since = Some(since);
-            }
-        }
-        status
+        Vec::from_iter(keys)
     }
 
-    /// Since when each present mismatch has been seen.
-    pub fn first_seen(&self) -> BTreeMap<Frontend, Instant> {
-        self.first_seen.iter().map(|(frontend, (since, _))| (*frontend, *since)).collect()
-    }
-
-    /// Whether some mismatch is still too young to count.
-    pub fn has_pending(&self) -> bool {
-        self.first_seen.len() > self.established.len()
+    /// Whether undoing these writes mends Services and breaks none.
+    fn is_better_without(
+        &self,
+        index: usize,
+        keys: &[&Key],
+        paths: &[&ServicePaths],
+        mismatches: &Mismatches,
+    ) -> bool {
+        let (after, _) = self.without(index, keys, paths);
+        after.len() < mismatches.len() && after.keys().all(|it| mismatches.contains_key(it))
     }
 }
