@@ -10,6 +10,7 @@ use crate::results::{Cost, median};
 use crate::support::*;
 
 const SYNC_SECONDS: &str = "kubeproxy_sync_proxy_rules_duration_seconds_sum";
+const CONNECT_PAIRS: usize = 7;
 
 /// Memory and processor figures are the daemon's, or kube-proxy's where it runs alone.
 pub fn measure(
@@ -48,8 +49,9 @@ pub fn measure(
         guard_ms_per_change: (!follows.is_empty()).then(|| median(&follows)),
         proxy_sync_ms: median(&syncs),
         connect_us: connect_time(cluster),
-        standby_connect_ratio: (contender == Contender::Standby)
-            .then(|| standby_connect_ratio(cluster, process, if options.quick { 3 } else { 11 })),
+        standby_connect_ratio: contender
+            .keeps_standby_up(cluster.mode())
+            .then(|| standby_connect_ratio(cluster, process)),
     }
 }
 
@@ -60,7 +62,7 @@ pub fn cpu_percent(process: &Process, window: Duration) -> f64 {
 }
 
 /// Takes turns with and without the standby, because a machine's pace drifts by more than its cost.
-fn standby_connect_ratio(cluster: &Cluster, daemon: &Process, pairs: usize) -> f64 {
+fn standby_connect_ratio(cluster: &Cluster, daemon: &Process) -> f64 {
     let time_after = |command: &[&str]| {
         cluster.nfmend(command).expect("the brake");
         wait_until_quiet(daemon);
@@ -70,7 +72,7 @@ fn standby_connect_ratio(cluster: &Cluster, daemon: &Process, pairs: usize) -> f
         let without = time_after(&["pause", "--for", "1h"]);
         time_after(&["resume"]) / without
     };
-    median(&(0..pairs).map(pair).collect::<Vec<_>>())
+    median(&(0..CONNECT_PAIRS).map(pair).collect::<Vec<_>>())
 }
 
 /// The processor time of the thread that follows commits and repairs, if there is one.

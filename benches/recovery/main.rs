@@ -45,7 +45,7 @@ fn main() -> anyhow::Result<()> {
         let mut cluster = Cluster::without_proxy(modes[0]);
         let mut present = Size { services: 0, endpoints: 0 };
         for &size in &options.sizes {
-            for &mode in modes.iter().filter(|&&mode| options.measures(mode, size)) {
+            for &mode in &modes {
                 resize(&cluster, std::mem::replace(&mut present, size), size);
                 results.replace(measure(&mut cluster, mode, size, &options));
                 results.save(&options.out)?;
@@ -101,9 +101,9 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
 
     // Costs come first, because kube-proxy's pace differs on rules that someone else has loaded.
     for &contender in &options.contenders {
-        let is_process =
-            matches!(contender, Contender::Alone | Contender::Nfmend | Contender::Standby);
-        if !is_process || !options.measures_costs(size) {
+        let is_process = matches!(contender, Contender::Alone | Contender::Nfmend)
+            || contender == Contender::Standby && mode == Mode::Nftables;
+        if !is_process || size.is_huge() {
             continue;
         }
         progress(&format!("costs of {}", contender.label()));
@@ -118,7 +118,7 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         progress(contender.label());
         let daemon = start_daemon(cluster, contender);
         if let Some(daemon) = daemon.as_ref().filter(|_| contender == Contender::Nfmend) {
-            run.tracing = Some(tracer::measure(cluster, daemon, options));
+            run.tracing = Some(tracer::measure(cluster, daemon));
         }
         for damage in damages {
             let rival = Rival::prepare(cluster, contender, damage);
@@ -131,7 +131,7 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
             cost.rss_after_mb = daemon.as_ref().map(|daemon| costs::megabytes(daemon));
         }
     }
-    if options.measures_busy(mode, size) {
+    if options.measures_busy(mode) {
         let busy = run.busy.insert(busy::measure(cluster, options));
         progress(&format!("beside a busy neighbour: {}", busy.outage.summary()));
     }
@@ -153,7 +153,7 @@ fn start_daemon(cluster: &Cluster, contender: Contender) -> Option<Daemon> {
     wait::within(300.0, "the API cache and the standby", || {
         let standby = &daemon.status()["standby"];
         let ready = daemon.metric("nfmend_api_synced", &[]) == 1.0
-            && (contender != Contender::Standby
+            && (!contender.keeps_standby_up(cluster.mode())
                 || standby["state"] == "active" && standby["frontends"] != 0);
         ready.then_some(()).ok_or_else(|| standby.to_string())
     });

@@ -20,39 +20,32 @@ pub struct Options {
     pub modes: Vec<Mode>,
     /// Services x endpoints.
     #[arg(long, value_delimiter = ',', value_parser = size)]
-    #[arg(default_value = "10x3,100x5,500x10,1000x10,5000x10")]
-    #[arg(default_value_if("quick", "true", "10x3,100x5,1000x10,5000x10"))]
+    #[arg(default_value = "100x10,1000x10")]
     pub sizes: Vec<Size>,
     #[arg(long, value_delimiter = ',', default_value = "alone,script,floor,replay,nfmend,standby")]
     pub contenders: Vec<Contender>,
-    #[arg(long, value_delimiter = ',', default_value = "flush,rule,wipe,ruleset")]
+    #[arg(long, value_delimiter = ',', default_value = "flush")]
     pub damages: Vec<Damage>,
     /// The most rounds for one contender and damage.
     #[arg(long, default_value = "100", value_parser = clap::value_parser!(u16).range(1..))]
     pub rounds: u16,
     /// After three rounds, no further one starts this long after the first.
-    #[arg(long, value_parser = humantime::parse_duration, default_value = "60s")]
-    #[arg(default_value_if("quick", "true", "1500ms"))]
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "3s")]
     pub budget: Duration,
     /// How long to wait for kube-proxy alone.
-    #[arg(long, value_parser = humantime::parse_duration, default_value = "40s")]
-    #[arg(default_value_if("quick", "true", "1s"))]
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "1s")]
     pub cap: Duration,
     /// How long to measure idle processor use.
-    #[arg(long, value_parser = humantime::parse_duration, default_value = "30s")]
-    #[arg(default_value_if("quick", "true", "3s"))]
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "6s")]
     pub idle: Duration,
     /// Endpoint changes for the cost of churn.
-    #[arg(long, default_value = "21", default_value_if("quick", "true", "3"))]
+    #[arg(long, default_value = "7")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     pub changes: u16,
-    /// Short defaults, and only the rows that the targets need.
-    #[arg(long)]
-    pub quick: bool,
     /// Keeps earlier results for the modes and sizes that this run leaves out.
     #[arg(long)]
     pub keep: bool,
-    /// The directory of performance.json and of the pages and the chart made from it.
+    /// The directory of performance.json and of the page and the chart made from it.
     #[arg(long, default_value = "docs")]
     pub out: PathBuf,
     /// Measures nothing; only redraws from performance.json.
@@ -62,13 +55,15 @@ pub struct Options {
     pub bench: bool,
 }
 
-/// From this many endpoints a round takes many seconds, so `--quick` measures little.
+/// From this many endpoints a round takes many seconds, so only the outage is measured.
 const MIN_HUGE_ENDPOINTS: usize = 20_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Part {
     Services,
     PodNetwork,
+    /// With `services`: repair and start-up beside another program's commits.
+    Busy,
 }
 
 impl Options {
@@ -76,24 +71,11 @@ impl Options {
         !self.render_only && self.parts.contains(&part)
     }
 
-    fn is_too_slow(&self, size: Size) -> bool {
-        self.quick && size.services * size.endpoints >= MIN_HUGE_ENDPOINTS
-    }
-
-    pub fn measures(&self, mode: Mode, size: Size) -> bool {
-        !(mode == Mode::IptablesLegacy && self.is_too_slow(size))
-    }
-
-    /// `--quick` leaves out the smallest size too, where costs are those of the next.
-    pub fn measures_costs(&self, size: Size) -> bool {
-        !(self.is_too_slow(size) || self.quick && size.services < 100)
-    }
-
     /// Legacy iptables has no generation that a neighbour's commits could move.
-    pub fn measures_busy(&self, mode: Mode, size: Size) -> bool {
-        mode != Mode::IptablesLegacy
+    pub fn measures_busy(&self, mode: Mode) -> bool {
+        self.measures_part(Part::Busy)
+            && mode != Mode::IptablesLegacy
             && self.contenders.contains(&Contender::Replay)
-            && !self.is_too_slow(size)
     }
 
     /// The kinds of damage to try on a contender.
@@ -101,13 +83,13 @@ impl Options {
         use Contender::{Alone, Floor, Nfmend, Replay, Standby};
         let mut damages = self.damages.clone();
         damages.retain(|damage| match damage {
-            Damage::Flush if self.is_too_slow(size) => matches!(contender, Floor | Replay | Nfmend),
-            _ if self.is_too_slow(size) => false,
-            Damage::Flush => true,
-            Damage::Rule => !(self.quick && matches!(contender, Alone | Replay | Standby)),
+            Damage::Flush if size.is_huge() => matches!(contender, Replay | Nfmend),
+            _ if size.is_huge() => false,
+            Damage::Flush => contender != Floor || size.is_large(),
+            Damage::Rule => !matches!(contender, Alone | Standby),
             // These two only test the standby. In nftables mode they are the full flush again.
-            Damage::Wipe => contender == Standby && mode != Mode::Nftables && !self.quick,
-            Damage::Ruleset => contender == Standby && mode == Mode::IptablesNft && !self.quick,
+            Damage::Wipe => matches!(contender, Nfmend | Standby) && mode != Mode::Nftables,
+            Damage::Ruleset => matches!(contender, Nfmend | Standby) && mode == Mode::IptablesNft,
         });
         damages
     }
@@ -117,6 +99,17 @@ impl Options {
 pub struct Size {
     pub services: usize,
     pub endpoints: usize,
+}
+
+impl Size {
+    /// Below this size, fixed costs and the probe's 1 ms steps decide a ratio.
+    pub fn is_large(self) -> bool {
+        self.services * self.endpoints >= 10_000
+    }
+
+    pub fn is_huge(self) -> bool {
+        self.services * self.endpoints >= MIN_HUGE_ENDPOINTS
+    }
 }
 
 impl fmt::Display for Size {
@@ -146,6 +139,11 @@ impl Contender {
             Self::Nfmend => "nfmend",
             Self::Standby => "nfmend --standby",
         }
+    }
+
+    /// Whether its standby is up on a healthy node.
+    pub fn keeps_standby_up(self, mode: Mode) -> bool {
+        self == Self::Standby || self == Self::Nfmend && mode != Mode::Nftables
     }
 }
 

@@ -3,6 +3,7 @@
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use crate::costs;
 use crate::floor::Rival;
 use crate::options::{Contender, Damage, Options};
 use crate::results::Outage;
@@ -30,9 +31,11 @@ pub fn measure(
     // nfmend waits for a writer that keeps working. A shell at its prompt does not.
     let mut prompt = cluster.resident("sh");
     let probe = Probe::start(&cluster.client, V4.node_port(NODE_PORT), RATE, LONG_LIVED);
-    let ipv6 = (contender == Contender::Standby)
+    let ipv6 = contender
+        .keeps_standby_up(cluster.mode())
         .then(|| Probe::start(&cluster.client, V6.node_port(NODE_PORT), RATE / 5, 2));
     let earlier = daemon.map_or(0, |daemon| daemon.incidents().len());
+    let used = daemon.map(|daemon| daemon.cpu_time());
     let (began, mut starts, mut capped) = (Instant::now(), Vec::new(), false);
     let rounds = if contender == Contender::Alone { 1 } else { options.rounds.into() };
 
@@ -61,7 +64,7 @@ pub fn measure(
                 let done = self::repairs(daemon) > before && !in_sync.contains(&0.0);
                 done.then_some(()).ok_or_else(String::new)
             });
-            if contender == Contender::Nfmend {
+            if !contender.keeps_standby_up(cluster.mode()) {
                 // A standby that is still up would hide the next round's outage.
                 wait::within(MAX_REPAIR.as_secs_f64(), "the standby to be lowered", || {
                     let standby = &daemon.status()["standby"];
@@ -80,6 +83,10 @@ pub fn measure(
     if let Some(rival) = rival.as_mut().filter(|_| capped) {
         rival.repair();
     }
+    let cpu_ms = daemon.zip(used).map(|(daemon, used)| {
+        costs::wait_until_quiet(daemon);
+        rounded((daemon.cpu_time() - used).as_secs_f64() / starts.len() as f64)
+    });
     let incidents = daemon.map_or(Vec::new(), |daemon| daemon.incidents().split_off(earlier));
     let millis = |field: &str| -> Vec<f64> {
         incidents.iter().filter_map(|incident| Some(rounded(incident[field].as_f64()?))).collect()
@@ -97,6 +104,7 @@ pub fn measure(
         reported_outage_ms: millis("outage_seconds"),
         carried: incidents.iter().filter(|incident| incident["standby"] == true).count(),
         planning_ms: millis("planning_seconds"),
+        cpu_ms,
     }
 }
 

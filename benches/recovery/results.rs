@@ -50,7 +50,6 @@ pub struct Run {
 pub struct Tracing {
     /// From another program's DROP rule until the gauge of broken Services rises.
     pub noticed_ms: f64,
-    pub idle_cpu_percent: f64,
 }
 
 /// Beside 50 foreign commits a second.
@@ -80,6 +79,8 @@ pub struct Outage {
     /// The incidents in which the standby carried the traffic.
     pub carried: usize,
     pub planning_ms: Vec<f64>,
+    /// nfmend's processor time for one round, on all its threads.
+    pub cpu_ms: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -146,7 +147,7 @@ impl Results {
         self.runs.sort_by_key(|run| (MODES.iter().position(|m| m.backend() == run.mode), run.size));
     }
 
-    /// Writes the JSON, the chart, and the generated part of each page.
+    /// Writes the JSON, the chart, and the generated part of the page.
     pub fn save(&self, directory: &Path) -> anyhow::Result<()> {
         let write = |name: &str, text: String| {
             let path = directory.join(name);
@@ -163,15 +164,9 @@ impl Results {
         write("performance.json", json)?;
         write("recovery.svg", chart::render(self))?;
 
-        for (name, tables) in [
-            ("performance.md", table::summary(self)),
-            ("performance-tables.md", table::details(self)),
-        ] {
-            let page = fs::read_to_string(directory.join(name)).unwrap_or_default();
-            let (before, rest) = page.split_once(BEGIN).unwrap_or((&page, ""));
-            let after = rest.split_once(END).map_or("", |(_, after)| after);
-            write(name, format!("{before}{BEGIN}\n{tables}\n{END}{after}"))?;
-        }
-        Ok(())
+        let page = fs::read_to_string(directory.join("performance.md")).unwrap_or_default();
+        let (before, rest) = page.split_once(BEGIN).unwrap_or((&page, ""));
+        let after = rest.split_once(END).map_or("", |(_, after)| after);
+        write("performance.md", format!("{before}{BEGIN}\n{}\n{END}{after}", table::summary(self)))
     }
 }

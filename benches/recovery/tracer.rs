@@ -2,12 +2,11 @@
 
 use std::time::Instant;
 
-use crate::costs::{cpu_percent, wait_until_quiet};
-use crate::options::Options;
+use crate::costs::wait_until_quiet;
 use crate::results::Tracing;
 use crate::support::*;
 
-pub fn measure(cluster: &Cluster, daemon: &Daemon, options: &Options) -> Tracing {
+pub fn measure(cluster: &Cluster, daemon: &Daemon) -> Tracing {
     let wait_for_gauge = |name, is_above_zero| {
         wait::within(120.0, name, || {
             let value = daemon.metric(name, &[]);
@@ -17,7 +16,6 @@ pub fn measure(cluster: &Cluster, daemon: &Daemon, options: &Options) -> Tracing
     wait_for_gauge("nfmend_services_traced", true);
     wait_for_gauge("nfmend_services_broken", false);
     wait_until_quiet(daemon);
-    let idle_cpu_percent = cpu_percent(daemon, options.idle).min(cpu_percent(daemon, options.idle));
     cluster.sh("iptables -w -I FORWARD -j DROP");
     let blocked = Instant::now();
     wait_for_gauge("nfmend_services_broken", true);
@@ -25,5 +23,5 @@ pub fn measure(cluster: &Cluster, daemon: &Daemon, options: &Options) -> Tracing
     cluster.sh("iptables -w -D FORWARD -j DROP");
     wait_for_gauge("nfmend_services_broken", false);
     wait_until_quiet(daemon);
-    Tracing { noticed_ms, idle_cpu_percent }
+    Tracing { noticed_ms }
 }
