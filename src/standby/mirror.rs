@@ -12,7 +12,7 @@ use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
 use crate::model::HashMap;
 use crate::model::key::{Backend, Family, Key};
-use crate::model::object::Ruleset;
+use crate::model::object::{Ruleset, items_of};
 use crate::model::service::{Frontend, Protocol};
 use crate::owners::is_kube_proxys;
 use crate::rules::dialect::Dialect;
@@ -51,7 +51,24 @@ fn fingerprint(rules: &Ruleset, key: &Key) -> u64 {
     rules.get(key).map_or(0, |object| object.fingerprint(key))
 }
 
+/// Whether it is one of kube-proxy's chains that hold a rule for each frontend. kube-proxy writes
+/// them in another order at each sync.
+pub fn is_frontend_list(key: &Key) -> bool {
+    ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL"]
+        .iter()
+        .any(|name| key.name == **name)
+}
+
 impl Mirror {
+    /// What tells whether `dispatch` must be found again. The order of a list matters only if it
+    /// has rules for all frontends.
+    fn dispatch_fingerprint(&self, rules: &Ruleset, key: &Key) -> u64 {
+        if !is_frontend_list(key) || !self.dispatch.common.is_empty() {
+            return fingerprint(rules, key);
+        }
+        items_of(rules.get(key)).iter().fold(0, |sum, item| sum.wrapping_add(item.hash))
+    }
+
     pub fn new(family: Family) -> Self {
         Self {
             family,
@@ -87,7 +104,7 @@ impl Mirror {
         }
         let moves_dispatch = |sources: &HashMap<Key, u64>| {
             changed().any(|key| match sources.get(key) {
-                Some(before) => *before != fingerprint(expected, key),
+                Some(before) => *before != self.dispatch_fingerprint(expected, key),
                 None => expected.get(key).is_some_and(|object| object.is_base_chain),
             })
         };
@@ -144,7 +161,7 @@ impl Mirror {
         let read = std::mem::take(&mut self.dispatch.read);
         let tables: Vec<_> = view.entry_tables();
         let sourced = |key: Key| {
-            let fingerprint = fingerprint(view.rules, &key);
+            let fingerprint = self.dispatch_fingerprint(view.rules, &key);
             (key, fingerprint)
         };
         self.dispatch_sources = Some(read.into_iter().chain(tables).map(sourced).collect());

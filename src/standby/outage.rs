@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::carried::{drops_by_default, has_foreign_filtering, is_filter, is_kubernetes};
+use super::mirror::is_frontend_list;
 use super::shared::Coverage;
 use super::{History, dialect};
 use crate::model::HashSet;
@@ -17,10 +18,6 @@ use crate::rules::ir::{Action, Step, Test, Verdict};
 use crate::rules::masquerade::masquerade;
 use crate::rules::view::View;
 use crate::rules::{dialect_of, is_host_port};
-
-/// kube-proxy's chains that hold one rule for each frontend.
-const FRONTEND_LISTS: [&str; 4] =
-    ["KUBE-SERVICES", "KUBE-NODEPORTS", "KUBE-EXTERNAL-SERVICES", "KUBE-PROXY-FIREWALL"];
 
 /// One incident's damage.
 pub struct Damage<'a> {
@@ -101,9 +98,7 @@ impl Damage<'_> {
         let view = View::new(dialect(self.is_legacy()), self.expected);
         // Before 1.24, a rule that marks has to stay ahead of its frontend's jump.
         self.drift.iter().all(|drift| drift.kind == DriftKind::Reordered)
-            && self.keys.iter().all(|key| {
-                FRONTEND_LISTS.iter().any(|name| key.name == **name) && !sets_mark(&view, key)
-            })
+            && self.keys.iter().all(|key| is_frontend_list(key) && !sets_mark(&view, key))
     }
 
     /// The kernel does NAT only while some NAT base chain exists, and some rule needs conntrack.

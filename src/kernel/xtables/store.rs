@@ -174,7 +174,7 @@ impl Legacy {
         for index in same_shape {
             let table = &mut self.tables[index];
             table.is_dirty |= writers.as_ref().is_none_or(|writers| {
-                writers.iter().any(|writer| !table.is_large() || writer.may_write(&table.scope))
+                writers.iter().any(|run| !table.is_large() || may_have_unread_commit(run, table))
             });
             if self.is_due(index, look, now) {
                 self.read(index, live, released.then_some(now), false)?;
@@ -195,13 +195,14 @@ impl Legacy {
         Ok(())
     }
 
-    /// The commands that may have written under the lock, if they are known. kube-proxy and kubelet
+    /// The runs that may have written under the lock, if they are known. kube-proxy and kubelet
     /// take it every few seconds just to see that a chain exists.
-    fn recent_writers(&self) -> Option<Vec<Command>> {
+    fn recent_writers(&self) -> Option<Vec<Run>> {
         let since = self.looked_at?.checked_sub(MAX_EXIT_TIME)?;
-        let runs = self.processes.writers_since(since, &|process| Tool::Iptables.is(process))?;
-        let writers = runs.iter().filter(|run| Tool::Iptables.may_write(&run.tool));
-        (!runs.is_empty()).then(|| writers.map(|run| Command::of(&run.tool)).collect())
+        let mut runs = self.processes.runs_since(since, &|process| Tool::Iptables.is(process))?;
+        let is_known = !runs.is_empty();
+        runs.retain(|run| Tool::Iptables.may_write(&run.writer_process.tool));
+        is_known.then_some(runs)
     }
 
     /// Whether to read a table whose shape is as it was.
@@ -221,7 +222,11 @@ impl Legacy {
         let mut runs = table.runs_since(&self.processes, table.pace.read_at());
         runs.retain(|run| is_owners(run) && !table.backlog.is_spent(run));
         self.follow_up |= !runs.is_empty();
-        table.pace.may_hurry(now) || runs.iter().any(|run| run.ended.is_some())
+        if runs.is_empty() {
+            return table.pace.may_hurry(now);
+        }
+        // Until the owner's run has ended, a read would find the table as it was.
+        table.pace.is_due(now) || runs.iter().any(|run| run.ended.is_some())
     }
 
     fn read(
@@ -285,6 +290,11 @@ impl Legacy {
             }
         }
     }
+}
+
+/// A run commits to a table once, so one whose commit has been read needs no second read.
+fn may_have_unread_commit(run: &Run, table: &Watched) -> bool {
+    !table.backlog.is_spent(run) && Command::of(&run.writer_process.tool).may_write(&table.scope)
 }
 
 impl Store for Legacy {
