@@ -64,6 +64,8 @@ labelled! {
 #[derive(Debug)]
 pub enum Report {
     Incident(Box<Incident>),
+    /// An outage that the journal has as drift, and of which only a Kubernetes Event is due.
+    Event(Box<Incident>),
     /// One attempt to apply a plan.
     Repair(Backend, RepairResult),
     /// Asks for a `DesiredState` whose `as_of` is later than now.

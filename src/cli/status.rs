@@ -8,14 +8,19 @@ use serde_json::json;
 
 use crate::config::duration::brief;
 use crate::daemon::control::{Overview, client};
-use crate::model::incident::Incident;
+use crate::model::incident::{Incident, MAX_NAMED};
 use crate::model::key::printable;
 use crate::model::owner::Mode;
+use crate::model::probe::{ProbeState, ProbeStatus};
 use crate::model::status::{OwnerStatus, StandbyMode, StandbyState, StandbyStatus, State, Status};
+use crate::model::traffic::ServicesStatus;
 use crate::report::health::{gone_owners, has_objects, has_rules, is_fine, is_in_sync};
-use crate::report::health::{read_error, service_lines};
+use crate::report::health::{read_error, traffic_lines, working};
 use crate::report::journal;
 use crate::report::summary::{count, summary};
+
+/// How many causes, Services, notes and warnings fit on one screen.
+const MAX_SHOWN: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,6 +30,9 @@ pub struct Args {
     /// Also exit with 1 during a pause
     #[arg(long)]
     fail_if_paused: bool,
+    /// Also print each owner's objects, fingerprints and last incident, and longer lists
+    #[arg(long, short, conflicts_with = "json")]
+    verbose: bool,
 }
 
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
@@ -36,7 +44,10 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     let lines = if args.json {
         vec![as_json(&overview, &incidents).to_string()]
     } else {
-        as_text(&overview, &incidents).iter().map(|line| printable(line.as_bytes())).collect()
+        as_text(&overview, &incidents, args.verbose)
+            .iter()
+            .map(|line| printable(line.as_bytes()))
+            .collect()
     };
     let fails_for_pause = args.fail_if_paused && overview.guard.paused_seconds_left.is_some();
     super::verdict(
@@ -62,39 +73,59 @@ fn as_json(overview: &Overview, incidents: &[Incident]) -> serde_json::Value {
     all
 }
 
-fn as_text(overview: &Overview, incidents: &[Incident]) -> Vec<String> {
-    let Overview { version, guard, api, standby_mode } = overview;
+fn as_text(overview: &Overview, incidents: &[Incident], is_verbose: bool) -> Vec<String> {
+    let Overview { version, guard, .. } = overview;
+    let mut lines = traffic_lines(guard, if is_verbose { MAX_NAMED } else { MAX_SHOWN });
+    for owner in gone_owners(guard) {
+        lines.push(format!("{owner} is NOT RUNNING, so nothing keeps its rules up to date"));
+    }
+    for watcher in &guard.watchers {
+        if let Some(error) = &watcher.error {
+            let name = &watcher.name;
+            lines.push(format!("{name} CANNOT BE READ, so damage there goes unseen: {error}"));
+        }
+    }
     let mode = match guard.paused_seconds_left {
         Some(left) => format!("paused for another {}", brief(left)),
         None if guard.audit => "in audit mode, so it repairs nothing".into(),
         None => "running".into(),
     };
-    let mut lines = vec![format!("nfmend {version} is {mode}")];
-    lines.extend(guard.services.iter().flat_map(service_lines));
-    for owner in gone_owners(guard) {
-        lines.push(format!("{owner} is NOT RUNNING, so nothing keeps its rules up to date"));
-    }
-    for watcher in guard.watchers.iter().filter(|watcher| watcher.error.is_some()) {
-        lines.push(format!("{} CANNOT BE READ, so damage there goes unseen", watcher.name));
-    }
-    lines.push(String::new());
+    lines.extend([format!("nfmend {version} is {mode}"), String::new()]);
     for owner in guard.owners.iter().filter(|owner| !is_idle(guard, owner)) {
-        lines.extend(describe(owner, sync_state(overview, owner), last_of(owner, incidents)));
+        lines.push(headline(owner, &sync_state(overview, owner)));
+        if is_verbose {
+            lines.extend(details(owner, last_of(owner, incidents)));
+        }
     }
     if is_in_sync(guard) && guard.owners.iter().all(|owner| is_idle(guard, owner)) {
-        lines.extend(["Nothing to guard yet: waiting for an owner's rules.".into(), String::new()]);
+        lines.push("Nothing to guard yet: waiting for an owner's rules.".into());
     }
+    lines.push(String::new());
+    let rows = rows(overview, incidents.last(), is_verbose);
+    lines.extend(rows.into_iter().map(|(label, text)| format!("{label:13}{text}")));
+    lines
+}
 
-    lines.extend(guard.services.iter().filter(|it| it.traced > 0).map(|it| {
-        let (traced, works) = (count(it.traced, "frontend"), it.traced.saturating_sub(it.broken + it.intended + it.unknown));
-        format!("Services     {traced} traced: {works} work, {} broken, {} blocked from the start, {} unknown", it.broken, it.intended, it.unknown)
-    }));
-    let watchers = guard.watchers.iter().map(|watcher| match &watcher.error {
-        Some(error) => format!("{} (failing: {error})", watcher.name),
-        None => watcher.name.clone(),
-    });
-    lines.push(format!("watchers     {}", watchers.collect::<Vec<_>>().join(", ")));
-    lines.push(format!("attribution  {}", guard.attribution));
+/// The table at the end, as labels and texts.
+fn rows(
+    overview: &Overview,
+    last: Option<&Incident>,
+    is_verbose: bool,
+) -> Vec<(&'static str, String)> {
+    let Overview { guard, api, standby_mode, .. } = overview;
+    let mut rows = Vec::new();
+    rows.extend(
+        guard.services.iter().filter(|it| it.traced > 0).map(|it| ("Services", counts(it))),
+    );
+    if !guard.probes.is_empty() {
+        rows.push(("probes", probes(&guard.probes)));
+    }
+    if is_verbose {
+        rows.extend(guard.probes.iter().map(|it| ("", probe(it))));
+        let names: Vec<_> = guard.watchers.iter().map(|watcher| &*watcher.name).collect();
+        rows.push(("watchers", names.join(", ")));
+    }
+    rows.push(("attribution", guard.attribution.to_string()));
     let api = api.as_ref().map_or("not used".into(), |api| match &api.error {
         None if api.synced => {
             format!("synced, {} on {}", count(api.frontends, "frontend"), api.node)
@@ -102,11 +133,50 @@ fn as_text(overview: &Overview, incidents: &[Incident]) -> Vec<String> {
         None => "not synced yet".into(),
         Some(error) => format!("no evidence: {error}"),
     });
-    lines.push(format!("API          {api}"));
-    lines.push(format!("standby      {}", standby(&guard.standby, *standby_mode)));
-    lines.extend(guard.standby.notes.iter().map(|note| format!("             {note}")));
-    lines.extend(guard.warnings.iter().map(|warning| format!("warning      {warning}")));
-    lines
+    rows.push(("API", api));
+    rows.push(("standby", standby(&guard.standby, *standby_mode)));
+    for (label, texts) in [("", &guard.standby.notes), ("warning", &guard.warnings)] {
+        let shown = if is_verbose { texts.len() } else { MAX_SHOWN };
+        rows.extend(texts.iter().take(shown).map(|text| (label, text.clone())));
+        if texts.len() > shown {
+            rows.push((label, format!("and {} more; see --verbose", texts.len() - shown)));
+        }
+    }
+    rows.extend(last.map(|last| ("incident", dated(last))));
+    rows
+}
+
+/// For example: `3 work, 1 broken`, with the counts that are 0 left out.
+fn nonzero(counts: &[(usize, &str)]) -> String {
+    let counts = counts.iter().filter(|(number, _)| *number > 0);
+    counts.map(|(number, what)| format!("{number} {what}")).collect::<Vec<_>>().join(", ")
+}
+
+fn counts(services: &ServicesStatus) -> String {
+    nonzero(&[
+        (working(services), "working"),
+        (services.broken, "broken"),
+        (services.degraded, "degraded"),
+        (services.intended, "blocked as meant"),
+        (services.unknown, "unknown"),
+    ])
+}
+
+fn probes(probes: &[ProbeStatus]) -> String {
+    let number = |state| probes.iter().filter(|probe| probe.state == state).count();
+    nonzero(&[
+        (number(ProbeState::Works), "answered"),
+        (number(ProbeState::Fails), "failing"),
+        (number(ProbeState::NeverWorked), "never answered on this node, and so not counted"),
+    ])
+}
+
+fn probe(ProbeStatus { service, frontend, error, .. }: &ProbeStatus) -> String {
+    format!("{service} at {frontend}: {}", error.as_deref().unwrap_or("answered"))
+}
+
+fn dated(incident: &Incident) -> String {
+    format!("{} {}", incident.time, summary(incident))
 }
 
 /// An entry with nothing to guard and nothing amiss.
@@ -147,25 +217,27 @@ fn sync_state(overview: &Overview, owner: &OwnerStatus) -> String {
     }
 }
 
-fn describe(owner: &OwnerStatus, sync: String, last: Option<&Incident>) -> [String; 5] {
+fn headline(owner: &OwnerStatus, sync: &str) -> String {
     let state = match (&owner.fighting_with, owner.state) {
         (Some(program), State::Fighting) => format!("fighting with {program}"),
         (_, state) if owner.mode == Some(Mode::RestoreOnly) => format!("{state} (restore-only)"),
         (_, state) => state.to_string(),
     };
+    format!("{} on {}: {state}, {sync}", owner.owner, owner.backend)
+}
+
+fn details(owner: &OwnerStatus, last: Option<&Incident>) -> [String; 3] {
     let live = match owner.drifted {
         0 => String::new(),
         _ => format!(" expected, {} live", owner.live_fingerprint),
     };
     let counts = owner.objects.iter().filter(|(_, number)| **number > 0);
     let counts: Vec<_> = counts.map(|(kind, &number)| count(number, kind)).collect();
-    let last = last.map_or("none".into(), |last| format!("{} {}", last.time, summary(last)));
+    let last = last.map_or("none".into(), dated);
     [
-        format!("{} on {}: {state}, {sync}", owner.owner, owner.backend),
         format!("  objects        {}", counts.join(", ")),
         format!("  fingerprint    {}{live}", owner.fingerprint),
         format!("  last incident  {last}"),
-        String::new(),
     ]
 }
 
@@ -180,7 +252,27 @@ mod tests {
         change(&mut guard);
         let standby_mode = Some(StandbyMode::OnDemand);
         let overview = Overview { version: "1".into(), guard, api: None, standby_mode };
-        (as_text(&overview, &[]).join("\n"), is_in_sync(&overview.guard))
+        (as_text(&overview, &[], false).join("\n"), is_in_sync(&overview.guard))
+    }
+
+    #[test]
+    fn it_leads_with_the_traffic_and_fits_one_screen() {
+        let traced = ServicesStatus { traced: 9, intended: 2, ..ServicesStatus::default() };
+        let (text, _) = shown(|status| status.services = Some(traced.clone()));
+        assert!(text.starts_with("Traffic flows to 7 of 9 frontends\n"), "{text}");
+        assert!(!text.contains("fingerprint"), "{text}");
+
+        let cause = json!({
+            "what": "a rule", "writer": "fw", "from": ["pods"], "frontends": 50, "paths": [],
+            "service_count": 50, "services": vec!["default/web"; MAX_NAMED],
+        });
+        let causes = vec![serde_json::from_value(cause).unwrap(); MAX_NAMED];
+        let (text, _) = shown(|status| {
+            status.services = Some(ServicesStatus { broken: 7, causes, ..traced });
+            status.owners = vec![status.owners[0].clone(); 6];
+            status.warnings = vec!["a warning".into(); 30];
+        });
+        assert!(text.starts_with("Services are BROKEN") && text.lines().count() <= 24, "{text}");
     }
 
     #[test]

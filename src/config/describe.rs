@@ -31,6 +31,7 @@ pub fn describe(Config { settings, api }: &Config) -> String {
         ("resync_interval", time(settings.resync_interval)),
         ("restart_kube_proxy", settings.restart_kube_proxy.into()),
         ("trace_from", Vec::from_iter(settings.trace_from.iter().map(|it| it.label())).into()),
+        ("must_work", settings.must_work.clone().into()),
         ("sysctls", settings.sysctls.clone().into()),
         ("detect", settings.detect.into()),
     ]);

@@ -15,9 +15,11 @@ use super::{ApiAccess, Config, Settings, declared, duration};
 use crate::model::redact;
 use crate::model::status::StandbyMode;
 use crate::model::traffic::ClientKind;
+use crate::owners::kube_proxy::service_named;
 
 pub const DEFAULT_PATH: &str = "/etc/nfmend/config.toml";
 const MAX_BYTES: u64 = 1 << 20;
+const MAX_MUST_WORK: usize = 16;
 /// A shorter interval would keep a core busy.
 const MIN_DURATION: Duration = Duration::from_millis(1);
 
@@ -41,6 +43,7 @@ struct File {
     restart_kube_proxy: Option<bool>,
     detect: Option<bool>,
     trace_from: Option<Vec<ClientKind>>,
+    must_work: Option<Vec<Spanned<String>>>,
     sysctls: Option<Vec<Spanned<String>>>,
     owner: Vec<Spanned<declared::Entry>>,
 }
@@ -106,6 +109,7 @@ fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
         resync_interval: time(&file.resync_interval, usual.resync_interval)?,
         restart_kube_proxy: file.restart_kube_proxy.unwrap_or(usual.restart_kube_proxy),
         trace_from: file.trace_from.unwrap_or(usual.trace_from),
+        must_work: file.must_work.as_deref().map_or(Ok(usual.must_work), must_work)?,
         sysctls: sysctls.transpose()?.unwrap_or(usual.sysctls),
         detect: file.detect.unwrap_or(usual.detect),
         owners: declared::owners(&file.owner)?,
@@ -207,6 +211,23 @@ fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fau
         Ok(_) => Err(Fault::at(value, BadValue::new(&text, "is too short; the least is \"1ms\""))),
         Err(error) => Err(Fault::at(value, error)),
     }
+}
+
+fn must_work(names: &[Spanned<String>]) -> Result<Vec<String>, Fault> {
+    let mut services = Vec::new();
+    for text in names {
+        let name = text.get_ref().trim().to_lowercase();
+        if service_named(Some(&name), None).as_ref() != Some(&name) {
+            let advice = "is not a Service's NAMESPACE/NAME, like \"kube-system/kube-dns\"";
+            return Err(Fault::at(text, BadValue::new(&name, advice)));
+        }
+        if services.len() == MAX_MUST_WORK {
+            let advice = "is one too many: every node probes them, so list at most 16";
+            return Err(Fault::at(text, BadValue::new(&name, advice)));
+        }
+        services.push(name);
+    }
+    Ok(services)
 }
 
 fn sysctl(text: &Spanned<String>) -> Result<String, Fault> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use crate::model::owner::Owner;
 use crate::model::status::StandbyMode;
 use crate::model::traffic::ClientKind;
+use crate::owners::kube_proxy::ESSENTIAL_SERVICES;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -32,6 +33,8 @@ pub struct Settings {
     pub restart_kube_proxy: bool,
     /// The kinds of client whose connections are traced.
     pub trace_from: Vec<ClientKind>,
+    /// `namespace/name` of the Services that are probed, and whose blocks are never meant.
+    pub must_work: Vec<String>,
     /// The sysctls that are kept on, in dotted form.
     pub sysctls: Vec<String>,
     /// Whether the pod networks and runtimes that nfmend knows are guarded.
@@ -69,6 +72,7 @@ impl Default for Settings {
             resync_interval: Duration::from_secs(120),
             restart_kube_proxy: true,
             trace_from: ClientKind::ALL.into(),
+            must_work: ESSENTIAL_SERVICES.map(String::from).into(),
             sysctls: [
                 "net.ipv4.ip_forward",
                 "net.ipv6.conf.all.forwarding",

@@ -37,6 +37,7 @@ impl Reports {
                 self.mark_drill(&mut incident);
                 self.records.add(Record::Incident(incident));
             }
+            Report::Event(outage) => self.api_watcher.iter().for_each(|it| it.announce(&outage)),
             Report::Repair(backend, result) => {
                 metrics.repairs.with_label_values(&[backend.label(), result.label()]).inc();
             }

@@ -181,6 +181,9 @@ pub struct Diff {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ObjectDiff {
     pub object: String,
+    /// The kernel still had the object, though not as expected.
+    #[serde(default)]
+    pub remains: bool,
     /// In the stock tool's syntax: `- ` for what the kernel lacked, `+ ` for what it had extra.
     pub lines: Vec<String>,
 }

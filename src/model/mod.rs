@@ -10,6 +10,7 @@ pub mod key;
 pub mod object;
 pub mod obstacle;
 pub mod owner;
+pub mod probe;
 pub mod reason;
 pub mod record;
 pub mod redact;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::key::{Backend, labelled};
 use super::owner::Mode;
+use super::probe::ProbeStatus;
 use super::traffic::ServicesStatus;
 
 labelled! {
@@ -78,6 +79,8 @@ pub struct Status {
     pub services: Option<ServicesStatus>,
     /// The fault that a resync was asked for, and has not cured.
     pub resync_in_vain: Option<String>,
+    /// The Services in `must_work` that have been probed.
+    pub probes: Vec<ProbeStatus>,
     /// Conditions that last and that an operator should know of.
     pub warnings: Vec<String>,
 }

@@ -1,5 +1,6 @@
 //! The metrics that describe the present, made afresh for each scrape so that none goes stale.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::sync::atomic::Ordering;
 
@@ -10,6 +11,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::{health, http, log};
 use crate::channel::Heartbeat;
 use crate::model::key::Backend;
+use crate::model::probe::{ProbeState, ProbeStatus};
 use crate::model::status::{Attribution, OwnerStatus, StandbyState, State, Status};
 use crate::model::traffic::{PathKind, ServicesStatus};
 
@@ -46,7 +48,7 @@ pub fn gather(status: Option<&Status>, heartbeat: &Heartbeat) -> Result<Vec<Metr
     process(&scrape, heartbeat)?;
     if let Some(status) = status {
         guard(&scrape, status)?;
-        status.services.iter().try_for_each(|it| services(&scrape, it))?;
+        status.services.iter().try_for_each(|it| services(&scrape, it, &status.probes))?;
         owners(&scrape, status, http::is_alive(heartbeat))?;
     }
     Ok(scrape.0.gather())
@@ -119,7 +121,7 @@ fn guard(scrape: &Scrape, status: &Status) -> Result<()> {
     )
 }
 
-fn services(scrape: &Scrape, services: &ServicesStatus) -> Result<()> {
+fn services(scrape: &Scrape, services: &ServicesStatus, probes: &[ProbeStatus]) -> Result<()> {
     for (name, help, count) in [
         (
             "nfmend_services_broken",
@@ -140,11 +142,23 @@ fn services(scrape: &Scrape, services: &ServicesStatus) -> Result<()> {
     ] {
         scrape.single(name, help, count as f64)?;
     }
-    let paths = PathKind::ALL.iter().map(|path| {
-        ([path.label()], services.paths_broken.get(path).copied().unwrap_or_default() as f64)
-    });
+    let mut broken = services.paths_broken.clone();
+    broken.insert(PathKind::Probe, probes.iter().filter(|it| it.counts_as_failed()).count());
+    let paths = PathKind::ALL
+        .iter()
+        .map(|path| ([path.label()], broken.get(path).copied().unwrap_or_default() as f64));
     let help = "Paths that are cut off, other than those to a Service's address.";
     scrape.table("nfmend_paths_broken", help, ["path"], paths)?;
+    let mut is_up = BTreeMap::new();
+    for probe in probes.iter().filter(|it| it.state != ProbeState::NeverWorked) {
+        *is_up.entry(&*probe.service).or_insert(true) &= !probe.counts_as_failed();
+    }
+    scrape.table(
+        "nfmend_probe_up",
+        "Whether a Service in must_work answers every probe that has ever worked on this node.",
+        ["name"],
+        is_up.into_iter().map(|(name, is_up)| ([name], is_up.into())),
+    )?;
     scrape.single(
         "nfmend_services_broken_seconds_total",
         "Time during which any Service was broken.",

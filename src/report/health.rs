@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::summary::count;
 use crate::model::incident::MAX_NAMED;
 use crate::model::key::Backend;
+use crate::model::probe::ProbeStatus;
 use crate::model::status::{OwnerStatus, Status};
 use crate::model::traffic::{Cause, Origin, PathKind, ServicesStatus};
 
@@ -17,6 +18,7 @@ pub fn is_in_sync(status: &Status) -> bool {
 /// It is in sync, and no traffic is cut off or beyond the tracer's sight.
 pub fn is_fine(status: &Status) -> bool {
     is_in_sync(status)
+        && !status.probes.iter().any(ProbeStatus::counts_as_failed)
         && status.services.as_ref().is_none_or(|it| !it.is_cut_off() && it.error.is_none())
 }
 
@@ -70,7 +72,7 @@ pub fn service_lines(services: &ServicesStatus) -> Vec<String> {
 }
 
 /// The same, with at most this many causes and Services for each.
-pub fn outage_lines(services: &ServicesStatus, max_named: usize) -> Vec<String> {
+fn outage_lines(services: &ServicesStatus, max_named: usize) -> Vec<String> {
     let mut lines = Vec::new();
     if let Some(error) = &services.error {
         lines.push(format!("Services CANNOT BE TRACED: {error}"));
@@ -92,6 +94,43 @@ pub fn outage_lines(services: &ServicesStatus, max_named: usize) -> Vec<String> 
     }
     if services.causes.len() > max_named {
         lines.push("  and more causes; see `nfmend status --verbose`".into());
+    }
+    lines
+}
+
+/// How many frontends every kind of client reaches.
+pub fn working(services: &ServicesStatus) -> usize {
+    let ServicesStatus { traced, broken, degraded, intended, unknown, .. } = *services;
+    traced.saturating_sub(broken + degraded + intended + unknown)
+}
+
+/// Whether traffic flows, and if not, why. It names at most this many of each kind of thing.
+pub fn traffic_lines(status: &Status, max_named: usize) -> Vec<String> {
+    let Some(services) = &status.services else {
+        return vec!["Cannot tell yet whether traffic flows: the first trace has not ended".into()];
+    };
+    let mut lines = outage_lines(services, max_named);
+    let failed: Vec<_> = status.probes.iter().filter(|it| it.counts_as_failed()).collect();
+    if !failed.is_empty() {
+        let probes = count(failed.len(), "frontend");
+        lines.push(format!(
+            "Probes FAIL: real connections to {probes} in must_work do not get through"
+        ));
+    }
+    for ProbeStatus { service, frontend, error, .. } in failed.into_iter().take(max_named) {
+        lines.push(format!("  {service} at {frontend}: {}", error.as_deref().unwrap_or_default()));
+    }
+    if lines.is_empty() {
+        lines.push(match (services.traced, working(services)) {
+            (0, _) => {
+                "No Service traffic to judge: no rule on this node leads to an endpoint".into()
+            }
+            (all, 0) => format!(
+                "Cannot tell whether traffic flows: none of {} is known to work",
+                count(all, "frontend")
+            ),
+            (all, works) => format!("Traffic flows to {works} of {}", count(all, "frontend")),
+        });
     }
     lines
 }
@@ -125,7 +164,7 @@ pub fn gone_owners(status: &Status) -> BTreeSet<&str> {
 #[cfg(test)]
 pub fn sample() -> Status {
     let json = serde_json::json!({
-        "audit": false, "attribution": "perf", "warnings": [],
+        "audit": false, "attribution": "perf", "warnings": [], "probes": [],
         "owners": [{
             "owner": "kube-proxy", "backend": "iptables-nft", "state": "guarding", "in_sync": true,
             "running": true, "objects": {"chain": 2}, "drifted": 0,
@@ -135,4 +174,27 @@ pub fn sample() -> Status {
         "standby": {"state": "off", "frontends": 0, "notes": []},
     });
     serde_json::from_value(json).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cause_names_each_client_once() {
+        let cause = Cause {
+            what: "there is no route".into(),
+            writer: "vpn".into(),
+            from: [Origin::Pod, Origin::Node, Origin::Loopback].map(|it| it.to_string()).into(),
+            frontends: 9,
+            service_count: 5,
+            services: ["a/b", "c/d", "e/f"].map(String::from).into(),
+            paths: vec![PathKind::Egress],
+        };
+        assert_eq!(
+            describe_cause(&cause, 2),
+            "there is no route, since a change by vpn; it hits a/b, c/d, 3 more and pods' egress, \
+             from pods and the node"
+        );
+    }
 }

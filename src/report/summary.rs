@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::config::duration::brief;
-use crate::model::incident::{Drift, DriftKind, Incident};
+use crate::model::incident::{Drift, DriftKind, Incident, NotRestored, Outcome};
 use crate::model::key::{Backend, printable};
 use crate::model::record::{CommandKind, CommandRecord};
 use crate::model::status::Unguarded;
@@ -51,27 +51,80 @@ fn verb(drift: &Drift) -> &'static str {
     }
 }
 
-/// For example: `repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by
-/// firewalld (pid 812); affects default/web`.
-pub fn summary(incident: &Incident) -> String {
-    let joined = |words: BTreeSet<&str>| words.into_iter().collect::<Vec<_>>().join(", ");
-    let owners = joined(incident.drift.iter().map(|drift| &*drift.owner).collect());
-    let kinds = joined(incident.drift.iter().map(verb).collect());
-    let mut text = incident.outcome.to_string();
-    if let Some(seconds) = incident.recovery_seconds {
-        text += &format!(" in {}", brief(seconds));
+fn joined<'a>(words: impl Iterator<Item = &'a str>) -> String {
+    words.collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(", ")
+}
+
+/// How many rules or elements went, if that is all and their objects are still there.
+fn items_deleted(incident: &Incident) -> Option<String> {
+    let diff = incident.diff.as_ref().filter(|diff| diff.objects.iter().all(|it| it.remains))?;
+    if diff.omitted_objects > 0 || incident.drift.iter().any(|it| verb(it) != "deleted") {
+        return None;
+    }
+    let lines = diff.objects.iter().map(|object| object.lines.len()).sum::<usize>();
+    let is_chains = diff.objects.iter().all(|it| it.object.starts_with("chain "));
+    Some(count(lines + diff.omitted_lines, if is_chains { "rule" } else { "element" }))
+}
+
+/// For example: `40 objects of kube-proxy flushed on iptables-nft by firewalld`.
+fn what_happened(incident: &Incident) -> String {
+    let (backend, writer) = (incident.backend, incident.writer_name());
+    let owners = joined(incident.drift.iter().map(|drift| &*drift.owner));
+    if is_obstruction(incident) {
+        let is_services = incident.service_count > 0 || incident.objects.is_empty();
+        return match (incident.outcome, is_services) {
+            (Outcome::Accepted, _) => format!("traffic stays blocked, as meant, by {writer}"),
+            (Outcome::Resolved, true) => {
+                format!("Services work again; they were obstructed by {writer}")
+            }
+            (Outcome::Resolved, false) => {
+                format!("traffic flows again; it was obstructed by {writer}")
+            }
+            (_, true) => format!("Services are obstructed by {writer}"),
+            (_, false) => format!("traffic is obstructed by {writer}"),
+        };
+    }
+    if let [Drift { kind: DriftKind::Stale, objects, .. }] = incident.drift[..] {
+        return format!(
+            "rules of {owners} on {backend} are stale for {}",
+            count(objects, "frontend")
+        );
     }
     let objects = match &incident.objects[..] {
         [only] if incident.object_count == 1 => only.clone(),
         _ => count(incident.object_count, "object"),
     };
-    let (backend, writer) = (incident.backend, incident.writer_name());
-    if is_obstruction(incident) {
-        let state = if incident.follow_up { "work again; they were" } else { "are" };
-        text += &format!(": Services {state} obstructed by {writer}");
-    } else {
-        text += &format!(": {objects} of {owners} {kinds} on {backend} by {writer}");
+    if let Some(items) = items_deleted(incident) {
+        return format!("{items} deleted from {objects} of {owners} on {backend} by {writer}");
     }
+    let kinds = joined(incident.drift.iter().map(verb));
+    format!("{objects} of {owners} {kinds} on {backend} by {writer}")
+}
+
+/// For example: `3 unguarded rules in chain ip filter INPUT, with 1 that dropped or rejected`.
+fn describe_lost(lost: &NotRestored) -> String {
+    let chains = &lost.chains[..lost.chains.len().min(MAX_IN_A_SENTENCE)];
+    let mut text = match lost.rule_count {
+        0 => format!("the DROP policy of {}", chains.join(", ")),
+        rules => format!("{} in {}", count(rules, "unguarded rule"), chains.join(", ")),
+    };
+    if lost.chain_count > chains.len() {
+        text += &format!(" and {} more", lost.chain_count - chains.len());
+    }
+    if lost.rule_count > 0 && lost.blocking_count > 0 {
+        text += &format!(", with {} that dropped or rejected", lost.blocking_count);
+    }
+    text
+}
+
+/// For example: `repaired in 21.3 ms: 40 objects of kube-proxy flushed on iptables-nft by
+/// firewalld (pid 812); affects default/web`.
+pub fn summary(incident: &Incident) -> String {
+    let mut text = incident.outcome.to_string();
+    if let Some(seconds) = incident.recovery_seconds {
+        text += &format!(" in {}", brief(seconds));
+    }
+    text += &format!(": {}", what_happened(incident));
     if let Some(program) = &incident.program {
         let named = incident.tool.as_ref().filter(|_| program.is_container_runtime());
         text += &format!(" (pid {})", named.unwrap_or(program).pid);
@@ -103,18 +156,7 @@ pub fn summary(incident: &Incident) -> String {
         text += &format!("; {} hit", count(incident.flows_hit, "flow"));
     }
     if let Some(lost) = &incident.not_restored {
-        let chains = &lost.chains[..lost.chains.len().min(MAX_IN_A_SENTENCE)];
-        text += &format!(
-            "; NOT RESTORED: {} in {}",
-            count(lost.rule_count, "unguarded rule"),
-            chains.join(", ")
-        );
-        if lost.chain_count > chains.len() {
-            text += &format!(" and {} more", lost.chain_count - chains.len());
-        }
-        if lost.blocking_count > 0 {
-            text += &format!(", with {} that dropped or rejected", lost.blocking_count);
-        }
+        text += &format!("; NOT RESTORED: {}", describe_lost(lost));
     }
     if incident.standby {
         text += "; the standby carried the traffic";
@@ -219,6 +261,43 @@ mod tests {
             text.ends_with("y/z (10 flows), e/f (90 flows), a/b and 2 more; 8 flows hit"),
             "{text}"
         );
+    }
+
+    #[test]
+    fn the_words_are_true() {
+        use crate::model::incident::{Diff, ObjectDiff};
+
+        let of_kind = |kind| {
+            let mut incident = Incident { object_count: 1, ..sample() };
+            incident.drift[0].kind = kind;
+            incident
+        };
+        let deleted = |remains| {
+            let object = "chain ip nat KUBE-SERVICES".into();
+            let objects = vec![ObjectDiff { object, remains, lines: vec!["- a line".into()] }];
+            Incident {
+                diff: Some(Diff { objects, ..Diff::default() }),
+                ..of_kind(DriftKind::Deleted)
+            }
+        };
+        let chains = vec!["chain ip filter INPUT".into()];
+        let policy =
+            NotRestored { chain_count: 1, chains, blocking_count: 1, ..Default::default() };
+        for (incident, words) in [
+            (deleted(true), ": 1 rule deleted from chain ip nat KUBE-SERVICES of kube-proxy on"),
+            (deleted(false), ": chain ip nat KUBE-SERVICES of kube-proxy deleted on"),
+            (of_kind(DriftKind::Stale), "are stale for 40 frontends"),
+            (
+                Incident { outcome: Outcome::Accepted, ..of_kind(DriftKind::Obstructed) },
+                "traffic stays blocked",
+            ),
+            (
+                Incident { not_restored: Some(policy), ..sample() },
+                "NOT RESTORED: the DROP policy of chain ip filter INPUT",
+            ),
+        ] {
+            assert!(summary(&incident).contains(words), "{}", summary(&incident));
+        }
     }
 
     #[test]

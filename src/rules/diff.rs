@@ -43,7 +43,11 @@ pub fn diff(decoder: &dyn RuleDecoder, samples: &[Sample], object_count: usize) 
         let (object, text) = (line.sample.key.to_string(), show(decoder, line));
         match diff.objects.last_mut().filter(|last| last.object == object) {
             Some(last) => last.lines.push(text),
-            None => diff.objects.push(ObjectDiff { object, lines: vec![text] }),
+            None => diff.objects.push(ObjectDiff {
+                object,
+                remains: line.sample.found.is_some(),
+                lines: vec![text],
+            }),
         }
     }
     diff.omitted_objects = object_count.saturating_sub(diff.objects.len());

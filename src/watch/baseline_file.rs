@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::channel::LoopEnd;
 use crate::channel::worker::Worker;
 use crate::guard::node::baseline::{Baseline, News};
+use crate::guard::node::probes::Proven;
 
 const NAME: &str = "baseline";
 /// Any change to `Baseline`, or to how its hashes are made, needs a new version and a migration.
@@ -20,11 +21,20 @@ const MAX_BYTES: u64 = 32 << 20;
 /// Between two writes, unless the news is urgent.
 const REST: Duration = Duration::from_secs(30);
 
-#[derive(Serialize, Deserialize)]
-struct Stored {
+/// The file's content.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stored {
     version: u32,
     #[serde(flatten)]
-    baseline: Baseline,
+    pub baseline: Baseline,
+    #[serde(default)]
+    pub proven_probes: Proven,
+}
+
+impl Default for Stored {
+    fn default() -> Self {
+        Self { version: VERSION, baseline: Baseline::default(), proven_probes: Proven::new() }
+    }
 }
 
 #[derive(Deserialize)]
@@ -43,15 +53,19 @@ pub enum Unusable {
     OtherVersion(u32),
 }
 
-fn decode(bytes: &[u8]) -> Result<Baseline, Unusable> {
+fn decode(bytes: &[u8]) -> Result<Stored, Unusable> {
     match serde_json::from_slice::<Header>(bytes)?.version {
-        VERSION => Ok(serde_json::from_slice::<Stored>(bytes)?.baseline),
+        VERSION => Ok(serde_json::from_slice(bytes)?),
         other => Err(Unusable::OtherVersion(other)),
     }
 }
 
 /// The stored baseline, if there is one.
 pub fn read(state_dir: &Path) -> Result<Option<Baseline>, Unusable> {
+    Ok(read_whole(state_dir)?.map(|stored| stored.baseline))
+}
+
+fn read_whole(state_dir: &Path) -> Result<Option<Stored>, Unusable> {
     // Without the flag, opening a pipe would wait for its writer.
     let opened =
         File::options().read(true).custom_flags(libc::O_NONBLOCK).open(state_dir.join(NAME));
@@ -65,8 +79,8 @@ pub fn read(state_dir: &Path) -> Result<Option<Baseline>, Unusable> {
 }
 
 /// For the daemon: a file that cannot be used is set aside, which makes this a first start.
-pub fn load(state_dir: &Path) -> Option<Baseline> {
-    read(state_dir).unwrap_or_else(|why| {
+pub fn load(state_dir: &Path) -> Option<Stored> {
+    read_whole(state_dir).unwrap_or_else(|why| {
         let path = state_dir.join(NAME);
         let is_set_aside = fs::rename(&path, path.with_extension("unusable")).is_ok();
         tracing::warn!(
@@ -77,11 +91,11 @@ pub fn load(state_dir: &Path) -> Option<Baseline> {
     })
 }
 
-fn write(path: &Path, baseline: Baseline) -> io::Result<()> {
+fn write(path: &Path, stored: &Stored) -> io::Result<()> {
     let temporary = path.with_extension("new");
     let _ = fs::remove_file(&temporary);
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    file.write_all(&serde_json::to_vec(&Stored { version: VERSION, baseline })?)?;
+    file.write_all(&serde_json::to_vec(stored)?)?;
     file.sync_all()?;
     fs::rename(temporary, path)?;
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
@@ -89,9 +103,9 @@ fn write(path: &Path, baseline: Baseline) -> io::Result<()> {
 
 /// Has a worker write each new baseline.
 pub struct BaselineSaver {
-    worker: Worker<Baseline, io::Result<()>>,
+    worker: Worker<Stored, io::Result<()>>,
     path: PathBuf,
-    latest: Baseline,
+    latest: Stored,
     unsaved: News,
     is_busy: bool,
     is_failing: bool,
@@ -99,14 +113,19 @@ pub struct BaselineSaver {
 }
 
 impl BaselineSaver {
-    /// Starts the worker.
-    pub fn start(state_dir: &Path, channels: &LoopEnd, now: Instant) -> io::Result<Self> {
+    /// `latest` is what the file holds.
+    pub fn start(
+        state_dir: &Path,
+        latest: Stored,
+        channels: &LoopEnd,
+        now: Instant,
+    ) -> io::Result<Self> {
         let (path, target) = (state_dir.join(NAME), state_dir.join(NAME));
-        let work = move |baseline| write(&target, baseline);
+        let work = move |stored| write(&target, &stored);
         Ok(Self {
             worker: Worker::start("baseline", 2, work, channels.waker())?,
             path,
-            latest: Baseline::default(),
+            latest,
             unsaved: News::None,
             is_busy: false,
             is_failing: false,
@@ -116,8 +135,14 @@ impl BaselineSaver {
 
     /// Takes a baseline that has changed.
     pub fn update(&mut self, baseline: Baseline, news: News) {
-        self.latest = baseline;
+        self.latest.baseline = baseline;
         self.unsaved = self.unsaved.max(news);
+    }
+
+    /// Takes the probes that have worked on this node.
+    pub fn update_probes(&mut self, proven: Proven) {
+        self.latest.proven_probes = proven;
+        self.unsaved = News::Urgent;
     }
 
     /// Starts a write if one is due. One that fails is tried again after the rest.
@@ -167,13 +192,13 @@ mod tests {
     #[test]
     fn a_version_1_file_opens_whole() {
         let folder = tempfile::tempdir().unwrap();
-        write(&folder.path().join(NAME), decode(VERSION_1).unwrap()).unwrap();
+        write(&folder.path().join(NAME), &decode(VERSION_1).unwrap()).unwrap();
         assert_eq!(fs::read(folder.path().join(NAME)).unwrap(), VERSION_1.trim_ascii_end());
     }
 
     #[test]
     fn the_connections_in_a_version_1_file_are_still_recognised() {
-        let learner = Learner::resume(decode(VERSION_1).unwrap());
+        let learner = Learner::resume(decode(VERSION_1).unwrap().baseline);
         let text = "the rule `-A PREROUTING -i v-client -p tcp -m tcp --dport 30000:32767 -j DROP` \
                     in chain ip mangle PREROUTING";
         let (kind, extent) = (BlockerKind::Rule, Extent::Specific);

@@ -130,6 +130,9 @@ impl Watch {
         for action in actions {
             match action {
                 Action::Report(report) => {
+                    if report.repair.is_some() {
+                        self.tracer.prober.probes.hasten(Instant::now());
+                    }
                     self.note_damage(&report, Instant::now());
                     let untracked = self.untracked_tables_written_by(&report.writer);
                     let reconciler = &self.reconcilers[index];
@@ -250,6 +253,7 @@ impl Watch {
             watchers: reconcilers().map(StoreReconciler::status).collect(),
             standby: self.standby.status(),
             services: self.tracer.health.status().cloned(),
+            probes: self.tracer.prober.probes.status(),
             resync_in_vain: self.resync.in_vain(now).map(String::from),
             warnings: warnings
                 .chain(attribution_warning(attribution).map(String::from))

@@ -10,6 +10,7 @@ mod commands;
 mod event_loop;
 mod pods;
 mod post_repair;
+mod prober;
 mod reconciler;
 mod resync;
 mod saver;

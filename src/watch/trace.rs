@@ -12,6 +12,7 @@ use super::Watch;
 use super::authors::Write;
 use super::baseline_file::{self, BaselineSaver};
 use super::post_repair::{incident, name_services};
+use super::prober::Prober;
 use super::reconciler::StoreReconciler;
 use super::trace_job::{Circumstances, Done, Job, TraceState};
 use crate::channel::worker::Worker;
@@ -49,6 +50,7 @@ pub struct ServiceTracer {
     pace: TracePace,
     pub health: ServiceHealth,
     pub baseline: BaselineSaver,
+    pub prober: Prober,
     pub resync_reason: Option<String>,
     /// An operator has said that the present blocks are meant.
     pub accepts_blocks: bool,
@@ -71,7 +73,9 @@ impl ServiceTracer {
     ) -> io::Result<Self> {
         let events = TopologyEvents::subscribe(processes)?;
         let topology_events = events.descriptor()?;
-        let impact = Impact::new(baseline_file::load(state_dir), outages.clone());
+        let stored = baseline_file::load(state_dir);
+        let impact = Impact::new(stored.as_ref().map(|it| it.baseline.clone()), outages.clone());
+        let stored = stored.unwrap_or_default();
         let mut state = TraceState::new(events, impact);
         let (revisions, settings, circumstances, waiting, served) = Default::default();
         Ok(Self {
@@ -84,7 +88,8 @@ impl ServiceTracer {
             circumstances,
             pace: TracePace::new(now),
             health: ServiceHealth::new(outages, now),
-            baseline: BaselineSaver::start(state_dir, channels, now)?,
+            prober: Prober::start(channels, stored.proven_probes.clone(), now)?,
+            baseline: BaselineSaver::start(state_dir, stored, channels, now)?,
             resync_reason: None,
             accepts_blocks: false,
             waiting,
@@ -123,6 +128,7 @@ impl Watch {
         if let Some(done) = self.tracer.worker.collect().last() {
             self.take_trace(done, now);
         }
+        self.tend_prober(now);
         self.tracer.baseline.tend(now);
         let is_asked = !self.tracer.waiting.is_empty() || !self.tracer.discoverers.is_empty();
         if !self.tracer.pace.may_start(is_tick, is_asked, now) {
@@ -135,6 +141,18 @@ impl Watch {
             self.tracer.pace.start();
         } else {
             self.answer_status(now);
+        }
+    }
+
+    fn tend_prober(&mut self, now: Instant) {
+        if let Some(proven) = self.tracer.prober.collect() {
+            self.tracer.baseline.update_probes(proven);
+        }
+        // A probe into damaged rules would only leave a stuck flow, and the trace reports those.
+        let is_traced_as_harmless = self.tracer.circumstances.damage.has_drift
+            && self.tracer.health.status().is_some_and(|status| status.broken == 0);
+        if is_traced_as_harmless || !self.guards().any(Guard::has_proxy_drift) {
+            self.tracer.prober.send_if_due(now);
         }
     }
 
@@ -228,7 +246,7 @@ impl Watch {
             damage,
             expects_rules,
             clients: self.settings.trace_from.clone(),
-            must_work: kube_proxy::ESSENTIAL_SERVICES.map(String::from).into(),
+            must_work: self.settings.must_work.clone(),
             has_api_view: self.api_check.desired().is_some(),
             owners: self.policy.owners.clone(),
         }
@@ -261,6 +279,7 @@ impl Watch {
         match judgement {
             Ok(judgement) => {
                 tracer.health.take(&judgement);
+                tracer.prober.probes.set_targets(&judgement.probe_targets, now);
                 tracer.resync_reason = judgement.resync_reason;
                 if let Some((baseline, news)) = judgement.baseline {
                     tracer.baseline.update(baseline, news);
@@ -270,7 +289,8 @@ impl Watch {
                     let would_help =
                         outage.blocker.is_proxys() && self.tracer.resync_reason.is_some();
                     let incident = outage_incident(outage, self.would_resync(would_help, now));
-                    self.channels.reporter.send(Report::Incident(Box::new(incident)));
+                    let report = if outage.is_drift { Report::Event } else { Report::Incident };
+                    self.channels.reporter.send(report(Box::new(incident)));
                 }
             }
             Err(error) => {

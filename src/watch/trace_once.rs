@@ -17,7 +17,7 @@ use crate::model::object::Ruleset;
 use crate::model::status::Unguarded;
 use crate::model::traffic::{ServicesStatus, Traced};
 use crate::model::update::{Update, Writer};
-use crate::owners::kube_proxy::{ESSENTIAL_SERVICES, has_kube_prefix};
+use crate::owners::kube_proxy::has_kube_prefix;
 use crate::rules::connection::{Tracer, list_frontends, untraceable};
 use crate::rules::decoder_of;
 use crate::rules::inventory::Inventory;
@@ -49,7 +49,7 @@ pub fn trace_once(
         obstacles: &inventory.obstacles(tracer.stores()),
         damage: ProxyDamage::default(),
         expects_rules,
-        must_work: &ESSENTIAL_SERVICES.map(String::from),
+        must_work: &settings.must_work,
         wanted: None,
     };
     let mut impact =

@@ -2,6 +2,7 @@
 //! is never defended.
 
 mod baseline;
+mod probes;
 
 use serde_json::Value;
 
@@ -219,15 +220,14 @@ fn a_kube_proxy_with_no_rules_is_an_outage_and_is_not_ended_unless_it_would_be_s
 fn damage_shows_as_broken_services_while_repairs_are_off() {
     let cluster = Cluster::start(Mode::IptablesNft);
     let daemon = Daemon::on(&cluster).args(&["--audit"]).api(&cluster).start();
-    cluster.sh("iptables -t nat -F KUBE-SERVICES");
+    cluster.sh_as("nightly-compliance-hardening", "iptables -t nat -F KUBE-SERVICES; sleep 0.2");
     let cause = wait_until_broken(&cluster, &daemon, "KUBE-SERVICES is empty");
-    assert_eq!(cause["writer"], "sh");
+    assert_eq!(cause["writer"], "nightly-compliance-hardening");
     assert_eq!(daemon.metric("nfmend_resyncs_total", &[]), 0.0);
-
-    cluster.sh("ip6tables -P FORWARD DROP");
     wait_until("an Event", || {
         cluster.api.get("/api/v1/events").to_string().contains("ServicesBroken")
     });
+    assert!(!daemon.incidents().iter().any(|one| has_kind(one, "obstructed")), "it is the drift's");
 }
 
 #[test]

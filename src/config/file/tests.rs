@@ -75,6 +75,8 @@ fn a_mistake_is_told_with_its_line_and_its_mend() {
         ("standby = [true]".into(), 1, "not a standby mode"),
         ("standby = on-demand".into(), 1, "\"on-demand\" in quotes"),
         ("listen = \"10293\"".into(), 1, "127.0.0.1:10293"),
+        ("must_work = [\"kube-dns\"]".into(), 1, "NAMESPACE/NAME"),
+        (format!("must_work = [{}]", "\"a/b\",".repeat(17)), 1, "at most 16"),
         ("sysctls = [\"kernel.sysrq\"]".into(), 1, "network sysctl"),
         ("sysctls = [\"net/../kernel/sysrq\"]".into(), 1, "network sysctl"),
         ("resync_command = \"systemctl restart kube-proxy\"".into(), 1, "write a list"),

@@ -4,9 +4,11 @@ use std::time::Instant;
 
 use super::baseline::{Baseline, Effect, Learner, News};
 use super::outages::{Outage, Outages, SavedOutage};
+use super::probes::MAX_TARGETS;
 use super::verdict::{Block, Round, Verdict};
 use crate::model::key::Key;
 use crate::model::obstacle::Obstacle;
+use crate::model::probe::ProbeTarget;
 use crate::model::traffic::{Blocker, ServicesStatus};
 use crate::model::update::Writer;
 
@@ -23,6 +25,7 @@ pub struct Judgement {
     /// When another round is due, even if nothing changes.
     pub again_at: Option<Instant>,
     pub saved: Vec<SavedOutage>,
+    pub probe_targets: Vec<ProbeTarget>,
     /// The baseline, if this round has changed it.
     pub baseline: Option<(Baseline, News)>,
 }
@@ -64,7 +67,8 @@ impl Impact {
             round.judge(|obstacle, block| self.is_meant(obstacle, block));
         self.outages.update(round, &blocks, blame, now);
         status.causes = self.outages.causes();
-        let mut judgement = Judgement { status, ..Judgement::default() };
+        let mut judgement =
+            Judgement { status, probe_targets: probe_targets(round), ..Judgement::default() };
         judgement.reports = self.outages.close(round, &intended, now);
 
         // With nothing to trace, nothing is known of what an obstacle blocks.
@@ -127,4 +131,11 @@ impl Impact {
         }
         self.learner.note_quiet(effects, now)
     }
+}
+
+/// The cluster IPs of the Services in `must_work`, as far as they have endpoints.
+fn probe_targets(round: &Round<'_>) -> Vec<ProbeTarget> {
+    let traces = round.traces.iter().filter(|it| it.is_cluster_ip && round.must_work(it));
+    let targets = traces.filter_map(|it| ProbeTarget::new(round.service_of(it)?, &it.frontend));
+    targets.take(MAX_TARGETS).collect()
 }

@@ -6,6 +6,7 @@ pub mod impact;
 pub mod mismatches;
 pub mod outages;
 pub mod path_cache;
+pub mod probes;
 pub mod proxy_view;
 pub mod resync;
 pub mod service_health;

@@ -12,6 +12,7 @@ use crate::model::key::Key;
 use crate::model::service::Frontend;
 use crate::model::traffic::{Blocker, BlockerKind, Cause, Origin, PathKind, Untraceable};
 use crate::model::update::Writer;
+use crate::model::who::Who;
 
 /// A firewall that is loading, or a pod that has just gone, blocks for less than this.
 const MIN_OUTAGE: Duration = Duration::from_millis(900);
@@ -42,6 +43,8 @@ pub struct Outage {
     pub ended: Option<Instant>,
     /// It ended because the block is now meant, and traffic is not back.
     pub is_accepted: bool,
+    /// It is the effect of drift, which has an incident of its own. So it gets only an Event.
+    pub is_drift: bool,
     pub services: BTreeSet<String>,
     targets: BTreeSet<(Option<PathKind>, Frontend)>,
     untraceable: usize,
@@ -65,6 +68,7 @@ impl Outage {
             since: now,
             ended: None,
             is_accepted: false,
+            is_drift: false,
             services: BTreeSet::new(),
             targets: BTreeSet::new(),
             untraceable: 0,
@@ -111,10 +115,18 @@ impl Outage {
         !self.targets.is_disjoint(&other.targets) || self.untraceable + other.untraceable > 0
     }
 
+    /// In full: the kernel's name for a process has at most 15 bytes.
+    fn writer_name(&self) -> String {
+        match &self.writer {
+            Writer::Known(process) => Who::of(process).name,
+            other => other.name().to_owned(),
+        }
+    }
+
     fn cause(&self) -> Cause {
         Cause {
             what: self.blocker.text.clone(),
-            writer: self.writer.name().to_owned(),
+            writer: self.writer_name(),
             from: self.origins.iter().map(ToString::to_string).collect(),
             frontends: self.frontends(),
             service_count: self.services.len(),
@@ -151,7 +163,9 @@ impl Outages {
                 Some(earlier) => {
                     outage.writer = earlier.writer;
                     outage.since = earlier.since;
-                    outage.is_reported = earlier.is_reported;
+                    // Once the drift's incident has ended, what is left needs one of its own.
+                    outage.is_drift = earlier.is_drift && round.damage.has_drift;
+                    outage.is_reported = earlier.is_reported && outage.is_drift == earlier.is_drift;
                 }
                 None if index < MAX_OPEN_INCIDENTS => outage.writer = blame(&outage.blocker),
                 None => {}
@@ -185,17 +199,14 @@ impl Outages {
         closed
     }
 
-    /// Starts an incident for each outage that has lasted. Drift has an incident of its own.
+    /// Starts an incident for each outage that has lasted.
     pub fn open(&mut self, has_drift: bool, now: Instant) -> Vec<Outage> {
         let open = self.past.len() + self.present.values().filter(|it| it.is_reported).count();
-        let due = self.present.values_mut().filter(|outage| {
-            !outage.is_reported
-                && outage.has_lasted(now)
-                && !(has_drift && outage.blocker.is_proxys())
-        });
+        let due = self.present.values_mut().filter(|it| !it.is_reported && it.has_lasted(now));
         let mut opened = Vec::new();
         for outage in due.take(MAX_OPEN_INCIDENTS.saturating_sub(open)) {
             outage.is_reported = true;
+            outage.is_drift = has_drift && outage.blocker.is_proxys();
             opened.push(outage.clone());
         }
         opened
