@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use crate::model::key::{Backend, Key};
 use crate::model::owner::{Owner, covered};
-use crate::model::update::{Process, Writer, WriterProcess};
+use crate::model::update::{Candidates, Process, Writer, WriterProcess};
 
 /// How many programs are named when a write may be any of several's.
 const MAX_NAMES: usize = 3;
+/// How many of them a repair waits for.
+const MAX_CANDIDATES: usize = 16;
 
 /// Known only if one program is behind every run. The last one stands for them all.
 pub fn sole_writer(mut runs: Vec<WriterProcess>) -> Writer {
@@ -27,9 +29,9 @@ pub fn sole_writer(mut runs: Vec<WriterProcess>) -> Writer {
 /// open: if none is a holder the write is foreign, and owners keep to their own objects.
 pub fn writer_for(runs: &[WriterProcess], holders: &[&Owner], owners: &[Owner]) -> Writer {
     let open = sole_writer(runs.to_vec());
-    let Writer::Unknown(Some(tool)) = &open else { return open };
+    let Writer::Unknown(Some(_)) = &open else { return open };
     if !runs.iter().any(|run| holders.iter().any(|holder| holder.wrote(run))) {
-        return one_of_several(tool, runs);
+        return one_of_several(runs);
     }
     let only_owners = runs.iter().all(|run| owners.iter().any(|owner| owner.wrote(run)));
     let by_holders = runs.iter().rfind(|run| holders.iter().all(|holder| holder.wrote(run)));
@@ -39,15 +41,15 @@ pub fn writer_for(runs: &[WriterProcess], holders: &[&Owner], owners: &[Owner]) 
     }
 }
 
-/// A foreign writer that is one of the programs behind `runs`. It has no process id, and a name
-/// such as "cron or firewall".
-fn one_of_several(tool: &str, runs: &[WriterProcess]) -> Writer {
+/// A foreign writer that is one of the programs behind `runs`.
+fn one_of_several(runs: &[WriterProcess]) -> Writer {
     let names: BTreeSet<_> = runs.iter().map(|run| run.program.name.as_str()).collect();
     let more = (names.len() > MAX_NAMES).then_some("another");
     let names: Vec<_> = names.into_iter().take(MAX_NAMES).chain(more).collect();
-    let [tool, program] =
-        [tool.to_owned(), names.join(" or ")].map(|name| Process { name, ..Process::default() });
-    Writer::Known(Box::new(WriterProcess { tool, program, ..WriterProcess::default() }))
+    let mut programs = BTreeSet::new();
+    let last_runs = runs.iter().rev().filter(|run| programs.insert(run.program.pid));
+    let runs = last_runs.take(MAX_CANDIDATES).cloned().collect();
+    Writer::OneOf(Box::new(Candidates { name: names.join(" or "), runs }))
 }
 
 /// The writer who can stand for several commits: the first, if every owner would take them all
@@ -65,14 +67,14 @@ pub fn common_writer(mut writers: Vec<Writer>, owners: &[Owner]) -> Option<Write
 fn roles(writer: &Writer, owners: &[Owner]) -> Option<Vec<bool>> {
     match writer {
         Writer::Known(process) => Some(owners.iter().map(|owner| owner.wrote(process)).collect()),
-        Writer::Nfmend => Some(vec![false; owners.len()]),
+        Writer::Nfmend | Writer::OneOf(_) => Some(vec![false; owners.len()]),
         Writer::Unknown(_) => None,
     }
 }
 
 /// Whether two writes came from one program, from a script and its sub-script, or from two
 /// children of one program, as with Python's `os.system`.
-pub fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
+fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
     const INIT: u32 = 1;
     let parent = |process: &WriterProcess| process.parent.as_ref().map(|parent| parent.pid);
     one.program.pid == other.program.pid
@@ -83,11 +85,8 @@ pub fn are_related(one: &WriterProcess, other: &WriterProcess) -> bool {
 
 /// Whether two writes may be steps of one operation.
 pub fn is_same_operation(one: &Writer, other: &Writer) -> bool {
-    match (one, other) {
-        (Writer::Known(one), Writer::Known(other)) => are_related(one, other),
-        (Writer::Unknown(_), Writer::Unknown(_)) => true,
-        _ => false,
-    }
+    matches!((one, other), (Writer::Unknown(_), Writer::Unknown(_)))
+        || one.runs().iter().any(|one| other.runs().iter().any(|other| are_related(one, other)))
 }
 
 /// The owner that claims `key`.

@@ -14,7 +14,7 @@ use crate::model::object::{Item, Version};
 use crate::model::owner::{Owner, Presence};
 use crate::model::reason::{Decision, Reason};
 use crate::model::service::DesiredState;
-use crate::model::update::{ApplyError, Plan, Update, Writer, WriterProcess};
+use crate::model::update::{ApplyError, Plan, Update, Writer};
 
 /// Everything that can happen to a guard.
 pub enum Input<'a> {
@@ -36,7 +36,7 @@ pub enum Input<'a> {
     /// Someone has just written to a table that the store does not follow.
     UntrackedWrite(&'a Writer),
     /// The answer to `Action::WatchWriter`, for a writer that has exited or sits idle.
-    WriterIdle(&'a WriterProcess),
+    WriterIdle(&'a Writer),
     /// The kernel's answer to `Action::Apply`, which was handed over at `sent`.
     Applied {
         plan: &'a Plan,

@@ -108,7 +108,7 @@ impl Guard {
             Input::InitialReadDone => self.rules.end_initial_read(),
             Input::CaughtUp { desired, standby_load } => self.repair(desired, standby_load, now),
             Input::UntrackedWrite(writer) => self.schedule.writers.note_write(writer, now),
-            Input::WriterIdle(process) => self.schedule.writers.note_idle(process),
+            Input::WriterIdle(writer) => self.schedule.writers.note_idle(writer),
             Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
             Input::Presence(presence) => self.set_presence(presence, now),
             Input::Synced(backend) => {

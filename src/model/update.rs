@@ -49,6 +49,8 @@ pub enum Writer {
     /// nfmend's own repair.
     Nfmend,
     Known(Box<WriterProcess>),
+    /// One of several programs that wrote at the same time, none of them the object's owner.
+    OneOf(Box<Candidates>),
     /// With the name of the tool, where the kernel gave one.
     Unknown(Option<String>),
 }
@@ -58,9 +60,28 @@ impl Writer {
         match self {
             Self::Nfmend => "nfmend",
             Self::Known(writer) => writer.program.shown_name(),
+            Self::OneOf(candidates) => &candidates.name,
             Self::Unknown(_) => "unknown",
         }
     }
+
+    /// The processes that made the write, or may have.
+    pub fn runs(&self) -> &[WriterProcess] {
+        match self {
+            Self::Known(writer) => std::slice::from_ref(writer),
+            Self::OneOf(candidates) => &candidates.runs,
+            Self::Nfmend | Self::Unknown(_) => &[],
+        }
+    }
+}
+
+/// The programs that may have made a write.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Candidates {
+    /// What reports call them, such as "cron or firewall".
+    pub name: String,
+    /// The last run of each, the latest first.
+    pub runs: Vec<WriterProcess>,
 }
 
 /// The processes behind one write.

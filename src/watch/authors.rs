@@ -55,7 +55,7 @@ pub struct Authors {
 
 impl Authors {
     pub fn learn(&mut self, writes: &[Write]) {
-        for write in writes.iter().filter(|it| matches!(*it.writer, Writer::Known(_))) {
+        for write in writes.iter().filter(|it| !it.writer.runs().is_empty()) {
             self.rules.extend(write.added_rules().map(|hash| (hash, write.writer.clone())));
             let keys = write.objects.iter().map(|(key, ..)| key.clone());
             let keys = keys.chain(write.table.iter().map(Scope::table_key));

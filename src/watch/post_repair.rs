@@ -85,6 +85,12 @@ pub fn incident(report: &DriftReport) -> Incident {
             let parent = process.parent.as_ref().map(Process::redacted);
             (Some(process.program.redacted()), parent, Some(process.tool.redacted()))
         }
+        Writer::OneOf(candidates) => {
+            let tool = candidates.runs.first().map(|run| run.tool.name.clone());
+            let [program, tool] = [Some(candidates.name.clone()), tool]
+                .map(|name| name.map(|name| Process { name, ..Process::default() }));
+            (program, None, tool)
+        }
         Writer::Unknown(name) => {
             (None, None, name.clone().map(|name| Process { name, ..Process::default() }))
         }

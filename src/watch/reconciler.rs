@@ -313,7 +313,7 @@ impl StoreReconciler {
                     Action::WatchWriter(writer) => {
                         self.update_standby(context);
                         if !is_working(&context.liveness.processes, &writer) {
-                            self.tell(Input::WriterIdle(&writer.process), Instant::now());
+                            self.tell(Input::WriterIdle(&writer.writer), Instant::now());
                             is_released = true;
                         }
                     }
@@ -364,12 +364,14 @@ impl StoreReconciler {
     }
 }
 
-fn is_working(processes: &ProcessTracker, writer: &AwaitedWriter) -> bool {
-    if writer.is_tool_only {
-        processes.is_tool_running(&writer.process)
-    } else {
-        processes.is_working(&writer.process, writer.since)
-    }
+fn is_working(processes: &ProcessTracker, awaited: &AwaitedWriter) -> bool {
+    awaited.writer.runs().iter().any(|run| {
+        if awaited.is_tool_only {
+            processes.is_tool_running(run)
+        } else {
+            processes.is_working(run, awaited.since)
+        }
+    })
 }
 
 fn count(plan: &Plan, answer: &Result<(), ApplyError>, reporter: &Reporter) {

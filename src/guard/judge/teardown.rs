@@ -13,7 +13,7 @@ use crate::guard::view::View;
 use crate::model::key::{Backend, Key};
 use crate::model::object::{Version, items_of};
 use crate::model::reason::Reason;
-use crate::model::update::{Writer, WriterProcess};
+use crate::model::update::Writer;
 use crate::model::{HashMap, HashSet};
 
 /// Someone's removal of an owner's objects, which is followed.
@@ -29,12 +29,13 @@ pub struct Teardown<'a> {
 /// Finds a removal of an absent owner's objects. A wipe is none, since the owner may only be
 /// restarting.
 pub fn judge<'a>(view: &View<'_>, case: &Case<'a>) -> Option<Teardown<'a>> {
-    let (Writer::Known(writer), id) = (&case.update.writer, case.id) else { return None };
-    if !view.owners.is_gone(id) && !is_replacing(view, case, writer) {
+    let (id, runs) = (case.id, case.update.writer.runs());
+    let program = runs.first()?.program.pid;
+    if !view.owners.is_gone(id) && !is_replacing(view, case) {
         return None;
     }
     // Several steps of a removal look like a flush when one read of legacy iptables finds them.
-    let is_removing = view.owners.state(id).remover == Some(writer.program.pid);
+    let is_removing = runs.iter().any(|run| view.owners.state(id).remover == Some(run.program.pid));
     // The `-X` after a wipe's `-F` deletes only chains that have drifted already.
     let follows_wipe = case.own.iter().any(|change| view.drift.holds(&change.key))
         && !view.owners.has_stood_down(id, view.now);
@@ -47,11 +48,12 @@ pub fn judge<'a>(view: &View<'_>, case: &Case<'a>) -> Option<Teardown<'a>> {
         items_of(left.as_ref()).len() < items_of(view.rules.expected().get(key)).len()
     });
     let ruling = adopt(Reason::Teardown, id, keys_of(&removals));
-    Some(Teardown { ruling, removals, rest, remover: takes_rules.then_some(writer.program.pid) })
+    Some(Teardown { ruling, removals, rest, remover: takes_rules.then_some(program) })
 }
 
 /// Whether a program that does an owner's job in another way takes some of its rules away.
-fn is_replacing(view: &View<'_>, case: &Case<'_>, writer: &WriterProcess) -> bool {
+fn is_replacing(view: &View<'_>, case: &Case<'_>) -> bool {
+    let Writer::Known(writer) = &case.update.writer else { return false };
     case.owner.profile.successors.iter().any(|name| writer.program.is(name))
         && case.own.iter().any(|it| it.key.is_in_table() && takes_from(view, case.id, it))
 }

@@ -127,6 +127,7 @@ fn is_flush_outside_tables(
     let is_by_a_program = match &update.writer {
         // The kernel has no process id, and drops the routes of a link that the owner removes.
         Writer::Known(writer) => is_ipset || writer.tool.pid != 0,
+        Writer::OneOf(_) => is_ipset,
         _ => is_ipset && losses.len() > 1,
     };
     let is_alike = |(key, _): &(&Key, _)| (&key.scope, key.kind) == (&lost.scope, lost.kind);

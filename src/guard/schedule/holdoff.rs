@@ -5,9 +5,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::guard::attribution::are_related;
+use crate::guard::attribution::is_same_operation;
 use crate::guard::drift::IncidentId;
-use crate::model::update::{Source, Update, Writer, WriterProcess};
+use crate::model::update::{Source, Update, Writer};
 
 /// The longest wait after a write by a program that is still working.
 pub const MAX_WAIT_AFTER_WRITE: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ struct Operation {
 /// A named writer that a repair is waiting for.
 #[derive(Debug)]
 pub struct AwaitedWriter {
-    pub process: WriterProcess,
+    pub writer: Writer,
     /// The time of its first damage.
     pub since: Instant,
     /// Only its running tool is waited for, because the program itself never stops.
@@ -63,7 +63,7 @@ struct PersistentWriter {
 impl Operation {
     /// When the wait ends, unless it writes again or is found idle.
     fn deadline(&self) -> Instant {
-        if matches!(self.writer, Writer::Known(_)) {
+        if !self.writer.runs().is_empty() {
             return self.last_write + MAX_WAIT_AFTER_WRITE;
         }
         // An unnamed write that damages nothing may be a busy neighbour's, which never stops.
@@ -71,22 +71,20 @@ impl Operation {
     }
 
     fn pid(&self) -> Option<u32> {
-        let Writer::Known(process) = &self.writer else { return None };
-        Some(process.program.pid)
+        Some(self.writer.runs().first()?.program.pid)
     }
 
     fn includes(&self, writer: &Writer) -> bool {
-        match (&self.writer, writer) {
-            (Writer::Known(one), Writer::Known(other)) => are_related(one, other),
-            // On legacy iptables a script's write is unnamed when it coincides with kube-proxy's.
-            _ => true,
-        }
+        // On legacy iptables a script's write is unnamed when it coincides with kube-proxy's.
+        self.writer.runs().is_empty()
+            || writer.runs().is_empty()
+            || is_same_operation(&self.writer, writer)
     }
 }
 
 /// A poll's `since` is the last clean read, which may be long before the write.
 fn time_of(update: &Update, now: Instant) -> Instant {
-    let is_dated = update.source == Source::Event && matches!(update.writer, Writer::Known(_));
+    let is_dated = update.source == Source::Event && !update.writer.runs().is_empty();
     if is_dated { update.since } else { now }
 }
 
@@ -137,9 +135,9 @@ impl RepairHoldoff {
     }
 
     /// Ends the wait for a writer that has exited or sits idle.
-    pub fn note_idle(&mut self, process: &WriterProcess) {
+    pub fn note_idle(&mut self, writer: &Writer) {
         for operation in &mut self.operations {
-            if matches!(&operation.writer, Writer::Known(known) if **known == *process) {
+            if operation.writer == *writer {
                 operation.is_over = true;
             }
         }
@@ -197,11 +195,10 @@ impl RepairHoldoff {
     pub fn awaited_writers(&self, now: Instant) -> Vec<AwaitedWriter> {
         let mut writers = Vec::new();
         for operation in self.awaited(now) {
-            if let (Writer::Known(process), false) = (&operation.writer, self.is_wrapped) {
-                let (process, since) = ((**process).clone(), operation.began);
+            if !operation.writer.runs().is_empty() && !self.is_wrapped {
                 writers.push(AwaitedWriter {
-                    process,
-                    since,
+                    writer: operation.writer.clone(),
+                    since: operation.began,
                     is_tool_only: self.is_persistent(operation),
                 });
             }
@@ -211,7 +208,7 @@ impl RepairHoldoff {
 
     /// The time before which no repair is possible, because an unnamed writer's quiet time runs.
     pub fn quiet_until(&self, now: Instant) -> Option<Instant> {
-        let unnamed = self.awaited(now).filter(|it| !matches!(it.writer, Writer::Known(_)));
+        let unnamed = self.awaited(now).filter(|it| it.writer.runs().is_empty());
         unnamed.map(Operation::deadline).max()
     }
 

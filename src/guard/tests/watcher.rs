@@ -114,10 +114,9 @@ impl Watcher {
             match action {
                 Action::Apply(plan) => self.planned = Some((plan, self.generation)),
                 Action::WatchWriter(writer) => {
-                    let is_script =
-                        world.script.is_some() && writer.process.program.name == "firewall";
+                    let is_script = world.script.is_some() && writer.writer.name() == "firewall";
                     if !is_script || writer.is_tool_only {
-                        self.tell(Input::WriterIdle(&writer.process), world);
+                        self.tell(Input::WriterIdle(&writer.writer), world);
                         is_released = true;
                     }
                 }

@@ -37,7 +37,6 @@ use self::presence::LivenessCache;
 use self::status::Status;
 pub use self::table::Run;
 use self::table::{Entry, Lookup, Table};
-use crate::model::HashSet;
 use crate::model::key::printable;
 use crate::model::owner::{Owner, Presence};
 use crate::model::status::Attribution;
@@ -47,8 +46,6 @@ use crate::owners::KUBE_PROXY;
 const QUEUED_READS: usize = 256;
 /// How long `start` waits for the command lines of what is already running.
 const FIRST_READS: Duration = Duration::from_millis(500);
-/// How long before a write was noticed its tool may have exited.
-const RECENT_RUNS: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct ProcessTracker(Arc<Shared>);
@@ -178,19 +175,7 @@ impl ProcessTracker {
 
     /// Whether the operation that made a write at `since` may be about to write again.
     pub fn is_working(&self, writer_process: &WriterProcess, since: Instant) -> bool {
-        if writer_process.tool.pid != 0 {
-            return activity::is_working(&self.0, writer_process, since);
-        }
-        // The write is known only to be one of several programs', whose names the writer lists.
-        let is_writer =
-            |run: &Process| names::is_firewall_tool(&run.name) && !tool::only_reads(run);
-        let runs = self.writers_since(since.checked_sub(RECENT_RUNS).unwrap_or(since), &is_writer);
-        let mut programs = HashSet::default();
-        runs.unwrap_or_default().iter().rev().any(|run| {
-            writer_process.program.name.contains(&run.program.name)
-                && programs.insert(run.program.pid)
-                && activity::is_working(&self.0, run, since)
-        })
+        activity::is_working(&self.0, writer_process, since)
     }
 
     /// Whether one of an owner's writers runs in this network namespace.

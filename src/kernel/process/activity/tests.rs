@@ -47,10 +47,7 @@ impl Operation {
     /// Asks without a pause until the first `false`, and says whether the last write came before.
     fn finishes_before_idle(mut self) -> bool {
         assert!(self.processes.is_working(&self.writer_process, self.since));
-        assert_eq!(
-            self.processes.is_tool_running(&self.writer_process),
-            self.writer_process.tool.pid != 0
-        );
+        assert!(self.processes.is_tool_running(&self.writer_process));
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
         while self.processes.is_working(&self.writer_process, self.since) {
             assert!(self.since.elapsed() < Duration::from_secs(60), "it never came to rest");
@@ -113,17 +110,4 @@ CLONE_NEWNET = 0x40000000\nctypes.CDLL(None).unshare(CLONE_NEWNET)\ntime.sleep(6
             ));
         }
     }
-}
-
-#[test]
-fn one_of_several_programs_is_followed_by_its_recent_runs() {
-    in_namespace(|| {
-        let mut operation = Operation::start(Attribution::Perf, "sh", SHELL);
-        let program = Process { name: "cron or sh".into(), ..Process::default() };
-        operation.writer_process = WriterProcess { program, ..WriterProcess::default() };
-        // The records must reach back to before the runs that are asked for.
-        std::thread::sleep(crate::kernel::process::RECENT_RUNS);
-        operation.since = Instant::now();
-        assert!(operation.finishes_before_idle());
-    });
 }
