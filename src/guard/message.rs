@@ -10,11 +10,14 @@ use super::saved::Saved;
 use super::schedule::Suspension;
 use super::schedule::holdoff::AwaitedWriter;
 use crate::model::key::{Backend, Key};
-use crate::model::object::{Item, Version};
+use crate::model::object::{Item, Ruleset, Version};
 use crate::model::owner::{Owner, Presence};
 use crate::model::reason::{Decision, Reason};
 use crate::model::service::DesiredState;
 use crate::model::update::{ApplyError, Plan, Update, Writer};
+
+/// Whether the standby does the work of these drifted objects, given the expected and the live state.
+pub type IsCarried<'a> = &'a dyn Fn(&[Key], &Ruleset, &Ruleset) -> bool;
 
 /// Everything that can happen to a guard.
 pub enum Input<'a> {
@@ -32,6 +35,7 @@ pub enum Input<'a> {
         desired: Option<&'a DesiredState>,
         /// How long the standby would take to load, if it copies this store.
         standby_load: Option<Duration>,
+        is_carried: IsCarried<'a>,
     },
     /// Someone has just written to a table that the store does not follow.
     UntrackedWrite(&'a Writer),

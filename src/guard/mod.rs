@@ -45,6 +45,7 @@ use self::drift::{Cause, DriftTracker, IncidentId};
 use self::expected::Rulesets;
 pub use self::inspect::DriftSnapshot;
 use self::judge::{Case, Role, Roles, ownership, teardown, unattributed, unused};
+use self::message::IsCarried;
 pub use self::message::{Action, Input, Policy};
 use self::node::comparison::{Reversal, StoreSnapshot};
 use self::owners::Owners;
@@ -106,7 +107,10 @@ impl Guard {
             Input::WipeUnderWay => {}
             Input::Update(update) => self.observe(update, now),
             Input::InitialReadDone => self.rules.end_initial_read(),
-            Input::CaughtUp { desired, standby_load } => self.repair(desired, standby_load, now),
+            Input::CaughtUp { desired, standby_load, is_carried } => {
+                self.ask_standby(is_carried, now);
+                self.repair(desired, standby_load, now);
+            }
             Input::UntrackedWrite(writer) => self.schedule.writers.note_write(writer, now),
             Input::WriterIdle(writer) => self.schedule.writers.note_idle(writer),
             Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
@@ -117,7 +121,7 @@ impl Guard {
                 }
             }
             Input::Suspension(suspension) => self.schedule.suspension = suspension,
-            Input::Wrap(is_wrapped) => self.schedule.writers.set_wrapped(is_wrapped),
+            Input::Wrap(is_wrapped) => self.schedule.writers.set_wrapped(is_wrapped, now),
             Input::Verified(taken) => self.rules.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
             Input::RepairsChecked(check) => self.correct_repairs(check, now),
@@ -135,7 +139,7 @@ impl Guard {
             Input::UndoAccept => {
                 self.enforce(judge::accept::undo(&self.view(now)), now);
                 self.settle_unexplained(now, Outcome::Resolved, now);
-                self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+                self.schedule.note_drift(&self.rules, &self.drift, now);
             }
             Input::Faults(found) => {
                 if let Some(proxy) = self.proxy().filter(|&id| !self.drift.affects(id)) {
@@ -235,7 +239,7 @@ impl Guard {
         if update.writer == Writer::Nfmend {
             self.owners.note_update(self.rules.by_owner(&changes).keys());
             self.settle(None, Outcome::Repaired, now);
-            return self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+            return self.schedule.note_drift(&self.rules, &self.drift, now);
         }
         let (roster, faults) = (self.owners.roster().clone(), self.rules.standing_faults());
         let roles = judge::roles(&self.view(now), &update.writer);
@@ -259,11 +263,13 @@ impl Guard {
             let reason = if is_joined { Reason::SameOperation } else { Reason::WaitedForWriter };
             self.enforce([Ruling::stand(reason, &damage)], now);
             self.schedule.writers.note_damage(&update, incident, now);
-        } else if !changes.is_empty() && changes.iter().all(|change| change.owner.is_none()) {
+        } else if incident.is_some()
+            || !changes.is_empty() && changes.iter().all(|it| it.owner.is_none())
+        {
             self.schedule.writers.note_write(&update.writer, now);
         }
         if !cases.is_empty() {
-            self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+            self.schedule.note_drift(&self.rules, &self.drift, now);
         }
     }
 
@@ -363,6 +369,16 @@ impl Guard {
     }
 
     // Repairs
+
+    /// A script may pause for long only while the standby carries all that was lost.
+    fn ask_standby(&mut self, is_carried: IsCarried<'_>, now: Instant) {
+        if self.has_drift()
+            && self.schedule.writers.depends_on_standby(now)
+            && is_carried(&self.drift.keys(), self.expected(), self.live())
+        {
+            self.schedule.writers.note_carried(now);
+        }
+    }
 
     /// Waits for the writers, repairs what can be repaired, and reports the rest.
     fn repair(
@@ -572,7 +588,7 @@ impl Guard {
         self.rules.load_expected(saved);
         self.drift.restore(saved);
         self.settle_unexplained(since, Outcome::Accepted, now);
-        self.schedule.standby.measure_loss(&self.rules, &self.drift, now);
+        self.schedule.note_drift(&self.rules, &self.drift, now);
     }
 
     // Questions
@@ -619,9 +635,12 @@ impl Guard {
         inspect::status(&self.view(now), backends)
     }
 
-    /// The programs that keep editing an owner's objects.
-    pub fn warnings(&self) -> impl Iterator<Item = String> {
-        self.drift.editors.warnings()
+    /// Conditions that last, and that an operator should know of.
+    pub fn warnings(&self, now: Instant) -> impl Iterator<Item = String> {
+        let slow = self.slow_script(now).map(|script| {
+            format!("a repair waits for {} to finish, since it has flushed chains that it may yet delete", script.name())
+        });
+        self.drift.editors.warnings().chain(slow)
     }
 
     /// Whether an owner, by its place in the policy, has anything here.
@@ -654,6 +673,11 @@ impl Guard {
     /// Whether a repair is waiting for a writer to finish.
     pub fn is_waiting(&self, now: Instant) -> bool {
         self.schedule.is_waiting(&self.drift, now)
+    }
+
+    /// The script that a repair has been waiting for so long that it is no longer about to start.
+    pub fn slow_script(&self, now: Instant) -> Option<&Writer> {
+        self.schedule.writers.slow_script(now).filter(|_| self.has_drift())
     }
 
     /// When a held repair comes due.

@@ -198,7 +198,6 @@ impl Standby {
 
     /// Whether the tables that are up do the work of all that one store has lost, so that its
     /// repair can wait. `lost` are all its drifted objects. If unsure, they do not.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn carries<'a>(
         &self,
         lost: impl IntoIterator<Item = &'a Key>,

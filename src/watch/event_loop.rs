@@ -60,7 +60,7 @@ impl Watch {
 
     pub(super) fn is_waiting_for_a_writer(&self, now: Instant) -> bool {
         self.wraps == 0
-            && self.reconcilers.iter().any(|reconciler| reconciler.guard.is_waiting(now))
+            && self.guards().any(|guard| guard.is_waiting(now) && guard.slow_script(now).is_none())
     }
 
     pub(super) fn reconciler(&mut self, index: usize) -> (&mut StoreReconciler, LoopContext<'_>) {
@@ -259,7 +259,7 @@ impl Watch {
                 .chain(attribution_warning(attribution).map(String::from))
                 .chain(self.api_check.warning())
                 .chain(self.resync.in_vain(now).map(|it| format!("a resync has not helped: {it}")))
-                .chain(self.guards().flat_map(Guard::warnings))
+                .chain(self.guards().flat_map(|guard| guard.warnings(now)))
                 .collect(),
         }
     }

@@ -305,7 +305,10 @@ impl StoreReconciler {
             self.forget_departed_pods(false);
             let standby_load =
                 if context.feeds_standby { context.standby.load_time() } else { None };
-            let input = Input::CaughtUp { desired: context.desired, standby_load };
+            let is_carried = &|lost: &[Key], expected: &_, live: &_| {
+                context.feeds_standby && context.standby.carries(lost, expected, live)
+            };
+            let input = Input::CaughtUp { desired: context.desired, standby_load, is_carried };
             let (mut plan, mut is_released) = (None, false);
             for action in self.guard.handle(input, Instant::now()) {
                 match action {

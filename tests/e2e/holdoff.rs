@@ -1,6 +1,5 @@
 //! A repair waits for the program that did the damage, for as long as that keeps working.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -10,13 +9,13 @@ use crate::support::*;
 
 in_modes!([iptables legacy nftables]:
     any_writer_ends_as_without_nfmend,
-    the_wait_ends_when_the_writer_idles_or_at_the_cap,
+    a_script_finishes_first_and_a_lone_command_is_repaired_at_once,
     a_config_reload_just_before_a_flush_loses_nothing,
 );
 in_modes!([iptables legacy]: a_foreign_rule_that_comes_back_is_ahead_again);
 
-/// How long nfmend waits for one writer at most.
-const MAX_WAIT_SECONDS: f64 = 10.0;
+/// Longer than nfmend waits for a writer that has no flushed chains to delete.
+const PAUSE_SECONDS: f64 = 1.5;
 /// How long the rules must stay unchanged when the writer cannot be named.
 const QUIET_TIME: Duration = Duration::from_millis(200);
 
@@ -119,45 +118,63 @@ fn seconds(incident: &Value, field: &str) -> f64 {
     incident[field].as_f64().unwrap_or_else(|| panic!("no {field} in {incident}"))
 }
 
-fn the_wait_ends_when_the_writer_idles_or_at_the_cap(mode: Mode) {
+/// Flushes, and goes on with `rest` once the file `go` is there.
+fn pausing(flush: &str, rest: &str) -> String {
+    format!("{flush}; echo flushed; until [ -e go ]; do sleep 0.05; done; {rest}")
+}
+
+fn a_script_finishes_first_and_a_lone_command_is_repaired_at_once(mode: Mode) {
     let cluster = Cluster::start(mode);
     let (daemon, before) = guarded(&cluster);
+    let answers = || cluster.client.get(V4.node_port(NODE_PORT)).is_some();
 
-    // A prompt is not given the second that a writer has between two writes. One try in three is
-    // enough, since a busy machine can delay any of them.
+    // Were the prompt taken for a script, the standby would let it hold the repair for 10 minutes.
     let mut prompt = cluster.resident("prompt");
-    let waits = [(); 3].map(|()| {
-        let seen = daemon.incidents().len();
-        prompt.sh(mode.flush());
-        seconds(
-            &daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired"),
-            "planning_seconds",
-        )
-    });
-    assert!(waits.iter().any(|&wait| wait < 0.5), "an idle writer was waited for: {waits:?}");
+    prompt.sh(mode.flush());
+    daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
 
-    // Neither of these idles or writes again, so only the time since the last write ends the wait.
-    for rest in ["sleep 600", "while :; do /bin/true; sleep 0.02; done"] {
-        let seen = daemon.incidents().len();
-        let _writer = cluster.spawn_as("slow", &format!("{}; {rest}", mode.flush()));
-        let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
-        assert!(seconds(&incident, "planning_seconds") < MAX_WAIT_SECONDS / 2.0, "{incident}");
-    }
-
-    let write = match mode {
-        Mode::Nftables => "nft add table ip own; nft delete table ip own",
-        _ => "iptables -w -N own; iptables -w -X own",
+    let (flush, delete) = match mode {
+        Mode::Nftables => ("nft flush table ip kube-proxy", "nft delete table ip kube-proxy"),
+        _ => ("iptables -w -t nat -F", "iptables -w -t nat -X"),
     };
-    let script = format!("{}; echo flushed; while :; do {write}; sleep 0.05; done", mode.flush());
-    let seen = daemon.incidents().len();
-    let mut writer = cluster.spawn_as("endless", &script);
-    wait_until("the flush", || writer.log().contains("flushed"));
-    wait_for("the standby", || cluster.client.get(V4.node_port(NODE_PORT)));
-    assert!(before.same_as(&cluster.kube_rules()).is_err(), "traffic had to wait for the repair");
-    let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
-    assert!(seconds(&incident, "recovery_seconds") > MAX_WAIT_SECONDS * 0.9, "{incident}");
-    assert_eq!(writer.exited(), None, "{}", writer.log());
-    before.assert_same(&cluster.kube_rules(), "at the cap");
+    let rest = format!("{delete}; echo deleted; sleep 600");
+    let mut script = cluster.spawn_as("firewall", &pausing(flush, &rest));
+    wait_until("the flush", || script.log().contains("flushed"));
+    wait_until("the standby", answers);
+    holds_for(PAUSE_SECONDS, "traffic, and no repair", || {
+        answers() && daemon.incidents().len() == 1
+    });
+    cluster.write("go", "");
+    wait_until("the deletion", || script.log().contains("deleted"));
+    cluster.wait_for_kube_rules(&before, "a repair once the chains are deleted");
+    assert_eq!(script.exited(), None, "{}", script.log());
+}
+
+/// The two wait side by side. Each has flushed a table, and neither goes on.
+#[test]
+fn a_pause_is_cut_short_only_where_the_standby_does_not_carry_the_traffic() {
+    let [(carried, carried_daemon, _script), (dark, dark_daemon, mut wrap)] =
+        [false, true].map(|is_dark| {
+            let cluster = Cluster::start(Mode::IptablesNft);
+            cluster.sh(if is_dark { "iptables -P FORWARD DROP" } else { "true" });
+            let (daemon, _) = guarded(&cluster);
+            let (program, script) =
+                (daemon::binary(), pausing("iptables -w -F; iptables -w -t nat -F", "true"));
+            let wrapper = if is_dark { vec![&*program, "wrap", "--"] } else { Vec::new() };
+            let process =
+                cluster.spawn("script", &[&wrapper[..], &["sh", "-ec", &script]].concat());
+            wait_until("the flush", || process.log().contains("flushed"));
+            (cluster, daemon, process)
+        });
+    dark_daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
+    assert_eq!(wrap.exited(), None, "{}", wrap.log());
+    assert!(!dark.rules().lines("ip filter FORWARD").is_empty());
+
+    assert_eq!(carried_daemon.incidents(), [] as [Value; 0]);
+    assert!(carried.client.get(V4.node_port(NODE_PORT)).is_some());
+    assert!(carried_daemon.status()["warnings"].to_string().contains("a repair waits for sh"));
+    carried.write("go", "");
+    carried_daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
 }
 
 #[test]
@@ -202,9 +219,8 @@ fn a_foreign_rule_that_comes_back_is_ahead_again(mode: Mode) {
         wait_for_order(&reload);
     }
 
-    // A firewall that is stopped, and started some seconds after the repair.
+    // A firewall that is stopped, and started only after the repair.
     heals(&cluster, &daemon, "iptables -w -F");
-    thread::sleep(Duration::from_secs(3));
     cluster.sh_as("firewall", &append);
     wait_for_order("a late start");
     daemon.never_breaks("the order", || cluster.rules().lines("ip filter FORWARD") == before);

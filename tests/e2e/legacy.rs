@@ -63,7 +63,7 @@ fn legacy_damage_is_undone_and_kube_proxys_churn_is_not() {
             "xtables.lock",
             "sh",
             "-c",
-            "XTABLES_LOCKFILE=other.lock iptables -t nat -F; sleep 600",
+            "XTABLES_LOCKFILE=other.lock iptables -t nat -F KUBE-SERVICES; sleep 600",
         ],
     );
     wait_until("a warning", || {

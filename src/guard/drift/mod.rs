@@ -372,7 +372,10 @@ impl DriftTracker {
     }
 
     pub fn tick(&mut self, now: Instant) {
-        self.unguarded.expire(now);
+        // A slow script's incident is reported long after the first of its losses.
+        if !self.incidents.values().any(OpenIncident::is_unreported) {
+            self.unguarded.expire(now);
+        }
         self.editors.expire(now);
     }
 

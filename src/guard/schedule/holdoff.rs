@@ -3,20 +3,28 @@
 //! A firewall script is many commits. A jump that is put back between its `iptables -F` and its
 //! `iptables -X` makes the latter fail, which can leave a DROP policy with no rules behind it.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::guard::attribution::is_same_operation;
 use crate::guard::drift::IncidentId;
 use crate::model::update::{Source, Update, Writer};
 
-/// The longest wait after a write by a program that is still working.
+/// The longest wait for a script that has flushed chains which it may yet delete.
+pub const MAX_SCRIPT_TIME: Duration = Duration::from_secs(600);
+/// The longest wait after such a script's last write, unless the standby carries all that was lost.
+pub const MAX_DARK_PAUSE: Duration = Duration::from_secs(10);
+/// The longest wait after a write by any other program that is still working.
 pub const MAX_WAIT_AFTER_WRITE: Duration = Duration::from_secs(1);
-/// The longest wait in all, however long the writers go on.
+/// The longest wait for such programs in all, however long they go on.
 pub const MAX_WAIT: Duration = Duration::from_secs(10);
 /// The wait after a write whose writer cannot be named, and so cannot be watched.
 pub const QUIET_TIME: Duration = Duration::from_millis(200);
-/// How often the loop looks at a working writer.
-const WATCH_INTERVAL: Duration = Duration::from_millis(1);
+/// How long the standby's word holds that it carries the loss.
+const CARRIED_FOR: Duration = Duration::from_secs(1);
+/// How often the loop looks at a working writer: just after a write, and in a long pause.
+const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_WATCH_INTERVAL: Duration = Duration::from_millis(25);
 /// A program that outlasts this many waits in a row is undoing repairs, not loading a firewall.
 const MAX_TIMEOUTS: u32 = 3;
 /// A repair that stands this long ends such a row.
@@ -29,6 +37,10 @@ struct Operation {
     writer: Writer,
     incident: Option<IncidentId>,
     began: Instant,
+    /// It has flushed a table, whose chains it has not deleted yet.
+    may_delete: bool,
+    /// Since when it has had no such chains.
+    done_deleting: Instant,
     last_damage: Instant,
     last_write: Instant,
     is_over: bool,
@@ -48,8 +60,10 @@ pub struct AwaitedWriter {
 #[derive(Default)]
 pub struct RepairHoldoff {
     operations: Vec<Operation>,
-    /// `nfmend wrap` is running a command.
-    is_wrapped: bool,
+    /// While `nfmend wrap` runs a command, the time of its start or of the last write since.
+    wrapped_write: Option<Instant>,
+    /// Until when the standby is known to carry all that was lost.
+    carried_until: Option<Instant>,
     persistent: Option<PersistentWriter>,
 }
 
@@ -61,7 +75,7 @@ struct PersistentWriter {
 }
 
 impl Operation {
-    /// When the wait ends, unless it writes again or is found idle.
+    /// When a short wait ends, unless it writes again or is found idle.
     fn deadline(&self) -> Instant {
         if !self.writer.runs().is_empty() {
             return self.last_write + MAX_WAIT_AFTER_WRITE;
@@ -90,7 +104,7 @@ fn time_of(update: &Update, now: Instant) -> Instant {
 
 impl RepairHoldoff {
     fn position(&self, writer: &Writer) -> Option<usize> {
-        self.operations.iter().position(|operation| self.is_wrapped || operation.includes(writer))
+        self.operations.iter().position(|operation| self.is_wrapped() || operation.includes(writer))
     }
 
     /// The open incident that further damage by this writer belongs to.
@@ -100,20 +114,25 @@ impl RepairHoldoff {
 
     /// Begins or prolongs the wait for a writer. `incident` is what its damage has opened.
     pub fn note_damage(&mut self, update: &Update, incident: Option<IncidentId>, now: Instant) {
-        self.operations
-            .retain(|operation| self.is_wrapped || now < operation.last_write + MAX_WAIT);
+        if !self.is_wrapped() {
+            self.operations.retain(|it| it.may_delete || now < it.last_write + MAX_WAIT);
+        }
+        self.note_write(&update.writer, now);
         let written = time_of(update, now);
         let mut operation = Operation {
             writer: update.writer.clone(),
             incident,
             began: now,
+            may_delete: false,
+            done_deleting: now,
             last_damage: written,
             last_write: written,
             is_over: false,
         };
         if let Some(index) = self.position(&update.writer) {
             let earlier = self.operations.remove(index);
-            operation.began = earlier.began;
+            (operation.began, operation.done_deleting) = (earlier.began, earlier.done_deleting);
+            operation.may_delete = earlier.may_delete;
             operation.incident = incident.or(earlier.incident);
             if matches!(update.writer, Writer::Unknown(_)) {
                 operation.writer = earlier.writer;
@@ -129,6 +148,7 @@ impl RepairHoldoff {
 
     /// Counts a write that damaged nothing, such as a script's own rules, as a sign of life.
     pub fn note_write(&mut self, writer: &Writer, now: Instant) {
+        self.wrapped_write = self.wrapped_write.map(|_| now);
         if let Some(index) = self.position(writer) {
             self.operations[index].last_write = now;
         }
@@ -143,15 +163,53 @@ impl RepairHoldoff {
         }
     }
 
-    pub fn set_wrapped(&mut self, is_wrapped: bool) {
-        if self.is_wrapped && !is_wrapped {
+    /// Takes the incidents in which a table was flushed, and its chains are still there to delete.
+    pub fn set_flushed(&mut self, incidents: &BTreeSet<IncidentId>, now: Instant) {
+        for operation in &mut self.operations {
+            if operation.may_delete {
+                operation.done_deleting = now;
+            }
+            operation.may_delete = operation.incident.is_some_and(|id| incidents.contains(&id));
+        }
+    }
+
+    pub fn set_wrapped(&mut self, is_wrapped: bool, now: Instant) {
+        if self.is_wrapped() && !is_wrapped {
             self.operations.iter_mut().for_each(|operation| operation.is_over = true);
         }
-        self.is_wrapped = is_wrapped;
+        self.wrapped_write = is_wrapped.then_some(now);
     }
 
     pub fn is_wrapped(&self) -> bool {
-        self.is_wrapped
+        self.wrapped_write.is_some()
+    }
+
+    /// Whether a long wait ends now, unless the standby carries all that was lost.
+    pub fn depends_on_standby(&self, now: Instant) -> bool {
+        self.last_script_write(now).is_some_and(|written| now >= self.end_of_pause(written))
+    }
+
+    pub fn note_carried(&mut self, now: Instant) {
+        self.carried_until = Some(now + CARRIED_FOR);
+    }
+
+    /// Whether an operation gets the long wait, since a repair would make its `-X` fail.
+    fn is_script(&self, operation: &Operation, now: Instant) -> bool {
+        operation.may_delete
+            && !operation.is_over
+            && !operation.writer.runs().is_empty()
+            && !self.is_persistent(operation)
+            && now < operation.began + MAX_SCRIPT_TIME
+    }
+
+    /// The last write by the wrapped command, or by any script that gets the long wait.
+    fn last_script_write(&self, now: Instant) -> Option<Instant> {
+        let scripts = self.operations.iter().filter(|it| self.is_script(it, now));
+        scripts.map(|it| it.last_write).chain(self.wrapped_write).max()
+    }
+
+    fn end_of_pause(&self, last_write: Instant) -> Instant {
+        self.carried_until.into_iter().fold(last_write + MAX_DARK_PAUSE, Instant::max)
     }
 
     fn is_persistent(&self, operation: &Operation) -> bool {
@@ -176,26 +234,40 @@ impl RepairHoldoff {
         self.operations.clear();
     }
 
-    fn cap(&self) -> Option<Instant> {
-        self.operations.iter().map(|operation| operation.began + MAX_WAIT).min()
+    /// When the short waits end, whatever their writers do.
+    fn cap(&self, now: Instant) -> Option<Instant> {
+        let short = self.operations.iter().filter(|it| !self.is_script(it, now));
+        short.map(|it| (it.done_deleting + MAX_WAIT).min(it.began + MAX_SCRIPT_TIME)).min()
     }
 
     fn awaited(&self, now: Instant) -> impl Iterator<Item = &Operation> {
-        let is_capped = self.cap().is_some_and(|cap| now >= cap);
-        self.operations
-            .iter()
-            .filter(move |operation| !is_capped && !operation.is_over && now < operation.deadline())
+        let is_capped = self.cap(now).is_some_and(|cap| now >= cap);
+        self.operations.iter().filter(move |operation| {
+            if self.is_script(operation, now) {
+                return now < self.end_of_pause(operation.last_write);
+            }
+            !is_capped && !operation.is_over && now < operation.deadline()
+        })
     }
 
     pub fn is_waiting(&self, now: Instant) -> bool {
-        self.is_wrapped || self.awaited(now).next().is_some()
+        match self.wrapped_write {
+            Some(written) => now < self.end_of_pause(written),
+            None => self.awaited(now).next().is_some(),
+        }
+    }
+
+    /// The script that has held a repair back for longer than any other writer can.
+    pub fn slow_script(&self, now: Instant) -> Option<&Writer> {
+        let mut slow = self.awaited(now).filter(|it| now >= it.began + MAX_WAIT);
+        slow.next().map(|operation| &operation.writer)
     }
 
     /// The named writers that are being waited for. Under `nfmend wrap` it says when they are done.
     pub fn awaited_writers(&self, now: Instant) -> Vec<AwaitedWriter> {
         let mut writers = Vec::new();
         for operation in self.awaited(now) {
-            if !operation.writer.runs().is_empty() && !self.is_wrapped {
+            if !operation.writer.runs().is_empty() && !self.is_wrapped() {
                 writers.push(AwaitedWriter {
                     writer: operation.writer.clone(),
                     since: operation.began,
@@ -214,11 +286,13 @@ impl RepairHoldoff {
 
     /// When to look again whether the wait is over.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        if self.is_wrapped {
-            return None;
+        if let Some(written) = self.wrapped_write {
+            return Some(self.end_of_pause(written));
         }
-        self.awaited(now).next()?;
-        let due = self.quiet_until(now).unwrap_or(now + WATCH_INTERVAL);
-        Some(due.min(self.cap()?))
+        let last_write = self.awaited(now).map(|operation| operation.last_write).max()?;
+        let pause = now.saturating_duration_since(last_write);
+        let watched = now + (pause / 50).clamp(MIN_WATCH_INTERVAL, MAX_WATCH_INTERVAL);
+        let due = self.quiet_until(now).unwrap_or(watched);
+        Some(self.cap(now).filter(|&cap| cap > now).map_or(due, |cap| due.min(cap)))
     }
 }

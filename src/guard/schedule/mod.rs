@@ -9,7 +9,7 @@ pub mod parts;
 mod retries;
 mod standby;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use self::canaries::CanaryDeletion;
@@ -19,11 +19,13 @@ use self::holdoff::RepairHoldoff;
 use self::parts::PartSize;
 use self::retries::Retries;
 use self::standby::StandbyDemand;
-use super::drift::DriftTracker;
+use super::drift::{DriftTracker, IncidentId};
 use super::expected::Rulesets;
 use super::message::Action;
 use super::owners::Owners;
+use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
+use crate::model::object::items_of;
 use crate::model::reason::Reason;
 use crate::model::update::{ApplyError, Plan};
 
@@ -85,6 +87,12 @@ impl Schedule {
             .iter()
             .flat_map(|(key, _)| [self.retries.due(key), self.fights.backs_off_until(key)]);
         waits.flatten().chain(self.canaries.due()).filter(|&due| due > now).min()
+    }
+
+    /// Takes stock of the damage, after an update that changed what has drifted.
+    pub fn note_drift(&mut self, rules: &Rulesets, drift: &DriftTracker, now: Instant) {
+        self.standby.measure_loss(rules, drift, now);
+        self.writers.set_flushed(&flushed_incidents(rules, drift), now);
     }
 
     /// Starts afresh, once nothing more can be planned.
@@ -164,4 +172,19 @@ impl Schedule {
         }
         actions
     }
+}
+
+/// The incidents that have emptied a chain in a table that has lost its guarded hooks too, as
+/// `iptables -F` does. Only then can an `iptables -X` follow, which a repair would make fail.
+fn flushed_incidents(rules: &Rulesets, drift: &DriftTracker) -> BTreeSet<IncidentId> {
+    let (mut unhooked, mut emptied) = (HashSet::default(), HashSet::default());
+    for (key, drifted) in drift.iter().filter(|(key, _)| key.kind == Kind::Chain) {
+        let Some(chain) = rules.live().get(key) else { continue };
+        if chain.is_base_chain && items_of(rules.guarded_live(key).as_ref()).is_empty() {
+            unhooked.insert(&key.scope);
+        } else if chain.items.is_empty() {
+            emptied.insert((&key.scope, drifted.incident));
+        }
+    }
+    emptied.into_iter().filter(|(table, _)| unhooked.contains(table)).map(|(_, id)| id).collect()
 }

@@ -96,7 +96,8 @@ fn check_shared_chain(edit: &Edit) {
 pub fn check_standby(watcher: &Watcher, world: &World) {
     let guard = &watcher.guard;
     if !guard.has_drift() {
-        assert!(!guard.needs_standby(), "the standby is up on a healthy node");
+        let is_wrapped = guard.schedule.writers.is_wrapped();
+        assert!(is_wrapped || !guard.needs_standby(), "the standby is up on a healthy node");
         return;
     }
     if !guard.can_serve(world.now) {

@@ -159,22 +159,58 @@ fn a_script_finishes_while_the_standby_is_up_and_is_one_incident() {
     }
 }
 
-#[test]
-fn a_writer_that_goes_on_is_waited_for_a_second_at_a_time_up_to_the_cap() {
-    for (writes, seconds) in [(false, 1.0), (true, 10.0)] {
-        let (mut world, mut watcher) = node(&Settings::default());
-        world.begin_script("nat");
-        let began = world.now;
-        while watcher.reports.is_empty() {
-            if writes {
-                world
-                    .write_as("firewall", |kernel| kernel.insert(&chain("filter", "MINE"), 0, "x"));
-            }
-            watcher.work(&mut world);
-            world.now += Duration::from_millis(50);
+/// How many seconds pass until the repair, with or without a write by the script four times in each.
+fn seconds_waited(writes: bool, world: &mut World, watcher: &mut Watcher) -> u64 {
+    let began = world.now;
+    watcher.work(world);
+    while watcher.reports.is_empty() {
+        world.now += Duration::from_millis(250);
+        if writes {
+            world.write_as("firewall", |kernel| {
+                kernel.refill(&chain("filter", "MINE"), &["x".into()])
+            });
         }
-        let waited = (world.now - began).as_secs_f64();
-        assert!((seconds..seconds + 0.15).contains(&waited), "{waited}");
+        watcher.work(world);
+    }
+    (world.now - began).as_secs()
+}
+
+#[test]
+fn a_script_is_given_long_between_its_flush_and_its_deletion_and_little_at_other_times() {
+    // Whether it may yet delete chains, keeps writing, and is carried; and the wait in seconds.
+    for (may_delete, writes, is_carried, seconds) in [
+        (true, false, true, 600),
+        (true, false, false, 10),
+        (true, true, false, 600),
+        (false, false, true, 1),
+        (false, true, true, 10),
+    ] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        watcher.standby_carries = is_carried;
+        world.begin_script("nat");
+        if !may_delete {
+            let script = world.script.clone();
+            world.end_script();
+            world.script = script;
+        }
+        let waited = seconds_waited(writes, &mut world, &mut watcher);
+        assert_eq!(waited, seconds, "{may_delete} {writes} {is_carried}");
+    }
+}
+
+#[test]
+fn a_long_wait_ends_when_the_standby_no_longer_carries_the_loss_and_so_does_a_wrap() {
+    for is_wrapped in [false, true] {
+        let (mut world, mut watcher) = node(&Settings::default());
+        watcher.standby_carries = true;
+        watcher.tell(Input::Wrap(is_wrapped), &world);
+        world.begin_script("nat");
+        watcher.work(&mut world);
+        world.now += Duration::from_secs(60);
+        watcher.work(&mut world);
+        assert_eq!(watcher.guard.warnings(world.now).count(), 1);
+        watcher.standby_carries = false;
+        assert_eq!(seconds_waited(false, &mut world, &mut watcher), 1);
     }
 }
 
@@ -186,7 +222,7 @@ fn a_writer_that_outlasts_three_waits_is_not_waited_for_again() {
         while watcher.read_one(&mut world) {}
         watcher.knows_script = false;
         assert_eq!(watcher.plan(&world), round > 3, "round {round}");
-        world.now += Duration::from_secs(1);
+        world.now += Duration::from_secs(if round > 3 { 1 } else { 10 });
         watcher.work(&mut world);
     }
 }

@@ -51,6 +51,8 @@ pub struct Watcher {
     pub views: Vec<Services>,
     /// It has seen the running script's flush and its writer.
     pub knows_script: bool,
+    /// What the standby says when it is asked whether it carries the loss.
+    pub standby_carries: bool,
     /// Kept only where it is asked for, as it takes time.
     pub digest: Option<Digest>,
 }
@@ -91,6 +93,7 @@ impl Watcher {
             confirmed: BTreeSet::new(),
             views: Vec::new(),
             knows_script: false,
+            standby_carries: false,
             digest: None,
         };
         watcher.reread(world);
@@ -275,7 +278,12 @@ impl Watcher {
             return false;
         }
         let (desired, standby_load) = (self.desired.clone(), Some(Duration::from_micros(100)));
-        while self.tell(Input::CaughtUp { desired: desired.as_ref(), standby_load }, world) {}
+        let carries = self.standby_carries;
+        let is_carried = &|_: &[_], _: &_, _: &_| carries;
+        while self
+            .tell(Input::CaughtUp { desired: desired.as_ref(), standby_load, is_carried }, world)
+        {
+        }
         if world.commits.is_empty() {
             promises::check_standby(self, world);
         }
