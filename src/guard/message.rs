@@ -102,6 +102,8 @@ pub enum Action {
     },
     /// Log this for the operator.
     Warn(String),
+    /// Look for owners that have just started, since one may have made the last write.
+    FindOwners,
     /// Get a view of the API that is newer than now.
     Confirm,
     /// Have kube-proxy write everything again, for this reason.

@@ -243,7 +243,13 @@ impl Guard {
         }
         let (roster, faults) = (self.owners.roster().clone(), self.rules.standing_faults());
         let roles = judge::roles(&self.view(now), &update.writer);
-        self.assign_owners(&mut changes, &roles, now);
+        let strangers = self.assign_owners(&mut changes, &roles, now);
+        if matches!(update.writer, Writer::Unknown(_))
+            && !self.rules.is_initial_read()
+            && self.owners.note_strangers(&strangers, now)
+        {
+            self.actions.push(Action::FindOwners);
+        }
         self.drift.unguarded.note(&changes, &update.writer, &self.owners, now);
         self.enforce([judge::reencoded::judge(&self.view(now), &changes)], now);
         self.enforce([ownership::plain_rules(&self.view(now), &changes, &roles)], now);
@@ -273,15 +279,22 @@ impl Guard {
         }
     }
 
-    fn assign_owners(&mut self, changes: &mut Vec<Change>, roles: &Roles, now: Instant) {
+    /// Returns the new objects whose names alone do not make them an owner's.
+    fn assign_owners(
+        &mut self,
+        changes: &mut Vec<Change>,
+        roles: &Roles,
+        now: Instant,
+    ) -> Vec<Key> {
         changes.sort_by_key(|change| change.key.kind != Kind::Table);
         let strangers = ownership::strangers(&self.view(now), changes, roles);
         self.enforce([ownership::disown(&strangers)], now);
         if self.rules.has_foreign() {
             let taken = ownership::taken_over(&self.view(now), changes, roles);
-            self.enforce(ownership::take_over(&self.view(now), &taken, strangers), now);
+            self.enforce(ownership::take_over(&self.view(now), &taken, strangers.clone()), now);
             self.rules.update_owners(changes, taken);
         }
+        strangers
     }
 
     /// Asks the judge that suits the owner and the writer.
@@ -527,6 +540,14 @@ impl Guard {
                     now,
                 );
             }
+        }
+        let keys = self.owners.take_first_writes();
+        if !keys.is_empty() {
+            self.conclude(
+                [ownership::first_writes(&self.view(now), &keys)],
+                Outcome::Resolved,
+                now,
+            );
         }
     }
 

@@ -159,6 +159,7 @@ impl Watch {
                     self.channels.reporter.send(Report::Fight { backend, owner });
                 }
                 Action::Warn(text) => tracing::warn!("{text}"),
+                Action::FindOwners => self.liveness.processes.list_soon(),
                 Action::Confirm => self.api_check.confirm(Instant::now()),
                 Action::Resync(reason) => self.resync.note_doubt(reason, Instant::now()),
                 Action::Synced(backend) => {

@@ -2,7 +2,10 @@
 
 use serde_json::Value;
 
-use crate::support::{Cluster, Daemon, Mode, Netns};
+use crate::scenario::in_modes;
+use crate::support::*;
+
+in_modes!([iptables legacy nftables]: without_fork_records_a_flush_is_repaired_and_nobody_is_wronged);
 
 fn blamed(daemon: &Daemon, damage: impl FnOnce()) -> Value {
     let seen = daemon.incidents().len();
@@ -59,17 +62,20 @@ fn writers_are_named_and_kube_proxy_is_not_blamed() {
     assert_eq!(drift(&daemon), before);
 }
 
-#[test]
-fn without_perf_a_writer_is_named_rightly_or_not_at_all() {
-    let cluster = Cluster::start(Mode::IptablesNft);
+/// kube-proxy starts second, so it may write before nfmend has found it in `/proc`.
+fn without_fork_records_a_flush_is_repaired_and_nobody_is_wronged(mode: Mode) {
+    let mut cluster = Cluster::without_proxy(mode);
     let blind = ["setpriv", "--bounding-set", "-perfmon,-sys_admin"];
     let daemon = Daemon::on(&cluster).wrapper(&blind).start();
     let allowed = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();
     let anyone_may = allowed.trim().parse::<i32>().unwrap() <= 0;
     assert_eq!(daemon.status()["attribution"], if anyone_may { "perf" } else { "proc" });
 
+    cluster.start_proxy();
+    wait_until("kube-proxy", || daemon.owner("kube-proxy", mode.backend())["running"] == true);
+    daemon.wait_in_sync();
     let rules = cluster.kube_rules();
-    let incident = blamed(&daemon, || drop(cluster.sh_as("careless", "iptables -t nat -F")));
+    let incident = blamed(&daemon, || drop(cluster.sh_as("careless", mode.flush())));
     assert!(incident["writer"] == "careless" || incident["writer"] == "unknown", "{incident}");
     cluster.wait_for_kube_rules(&rules, "the repair");
 }

@@ -280,7 +280,7 @@ fn the_userspace_modes_chains_are_kube_proxys() {
     cluster.setup.flags = flags.split(' ').map(String::from).collect();
 
     let daemon = Daemon::start(&cluster);
-    let _proxy = cluster.spawn("kube-proxy", &cluster.setup.argv(&cluster));
+    let proxy = cluster.spawn("kube-proxy", &cluster.setup.argv(&cluster));
     let answers = || wait_for("an answer", || cluster.client.get(V4.node_port(NODE_PORT)));
     answers();
     let extra = Service::new("extra", 10).ipv4_only();
@@ -289,6 +289,8 @@ fn the_userspace_modes_chains_are_kube_proxys() {
     wait_until("the new Service's rules", has_extra);
     cluster.api.remove(&extra);
     wait_until("its rules to go", || !has_extra());
+    // A flush in the same read as one of kube-proxy's commands would only be reported.
+    proxy.signal(Signal::STOP);
     daemon.wait_in_sync();
     assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
 
@@ -296,6 +298,7 @@ fn the_userspace_modes_chains_are_kube_proxys() {
     assert!(before.has("ip nat KUBE-PORTALS-CONTAINER") && before.has("ip nat KUBE-NODEPORT-HOST"));
     cluster.sh("iptables -t nat -F");
     cluster.wait_for_kube_rules(&before, "the userspace mode's rules");
+    proxy.signal(Signal::CONT);
     let incident = daemon.wait_for_incident(0, |incident| incident["outcome"] == "repaired");
     assert_eq!(incident["drift"][0]["owner"], "kube-proxy");
     assert_eq!(answers().pod, "pod-0");

@@ -164,6 +164,12 @@ pub fn adopt_foreign(view: &View<'_>, is_wanted: impl Fn(OwnerId, &Key) -> bool)
     amendments
 }
 
+/// Judges again what an unknown writer made just after an owner's start, now that it has been seen.
+pub fn first_writes(view: &View<'_>, keys: &[Key]) -> Ruling<'static> {
+    let taken = adopt_foreign(view, |id, key| keys.contains(key) && has_exact_name(view, id, key));
+    Ruling::amend(Reason::CouldBeOwner, taken)
+}
+
 /// Gives each new rule in a built-in chain that jumps nowhere, such as Docker's masquerading, to
 /// the owner that wrote it, or may have and is known to write such.
 pub fn plain_rules(view: &View<'_>, changes: &[Change], roles: &Roles) -> Ruling<'static> {

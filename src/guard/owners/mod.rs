@@ -18,6 +18,7 @@ use crate::model::update::Edit;
 
 /// An owner that has run this long has written its rules, even if that showed no change.
 const FIRST_SYNC: Duration = Duration::from_secs(120);
+const MAX_STRANGERS: usize = 256;
 
 pub struct Owners {
     roster: Arc<Roster>,
@@ -86,6 +87,27 @@ impl Owners {
             }
         }
         outdated
+    }
+
+    /// Notes objects that an unknown writer has made. Without fork records an owner is seen only a
+    /// while after its start, so they may turn out to be its first writes. Returns whether any may.
+    pub fn note_strangers(&mut self, keys: &[Key], now: Instant) -> bool {
+        let mut is_in_doubt = false;
+        for key in keys {
+            let Some(id) = self.roster.claimant(key) else { continue };
+            let state = &mut self.states[id.index()];
+            if !state.seen && state.strangers.len() < MAX_STRANGERS {
+                state.strangers.insert(key.clone(), now);
+                is_in_doubt = true;
+            }
+        }
+        is_in_doubt
+    }
+
+    /// Takes those that were made after the start of an owner that has now been seen.
+    pub fn take_first_writes(&mut self) -> Vec<Key> {
+        let seen = self.states.iter_mut().filter(|state| state.seen);
+        seen.flat_map(|state| std::mem::take(&mut state.strangers).into_keys()).collect()
     }
 
     /// Counts an update that touched these owners' objects.

@@ -39,6 +39,8 @@ pub struct OwnerState {
     pub(super) restored_sets: HashMap<Scope, Instant>,
     /// What nfmend restored while the owner was gone, each object as the repair found it.
     pub(super) restored: HashMap<Key, Version>,
+    /// Objects under its names that an unknown writer made before it was seen, and when.
+    pub(super) strangers: HashMap<Key, Instant>,
     /// The process that has begun to remove its objects since it has gone.
     pub remover: Option<u32>,
     /// Where it last synced.
@@ -81,6 +83,7 @@ impl OwnerState {
             mid_sync: BTreeSet::new(),
             restored_sets: HashMap::default(),
             restored: HashMap::default(),
+            strangers: HashMap::default(),
             remover: None,
             backend: None,
             moved_to: None,
@@ -92,6 +95,7 @@ impl OwnerState {
             self.gone_since.get_or_insert(now);
             return;
         };
+        self.strangers.retain(|_, made| *made >= since);
         if since > self.started {
             self.started = since;
             self.is_starting = self.last_write.is_none_or(|written| written < since);

@@ -62,6 +62,7 @@ fn describe(action: &Action) -> String {
         Action::Fight { writer, objects, .. } => format!("fight {writer} {:?}", sorted(objects)),
         Action::Synced(backend) => format!("synced {backend}"),
         Action::Warn(_) => "warn".into(),
+        Action::FindOwners => "find owners".into(),
         Action::Confirm => "confirm".into(),
         Action::Resync(_) => "resync".into(),
     }

@@ -12,7 +12,7 @@ use crate::guard::Input;
 use crate::model::incident::Outcome;
 use crate::model::key::{Key, Kind};
 use crate::model::object::Item;
-use crate::model::owner::{Claim, Owner};
+use crate::model::owner::{Claim, Owner, Presence};
 
 fn node(settings: &Settings) -> (World, Watcher) {
     let mut world =
@@ -492,4 +492,36 @@ fn the_first_step_of_a_wipe_is_taken_back_across_a_reload() {
     flush(&mut world, "nat");
     watcher.settle(&mut world);
     assert_eq!(rules(&world, "nat", "FLANNEL-POSTRTG"), ["masquerade"]);
+}
+
+#[test]
+fn chains_that_kube_proxy_made_before_it_was_seen_are_guarded_and_earlier_ones_are_not() {
+    for is_made_after_its_start in [true, false] {
+        let mut world = World::new(Mode::Iptables, Services::new());
+        world.stop_proxy();
+        (world.kernel, world.names_writers) = (Kernel::new(true), false);
+        let mut watcher = Watcher::start(&mut world, &Settings::default(), false);
+        let earlier = world.now;
+        world.write_as("kube-proxy", |kernel| {
+            kernel.insert(&chain("nat", "KUBE-PORTALS-HOST"), 0, "dnat");
+            kernel.insert(&chain("nat", "PREROUTING"), 0, ">KUBE-PORTALS-HOST");
+        });
+        world.meant = world.kernel.clone();
+        watcher.settle(&mut world);
+        world.start_proxy();
+        if is_made_after_its_start {
+            world.proxy = Presence::Running { since: earlier };
+        }
+        watcher.settle(&mut world);
+        flush(&mut world, "nat");
+        watcher.settle(&mut world);
+        assert_eq!(rules(&world, "nat", "PREROUTING").len(), usize::from(is_made_after_its_start));
+
+        // Behind other unseen commits, a flush may be stale to undo, but it is not followed.
+        flush(&mut world, "nat");
+        world.tamper(|kernel| kernel.insert(&chain("mangle", "OTHER"), 0, "x"));
+        watcher.reread(&mut world);
+        let drifted = watcher.guard.drift_snapshot().keys();
+        assert_eq!(drifted.contains(&chain("nat", "KUBE-PORTALS-HOST")), is_made_after_its_start);
+    }
 }

@@ -134,6 +134,7 @@ impl Watcher {
                     self.resync.note_doubt(reason, world.now);
                 }
                 Action::Decided(decision) => self.decisions.push(decision.reason),
+                Action::FindOwners => {}
                 Action::Confirm | Action::Synced(_) | Action::Moved(_) | Action::Warn(_) => {}
             }
         }

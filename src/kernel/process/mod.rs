@@ -24,7 +24,8 @@ mod threads;
 pub mod tool;
 
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll;
@@ -60,6 +61,8 @@ struct Shared {
     network: Option<u64>,
     network_inode: Option<u64>,
     to_read: SyncSender<Vec<ProcessInfo>>,
+    /// The thread that lists `/proc`, where there are no records.
+    lister: OnceLock<Thread>,
 }
 
 struct State {
@@ -95,9 +98,9 @@ impl ProcessTracker {
             Liveness { cache: LivenessCache::default(), listeners: Listeners::open().ok() };
         let (to_read, requests) = sync_channel(QUEUED_READS);
         let (network, network_inode) = (procfs::network("thread-self"), procfs::network_inode());
-        let liveness = Mutex::new(liveness);
+        let (liveness, lister) = (Mutex::new(liveness), OnceLock::new());
         let shared =
-            Arc::new(Shared { state, liveness, isolated, network, network_inode, to_read });
+            Arc::new(Shared { state, liveness, isolated, network, network_inode, to_read, lister });
 
         // Should a thread fail to start, each question still drains the records itself.
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
@@ -117,6 +120,11 @@ impl ProcessTracker {
 
     pub fn attribution(&self) -> Attribution {
         if self.0.isolated { Attribution::Evidence } else { self.0.current().feed.attribution() }
+    }
+
+    /// Without fork records, has `/proc` listed now, on another thread.
+    pub fn list_soon(&self) {
+        self.0.lister.get().into_iter().for_each(Thread::unpark);
     }
 
     /// Who is behind thread `tid` of the initial PID namespace, which had `name` when it wrote.

@@ -19,6 +19,7 @@ use crate::model::status::Attribution;
 
 const TIDY_EVERY: Duration = Duration::from_secs(5);
 const LIST_EVERY: Duration = Duration::from_secs(2);
+const MIN_LIST_GAP: Duration = Duration::from_millis(100);
 /// In a storm of forks, records are taken in batches this far apart, once a burst is used up.
 const PACE: Duration = Duration::from_millis(4);
 const BURST: Duration = Duration::from_secs(4);
@@ -74,8 +75,11 @@ pub fn follow_records(shared: &Weak<Shared>, epoll: &OwnedFd) {
 
 /// Without records, the table serves only for presence and command lines.
 pub fn follow_listings(shared: &Weak<Shared>) {
+    if let Some(shared) = shared.upgrade() {
+        shared.lister.get_or_init(std::thread::current);
+    }
     loop {
-        sleep(LIST_EVERY);
+        std::thread::park_timeout(LIST_EVERY);
         let Some(shared) = shared.upgrade() else { return };
         let mut pids: HashSet<u32> = procfs::pids().into_iter().collect();
         let mut state = shared.current();
@@ -88,6 +92,7 @@ pub fn follow_listings(shared: &Weak<Shared>) {
         pids.retain(|&pid| state.table.get(pid).is_none());
         drop(state);
         shared.list(&Vec::from_iter(pids));
+        sleep(MIN_LIST_GAP);
     }
 }
 

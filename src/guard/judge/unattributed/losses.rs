@@ -47,7 +47,10 @@ pub fn split<'a>(
     let graph = Graph { decoder: rules.decoder(), rules: rules.expected() };
     let needed = graph.reachable(if is_tampered { &[] } else { &emptied });
     for change in unsure {
-        if needed.contains(&change.key) && evidence.owner.style_of(&change.key) == Style::Rewrites {
+        // An owner that edits rule by rule may empty a chain in use, but not as part of a flush.
+        let is_flush = is_tampered && evidence.is_indiscriminate;
+        let is_rewritten = evidence.owner.style_of(&change.key) == Style::Rewrites;
+        if needed.contains(&change.key) && (is_rewritten || is_flush) {
             damaged.push(change);
         } else {
             dropped.push(change);
