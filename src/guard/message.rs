@@ -27,6 +27,8 @@ pub enum Input<'a> {
     WipeUnderWay,
     /// The store has read a change.
     Update(Update),
+    /// What the kernel refused may work now.
+    Retry,
     /// The store has been read in full under the present claims.
     InitialReadDone,
     /// No update waits, so this is the time to repair.

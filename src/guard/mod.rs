@@ -106,6 +106,7 @@ impl Guard {
             Input::WipeUnderWay if self.can_serve(now) => self.schedule.standby.raise(),
             Input::WipeUnderWay => {}
             Input::Update(update) => self.observe(update, now),
+            Input::Retry => self.schedule.retries.retry_all(now),
             Input::InitialReadDone => self.rules.end_initial_read(),
             Input::CaughtUp { desired, standby_load, is_carried } => {
                 self.ask_standby(is_carried, now);
@@ -233,9 +234,6 @@ impl Guard {
 
     fn observe(&mut self, mut update: Update, now: Instant) {
         let mut changes = self.rules.record(std::mem::take(&mut update.changes));
-        if changes.is_empty() {
-            self.schedule.retries.retry_all(now);
-        }
         if update.writer == Writer::Nfmend {
             self.owners.note_update(self.rules.by_owner(&changes).keys());
             self.settle(None, Outcome::Repaired, now);

@@ -52,8 +52,14 @@ pub trait Store: Send {
 
     /// The next change to `live`, which is every earlier update applied in order. After an update
     /// the loop asks again with `ReadMode::Events` until there is none. A failed read is an error,
-    /// never an empty store. An update without changes has refused objects tried again.
+    /// never an empty store.
     fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>>;
+
+    /// Whether something has happened since the last call that may let a refused plan work, such as
+    /// a link that is back or a lock that is free.
+    fn take_retry(&mut self) -> bool {
+        false
+    }
 
     /// Whether the first events of the next commit show a wipe of guarded rules. It reads only a
     /// few of them, so it answers long before `next` can, and `next` goes on from there.

@@ -237,6 +237,9 @@ impl StoreReconciler {
                 break Ok(self.quiet_at);
             }
         };
+        if self.store.take_retry() {
+            self.tell(Input::Retry, Instant::now());
+        }
         self.is_behind = updates == MAX_UPDATES;
         let interval = self.poll_interval(context.settings);
         self.next_poll = if first == ReadMode::Events {

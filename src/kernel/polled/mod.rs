@@ -78,12 +78,6 @@ pub trait Subsystem: Send {
     }
 }
 
-/// An update that changes nothing, but says that a refused plan may work now.
-pub fn retry() -> Update {
-    let (writer, since) = (Writer::Unknown(None), Instant::now());
-    Update { changes: Vec::new(), writer, span: Span::One, source: Source::Event, since }
-}
-
 /// Passes every waiting event to `each`. True if some were lost.
 pub fn drain(events: &mut Socket, mut each: impl FnMut(Message<'_>)) -> io::Result<bool> {
     let mut lost = false;
@@ -132,6 +126,7 @@ pub struct Polled<S> {
     /// Changes have been seen at this time, and are held back until the other.
     held: Option<(Instant, Instant)>,
     refused: bool,
+    may_retry: bool,
 }
 
 impl<S: Subsystem + 'static> Polled<S> {
@@ -149,6 +144,7 @@ impl<S: Subsystem + 'static> Polled<S> {
             dirty_since: None,
             held: None,
             refused: false,
+            may_retry: false,
         })
     }
 
@@ -213,9 +209,7 @@ impl<S: Subsystem + 'static> Polled<S> {
                 }),
             }
         }
-        if woken && std::mem::take(&mut self.refused) && self.queue.is_empty() {
-            self.queue.push_back(retry());
-        }
+        self.may_retry |= woken && std::mem::take(&mut self.refused);
         Ok(())
     }
 
@@ -231,7 +225,13 @@ impl<S: Subsystem + 'static> Polled<S> {
         };
         let changes: Changes = plan.iter().filter_map(result).collect();
         if !changes.is_empty() {
-            self.queue.push_back(Update { changes, writer: Writer::Nfmend, ..retry() });
+            let update = Update::unexplained(Writer::Nfmend, Instant::now());
+            self.queue.push_back(Update {
+                changes,
+                span: Span::One,
+                source: Source::Event,
+                ..update
+            });
         }
     }
 }
@@ -275,6 +275,10 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         let fast = self.dirty_since.is_some()
             || self.in_use && self.system.wakeup().is_none() && self.system.is_urgent();
         Some(if fast { self.fast_poll } else { self.slow_poll })
+    }
+
+    fn take_retry(&mut self) -> bool {
+        std::mem::take(&mut self.may_retry)
     }
 
     fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {

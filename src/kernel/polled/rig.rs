@@ -46,6 +46,17 @@ impl Rig {
         }
     }
 
+    /// Looks until the store says that a refused plan may work.
+    pub fn wait_for_retry(&mut self) {
+        let deadline = Instant::now() + Duration::from_secs(120);
+        self.store.take_retry();
+        while !self.store.take_retry() {
+            assert!(Instant::now() < deadline, "the store asked for no retry");
+            std::thread::sleep(Duration::from_millis(10));
+            assert!(self.look(ReadMode::Events).is_empty());
+        }
+    }
+
     pub fn plan(&self, want: &Ruleset) -> Plan {
         let edit = |(key, want)| Edit { live: self.live.get(&key).cloned(), key, want };
         let mut plan: Plan = changes(&self.live, want).into_iter().map(edit).collect();

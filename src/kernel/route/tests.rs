@@ -88,7 +88,7 @@ fn a_route_returns_with_its_link() {
         // It comes back under another index.
         sh("ip link del a0");
         sh(LINKS);
-        assert!(rig.wait(ReadMode::Events)[0].changes.is_empty());
+        rig.wait_for_retry();
         rig.restore(&want);
     });
 }

@@ -14,7 +14,6 @@ use super::split::{self, NftProbe};
 use super::table::{self, Watched};
 use super::{LegacyDecoder, scopes};
 use crate::config::Settings;
-use crate::kernel::polled;
 use crate::kernel::polled::attribution;
 use crate::kernel::polled::attribution::Tool;
 use crate::kernel::process::{ProcessTracker, Run};
@@ -53,6 +52,7 @@ pub struct Legacy {
     follow_up: bool,
     /// A repair was put off until the writers of some changes are known.
     is_put_off: bool,
+    may_retry: bool,
     unlisted: Option<String>,
     resolver: Resolver,
     nft: NftProbe,
@@ -74,6 +74,7 @@ impl Legacy {
             listed_at: Instant::now(),
             follow_up: false,
             is_put_off: false,
+            may_retry: false,
             unlisted: None,
             resolver: Resolver::default(),
             nft: NftProbe::default(),
@@ -132,12 +133,11 @@ impl Legacy {
             outcome?;
         }
         let has_backlog = self.has_backlog();
-        if granted || !has_backlog && std::mem::take(&mut self.is_put_off) {
-            self.queue.push_back(polled::retry());
-        }
+        let is_retry = granted || !has_backlog && std::mem::take(&mut self.is_put_off);
+        self.may_retry |= is_retry;
         // A repair follows its updates at once, so a poll that finds none comes too late for one.
         // And the candidates of a backlog may be waiting for the lock.
-        if has_backlog || look != ReadMode::Events && self.queue.is_empty() {
+        if has_backlog || look != ReadMode::Events && self.queue.is_empty() && !is_retry {
             self.lock.release();
         }
         if look != ReadMode::Events && self.queue.is_empty() {
@@ -326,6 +326,10 @@ impl Store for Legacy {
             return Some(LOOK_AGAIN);
         }
         Some(if self.follow_up { usual.min(FOLLOW_UP) } else { usual })
+    }
+
+    fn take_retry(&mut self) -> bool {
+        std::mem::take(&mut self.may_retry)
     }
 
     fn next(&mut self, live: &Ruleset, look: ReadMode) -> io::Result<Option<Update>> {

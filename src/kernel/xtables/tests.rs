@@ -175,7 +175,7 @@ fn a_plan_is_refused_if_the_table_moved_or_the_lock_is_held() {
         });
         assert_eq!(node.rig.store.warnings(), [reason.expect("the holder's name")]);
         drop(holder);
-        assert!(node.rig.wait(ReadMode::Events)[0].changes.is_empty());
+        node.rig.wait_for_retry();
         node.rig.restore(&want);
         assert!(node.rig.store.warnings().is_empty());
     });
@@ -194,7 +194,7 @@ fn a_lock_that_comes_too_late_for_a_repair_is_let_go() {
             assert!(matches!(node.rig.apply(&want), Err(ApplyError::Locked(_))));
             drop(holder);
             if is_claimed {
-                node.rig.wait(ReadMode::Events);
+                node.rig.wait_for_retry();
                 node.rig.look(ReadMode::Poll);
             } else {
                 std::thread::sleep(Duration::from_millis(100));
