@@ -215,20 +215,40 @@ impl Comparison {
         if mismatches.is_empty() || unverified.is_empty() {
             return Vec::new();
         }
-        let (before, earlier) = self.without(index, &Vec::from_iter(unverified.keys()), paths);
-        let mut keys = BTreeSet::new();
-        for (frontend, mismatch) in mismatches {
-            if self.is_steady(frontend, mismatch) && !before.contains_key(frontend) {
-                let ways = earlier.get(frontend).into_iter().chain(paths[index].get(frontend));
-                let via = ways.flat_map(|path| &path.via);
-                keys.extend(via.filter_map(|key| Some(unverified.get_key_value(key)?.0)));
-            }
+        let mut suspects = Vec::from_iter(unverified.keys());
+        let mut keys = self.to_blame(index, &suspects, paths, mismatches);
+        // An unseen sync may rightly have changed a Service's chains, and someone else its element.
+        suspects.retain(|key| key.kind == Kind::Set);
+        if keys.is_empty() && !suspects.is_empty() {
+            keys = self.to_blame(index, &suspects, paths, mismatches);
         }
         // A view from before the write may simply be behind kube-proxy's.
         if keys.iter().any(|&key| self.desired.as_of < unverified[key].since) {
             return Vec::new();
         }
-        Vec::from_iter(keys)
+        keys
+    }
+
+    /// Those of the `suspects` on the way of a frontend that would be right without them all.
+    fn to_blame<'a>(
+        &self,
+        index: usize,
+        suspects: &[&'a Key],
+        paths: &[&ServicePaths],
+        mismatches: &Mismatches,
+    ) -> Vec<&'a Key> {
+        let (before, earlier) = self.without(index, suspects, paths);
+        let mut on_the_way = BTreeSet::new();
+        for (frontend, mismatch) in mismatches {
+            if self.is_steady(frontend, mismatch) && !before.contains_key(frontend) {
+                let ways = earlier.get(frontend).into_iter().chain(paths[index].get(frontend));
+                on_the_way.extend(ways.flat_map(|path| &path.via));
+            }
+        }
+        let mut keys = suspects.to_vec();
+        keys.retain(|key| on_the_way.contains(*key));
+        keys.sort();
+        keys
     }
 
     /// Whether undoing these writes mends Services and breaks none.
