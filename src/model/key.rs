@@ -109,6 +109,8 @@ labelled! {
         Route = "route",
         IpRule = "ip-rule",
         Setting = "setting",
+        /// A permanent ARP or NDP entry, or in the bridge family a tunnel's FDB entry.
+        Neighbour = "neighbour",
     }
 }
 

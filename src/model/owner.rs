@@ -10,6 +10,9 @@ use super::update::{Process, WriterProcess};
 /// The chains of iptables that every program shares.
 pub const BUILT_IN_CHAINS: [&str; 5] = ["INPUT", "FORWARD", "OUTPUT", "PREROUTING", "POSTROUTING"];
 
+/// Stands before the owner's name in the key of a route that nothing else shows to be that owner's.
+pub const OWNER_SUFFIX: &str = " for ";
+
 labelled! {
     /// What is undone when another program changes an owner's objects.
     Mode {
@@ -221,6 +224,16 @@ impl Claim {
     /// The routes that a pattern picks.
     pub fn routes(name: Pattern) -> Self {
         Self { kind: Some(Kind::Route), name, ..Self::named(Backend::Route, "") }
+    }
+
+    /// The routes, neighbours and addresses on the links with such a name.
+    pub fn links(glob: &str) -> Self {
+        Self::named(Backend::Route, &format!("* dev {glob}"))
+    }
+
+    /// The routes, ip rules and neighbours that the store has found to be this owner's.
+    pub fn paths_of(owner: &str) -> Self {
+        Self::named(Backend::Route, &format!("*{OWNER_SUFFIX}{owner}"))
     }
 
     pub fn ip_rule(priority: u32) -> Self {

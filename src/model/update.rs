@@ -33,6 +33,9 @@ pub enum Span {
     One,
     /// Any number by anyone: events were lost, or nfmend was down.
     Many,
+    /// One operation that took things without regard to whose they were, where only the store can
+    /// tell: a link went down, say.
+    Sweep,
 }
 
 labelled! {

@@ -11,6 +11,8 @@ struct Entry {
     writers: &'static str,
     /// Plugins that are started for each pod.
     co_writers: &'static str,
+    /// Its rules are of use only while one of its writers runs.
+    is_resident: bool,
     /// k3s has it built in.
     is_embedded: bool,
     /// It writes whole chains at once, and not rule by rule.
@@ -22,6 +24,8 @@ struct Entry {
     bridges: &'static str,
     tables: &'static str,
     ipsets: &'static str,
+    /// Its tunnels and bridges, and its pods' links. All that is on them is its own.
+    links: &'static str,
     /// Globs over `PREFIX [table N] proto N dev LINK`.
     routes: &'static [&'static str],
     ip_rules: &'static [u32],
@@ -31,6 +35,7 @@ const NOTHING: Entry = Entry {
     name: "",
     writers: "",
     co_writers: "",
+    is_resident: true,
     is_embedded: false,
     rewrites_chains: false,
     chains: "",
@@ -39,11 +44,12 @@ const NOTHING: Entry = Entry {
     bridges: "",
     tables: "",
     ipsets: "",
+    links: "",
     routes: &[],
     ip_rules: &[],
 };
 
-const ENTRIES: [Entry; 11] = [
+const ENTRIES: [Entry; 14] = [
     // flannel-io/flannel: pkg/trafficmngr, pkg/backend
     Entry {
         name: "flannel",
@@ -51,7 +57,7 @@ const ENTRIES: [Entry; 11] = [
         is_embedded: true,
         chains: "FLANNEL-POSTRTG FLANNEL-FWD",
         tables: "flannel-ipv4 flannel-ipv6",
-        routes: &["* dev flannel.*", "* dev flannel-*"],
+        links: "flannel.* flannel-* cni0",
         ..NOTHING
     },
     // projectcalico/calico: felix/rules/rule_defs.go, felix/ipsets/ipset_defs.go
@@ -63,6 +69,7 @@ const ENTRIES: [Entry; 11] = [
         plain_rules: &["* --comment \"cali:????????????????\" *"],
         tables: "calico calico-arp",
         ipsets: "cali40* cali60*",
+        links: "vxlan.calico vxlan-v6.calico tunl0 wireguard.cali wg-v6.cali cali???????????",
         routes: &["* proto 80 dev *"],
         ..NOTHING
     },
@@ -73,7 +80,8 @@ const ENTRIES: [Entry; 11] = [
         writers: "cilium-agent",
         chains: "CILIUM_*",
         ipsets: "cilium_node_set_v?",
-        ip_rules: &[9],
+        links: "cilium_host",
+        ip_rules: &[9, 10, 20, 100, 109, 110, 111],
         ..NOTHING
     },
     // aws/amazon-vpc-cni-k8s: pkg/networkutils/network.go, cmd/egress-cni-plugin
@@ -84,7 +92,8 @@ const ENTRIES: [Entry; 11] = [
         chains: "AWS-SNAT-CHAIN-* AWS-CONNMARK-CHAIN-* CNI-E4-* CNI-E6-*",
         plain_rules: &["* --comment \"AWS, *"],
         tables: "aws-cni",
-        ip_rules: &[512, 1024, 1535, 1536],
+        links: "eni???????????",
+        ip_rules: &[1, 10, 20, 512, 1024, 1535, 1536, 32765],
         ..NOTHING
     },
     // cloudnativelabs/kube-router: pkg/controllers/netpol, pkg/controllers/routing
@@ -98,8 +107,11 @@ const ENTRIES: [Entry; 11] = [
             "-t filter -A FORWARD * --comment \"allow outbound traffic from pods\" -j ACCEPT",
             "-t filter -A FORWARD * --comment \"allow inbound traffic to pods\" -j ACCEPT",
             "-t filter -A FORWARD * --comment \"allow outbound node port traffic on node *",
+            "-t filter -A * --comment \"*rule to explicitly ACCEPT traffic that comply to network *",
             "-t nat -A POSTROUTING -m set --match-set * src -m set ! * dst -m set ! * dst -j MASQUERADE*",
         ],
+        links: "kube-bridge tun-*",
+        routes: &["* proto 17 dev *"],
         tables: "kube-router-filter-ipv4 kube-router-filter-ipv6",
         ipsets: "kube-router-* KUBE-SRC-* KUBE-DST-* inet6:kube-router-* inet6:KUBE-SRC-* inet6:KUBE-DST-*",
         ..NOTHING
@@ -112,15 +124,41 @@ const ENTRIES: [Entry; 11] = [
         chains: "ANTREA-*",
         tables: "antrea",
         ipsets: "ANTREA-* LOCAL-FLEXIBLE-IPAM-POD-IP* CLUSTER-NODE-IP*",
-        routes: &["* dev antrea-gw0"],
+        links: "antrea-gw0",
         ..NOTHING
     },
-    // kubernetes-sigs/ip-masq-agent: cmd/ip-masq-agent/ip-masq-agent.go. GKE names the chain IP-MASQ.
+    // kubernetes-sigs/ip-masq-agent: cmd/ip-masq-agent/ip-masq-agent.go.
     Entry {
         name: "ip-masq-agent",
-        writers: "ip-masq-agent",
+        writers: "ip-masq-agent ip-masq-agent-v2",
         rewrites_chains: true,
-        chains: "IP-MASQ-AGENT IP-MASQ",
+        chains: "IP-MASQ-AGENT",
+        ..NOTHING
+    },
+    // kubernetes/kubernetes: cluster/gce/gci/configure-helper.sh. GKE's agent takes the chain over.
+    Entry {
+        name: "gke-ip-masq",
+        writers: "ip-masq-agent ip-masq-agent-v2",
+        is_resident: false,
+        rewrites_chains: true,
+        chains: "IP-MASQ",
+        ..NOTHING
+    },
+    // Azure/azure-container-networking: npm/util/const.go
+    Entry {
+        name: "azure-npm",
+        writers: "azure-npm",
+        rewrites_chains: true,
+        chains: "AZURE-NPM AZURE-NPM-*",
+        ipsets: "azure-npm-*",
+        ..NOTHING
+    },
+    // kubernetes-sigs/kind: images/kindnetd/cmd/kindnetd
+    Entry {
+        name: "kindnet",
+        writers: "kindnetd",
+        chains: "KIND-MASQ-AGENT",
+        tables: "kindnet-network-policies",
         ..NOTHING
     },
     // kubernetes/dns: cmd/node-cache/app/cache_app.go
@@ -182,6 +220,8 @@ impl Entry {
         claims.extend(words(self.tables).map(|name| Claim::table(None, name)));
         claims.extend(words(self.ipsets).map(Claim::ipsets));
         claims.extend(self.routes.iter().map(|&glob| Claim::routes(Pattern::Glob(glob.into()))));
+        claims.extend(words(self.links).map(Claim::links));
+        claims.push(Claim::paths_of(self.name));
         claims.extend(self.ip_rules.iter().copied().map(Claim::ip_rule));
         let mut plain_rules = Vec::new();
         for &rule in self.plain_rules {
@@ -203,8 +243,8 @@ impl Entry {
             is_detected: true,
             profile: WriteProfile {
                 style: if self.rewrites_chains { Style::Unknown } else { Style::Edits },
-                resident: true,
-                direct: true,
+                resident: self.is_resident,
+                direct: self.is_resident,
                 admin_chains: chains(self.admin_chains),
                 ..WriteProfile::default()
             },

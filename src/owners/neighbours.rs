@@ -1,4 +1,4 @@
-//! What the tracer knows of other programs on a Kubernetes node.
+//! What nfmend knows of other programs on a Kubernetes node.
 
 use crate::model::key::{Key, Name};
 
@@ -19,4 +19,16 @@ pub fn enforces_network_policy(key: &Key) -> bool {
 /// eBPF has already routed.
 pub fn is_unrelated_link(name: &Name) -> bool {
     starts_with_any(name, "docker br- podman virbr lxdbr lxcbr incusbr cilium_")
+}
+
+/// Whether a program with this name removes the routes and addresses that it did not configure.
+pub fn is_network_manager(program: &str) -> bool {
+    // The kernel cuts `systemd-networkd` short.
+    ["systemd-network", "networkd", "NetworkManager", "wickedd", "connmand"].contains(&program)
+}
+
+/// Whether routes of this protocol are those of a daemon that follows the links by itself: Zebra,
+/// BIRD, DHCP, Babel, BGP, IS-IS, OSPF, RIP or EIGRP.
+pub fn is_routing_daemons(protocol: u8) -> bool {
+    matches!(protocol, 11 | 12 | 16 | 42 | 186..=192)
 }

@@ -1,13 +1,14 @@
-//! Routes, ip rules and addresses in the syntax of `ip`.
+//! Routes, ip rules, neighbours and addresses in the syntax of `ip`.
 
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Key, Kind, printable};
+use crate::model::key::{Backend, Family, Key, Kind, printable};
 use crate::model::object::{Item, Object};
+use crate::model::owner::OWNER_SUFFIX;
 use crate::owners::processes::IPVS_LINK;
 use crate::wire::address::ip;
 use crate::wire::netlink::attr::Attrs;
-use crate::wire::route;
 use crate::wire::route::word;
+use crate::wire::{path, route};
 
 /// Decodes routes, ip rules and addresses.
 pub struct RouteDecoder;
@@ -15,17 +16,35 @@ pub struct RouteDecoder;
 impl RuleDecoder for RouteDecoder {
     fn show_object(&self, key: &Key, _object: &Object) -> String {
         match key.kind {
-            Kind::Address => format!("address {} dev {IPVS_LINK}", key.name),
+            _ if key.scope.backend == Backend::Address => format!("{key} dev {IPVS_LINK}"),
             Kind::IpRule => format!("rule priority {}", key.name),
-            _ => format!("route {}", key.name),
+            _ => key.to_string(),
         }
     }
 
     fn show_item(&self, key: &Key, _object: &Object, item: &Item) -> String {
-        let words =
-            if key.kind == Kind::IpRule { rule(key, &item.body) } else { route(key, &item.body) };
+        let words = match key.kind {
+            Kind::IpRule => rule(key, &item.body),
+            Kind::Neighbour => neighbour(key, &item.body),
+            Kind::Address => Some(vec![name(key)]),
+            _ => route(key, &item.body),
+        };
         words.map_or_else(|| format!("{} [malformed]", key.name), |words| words.join(" "))
     }
+}
+
+/// An entry's name without its owner's.
+fn name(key: &Key) -> String {
+    key.name.to_string().split(OWNER_SUFFIX).next().unwrap_or_default().to_owned()
+}
+
+fn neighbour(key: &Key, body: &[u8]) -> Option<Vec<String>> {
+    let (_, attrs) = route::split(body)?;
+    let target = match key.scope.family {
+        Family::Bridge => address(&attrs, "dst", libc::NDA_DST)?,
+        _ => format!("lladdr {}", path::hardware_address(attrs.get(libc::NDA_LLADDR)?.data)),
+    };
+    Some(vec![name(key), target, "permanent".into()])
 }
 
 fn address(attrs: &Attrs<'_>, label: &str, kind: u16) -> Option<String> {
@@ -43,7 +62,7 @@ fn route(key: &Key, body: &[u8]) -> Option<Vec<String>> {
     ];
     let kind = kinds.iter().find(|(number, _)| *number == header[7]);
     let mut words: Vec<_> = kind.map(|(_, name)| (*name).to_owned()).into_iter().collect();
-    words.extend(key.name.to_string().split(" proto ").next().map(String::from));
+    words.extend(name(key).split(" proto ").next().map(String::from));
     words.extend(word(&attrs, route::RTA_NH_ID).map(|id| format!("nhid {id}")));
     words.extend(address(&attrs, "via", route::RTA_GATEWAY));
     let mut links = route::link_names(body).map(|name| format!("dev {name}"));
@@ -69,7 +88,7 @@ fn rule(key: &Key, body: &[u8]) -> Option<Vec<String>> {
     const FRA_FWMASK: u16 = 16;
     const FRA_OIFNAME: u16 = 17;
     let (header, attrs) = route::split(body)?;
-    let mut words = vec![format!("{}:", key.name)];
+    let mut words = vec![format!("{}:", name(key))];
     words.extend((route::flags(header) & route::FIB_RULE_INVERT != 0).then(|| "not".into()));
     let prefix = |kind, length| route::prefix(key.scope.family, Some(attrs.get(kind)?), length);
     words.push(
@@ -94,9 +113,24 @@ fn rule(key: &Key, body: &[u8]) -> Option<Vec<String>> {
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    let links = [route::Link { index: 2, name: "a0".into(), up: true }];
+    let links = [route::Link { index: 2, name: "a0".into(), up: true, is_veth: false }];
     let _ = (route::route_body(data, &links), route::route_request(data, &links));
     let _ = (route::rule_body(data), route::address(data));
+    for (kind, message) in
+        [(Kind::Address, libc::RTM_NEWADDR), (Kind::Neighbour, libc::RTM_NEWNEIGH)]
+    {
+        let message = crate::wire::netlink::message::Message {
+            kind: message,
+            flags: 0,
+            sequence: 0,
+            port: 0,
+            payload: data,
+        };
+        let _ = (path::body(kind, data, &links), path::request(kind, data, &links));
+        if let Some(entry) = path::entry(message, &links) {
+            RouteDecoder.show_item(&entry.key, &Object::default(), &Item::rule(0, data));
+        }
+    }
     use crate::wire::topology;
     let _ = (topology::link(data), topology::address(data));
     let _ = (topology::route(data), topology::ip_rule(data));

@@ -6,6 +6,7 @@ pub mod ipset;
 pub mod ipvs;
 pub mod netlink;
 pub mod nftables;
+pub mod path;
 pub mod references;
 pub mod route;
 pub mod topology;

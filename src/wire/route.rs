@@ -25,7 +25,7 @@ pub const RTA_MULTIPATH: u16 = 9;
 pub const RTA_TABLE: u16 = 15;
 pub const RTA_NH_ID: u16 = 30;
 /// nfmend's own: the name of the route's link, or of each next hop's in turn.
-const LINK_NAME: u16 = 0x3f00;
+pub const LINK_NAME: u16 = 0x3f00;
 /// The cache's statistics, the time left, and padding.
 const VOLATILE: [u16; 3] = [12, 23, 24];
 /// What a next-hop object supplies, and a request may not repeat.
@@ -43,6 +43,18 @@ pub struct Link {
     pub index: u32,
     pub name: Name,
     pub up: bool,
+    pub is_veth: bool,
+}
+
+/// Why a request cannot be made yet.
+#[derive(Debug, thiserror::Error)]
+pub enum NotReady {
+    #[error("link {0} is down; what depends on it returns when the link does")]
+    Down(Name),
+    #[error("link {0} does not exist; restart the program that makes it")]
+    Missing(Name),
+    #[error("what was saved of it is malformed")]
+    Malformed,
 }
 
 /// A link, and its message's attributes.
@@ -53,6 +65,7 @@ pub fn link(payload: &[u8]) -> Option<(Link, Attrs<'_>)> {
         index: u32::from_ne_bytes(index),
         name: attrs.text(IFLA_IFNAME)?.into(),
         up: u32::from_ne_bytes(flags) & libc::IFF_UP as u32 != 0,
+        is_veth: attrs.inside(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND) == Some(b"veth"),
     };
     Some((link, attrs))
 }
@@ -87,7 +100,10 @@ pub fn route_key(payload: &[u8]) -> Option<Key> {
     let (header, attrs) = split(payload)?;
     let &[number, to_length, from_length, tos, table, protocol, ..] = header;
     let family = family(number)?;
-    if flags(header) & RTM_F_CLONED != 0 || KERNEL_PROTOCOLS.contains(&protocol) {
+    // Cilium calls its routes the kernel's, which never makes a default route or one with a gateway.
+    let is_disguised =
+        protocol == libc::RTPROT_KERNEL && (to_length == 0 || attrs.get(RTA_GATEWAY).is_some());
+    if flags(header) & RTM_F_CLONED != 0 || KERNEL_PROTOCOLS.contains(&protocol) && !is_disguised {
         return None;
     }
     let mut name = prefix(family, attrs.get(RTA_DST), to_length)?.to_string();
@@ -164,15 +180,19 @@ pub fn link_names(body: &[u8]) -> impl Iterator<Item = Name> {
     attrs.filter(|attr| attr.kind == LINK_NAME).map(|attr| attr.text().into())
 }
 
-/// The request for a route's body, or why its links do not allow one.
-pub fn route_request(body: &[u8], links: &[Link]) -> Result<Vec<u8>, String> {
-    let (header, attrs) = split(body).ok_or("the saved route is malformed")?;
-    let index = |name| match links.iter().find(|link| link.name == name) {
+pub fn index_if_up(name: Name, links: &[Link]) -> Result<u32, NotReady> {
+    match links.iter().find(|link| link.name == name) {
         Some(link) if link.up => Ok(link.index),
-        Some(_) => Err(format!("link {name} is down; the route returns when the link does")),
-        None => Err(format!("link {name} does not exist; the route returns when the link does")),
-    };
-    let mut indexes = link_names(body).map(index).collect::<Result<Vec<_>, _>>()?.into_iter();
+        Some(_) => Err(NotReady::Down(name)),
+        None => Err(NotReady::Missing(name)),
+    }
+}
+
+/// The request for a route's body, or why its links do not allow one.
+pub fn route_request(body: &[u8], links: &[Link]) -> Result<Vec<u8>, NotReady> {
+    let (header, attrs) = split(body).ok_or(NotReady::Malformed)?;
+    let indexes = link_names(body).map(|name| index_if_up(name, links));
+    let mut indexes = indexes.collect::<Result<Vec<_>, _>>()?.into_iter();
     let mut request = header.to_vec();
     for attr in attrs {
         match attr.kind {

@@ -7,7 +7,7 @@ use crate::guard::view::View;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind, Scope};
 use crate::model::object::{Item, Ruleset, items_of};
-use crate::model::update::{Update, Writer};
+use crate::model::update::{Span, Update, Writer};
 
 /// Whether a commit took things without regard to whose they were: it flushed a whole table, or
 /// left no table at all, as `nft flush ruleset` does. `live` is what it left.
@@ -32,6 +32,9 @@ pub fn is_wipe(all: &[Change], live: &Ruleset) -> bool {
 /// Whether an update took one owner's objects along, though it may have spared other people's.
 pub fn is_wipe_of(view: &View<'_>, case: &Case<'_>) -> bool {
     let Case { id: owner, all, update, .. } = *case;
+    if update.span == Span::Sweep {
+        return true;
+    }
     let losses: Vec<_> =
         case.own.iter().copied().filter(|it| takes_from(view, owner, it)).collect();
     let Some(first) = losses.first() else { return false };

@@ -192,8 +192,9 @@ impl Subsystem for Ipsets {
         changes.iter().map(writer).collect()
     }
 
-    fn write(&mut self, edit: &Edit) -> Result<(), String> {
-        self.restore(edit)
-            .map_err(|error| format!("cannot restore ipset {}: {error}", edit.key.name))
+    fn write(&mut self, edit: &Edit) -> io::Result<()> {
+        self.restore(edit).map_err(|error| {
+            io::Error::other(format!("cannot restore ipset {}: {error}", edit.key.name))
+        })
     }
 }

@@ -166,12 +166,15 @@ impl Subsystem for Ipvs {
         changes.iter().map(writer).collect()
     }
 
-    fn write(&mut self, edit: &Edit) -> Result<(), String> {
+    fn write(&mut self, edit: &Edit) -> io::Result<()> {
         let writable = self.writable.unwrap_or_else(|| self.has_link());
         self.writable = Some(writable);
         if !writable {
-            return Err(format!("{IPVS_LINK} is gone, as after kube-proxy's own cleanup"));
+            return Err(io::Error::other(format!(
+                "{IPVS_LINK} is gone, as after kube-proxy's own cleanup"
+            )));
         }
-        self.restore(edit).map_err(|error| format!("cannot restore {}: {error}", edit.key))
+        self.restore(edit)
+            .map_err(|error| io::Error::other(format!("cannot restore {}: {error}", edit.key)))
     }
 }

@@ -16,6 +16,7 @@ use self::pace::Pace;
 use super::netlink::socket::Socket;
 use super::store::{ReadMode, Store};
 use crate::config::Settings;
+use crate::model::HashSet;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key};
 use crate::model::object::{self, Item, Object, Ruleset, Version, items_of};
@@ -24,7 +25,8 @@ use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer}
 use crate::wire::netlink::message::Message;
 
 const RELAXED_SHARE_FACTOR: u32 = 20;
-const MIN_POLL: Duration = Duration::from_millis(5);
+const MIN_POLL: Duration = Duration::from_millis(2);
+const MAX_WAIT_FOR_WRITER: Duration = Duration::from_secs(1);
 
 /// New versions of objects; `None` for one that is gone.
 pub type Changes = Vec<(Key, Version)>;
@@ -57,6 +59,11 @@ pub trait Subsystem: Send {
         Ok(false)
     }
 
+    /// Whether a read now would catch a program halfway. It must be cheap.
+    fn is_being_written(&self) -> bool {
+        false
+    }
+
     /// Everything that it guards, as it is now.
     fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset>;
 
@@ -70,8 +77,19 @@ pub trait Subsystem: Send {
         vec![Writer::Unknown(None); changes.len()]
     }
 
-    /// The error is a reason that an operator can act on.
-    fn write(&mut self, edit: &Edit) -> Result<(), String>;
+    /// Whether a change that was just blamed was part of a `Span::Sweep`.
+    fn is_swept(&self, _key: &Key) -> bool {
+        false
+    }
+
+    /// The missing objects that the last read showed to be of no more use.
+    fn take_obsolete(&mut self) -> Vec<Key> {
+        Vec::new()
+    }
+
+    /// The error is a reason that an operator can act on. `WouldBlock` says that an event will
+    /// tell when the edit can be made.
+    fn write(&mut self, edit: &Edit) -> io::Result<()>;
 
     fn warnings(&self) -> Vec<String> {
         Vec::new()
@@ -175,6 +193,11 @@ impl<S: Subsystem + 'static> Polled<S> {
         Ok(Vec::new())
     }
 
+    fn waits_for_writer(&self, now: Instant) -> bool {
+        self.dirty_since.is_some_and(|since| now < since + MAX_WAIT_FOR_WRITER)
+            && self.system.is_being_written()
+    }
+
     fn catch_up(&mut self, live: &Ruleset) -> io::Result<()> {
         let last_read = self.pace.read_at();
         let continuous = std::mem::take(&mut self.continuous);
@@ -195,10 +218,17 @@ impl<S: Subsystem + 'static> Polled<S> {
         let since = dirty_since.unwrap_or(last_read);
 
         let writers = self.system.blame(&changes, live, last_read);
-        let span = if continuous { Span::One } else { Span::Many };
         for (change, writer) in changes.into_iter().zip(writers) {
-            let writer = if continuous { writer } else { Writer::Unknown(None) };
-            match self.queue.iter_mut().find(|update| update.writer == writer) {
+            let (writer, span) = match continuous {
+                true if self.system.is_swept(&change.0) => (writer, Span::Sweep),
+                true => (writer, Span::One),
+                false => (Writer::Unknown(None), Span::Many),
+            };
+            match self
+                .queue
+                .iter_mut()
+                .find(|update| update.span == span && update.writer == writer)
+            {
                 Some(update) => update.changes.push(change),
                 None => self.queue.push_back(Update {
                     changes: vec![change],
@@ -209,6 +239,12 @@ impl<S: Subsystem + 'static> Polled<S> {
                 }),
             }
         }
+        let obsolete = self.system.take_obsolete();
+        if !obsolete.is_empty() {
+            let changes = obsolete.into_iter().map(|key| (key, None)).collect();
+            let (writer, span) = (Writer::Unknown(None), Span::One);
+            self.queue.push_back(Update { changes, writer, span, source, since });
+        }
         self.may_retry |= woken && std::mem::take(&mut self.refused);
         Ok(())
     }
@@ -216,6 +252,7 @@ impl<S: Subsystem + 'static> Polled<S> {
     /// Reports what a repair left, which for a failed edit has to be read.
     fn report_own(&mut self, plan: &Plan, failed: &[Key], live: &Ruleset) {
         let after = if failed.is_empty() { None } else { self.read(live).ok() };
+        let failed: HashSet<_> = failed.iter().collect();
         let result = |edit: &Edit| {
             if !failed.contains(&edit.key) {
                 return Some((edit.key.clone(), edit.want.clone()));
@@ -234,6 +271,10 @@ impl<S: Subsystem + 'static> Polled<S> {
             });
         }
     }
+}
+
+fn is_wait(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
 }
 
 /// How many objects and items fewer there are in the objects that shrank.
@@ -272,6 +313,9 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         if let Some((_, until)) = self.held {
             return Some(until.saturating_duration_since(Instant::now()).max(MIN_POLL));
         }
+        if self.continuous && self.dirty_since.is_some() && self.system.wakeup().is_some() {
+            return Some(self.pace.until_it_may_hurry(Instant::now()).max(MIN_POLL));
+        }
         let fast = self.dirty_since.is_some()
             || self.in_use && self.system.wakeup().is_none() && self.system.is_urgent();
         Some(if fast { self.fast_poll } else { self.slow_poll })
@@ -294,7 +338,8 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
                 self.dirty_since.get_or_insert(if has_events { now } else { self.looked_at });
             }
             self.looked_at = now;
-            if look != ReadMode::Full && self.held.is_some_and(|(_, until)| now < until) {
+            let is_held = self.held.is_some_and(|(_, until)| now < until);
+            if look != ReadMode::Full && (is_held || self.waits_for_writer(now)) {
                 return Ok(None);
             }
             let called_for =
@@ -325,11 +370,14 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
             self.dirty_since.get_or_insert(self.looked_at);
             return Err(ApplyError::Conflict);
         }
-        let (mut keys, mut first_reason) = (Vec::new(), None);
+        let (mut keys, mut failure) = (Vec::new(), None);
         for edit in plan {
-            if let Err(reason) = self.system.write(edit) {
+            if let Err(error) = self.system.write(edit) {
                 keys.push(edit.key.clone());
-                first_reason.get_or_insert(reason);
+                // A refusal says more than a wait.
+                if failure.as_ref().is_none_or(|first| is_wait(first) && !is_wait(&error)) {
+                    failure = Some(error);
+                }
             }
         }
         self.report_own(plan, &keys, live);
@@ -337,8 +385,16 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
         if self.system.wakeup().is_none() {
             self.dirty_since.get_or_insert(Instant::now());
         }
-        self.refused |= first_reason.is_some();
-        first_reason.map_or(Ok(()), |reason| Err(ApplyError::Objects { keys, reason }))
+        self.refused |= failure.is_some();
+        match failure {
+            None => Ok(()),
+            Some(error) if is_wait(&error) && keys.len() == plan.len() => {
+                Err(ApplyError::Locked(error.to_string()))
+            }
+            // The rest is planned again at once, and then waits.
+            Some(error) if is_wait(&error) => Ok(()),
+            Some(error) => Err(ApplyError::Objects { keys, reason: error.to_string() }),
+        }
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -376,7 +432,7 @@ mod tests {
             self.0 * changes.len() as u32
         }
 
-        fn write(&mut self, _: &Edit) -> Result<(), String> {
+        fn write(&mut self, _: &Edit) -> io::Result<()> {
             Ok(())
         }
     }

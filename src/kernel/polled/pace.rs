@@ -61,7 +61,14 @@ impl Pace {
     }
 
     pub fn may_hurry(&self, now: Instant) -> bool {
-        self.cost < TRIFLE || now >= self.read_at + self.cost * HURRIED_SHARE
+        self.until_it_may_hurry(now).is_zero()
+    }
+
+    pub fn until_it_may_hurry(&self, now: Instant) -> Duration {
+        if self.cost < TRIFLE {
+            return Duration::ZERO;
+        }
+        (self.read_at + self.cost * HURRIED_SHARE).saturating_duration_since(now)
     }
 }
 

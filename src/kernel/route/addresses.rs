@@ -192,8 +192,9 @@ impl Subsystem for Addresses {
         changes.iter().map(writer).collect()
     }
 
-    fn write(&mut self, edit: &Edit) -> Result<(), String> {
-        self.replace(edit)
-            .map_err(|error| format!("cannot restore {} on {IPVS_LINK}: {error}", edit.key))
+    fn write(&mut self, edit: &Edit) -> io::Result<()> {
+        self.replace(edit).map_err(|error| {
+            io::Error::other(format!("cannot restore {} on {IPVS_LINK}: {error}", edit.key))
+        })
     }
 }

@@ -8,10 +8,10 @@ use std::time::Instant;
 use crate::kernel::polled::attribution;
 use crate::kernel::polled::attribution::Tool;
 use crate::kernel::process::ProcessTracker;
-use crate::model::HashMap;
 use crate::model::key::Key;
 use crate::model::owner::Owner;
 use crate::model::update::{Process, Writer};
+use crate::model::{HashMap, HashSet};
 
 /// Beyond this many keys between two reads, nobody is named.
 const MAX_KEYS: usize = 1 << 16;
@@ -23,6 +23,10 @@ pub struct Heard {
     ports: HashMap<Key, Option<u32>>,
     /// A link or an address changed.
     pub links: bool,
+    /// The links that went down or were deleted, by index.
+    pub downed: HashSet<u32>,
+    /// The links that lost an address, each with the port of that request.
+    pub unaddressed: HashMap<u32, u32>,
     pub lost: bool,
 }
 
@@ -40,6 +44,8 @@ impl Heard {
     pub fn merge(&mut self, other: &Self) {
         self.links |= other.links;
         self.lost |= other.lost;
+        self.downed.extend(&other.downed);
+        self.unaddressed.extend(&other.unaddressed);
         other.ports.iter().for_each(|(key, port)| self.note(key.clone(), *port));
     }
 
@@ -65,9 +71,22 @@ pub fn writer(processes: &ProcessTracker, owners: &[Owner], port: u32, since: In
 
 /// `ip rule flush` deletes through a second socket, and such a socket's port is negative.
 fn flushes_rules(process: &Process) -> bool {
-    let has =
-        |word| attribution::arguments(process).is_some_and(|mut all| all.any(|it| it == word));
-    Tool::Ip.is(process) && has("rule") && has("flush")
+    is_flush(process) && has_argument(process, "rule")
+}
+
+/// Whether this is `ip` or `bridge`, told to flush something.
+pub fn is_flush(tool: &Process) -> bool {
+    (Tool::Ip.is(tool) || tool.name == "bridge") && has_argument(tool, "flush")
+}
+
+/// Whether a tool was given this very route, rule or neighbour, as in `ip route flush 10.5.0.0/24`.
+pub fn names(tool: &Process, key: &Key) -> bool {
+    let name = str::from_utf8(key.name.as_bytes()).unwrap_or_default();
+    is_flush(tool) && name.split(' ').next().is_some_and(|word| has_argument(tool, word))
+}
+
+fn has_argument(process: &Process, word: &str) -> bool {
+    attribution::arguments(process).is_some_and(|mut all| all.any(|it| it == word))
 }
 
 /// Whether the process with this number has the rtnetlink socket with this port open.

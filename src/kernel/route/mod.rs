@@ -1,8 +1,11 @@
-//! What rtnetlink holds: declared routes and ip rules, and the addresses on `kube-ipvs0`.
+//! What rtnetlink holds: the owners' paths to other nodes, and the addresses on `kube-ipvs0`.
 
 mod addresses;
 mod authors;
+mod claims;
 pub mod links;
+mod losses;
+mod requests;
 mod routes;
 #[cfg(test)]
 mod tests;

@@ -1,172 +1,237 @@
-//! The routes and ip rules that some owner claims. Events say when to read, and who wrote.
+//! The paths that some owner claims. Events say when to read, and who wrote.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libc::{RTM_DELADDR, RTM_DELLINK, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE};
 
 use super::authors::{self, Heard};
-use super::links;
+use super::claims::{Claims, full_key, plain_key};
+use super::losses::{Losses, Paths};
+use super::{links, requests};
 use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
-use crate::kernel::polled;
-use crate::kernel::polled::{Changes, Subsystem, attribution, only_in};
+use crate::kernel::polled::attribution::Tool;
+use crate::kernel::polled::{self, Changes, Subsystem, attribution, only_in};
 use crate::kernel::process::ProcessTracker;
-use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Key, Kind};
-use crate::model::object::{Item, Ruleset, Version, items_of};
-use crate::model::owner::{Claim, Owner, covered};
+use crate::model::key::{Backend, Family, Key, Kind};
+use crate::model::object::{Ruleset, Version};
+use crate::model::owner::Owner;
 use crate::model::update::{Edit, Process, Writer, WriterProcess};
+use crate::model::{HashMap, HashSet};
+use crate::owners::neighbours::{is_network_manager, is_routing_daemons};
 use crate::rules::route::RouteDecoder;
-use crate::wire::netlink::message::{Message, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
-use crate::wire::route;
-use crate::wire::route::Link;
+use crate::wire::netlink::message::Message;
+use crate::wire::path::{self, Entry};
+use crate::wire::route::{self, Link};
 
-const RTM_NEWROUTE: u16 = 24;
-const RTM_DELROUTE: u16 = 25;
-const RTM_GETROUTE: u16 = 26;
-const RTM_NEWRULE: u16 = 32;
-const RTM_DELRULE: u16 = 33;
-const RTM_GETRULE: u16 = 34;
-const NLM_F_REPLACE: u16 = 0x100;
 /// Links; IPv4 addresses, routes and rules; the same for IPv6. The kernel drops the IPv4 routes of
 /// a link or an address without an event of their own.
 pub(super) const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 | 1 << 18;
+const NEIGHBOUR_GROUP: u32 = 1 << 2;
+/// A bounce at 5,000 nodes sends an event for each neighbour and IPv6 route, and so does its repair.
+const QUEUE_BYTES: usize = 32 << 20;
+/// A network manager is taken to be done after this long without a deletion.
+const MANAGER_PAUSE: Duration = Duration::from_millis(100);
 
-/// The routes and ip rules that owners declare.
+/// The routes, ip rules, neighbours and addresses of the owners.
 pub struct Routes {
     processes: ProcessTracker,
     socket: Socket,
-    /// Only while something is claimed, so that a busy BGP speaker costs nothing otherwise.
+    /// Only while something may be claimed, so that a busy BGP speaker costs nothing otherwise.
     events: Option<Socket>,
-    owners: Vec<Owner>,
-    claims: Vec<Claim>,
+    claims: Claims,
     links: Vec<Link>,
+    /// The links as of the last update.
+    reported_links: Vec<Link>,
+    /// The guarded neighbours. The event of a deletion does not say that one was permanent.
+    neighbours: HashSet<Key>,
     heard: Heard,
+    listened_at: Instant,
+    /// The program that was last heard to sweep, and when.
+    sweeper: Option<(Arc<WriterProcess>, Instant)>,
+    losses: Losses,
+    /// What the last changes took in a sweep, and what they showed to be of no more use.
+    swept: HashSet<Key>,
+    obsolete: Vec<Key>,
 }
 
+/// The writer behind each port, asked for once.
+type Writers = HashMap<u32, Option<Arc<WriterProcess>>>;
+
+/// The key of the route or ip rule that an event is about.
 pub(super) fn key_of(message: Message<'_>) -> Option<Key> {
     match message.kind {
-        RTM_NEWROUTE | RTM_DELROUTE => route::route_key(message.payload),
-        RTM_NEWRULE | RTM_DELRULE => route::rule_key(message.payload),
+        RTM_NEWROUTE | libc::RTM_DELROUTE => route::route_key(message.payload),
+        RTM_NEWRULE | libc::RTM_DELRULE => route::rule_key(message.payload),
         _ => None,
     }
 }
 
-/// The key under which a route or an ip rule is claimed, if it is. A detected owner's routes are
-/// known by their protocol or link, so those are added to the name.
-fn claimed_key(message: Message<'_>, claims: &[Claim], links: &[Link]) -> Option<Key> {
-    let key = key_of(message)?;
-    if covered(claims, &key) {
-        return Some(key);
-    }
-    let (header, attrs) = route::split(message.payload).filter(|_| key.kind == Kind::Route)?;
-    let index = route::word(&attrs, libc::RTA_OIF);
-    let link =
-        links.iter().find(|link| Some(link.index) == index).map(|link| link.name.to_string());
-    let name =
-        format!("{} proto {} dev {}", key.name, header[5], link.as_deref().unwrap_or("none"));
-    Some(Key { name: name.as_str().into(), ..key }).filter(|key| covered(claims, key))
+/// Whether a program deletes without regard to whose the entries are.
+fn sweeps(writer: &WriterProcess) -> bool {
+    is_network_manager(&writer.program.name) || authors::is_flush(&writer.tool)
 }
 
 impl Routes {
     pub fn open(processes: ProcessTracker) -> io::Result<Self> {
-        let (socket, heard) = (Socket::open(None, 0)?, Heard::default());
         Ok(Self {
             processes,
-            socket,
+            socket: Socket::open(None, 0)?,
             events: None,
-            owners: Vec::new(),
-            claims: Vec::new(),
+            claims: Claims::default(),
             links: Vec::new(),
-            heard,
+            reported_links: Vec::new(),
+            neighbours: HashSet::default(),
+            heard: Heard::default(),
+            listened_at: Instant::now(),
+            sweeper: None,
+            losses: Losses::default(),
+            swept: HashSet::default(),
+            obsolete: Vec::new(),
         })
     }
 
     fn listen(&mut self) -> io::Result<Heard> {
-        let mut heard = Heard::default();
-        let Some(events) = &mut self.events else { return Ok(heard) };
-        let lost = polled::drain(events, |event| {
-            if event.port == self.socket.port() {
-                return;
+        let (mut heard, mut writers, now) = (Heard::default(), Writers::default(), Instant::now());
+        let Some(mut events) = self.events.take() else { return Ok(heard) };
+        let lost = polled::drain(&mut events, |event| {
+            if event.port != self.socket.port() {
+                self.hear(event, &mut heard, &mut writers);
             }
-            // A route may be the first thing on a link that the last read did not list.
-            if event.kind == libc::RTM_NEWLINK {
-                self.links.extend(
-                    links::decode(event)
-                        .filter(|new| self.links.iter().all(|it| it.index != new.index)),
-                );
-            }
-            match claimed_key(event, &self.claims, &self.links) {
-                Some(key) => heard.note(key, Some(event.port)),
-                None => heard.links |= event.kind < RTM_NEWROUTE,
-            }
-        })?;
-        heard.lost |= lost;
+        });
+        (self.events, self.listened_at) = (Some(events), now);
+        heard.lost |= lost?;
         Ok(heard)
     }
 
-    /// Whether a key lost routes with their link, and nothing else. A route to a single address on a
-    /// link that is gone was a pod's, and went with that pod.
-    fn fell_with_link(&self, key: &Key, old: &Version, new: &Version) -> bool {
-        let mut names = only_in(old, new).flat_map(|item| route::link_names(&item.body)).peekable();
-        let is_pods =
-            only_in(old, new).any(|item| route::is_on_link_host(key.scope.family, &item.body));
-        only_in(new, old).next().is_none()
-            && names.peek().is_some()
-            && (!is_pods || names.all(|name| self.links.iter().any(|link| link.name == name)))
+    fn hear(&mut self, event: Message<'_>, heard: &mut Heard, writers: &mut Writers) {
+        heard.links |= event.kind < RTM_NEWROUTE;
+        if event.kind == RTM_DELADDR {
+            heard.unaddressed.extend(path::link_index(event.payload).map(|it| (it, event.port)));
+        }
+        // A bridge tells of its ports in messages of the same kinds.
+        if matches!(event.kind, RTM_NEWLINK | RTM_DELLINK)
+            && event.payload.first() == Some(&0)
+            && let Some(link) = links::decode(event)
+        {
+            if !link.up || event.kind == RTM_DELLINK {
+                heard.downed.insert(link.index);
+            }
+            // A route may be the first thing on a link that the last read did not list.
+            self.links.retain(|known| known.index != link.index);
+            self.links.push(link);
+        }
+        let Some(entry) = path::entry(event, &self.links) else { return };
+        if !entry.is_static && !self.neighbours.contains(&entry.key) {
+            return;
+        }
+        let is_new = matches!(event.kind, RTM_NEWROUTE | RTM_NEWRULE | RTM_NEWNEIGH);
+        self.note_author(&entry, (is_new && entry.is_static).then_some(event.port), writers);
+        if self.claims.key_of(&entry).is_none() {
+            return;
+        }
+        if !is_new && let Some(writer) = self.writer(event.port, writers).filter(|it| sweeps(it)) {
+            self.sweeper = Some((writer, Instant::now()));
+        }
+        // Only some of a neighbour's events have a port.
+        let port = if entry.key.kind == Kind::Neighbour { 0 } else { event.port };
+        heard.note(entry.key, Some(port));
     }
 
-    /// The owner, if its own run of `ip` may have changed the link. Otherwise the kernel stands
-    /// for whoever did.
-    fn link_writer(&self, key: &Key, since: Instant) -> Writer {
-        let runs =
-            attribution::writers(&self.processes, attribution::Tool::Ip, since).unwrap_or_default();
-        let holder = attribution::holder(&self.owners, key);
-        let by_owner = runs.into_iter().rfind(|run| {
+    /// `port` is that of the request which added the entry, if one did.
+    fn note_author(&mut self, entry: &Entry, port: Option<u32>, writers: &mut Writers) {
+        let port = port.filter(|_| !is_routing_daemons(entry.protocol));
+        let author = port.and_then(|port| self.writer(port, writers));
+        self.claims.set_author(entry, author);
+    }
+
+    fn writer(&self, port: u32, writers: &mut Writers) -> Option<Arc<WriterProcess>> {
+        if port == 0 {
+            return None;
+        }
+        let writer = writers.entry(port).or_insert_with(|| {
+            match authors::writer(&self.processes, &self.claims.owners, port, self.listened_at) {
+                Writer::Known(writer) => Some(writer.into()),
+                _ => None,
+            }
+        });
+        writer.clone()
+    }
+
+    /// If the kernel dropped an object's items with their link or its address: the port of the
+    /// request that took the address, or 0.
+    fn fall(&self, key: &Key, old: &Version, new: &Version, heard: &Heard) -> Option<u32> {
+        let item = only_in(old, new).next().filter(|_| only_in(new, old).next().is_none())?;
+        let name = route::link_names(&item.body).next()?;
+        let index = self.reported_links.iter().find(|link| link.name == name)?.index;
+        let port = heard.unaddressed.get(&index).copied();
+        match key.kind {
+            // A route to one address on a link that is gone was a pod's, and went with that pod.
+            Kind::Route
+                if route::is_on_link_host(key.scope.family, &item.body)
+                    && self.links.iter().all(|link| link.name != name) =>
+            {
+                None
+            }
+            _ if heard.downed.contains(&index) => Some(0),
+            Kind::Route => port.or(heard.links.then_some(0)),
+            Kind::Neighbour if key.scope.family != Family::Bridge => port,
+            _ => None,
+        }
+    }
+
+    /// Notes what a sweep has taken from a restore-only owner. Says whether it should return.
+    fn note_loss(&mut self, key: &Key, live: &Ruleset, before: &Paths<'_>) -> bool {
+        let Some(old) = live.get(key) else { return false };
+        let loss = before.loss_of(key, old);
+        let returns = !loss.has_lost_its_link(&self.links, &self.claims);
+        if returns {
+            self.losses.insert(key, loss);
+            self.swept.insert(key.clone());
+        }
+        returns
+    }
+}
+
+/// Names the writers of one read's changes.
+struct Suspects<'a> {
+    processes: &'a ProcessTracker,
+    owners: &'a [Owner],
+    since: Instant,
+    by_port: HashMap<u32, Writer>,
+    /// The runs of `ip` and `bridge` that may have written.
+    runs: Vec<WriterProcess>,
+}
+
+impl Suspects<'_> {
+    fn behind(&mut self, port: u32) -> Writer {
+        let Self { processes, owners, since, by_port, .. } = self;
+        by_port
+            .entry(port)
+            .or_insert_with(|| authors::writer(processes, owners, port, *since))
+            .clone()
+    }
+
+    /// Whoever took the address; else the owner, if its own run of `ip` may have deleted the link.
+    /// Otherwise the kernel stands for whoever did.
+    fn behind_fall(&mut self, port: u32, holder: Option<&Owner>) -> Writer {
+        if port != 0
+            && let known @ Writer::Known(_) = self.behind(port)
+        {
+            return known;
+        }
+        let by_owner = self.runs.iter().rfind(|run| {
             holder.is_some_and(|it| it.wrote(run))
                 && run.tool.cmdline.as_ref().is_some_and(|it| it.contains(" link del"))
         });
-        let program = Process { name: "kernel".into(), ..Process::default() };
-        Writer::Known(Box::new(by_owner.unwrap_or(WriterProcess {
-            tool: program.clone(),
-            program,
-            ..WriterProcess::default()
+        Writer::Known(Box::new(by_owner.cloned().unwrap_or_else(|| {
+            let program = Process { name: "kernel".into(), ..Process::default() };
+            WriterProcess { tool: program.clone(), program, ..WriterProcess::default() }
         })))
-    }
-
-    fn send(&mut self, kind: u16, flags: u16, request: &[u8]) -> Result<(), String> {
-        let sent = self.socket.request(kind, flags, |out| out.extend(request), |_| ());
-        sent.map_err(|error| format!("the kernel refused the route or rule: {error}"))
-    }
-
-    fn write_routes(&mut self, edit: &Edit) -> Result<(), String> {
-        let requests = |from, other| {
-            let bodies =
-                only_in(from, other).map(|item| route::route_request(&item.body, &self.links));
-            bodies.collect::<Result<Vec<_>, _>>()
-        };
-        // Before anything is deleted, so that a stand-in stays while the route's link is down.
-        let (new, old) = (requests(&edit.want, &edit.live)?, requests(&edit.live, &edit.want)?);
-        if let ([request], [_], [_]) = (&new[..], &old[..], items_of(edit.live.as_ref())) {
-            return self.send(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_REPLACE, request);
-        }
-        old.iter().try_for_each(|request| self.send(RTM_DELROUTE, 0, request))?;
-        new.iter()
-            .try_for_each(|request| self.send(RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND, request))
-    }
-
-    /// A new rule goes last among those of its priority, and a deletion takes the first that fits.
-    /// So adding all and then deleting the old ones restores their order too, without a gap.
-    fn write_rules(&mut self, edit: &Edit) -> Result<(), String> {
-        for (version, kind, flags) in
-            [(&edit.want, RTM_NEWRULE, NLM_F_CREATE), (&edit.live, RTM_DELRULE, 0)]
-        {
-            let mut rules: Vec<_> = items_of(version.as_ref()).iter().collect();
-            rules.sort_by_key(|rule| rule.handle);
-            rules.iter().try_for_each(|rule| self.send(kind, flags, &rule.body))?;
-        }
-        Ok(())
     }
 }
 
@@ -179,11 +244,8 @@ impl Subsystem for Routes {
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        let is_ours = |claim: &Claim| claim.backends.contains(&Backend::Route);
-        self.owners = attribution::claimants(owners, Backend::Route);
-        self.claims =
-            self.owners.iter().flat_map(|owner| owner.claims.clone()).filter(is_ours).collect();
-        if self.claims.is_empty() {
+        self.claims.owners = attribution::claimants(owners, Backend::Route);
+        if self.claims.owners.is_empty() {
             self.events = None;
         }
     }
@@ -198,68 +260,125 @@ impl Subsystem for Routes {
         Ok(!self.heard.is_empty())
     }
 
-    fn read(&mut self, _live: &Ruleset) -> io::Result<Ruleset> {
-        if self.claims.is_empty() {
+    /// `ip route flush` goes on until it finds nothing left, so it would delete a repair too.
+    fn is_being_written(&self) -> bool {
+        self.sweeper.as_ref().is_some_and(|(writer, at)| {
+            if Tool::Ip.is(&writer.tool) {
+                self.processes.is_tool_running(writer)
+            } else {
+                at.elapsed() < MANAGER_PAUSE
+            }
+        })
+    }
+
+    fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset> {
+        if self.claims.owners.is_empty() {
             return Ok(Ruleset::default());
         }
         if self.events.is_none() {
-            self.events.insert(Socket::open(None, GROUPS)?).enlarge_queue(4 << 20)?;
+            let events = Socket::open(None, GROUPS | NEIGHBOUR_GROUP)?;
+            self.events.insert(events).enlarge_queue(QUEUE_BYTES)?;
         }
         self.links = links::all(&mut self.socket)?;
-        let (mut found, mut raced) = (HashMap::<Key, Vec<Item>>::default(), false);
-        let mut keep = |reply: Message<'_>| {
-            let Some(key) = claimed_key(reply, &self.claims, &self.links) else { return };
-            let is_rule = key.kind == Kind::IpRule;
-            let body = if is_rule {
-                route::rule_body(reply.payload)
-            } else {
-                route::route_body(reply.payload, &self.links)
-            };
-            let Some(body) = body else { return raced = true };
-            let items = found.entry(key).or_default();
-            // The kernel allows twins, and each needs an identity of its own.
-            let twins = items.iter().filter(|item| is_rule && *item.body == *body).count();
-            let mut item = Item::member(&[&body[..], &twins.to_ne_bytes()].concat(), &body);
-            item.handle = if is_rule { items.len() as u64 + 1 } else { 0 };
-            items.push(item);
-        };
-        for kind in [RTM_GETROUTE, RTM_GETRULE] {
-            self.socket.request(
-                kind,
-                NLM_F_DUMP,
-                |out| out.extend([0; route::HEADER]),
-                &mut keep,
-            )?;
+        self.claims.keep(live.keys().chain(self.losses.keys()));
+        for (key, rules) in live.iter().filter(|(key, _)| key.kind == Kind::IpRule) {
+            rules.items.iter().for_each(|rule| self.claims.follow(key, &rule.body));
         }
-        if raced {
-            return Err(io::ErrorKind::Interrupted.into());
-        }
-        Ok(found
-            .into_iter()
-            .map(|(key, items)| (key, polled::with_members(0, &[], items)))
-            .collect())
+        let found = requests::read(&mut self.socket, &mut self.claims, &self.links)?;
+        self.neighbours =
+            found.keys().filter(|it| it.kind == Kind::Neighbour).map(full_key).collect();
+        Ok(found)
     }
 
     fn blame(&mut self, changes: &Changes, live: &Ruleset, since: Instant) -> Vec<Writer> {
         // What came during the read may or may not show in it, so it counts now and next time.
+        let listed = self.links.clone();
         let late = self.listen().unwrap_or_default();
+        self.links = listed;
         let mut heard = std::mem::replace(&mut self.heard, late);
         heard.merge(&self.heard);
-        let mut named = HashMap::default();
-        let writer = |(key, new): &(Key, Version)| match heard.port(key) {
-            Some(0) if heard.links && self.fell_with_link(key, &live.get(key).cloned(), new) => {
-                self.link_writer(key, since)
-            }
-            Some(0) | None => Writer::Unknown(None),
-            Some(port) => {
-                let name = || authors::writer(&self.processes, &self.owners, port, since);
-                named.entry(port).or_insert_with(name).clone()
-            }
-        };
-        changes.iter().map(writer).collect()
+        self.swept.clear();
+        let (writers, deleted) = self.judge(changes, live, &heard, since);
+        self.obsolete = self.losses.take_obsolete(&deleted, &self.links, &self.claims);
+        self.obsolete.retain(|key| !live.contains_key(key) || self.swept.contains(key));
+        self.reported_links.clone_from(&self.links);
+        writers
     }
 
-    fn write(&mut self, edit: &Edit) -> Result<(), String> {
-        if edit.key.kind == Kind::IpRule { self.write_rules(edit) } else { self.write_routes(edit) }
+    fn is_swept(&self, key: &Key) -> bool {
+        self.swept.contains(key)
+    }
+
+    fn take_obsolete(&mut self) -> Vec<Key> {
+        std::mem::take(&mut self.obsolete)
+    }
+
+    fn write(&mut self, edit: &Edit) -> io::Result<()> {
+        if let Some(rival) = self.losses.rival_for(&edit.key, Instant::now()) {
+            return Err(io::Error::other(format!(
+                "{} removes it again after each repair; set it to leave foreign routes alone",
+                rival.name
+            )));
+        }
+        requests::write(&mut self.socket, edit, &self.links)?;
+        self.losses.note_restored(&edit.key, Instant::now());
+        if edit.key.kind == Kind::Neighbour {
+            self.neighbours.insert(full_key(&edit.key));
+        }
+        Ok(())
+    }
+}
+
+impl Routes {
+    /// The writer of each change, and the FDB entries that were deleted one by one.
+    fn judge(
+        &mut self,
+        changes: &Changes,
+        live: &Ruleset,
+        heard: &Heard,
+        since: Instant,
+    ) -> (Vec<Writer>, HashSet<Key>) {
+        let (mut writers, mut deleted) = (Vec::new(), HashSet::default());
+        let sweeper = self.sweeper.take();
+        if changes.is_empty() {
+            return (writers, deleted);
+        }
+        let (processes, owners) = (&self.processes.clone(), &self.claims.owners.clone());
+        let is_tool = |process: &Process| Tool::Ip.may_write(process) || authors::is_flush(process);
+        let runs = processes.writers_since(since, &is_tool).unwrap_or_default();
+        // The kernel names nobody for a neighbour or an IPv6 address.
+        let portless = sweeper.as_ref().map(|(writer, _)| WriterProcess::clone(writer));
+        let portless =
+            portless.or_else(|| runs.iter().rfind(|it| authors::is_flush(&it.tool)).cloned());
+        let mut suspects = Suspects { processes, owners, since, by_port: HashMap::default(), runs };
+        let links = self.reported_links.clone();
+        let (before, mut program) = (Paths::new(live, &links), None);
+        for (key, new) in changes {
+            let (old, port) = (live.get(key).cloned(), heard.port(&plain_key(key)));
+            let fall = self.fall(key, &old, new, heard).filter(|_| port == Some(0));
+            let mut writer = match (fall, port, &portless) {
+                (Some(port), ..) => suspects.behind_fall(port, self.claims.holder(key)),
+                (_, Some(0), Some(run)) if new.is_none() => Writer::Known(run.clone().into()),
+                (_, Some(0) | None, _) => Writer::Unknown(None),
+                (_, Some(port), _) => suspects.behind(port),
+            };
+            let by = match &writer {
+                Writer::Known(by) if sweeps(by) && !authors::names(&by.tool, key) => Some(by),
+                _ => None,
+            };
+            let is_sweep = (fall.is_some() || by.is_some()) && only_in(new, &old).next().is_none();
+            program = program.or_else(|| by.map(|it| it.program.clone()));
+            self.losses.remove(key);
+            if is_sweep && self.claims.is_restore_only(key) && !self.note_loss(key, live, &before) {
+                writer = Writer::Unknown(None);
+            } else if !is_sweep && new.is_none() && key.scope.family == Family::Bridge {
+                deleted.insert(full_key(key));
+            }
+            writers.push(writer);
+        }
+        if let Some(program) = program {
+            self.losses.note_sweep(&program, sweeper.map_or_else(Instant::now, |(_, at)| at));
+        }
+        (writers, deleted)
     }
 }

@@ -142,14 +142,20 @@ impl Subsystem for Sysctls {
         Ok(settings)
     }
 
-    fn write(&mut self, edit: &Edit) -> Result<(), String> {
+    fn write(&mut self, edit: &Edit) -> io::Result<()> {
         let name = edit.key.name.to_string();
-        let Some(want) = &edit.want else { return Err(format!("nfmend never turns {name} off")) };
+        let Some(want) = &edit.want else {
+            return Err(io::Error::other(format!("nfmend never turns {name} off")));
+        };
         let file = path(&self.root, &name)
             .and_then(|path| std::fs::File::options().write(true).open(path));
-        file.and_then(|mut file| file.write_all(&want.attrs)).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => absence(&name),
-            _ => format!("cannot set {name}: {error}; nfmend needs /proc/sys/net to be writable"),
+        file.and_then(|mut file| file.write_all(&want.attrs)).map_err(|error| {
+            io::Error::other(match error.kind() {
+                io::ErrorKind::NotFound => absence(&name),
+                _ => {
+                    format!("cannot set {name}: {error}; nfmend needs /proc/sys/net to be writable")
+                }
+            })
         })
     }
 

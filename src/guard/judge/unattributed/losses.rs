@@ -19,7 +19,7 @@ pub fn split<'a>(
     is_tampered: bool,
 ) -> (Vec<&'a Change>, Vec<&'a Change>) {
     let routes_services = evidence.owner.profile.routes_services;
-    let is_one_harmful_commit = is_tampered && evidence.span == Span::One;
+    let is_one_harmful_commit = is_tampered && evidence.span != Span::Many;
     if lost.is_empty() || is_one_harmful_commit || !routes_services && evidence.is_indiscriminate {
         return (lost, Vec::new());
     }

@@ -102,7 +102,7 @@ pub fn judge_remainder<'a>(view: &View<'_>, remainder: Remainder<'a>) -> Vec<Rul
     let (damaged, dropped) = losses::split(view.rules, &evidence, lost, is_tampered);
     let mut rulings = vec![Ruling::stand(Reason::LostWhileNeeded, &damaged)];
     rulings.extend(follow_unverified(view, evidence.id, &dropped));
-    if evidence.span == Span::One || evidence.owner.profile.style == Style::Edits {
+    if evidence.span != Span::Many || evidence.owner.profile.style == Style::Edits {
         rulings.push(Ruling::stand(Reason::NoUnseenSync, &damaged));
         return rulings;
     }

@@ -1,0 +1,130 @@
+//! What a sweep has taken from restore-only owners, and whether it should still return. No I/O.
+//!
+//! An owner cannot delete what is already missing. So the end of a pod or a node shows only in
+//! what stood beside its route: its link, or its tunnel's FDB entry.
+
+use std::time::{Duration, Instant};
+
+use super::claims::{Claims, full_key};
+use crate::model::key::{Key, Kind};
+use crate::model::object::{Object, Ruleset};
+use crate::model::update::Process;
+use crate::model::{HashMap, HashSet};
+use crate::wire::path;
+use crate::wire::route::{self, Link};
+
+const MAX_LOSSES: usize = 1 << 16;
+/// A program that sweeps this soon after each repair, this often, means it.
+const REACTION_TIME: Duration = Duration::from_millis(500);
+const MAX_REACTIONS: u32 = 3;
+const YIELD_TIME: Duration = Duration::from_secs(60);
+
+/// What one lost object depended on.
+pub struct Loss {
+    links: Vec<Link>,
+    /// The FDB entry of the node that it led to.
+    peer: Option<Key>,
+}
+
+/// The store's objects and links at one moment.
+pub struct Paths<'a> {
+    /// By their full keys.
+    neighbours: HashMap<Key, &'a Object>,
+    links: &'a [Link],
+}
+
+impl<'a> Paths<'a> {
+    pub fn new(objects: &'a Ruleset, links: &'a [Link]) -> Self {
+        let neighbours = objects.iter().filter(|(key, _)| key.kind == Kind::Neighbour);
+        Self { neighbours: neighbours.map(|(key, it)| (full_key(key), &**it)).collect(), links }
+    }
+
+    /// What one of its objects depends on.
+    pub fn loss_of(&self, key: &Key, object: &Object) -> Loss {
+        let names = object.items.iter().flat_map(|item| route::link_names(&item.body));
+        let links = names.filter_map(|name| self.links.iter().find(|link| link.name == name));
+        let peer = self.peer_of(key, object).filter(|it| self.neighbours.contains_key(it));
+        Loss { links: links.cloned().collect(), peer }
+    }
+
+    fn peer_of(&self, key: &Key, object: &Object) -> Option<Key> {
+        let neighbour = match key.kind {
+            Kind::Neighbour => object,
+            Kind::Route => self
+                .neighbours
+                .get(&path::gateway(key.scope.family, &object.items.first()?.body)?)?,
+            _ => return None,
+        };
+        path::tunnel_peer(&neighbour.items.first()?.body)
+    }
+}
+
+impl Loss {
+    /// Whoever makes a link anew writes its routes anew. Only an owner's tunnel or bridge is waited
+    /// for while it does not exist; a pod's link, or a detached interface, is gone for good.
+    pub fn has_lost_its_link(&self, links: &[Link], claims: &Claims) -> bool {
+        self.links.iter().any(|old| match links.iter().find(|link| link.name == old.name) {
+            Some(link) => link.index != old.index,
+            None => old.is_veth || !claims.is_owners_link(&old.name),
+        })
+    }
+}
+
+/// The swept objects that are not back yet.
+#[derive(Default)]
+pub struct Losses {
+    lost: HashMap<Key, Loss>,
+    restored_at: Option<Instant>,
+    /// The program that swept last, and how often in a row it has answered a repair that way.
+    rival: Option<(Process, u32)>,
+}
+
+impl Losses {
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.lost.keys()
+    }
+
+    pub fn insert(&mut self, key: &Key, loss: Loss) {
+        if self.lost.len() < MAX_LOSSES {
+            self.lost.insert(key.clone(), loss);
+        }
+    }
+
+    pub fn remove(&mut self, key: &Key) {
+        self.lost.remove(key);
+    }
+
+    /// Takes out what must not return, given the FDB entries that someone has just `deleted`.
+    pub fn take_obsolete(
+        &mut self,
+        deleted: &HashSet<Key>,
+        links: &[Link],
+        claims: &Claims,
+    ) -> Vec<Key> {
+        let obsolete = self.lost.extract_if(|_, loss| {
+            loss.has_lost_its_link(links, claims)
+                || loss.peer.as_ref().is_some_and(|peer| deleted.contains(peer))
+        });
+        obsolete.map(|(key, _)| key).collect()
+    }
+
+    pub fn note_restored(&mut self, key: &Key, now: Instant) {
+        self.remove(key);
+        self.restored_at = Some(now);
+    }
+
+    /// Notes that a program began to sweep at `since`.
+    pub fn note_sweep(&mut self, program: &Process, since: Instant) {
+        let is_reaction = self.restored_at.is_some_and(|at| since < at + REACTION_TIME);
+        let earlier =
+            self.rival.take().filter(|(rival, _)| is_reaction && rival.pid == program.pid);
+        self.rival = Some((program.clone(), earlier.map_or(0, |(_, count)| count + 1)));
+    }
+
+    /// The program to which a lost object is left for now, since it removes each copy at once.
+    pub fn rival_for(&self, key: &Key, now: Instant) -> Option<&Process> {
+        let (rival, reactions) = self.rival.as_ref()?;
+        let is_recent = self.restored_at.is_some_and(|at| now < at + YIELD_TIME);
+        (*reactions >= MAX_REACTIONS && is_recent && self.lost.contains_key(key)).then_some(rival)
+    }
+}
