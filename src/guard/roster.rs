@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::model::key::Key;
+use crate::model::key::{Key, Kind};
 use crate::model::owner::{Mode, Owner, Pattern};
 
 /// Names one owner for as long as the guard lives.
@@ -64,6 +64,18 @@ impl Roster {
 
     pub fn is_restore_only(&self, id: OwnerId) -> bool {
         self[id].mode() == Mode::RestoreOnly
+    }
+
+    /// The owner that pins the whole table of a built-in chain. The chain's hook and policy are then
+    /// that owner's, and so is each rule in it that is no other owner's.
+    pub fn pinner(&self, chain: &Key) -> Option<OwnerId> {
+        let mut pinned =
+            self.iter().filter(|(id, it)| it.is_pinned() && !self.is_restore_only(*id));
+        let found = pinned.find(|(_, owner)| {
+            let mut claims = owner.claims.iter();
+            claims.any(|it| it.name == Pattern::NotBuiltIn && it.covers_scope(&chain.scope))
+        });
+        found.map(|(id, _)| id).filter(|_| chain.kind == Kind::Chain)
     }
 
     /// The first owner that claims the name, whoever made the object.

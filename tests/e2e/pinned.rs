@@ -101,3 +101,41 @@ fn a_rule_waits_for_its_own_ipset_across_a_restart(mode: Mode) {
     daemon.wait_in_sync();
     assert!(netns.sh("iptables -S SITE").contains("--match-set banned src -j DROP"));
 }
+
+#[test]
+fn a_table_with_iptables_names_is_pinned_whole_around_other_owners_rules() {
+    let netns = Netns::new(Iptables::Nft);
+    netns.sh("nft 'add table ip filter; add set ip filter admins { type ipv4_addr; }
+        add chain ip filter INPUT { type filter hook input priority 0; policy drop; }
+        add chain ip filter OUTPUT { type filter hook output priority 5; }
+        add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }
+        add rule ip filter INPUT iif lo accept; add rule ip filter INPUT ip saddr @admins accept'");
+    let mut flannel = netns.resident("flanneld");
+    let daemon = Daemon::on(&netns).config(&CONFIG.replace("inet fw", "ip filter")).start();
+    flannel
+        .sh("nft 'add chain ip filter FLANNEL-FWD; add rule ip filter FORWARD jump FLANNEL-FWD'");
+    let table = || netns.try_sh("nft list table ip filter | sort").stdout;
+    let before = table();
+    for damage in [
+        "flush ruleset",
+        "flush chain ip filter INPUT",
+        "chain ip filter FORWARD { policy accept; }",
+        "delete chain ip filter OUTPUT",
+    ] {
+        daemon.wait_in_sync();
+        netns.sh(&format!("nft '{damage}'"));
+        eventually(damage, || if table() == before { Ok(()) } else { Err(table()) });
+    }
+
+    flannel.sh("nft flush chain ip filter FORWARD");
+    pause(&netns);
+    netns.sh("nft 'chain ip filter FORWARD { policy accept; }'");
+    netns.nfmend(&["accept"]).expect("nfmend accept");
+    resume(&netns);
+    daemon.wait_in_sync();
+    assert!(
+        !table().contains("jump") && table().matches("policy drop").count() == 1,
+        "{}",
+        table()
+    );
+}

@@ -179,12 +179,10 @@ impl Rulesets {
             return BTreeSet::new();
         }
         let entries = [change.new.as_ref(), self.expected.get(&change.key)];
-        let items = entries
-            .into_iter()
-            .flatten()
-            .filter(|object| object.is_base_chain)
-            .flat_map(|object| &object.items);
-        items.filter_map(|item| self.jump_owner(&change.key, item)).collect()
+        let chains = entries.into_iter().flatten().filter(|object| object.is_base_chain);
+        let pinner = chains.clone().next().and_then(|_| self.roster.pinner(&change.key));
+        let items = chains.flat_map(|object| &object.items);
+        items.filter_map(|item| self.jump_owner(&change.key, item)).chain(pinner).collect()
     }
 
     /// The owner's own objects in the expected state.
@@ -220,7 +218,12 @@ impl Rulesets {
         let (all, live) = (&expected.items, items_of(self.live.get(key)));
         let is_others = |item: &Item| only.is_some() && self.jump_owner(key, item) != only;
         let kept = jumps::merge_jumps(&jumps::among(live, all), all, all, is_others, |_| true);
-        Some(Arc::new(expected.with_items(kept)))
+        let pinner = self.roster.pinner(key).filter(|&id| only.is_none_or(|only| only == id));
+        match (pinner, self.live.get(key)) {
+            (Some(_), Some(live)) => Some(Arc::new(live.with_items(kept))),
+            (Some(_), None) if kept.is_empty() => None,
+            _ => Some(Arc::new(expected.with_items(kept))),
+        }
     }
 
     /// Whether the guarded part of an object differs from what is expected.
@@ -235,13 +238,22 @@ impl Rulesets {
     pub fn concerns(&self, key: &Key, owner: OwnerId) -> bool {
         match self.owner_of(key) {
             Some(holder) => holder == owner,
-            None => !self.jumps_of(owner, key, self.expected.get(key)).items.is_empty(),
+            None => {
+                !self.jumps_of(owner, key, self.expected.get(key)).items.is_empty()
+                    || self.roster.pinner(key) == Some(owner)
+            }
         }
     }
 
     fn jumps_of(&self, owner: OwnerId, key: &Key, chain: Option<&Arc<Object>>) -> Object {
         let own = items_of(chain).iter().filter(|rule| self.jump_owner(key, rule) == Some(owner));
         Object::default().with_items(own.cloned().collect())
+    }
+
+    /// Whether a built-in chain of a pinned table is gone, or has another hook or policy.
+    fn lacks_pinned_attrs(&self, key: &Key) -> bool {
+        let pinned = self.expected.get(key).filter(|_| self.roster.pinner(key).is_some());
+        pinned.is_some_and(|it| self.live.get(key).is_none_or(|live| live.attrs != it.attrs))
     }
 
     /// Whose objects have drifted at `key`, and how.
@@ -268,6 +280,12 @@ impl Rulesets {
                 DriftKind::Flushed if !items_of(live).is_empty() => (owner, DriftKind::Deleted),
                 kind => (owner, kind),
             });
+        }
+        if let Some(pinner) = self.roster.pinner(key)
+            && self.lacks_pinned_attrs(key)
+            && kinds.iter().all(|&(owner, _)| owner != pinner)
+        {
+            kinds.push((pinner, live.map_or(DriftKind::Deleted, |_| DriftKind::Attribute)));
         }
         if kinds.is_empty() {
             kinds.extend(owners.into_iter().map(|owner| (owner, DriftKind::Reordered)));

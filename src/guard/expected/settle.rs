@@ -104,7 +104,7 @@ impl Rulesets {
             return false;
         }
         self.retired.remove(key);
-        if expected.items.is_empty() {
+        if expected.items.is_empty() && self.roster.pinner(key).is_none() {
             self.expected.remove(key);
             self.layouts.remove(key);
             return true;
@@ -115,7 +115,7 @@ impl Rulesets {
             self.layouts.note_unhooked(key);
             return false;
         };
-        if !self.overtaking_jumps(key).is_empty() {
+        if !self.overtaking_jumps(key).is_empty() || self.lacks_pinned_attrs(key) {
             return false;
         }
         if live.is_base_chain {

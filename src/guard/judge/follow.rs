@@ -90,7 +90,10 @@ fn with_added_jumps(
 ) -> Followed {
     let (key, mut has_duplicate) = (&change.key, false);
     let base_chain = change.new.as_ref().filter(|chain| chain.is_base_chain);
-    let Some(chain) = base_chain.or(expected.as_ref()) else {
+    // kube-proxy makes a missing chain for its jump, but not with the pinned policy.
+    let pinned =
+        expected.as_ref().filter(|_| view.roster.pinner(key).is_some_and(|id| id != owner));
+    let Some(chain) = pinned.or(base_chain).or(expected.as_ref()) else {
         return Followed { version: None, has_duplicate };
     };
     let (guarded, live) = (items_of(expected.as_ref()), change.new_items());

@@ -176,11 +176,15 @@ pub fn plain_rules(view: &View<'_>, changes: &[Change], roles: &Roles) -> Ruling
     let mut candidates: Vec<_> = view.roster.iter().collect();
     candidates.retain(|(id, owner)| roles[id] != Role::Foreign && !owner.plain_rules.is_empty());
     let mut amendments = Vec::new();
-    for change in changes.iter().filter(|it| !candidates.is_empty() && it.owner.is_none()) {
+    for change in changes.iter().filter(|it| it.owner.is_none()) {
         let Some(chain) = change.new.as_ref().filter(|it| it.is_base_chain) else { continue };
         let key = &change.key;
+        let pinner = view.roster.pinner(key).filter(|id| roles[id] != Role::Foreign);
+        if candidates.is_empty() && pinner.is_none() {
+            continue;
+        }
         for rule in missing_from(&chain.items, change.old_items()) {
-            if !view.rules.decoder().refs(key, rule).is_empty()
+            if view.rules.decoder().refs(key, rule).iter().any(|it| it.kind == Kind::Chain)
                 || view.rules.plain_rule_owner(key, rule).is_some()
             {
                 continue;
@@ -194,8 +198,8 @@ pub fn plain_rules(view: &View<'_>, changes: &[Change], roles: &Roles) -> Ruling
                     && owner.profile.style == Style::Edits;
                 owner.claims_on(key.scope.backend) && (wrote_it || owner.has_plain_rule(&line))
             });
-            amendments
-                .extend(found.map(|&(id, _)| Amendment::AssignRule(key.clone(), rule.hash, id)));
+            let owner = found.map(|&(id, _)| id).or(pinner);
+            amendments.extend(owner.map(|id| Amendment::AssignRule(key.clone(), rule.hash, id)));
         }
     }
     Ruling::amend(Reason::OwnerWrote, amendments)

@@ -122,8 +122,10 @@ fn restore_jumps(
         |jump| first.is_some_and(|first| first.hash == jump.hash) || is_put_first(key, jump, rules),
     );
     items.retain(|rule| !jumps::contains(rules.retired(key), rule));
-    let want = live.cloned().or_else(|| rules.empty_accepting(key))?.with_items(items);
-    if live.map_or(want.items.is_empty(), |live| live.same_items(&want)) {
+    let pinner = rules.roster().pinner(key).filter(|&owner| holds.on_owner(owner).is_none());
+    let pinned = pinner.and_then(|_| rules.expected().get(key));
+    let want = pinned.or(live).cloned().or_else(|| rules.empty_accepting(key))?.with_items(items);
+    if live.map_or(want.items.is_empty() && pinned.is_none(), |live| live.same_content(&want)) {
         return None;
     }
     Some(Edit { key: key.clone(), live: live.cloned(), want: Some(Arc::new(want)) })
