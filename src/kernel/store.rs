@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use crate::config::Settings;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Family, Scope};
+use crate::model::key::{Backend, Family, Key, Scope};
 use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
-use crate::model::update::{ApplyError, Plan, Update, Writer};
+use crate::model::update::{ApplyError, Plan, Update, Writer, WriterProcess};
 use crate::model::volatile::VolatileSets;
 use crate::wire::nftables::commit::Commit;
 
@@ -81,6 +81,12 @@ pub trait Store: Send {
 
     /// The latest commits that wrote to a standby table, or may have, since the last call.
     fn take_standby_commits(&mut self) -> Vec<Commit> {
+        Vec::new()
+    }
+
+    /// Some of the tables and routes that were made since the last call and that nobody claims, so
+    /// that they caused no update, each with its maker.
+    fn take_unclaimed(&mut self) -> Vec<(Key, WriterProcess)> {
         Vec::new()
     }
 

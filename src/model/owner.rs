@@ -31,6 +31,8 @@ pub struct Owner {
     pub name: String,
     /// Program names or absolute paths. With none, the objects are pinned.
     pub writers: Vec<String>,
+    /// For a pod: its container's main process, which writes by itself or through its children.
+    pub main_process: Option<u32>,
     /// Other programs whose writes count as the owner's, but not as a sign of its life.
     pub co_writers: Vec<String>,
     /// Where two owners claim an object, the first one has it.
@@ -170,7 +172,7 @@ impl Owner {
 
     /// Whether it has no writers, so that its objects stay as they were found.
     pub fn is_pinned(&self) -> bool {
-        self.writers.is_empty()
+        self.writers.is_empty() && !self.is_detected
     }
 
     pub fn style_of(&self, key: &Key) -> Style {
@@ -184,6 +186,7 @@ impl Owner {
         };
         let through_shell = !self.profile.direct && is_shell(&writer.program.name);
         is_ours(&writer.program)
+            || self.main_process.is_some_and(|pid| writer.descends_from(pid))
             || is_ours(&writer.tool)
             || through_shell && writer.parent.as_ref().is_some_and(is_ours)
     }

@@ -31,7 +31,12 @@ pub struct NoteSlots {
 }
 
 impl NoteSlots {
-    fn place(&self) -> Option<Place> {
+    pub fn is_in_container(&self) -> bool {
+        let place = self.place.lock().unwrap_or_else(PoisonError::into_inner);
+        place.as_ref().is_some_and(|place| place.container_id.is_some())
+    }
+
+    pub fn place(&self) -> Option<Place> {
         self.place.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
@@ -107,6 +112,11 @@ impl Who {
 impl WriterProcess {
     fn ancestors(&self) -> impl Iterator<Item = &Process> {
         self.parent.iter().chain(&self.elders)
+    }
+
+    /// Whether the writer is this process, or one that it started.
+    pub fn descends_from(&self, pid: u32) -> bool {
+        self.program.pid == pid || self.ancestors().any(|ancestor| ancestor.pid == pid)
     }
 
     /// Whether `nfmend drill` made the write, by itself or through a script.

@@ -3,6 +3,7 @@
 
 use super::chains;
 use super::kube_proxy::EMBEDDERS;
+use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::owner::{Claim, Mode, Owner, Pattern, Style, WriteProfile};
 
 /// Lists are words with spaces between.
@@ -139,6 +140,7 @@ const ENTRIES: [Entry; 14] = [
     Entry {
         name: "gke-ip-masq",
         writers: "ip-masq-agent ip-masq-agent-v2",
+        co_writers: "configure-helper.sh",
         is_resident: false,
         rewrites_chains: true,
         chains: "IP-MASQ",
@@ -241,6 +243,7 @@ impl Entry {
             plain_rules,
             mode: Some(Mode::RestoreOnly),
             is_detected: true,
+            main_process: None,
             profile: WriteProfile {
                 style: if self.rewrites_chains { Style::Unknown } else { Style::Edits },
                 resident: self.is_resident,
@@ -254,4 +257,21 @@ impl Entry {
 
 pub fn all() -> impl Iterator<Item = Owner> {
     ENTRIES.iter().map(Entry::owner)
+}
+
+/// The chains whose rules name the cluster's pod addresses and no others, each with its owner.
+pub fn pod_range_chains() -> Vec<(&'static str, Key)> {
+    let mut chains = Vec::new();
+    for (family, table) in [(Family::Ipv4, "flannel-ipv4"), (Family::Ipv6, "flannel-ipv6")] {
+        for (owner, backend, table, name) in [
+            ("flannel", Backend::Nftables, table, "forward"),
+            ("flannel", Backend::IptablesNft, "filter", "FLANNEL-FWD"),
+            ("flannel", Backend::IptablesLegacy, "filter", "FLANNEL-FWD"),
+            ("kindnet", Backend::IptablesNft, "nat", "KIND-MASQ-AGENT"),
+            ("kindnet", Backend::IptablesLegacy, "nat", "KIND-MASQ-AGENT"),
+        ] {
+            chains.push((owner, Scope::new(backend, family, table).key(Kind::Chain, name)));
+        }
+    }
+    chains
 }

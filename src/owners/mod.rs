@@ -5,9 +5,10 @@ mod detected;
 pub mod kube_proxy;
 pub mod kubelet;
 pub mod neighbours;
-
+pub mod observed;
 pub mod processes;
 
+pub use self::detected::pod_range_chains;
 pub use self::kube_proxy::{CANARY, KUBE_PROXY, is_kube_proxys};
 use crate::model::owner::{Claim, Owner};
 

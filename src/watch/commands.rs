@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Watch, policy};
+use super::Watch;
 use crate::channel::{Command, Refusal};
 use crate::config::Settings;
 use crate::guard::{Guard, Input};
@@ -135,13 +135,8 @@ impl Watch {
     }
 
     fn reconfigure(&mut self, settings: Arc<Settings>, now: Instant) {
-        self.policy = policy(&settings, self.policy.has_api);
-        for reconciler in &mut self.reconcilers {
-            reconciler.reconfigure(&settings, &self.policy, now);
-        }
         self.standby.set_mode(settings.standby);
         self.settings = settings;
-        self.liveness.in_use.clear();
-        self.refresh_presence(now);
+        self.renew_policy(now);
     }
 }

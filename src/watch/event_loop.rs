@@ -99,9 +99,12 @@ impl Watch {
     }
 
     pub(super) fn refresh_presence(&mut self, now: Instant) {
-        let owners = 0..self.policy.owners.len();
-        let in_use: Vec<_> =
-            owners.map(|id| self.guards().any(|guard| guard.holds_objects_of(id))).collect();
+        let mut in_use = Vec::new();
+        for (id, owner) in self.policy.owners.iter().enumerate() {
+            in_use.push(
+                self.observer.knows(owner) || self.guards().any(|it| it.holds_objects_of(id)),
+            );
+        }
         if in_use != self.liveness.in_use {
             self.liveness.in_use = in_use;
             self.configure_for_detected(now);
@@ -203,6 +206,7 @@ impl Watch {
             }
         }
         self.has_untold_news = false;
+        self.tend_observer(is_tick, now);
         self.tend_standby();
         self.compare_with_api(now);
         self.tend_tracer(is_tick, now);

@@ -8,6 +8,7 @@ mod baseline_file;
 mod check;
 mod commands;
 mod event_loop;
+mod observer;
 mod pods;
 mod post_repair;
 mod prober;
@@ -31,6 +32,7 @@ use anyhow::{Context, anyhow};
 
 use self::api_check::ApiConsistencyCheck;
 use self::check::Checks;
+use self::observer::Observer;
 use self::post_repair::PostRepairWorker;
 use self::reconciler::StoreReconciler;
 use self::saver::Saver;
@@ -57,6 +59,7 @@ struct Watch {
     channels: LoopEnd,
     reconcilers: Vec<StoreReconciler>,
     liveness: OwnerLiveness,
+    observer: Observer,
     paused_until: Option<Instant>,
     standby: Standby,
     post_repair: PostRepairWorker,
@@ -176,7 +179,8 @@ pub fn start(
     if let Some(warning) = attribution_warning(processes.attribution()) {
         tracing::warn!(attribution = %processes.attribution(), "{warning}");
     }
-    let (now, policy) = (Instant::now(), policy(&settings, has_api));
+    let observer = Observer::start(&settings.state_dir, processes.clone(), &channels)?;
+    let (now, policy) = (Instant::now(), observer.policy(&settings, has_api));
     let (saver, mut loaded) = Saver::start(&settings.state_dir, &channels)?;
     let reconciler = |mut store: Box<dyn Store>| {
         store.configure(&settings, &policy.owners);
@@ -205,6 +209,7 @@ pub fn start(
         Ok(Watch {
             reconcilers,
             liveness: OwnerLiveness { processes, presence: Vec::new(), in_use: Vec::new() },
+            observer,
             paused_until: None,
             standby: Standby::start(settings.standby, channels.waker())?,
             post_repair,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::OwnerLiveness;
 use super::authors::Write;
+use super::observer::Sighting;
 use super::pods::PodWatch;
 use super::state_file::SavedStore;
 use crate::channel::{RepairResult, Report, Reporter};
@@ -28,6 +29,7 @@ use crate::standby::Standby;
 const MAX_UPDATES: usize = 1000;
 const MAX_PLANS: usize = 16;
 const MAX_NOTED_WRITES: usize = 256;
+const MAX_SIGHTINGS: usize = 1024;
 const MAX_POLL_SLACK: Duration = Duration::from_millis(20);
 
 /// One store and its guard.
@@ -53,6 +55,8 @@ pub struct StoreReconciler {
     moved: HashSet<Key>,
     /// The latest writes by others than nfmend and kube-proxy, until the tracer takes them.
     pub writes: VecDeque<Write>,
+    /// Those that may show what a pod or a pod network owns, until the observer takes them.
+    pub sightings: Vec<Sighting>,
 }
 
 /// What a reconciler needs of the loop.
@@ -86,6 +90,7 @@ impl StoreReconciler {
             requests: Vec::new(),
             moved: HashSet::default(),
             writes: VecDeque::new(),
+            sightings: Vec::new(),
         }
     }
 
@@ -279,6 +284,9 @@ impl StoreReconciler {
                 self.writes.pop_front();
             }
             self.writes.push_back(Write::of(update, self.guard.live()));
+            if self.sightings.len() < MAX_SIGHTINGS {
+                self.sightings.extend(Sighting::of(update, self.guard.live(), &policy.owners));
+            }
         }
     }
 

@@ -27,6 +27,8 @@ pub struct Entry {
     pub full_key: Key,
     /// The table that a route is in.
     pub table: Option<u32>,
+    /// The link that an address is on.
+    pub link: Option<Name>,
     pub protocol: u8,
     /// Someone has configured it: the kernel did not learn it, and it does not expire.
     pub is_static: bool,
@@ -51,7 +53,9 @@ pub fn entry(message: Message<'_>, links: &[Link]) -> Option<Entry> {
         RTM_NEWNEIGH | RTM_DELNEIGH => neighbour_key(payload, links)?,
         _ => return None,
     };
-    Some(Entry { full_key: key.clone(), key, table: None, protocol: 0, is_static })
+    let link = link_index(payload).filter(|_| key.kind == Kind::Address);
+    let link = link.and_then(|index| name_of(index, links)).cloned();
+    Some(Entry { full_key: key.clone(), key, table: None, link, protocol: 0, is_static })
 }
 
 fn route_entry(payload: &[u8], links: &[Link]) -> Option<Entry> {
@@ -60,7 +64,14 @@ fn route_entry(payload: &[u8], links: &[Link]) -> Option<Entry> {
     let link = link.map_or_else(|| "none".into(), Name::to_string);
     let name = format!("{} proto {} dev {link}", key.name, header[5]);
     let full_key = key.scope.key(Kind::Route, name.as_str());
-    Some(Entry { key, full_key, table: table(payload), protocol: header[5], is_static: true })
+    Some(Entry {
+        key,
+        full_key,
+        table: table(payload),
+        link: None,
+        protocol: header[5],
+        is_static: true,
+    })
 }
 
 fn neighbour_key(payload: &[u8], links: &[Link]) -> Option<(Key, bool)> {

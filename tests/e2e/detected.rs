@@ -7,14 +7,17 @@ use crate::scenario::*;
 use crate::support::*;
 
 /// Each owner and its program.
-const OWNERS: [(&str, &str); 10] = [
+const OWNERS: [(&str, &str); 13] = [
     ("flannel", "flanneld"),
     ("calico", "calico-node"),
     ("cilium", "cilium-agent"),
     ("aws-vpc-cni", "aws-k8s-agent"),
     ("kube-router", "kube-router"),
     ("antrea", "antrea-agent"),
-    ("ip-masq-agent", "ip-masq-agent"),
+    ("ip-masq-agent", "ip-masq-agent-v2"),
+    ("gke-ip-masq", "configure-helper.sh"),
+    ("azure-npm", "azure-npm"),
+    ("kindnet", "kindnetd"),
     ("node-local-dns", "node-cache"),
     ("cri-o", "crio"),
     ("podman", "conmon"),
@@ -127,6 +130,18 @@ fn native_tables_come_back_after_flush_ruleset() {
 }
 
 #[test]
+fn a_lone_table_comes_back_after_flush_ruleset_but_not_after_its_own_deletion() {
+    let netns = Netns::new(Iptables::Nft);
+    let _agent = start(&netns, "antrea", &["nft"]);
+    let daemon = Daemon::start(&netns);
+    comes_back(&netns, &daemon, "nft flush ruleset");
+    let table = netns.sh("nft list tables");
+    assert_eq!(table.lines().count(), 1, "{table}");
+    netns.sh(&format!("nft delete {table}"));
+    stands(&netns, &daemon, "the removal of the table by its name");
+}
+
+#[test]
 fn routes_and_ip_rules_come_back_after_a_flush_only() {
     let netns = Netns::new(Iptables::Nft);
     let _agents =
@@ -139,7 +154,7 @@ fn routes_and_ip_rules_come_back_after_a_flush_only() {
     let one_by_one =
         "for it in 512 1024 1536; do echo rule del priority $it; sleep 0.1; done | ip -b -";
     for wipe in ["ip route flush table main", one_by_one] {
-        netns.sh_as("networkd", wipe);
+        netns.sh_as("systemd-networkd", wipe);
         wait_until(wipe, || netns.sh(show) == before);
         daemon.wait_in_sync();
     }

@@ -5,6 +5,7 @@ mod docker;
 mod engine;
 mod image;
 mod kubelet;
+mod observed;
 mod podman;
 mod sandbox;
 

@@ -1,4 +1,4 @@
-//! Routes and ip rules that an owner declares.
+//! Routes and ip rules that an owner declares, and a pod network's way to other nodes.
 
 use crate::support::*;
 
@@ -69,4 +69,83 @@ fn a_declared_route_returns_when_its_link_is_made_again() {
     node.sh_as("networkd", LINK);
     wait_until("the route", || declared(&node) == before);
     daemon.wait_in_sync();
+}
+
+const POD_RANGES: &str = "for range in iptables:10.244.0.0/15 ip6tables:fd00:244::/56; do
+    ${range%%:*} -N FLANNEL-FWD; ${range%%:*} -A FORWARD -j FLANNEL-FWD
+    ${range%%:*} -A FLANNEL-FWD -s ${range#*:} -j ACCEPT; done";
+
+fn paths(node: &Netns) -> String {
+    node.sh("(ip route show table all; ip rule; ip -6 rule; ip neigh show nud permanent) |
+        grep -v -e fe80 -e ff00 | sort")
+}
+
+/// Direct routes are known by the pod network's rules, and the others by who wrote them.
+#[test]
+fn the_way_to_another_node_returns_after_a_bounce_and_a_network_manager() {
+    for network in PodNetwork::ALL {
+        let node = Node::new(Iptables::Nft);
+        let (peer, mut flannel) = (Peer::attach(&node, network), node.resident("flanneld"));
+        flannel.sh(POD_RANGES);
+        if network == PodNetwork::Direct {
+            flannel.sh(&peer.way_there());
+        }
+        let daemon = Daemon::start(&node);
+        if network != PodNetwork::Direct {
+            flannel.sh(&peer.way_there());
+        }
+        wait_until("the routes", || daemon.owner("flannel", "route")["state"] == "guarding");
+        daemon.wait_in_sync();
+        let bounce = match network {
+            PodNetwork::Vxlan => "ip link set overlay down; sleep 0.2; ip link set overlay up",
+            _ => {
+                "ip link set eth1 down; sleep 0.2; ip link set eth1 up
+                ip addr add fd00:31::1/64 dev eth1 nodad"
+            }
+        };
+        let manager = "ip route del 10.245.0.0/24 table 0 || ip route del 10.245.0.0/24 table 100
+            ip rule del priority 100 || true";
+        let before = paths(&node);
+        for (seen, (program, damage)) in
+            [("admin", bounce), ("systemd-networkd", manager)].into_iter().enumerate()
+        {
+            node.sh_as(program, damage);
+            daemon.wait_for_incident(seen, |it| it["outcome"] == "repaired");
+            daemon.wait_in_sync();
+            assert_eq!(paths(&node), before, "{network:?} after {damage}");
+            for plan in [V4, V6] {
+                wait_for("the far pod", || node.app.get((plan.remote_pod(0), POD_PORT)));
+            }
+            if seen == 0 {
+                let opened = daemon.incidents().into_iter().filter(|it| it["follow_up"] == false);
+                assert_eq!(opened.count(), 1, "{network:?}: {:#?}", daemon.incidents());
+            }
+        }
+    }
+}
+
+#[test]
+fn the_route_to_a_node_that_left_while_the_tunnel_was_down_stays_gone() {
+    let node = Netns::new(Iptables::Nft);
+    let mut flannel = node.resident("flanneld");
+    flannel.sh(POD_RANGES);
+    flannel.sh("ip link add flannel.1 up type vxlan id 1 dstport 8472 nolearning
+        for node in 1 2; do
+            ip neigh add 10.244.$node.0 lladdr 02:00:00:00:00:0$node dev flannel.1
+            bridge fdb add 02:00:00:00:00:0$node dev flannel.1 dst 192.0.2.$node self permanent
+            ip route add 10.244.$node.0/24 via 10.244.$node.0 dev flannel.1 onlink
+        done");
+    let daemon = Daemon::start(&node);
+    wait_until("the routes", || daemon.owner("flannel", "route")["state"] == "guarding");
+    node.sh("ip link set flannel.1 down");
+    daemon.wait_for_incident(0, |it| it["reason"].to_string().contains("link flannel.1 is down"));
+    flannel.sh("bridge fdb del 02:00:00:00:00:02 dev flannel.1 self");
+    node.sh("ip link set flannel.1 up");
+    daemon.wait_in_sync();
+    let paths = paths(&node);
+    assert_eq!(
+        (paths.matches("10.244.1.0 ").count(), paths.contains("10.244.2.")),
+        (2, false),
+        "{paths}"
+    );
 }

@@ -52,7 +52,10 @@ impl Rulesets {
         self.faults.clone_from(&saved.faults);
         let live = saved.rules.live.iter().map(|(key, object)| (key.clone(), Some(object.clone())));
         let objects = self.record(live.collect());
-        self.foreign.extend(saved.foreign.iter().flatten().cloned());
+        // Whoever claims a name later takes its object as it finds it.
+        let claimed =
+            saved.foreign.iter().flatten().filter(|key| self.roster.claimant(key).is_some());
+        self.foreign.extend(claimed.cloned());
         for (key, hash, name) in &saved.plain_rules {
             let Some(owner) = self.roster.named(name) else { continue };
             // A declared owner's rules are those that its patterns match now.

@@ -31,6 +31,8 @@ pub struct ChangesetBuilder {
     /// The first few tables that it touched which are neither of interest nor the standby's.
     pub untracked: Vec<Scope>,
     pub touches_standby: bool,
+    /// The first few tables that it made, of interest or not.
+    pub created_tables: Vec<Scope>,
     /// Something happened that the messages do not tell in full.
     pub incomplete: bool,
     /// Chains that came under a name that `live` lacks, with their handles.
@@ -115,6 +117,13 @@ impl Pending {
 impl ChangesetBuilder {
     /// Takes one event of the commit that follows `live`.
     pub fn take(&mut self, message: &Message<'_>, live: &Ruleset, filter: &mut Filter) {
+        if uapi::operation(message) == Some(NFT_MSG_NEWTABLE)
+            && self.created_tables.len() < MAX_UNTRACKED_TABLES
+        {
+            let subject = uapi::subject(message);
+            self.created_tables
+                .extend(subject.map(|(family, table, _)| uapi::scope(family, table)));
+        }
         let (Some(operation), Some((scope, attrs))) =
             (uapi::operation(message), filter.table(message))
         else {

@@ -9,6 +9,7 @@ mod reader;
 mod renames;
 pub mod session;
 mod store;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod untracked;

@@ -21,7 +21,7 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Family, Key};
 use crate::model::object::{self, Item, Object, Ruleset, Version, items_of};
 use crate::model::owner::Owner;
-use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer};
+use crate::model::update::{ApplyError, Edit, Plan, Source, Span, Update, Writer, WriterProcess};
 use crate::wire::netlink::message::Message;
 
 const RELAXED_SHARE_FACTOR: u32 = 20;
@@ -75,6 +75,11 @@ pub trait Subsystem: Send {
     /// The writer of each change to `live`, all of them made after `since`.
     fn blame(&mut self, changes: &Changes, _live: &Ruleset, _since: Instant) -> Vec<Writer> {
         vec![Writer::Unknown(None); changes.len()]
+    }
+
+    /// See `Store::take_unclaimed`.
+    fn take_unclaimed(&mut self) -> Vec<(Key, WriterProcess)> {
+        Vec::new()
     }
 
     /// Whether a change that was just blamed was part of a `Span::Sweep`.
@@ -352,6 +357,10 @@ impl<S: Subsystem + 'static> Store for Polled<S> {
             }
         }
         Ok(self.queue.pop_front())
+    }
+
+    fn take_unclaimed(&mut self) -> Vec<(Key, WriterProcess)> {
+        self.system.take_unclaimed()
     }
 
     fn is_verifying(&self) -> bool {

@@ -12,6 +12,7 @@ mod listeners;
 pub mod names;
 mod perf;
 pub mod place;
+pub mod pods;
 mod presence;
 mod procfs;
 mod record;
@@ -188,6 +189,11 @@ impl ProcessTracker {
 
     /// Whether one of an owner's writers runs in this network namespace.
     pub fn presence(&self, owner: &Owner) -> Presence {
+        if let Some(pid) = owner.main_process {
+            let state = self.0.current();
+            let main = state.table.get(pid).filter(|entry| entry.ended.is_none());
+            return main.map_or(Presence::Gone, |entry| Presence::Running { since: entry.started });
+        }
         let Liveness { cache, listeners } =
             &mut *self.0.liveness.lock().unwrap_or_else(PoisonError::into_inner);
         let candidates = cache.candidates(owner, &self.0.current().table, Instant::now());

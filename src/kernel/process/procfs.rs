@@ -84,9 +84,18 @@ pub fn list(pids: &[u32]) -> Vec<(Image, Instant)> {
     pids.iter().filter(is_alive).filter_map(found).collect()
 }
 
+pub fn has_terminal(pid: u32) -> bool {
+    read(pid, "stat").is_some_and(|stat| status::has_terminal(&stat))
+}
+
+/// When a process was forked, in clock ticks since boot.
+pub fn start_ticks(pid: u32) -> Option<u64> {
+    status::start_ticks(&read(pid, "stat")?)
+}
+
 /// When a process was forked, rounded down to a clock tick.
 pub fn started(pid: u32) -> Option<Instant> {
-    let ticks = status::start_ticks(&read(pid, "stat")?)?.min(1 << 48);
+    let ticks = start_ticks(pid)?.min(1 << 48);
     let start = ticks as f64 / rustix::param::clock_ticks_per_second().max(1) as f64;
     let (now, uptime) = (Instant::now(), since_boot(ClockId::Boottime));
     Some(now.checked_sub(uptime.saturating_sub(Duration::from_secs_f64(start))).unwrap_or(now))

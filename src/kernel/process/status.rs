@@ -5,6 +5,7 @@ use super::names::{is_go_between, is_oneshot, is_shell};
 use crate::model::key::printable;
 
 const MAX_TEXT_BYTES: usize = 512;
+const CAP_NET_ADMIN: u32 = 12;
 const MAX_DEPTH: usize = 16;
 
 /// The fields of `/proc/PID/status` that nfmend uses.
@@ -17,6 +18,10 @@ pub struct Status {
     /// How often the thread has gone to sleep.
     pub sleeps: u64,
     pub parent: u32,
+    /// Its number in its own PID namespace.
+    pub own_pid: u32,
+    /// It has CAP_NET_ADMIN.
+    pub is_net_admin: bool,
     group: u32,
     session: u32,
 }
@@ -27,7 +32,12 @@ impl Status {
         let field = |label: &[u8]| text.split(|&b| b == b'\n').find_map(|l| l.strip_prefix(label));
         let number = |label| str::from_utf8(field(label)?).ok()?.split('\t').next()?.parse().ok();
         let sleeps = field(b"voluntary_ctxt_switches:\t").and_then(|n| str::from_utf8(n).ok());
+        let own_pid = field(b"NStgid:\t").and_then(|n| str::from_utf8(n).ok()?.rsplit('\t').next());
+        let rights =
+            field(b"CapEff:\t").and_then(|n| u64::from_str_radix(str::from_utf8(n).ok()?, 16).ok());
         Some(Self {
+            own_pid: own_pid.and_then(|text| text.parse().ok()).unwrap_or(0),
+            is_net_admin: rights.is_some_and(|rights| rights & 1 << CAP_NET_ADMIN != 0),
             pid: number(b"Tgid:\t")?,
             name: printable(field(b"Name:\t")?),
             state: *field(b"State:\t")?.first()?,
@@ -84,6 +94,11 @@ fn stat_field(stat: &[u8], index: usize) -> Option<u64> {
 pub fn start_ticks(stat: &[u8]) -> Option<u64> {
     const STARTTIME: usize = 19;
     stat_field(stat, STARTTIME)
+}
+
+pub fn has_terminal(stat: &[u8]) -> bool {
+    const TTY_NR: usize = 4;
+    stat_field(stat, TTY_NR).is_some_and(|terminal| terminal != 0)
 }
 
 /// Whether a process is a zombie, or on its way to be one.

@@ -10,7 +10,7 @@ use crate::kernel::polled::attribution::Tool;
 use crate::kernel::process::ProcessTracker;
 use crate::model::key::Key;
 use crate::model::owner::Owner;
-use crate::model::update::{Process, Writer};
+use crate::model::update::{Process, Writer, WriterProcess};
 use crate::model::{HashMap, HashSet};
 
 /// Beyond this many keys between two reads, nobody is named.
@@ -59,14 +59,25 @@ impl Heard {
     }
 }
 
+/// Who has sent a request from this port since then.
 pub fn writer(processes: &ProcessTracker, owners: &[Owner], port: u32, since: Instant) -> Writer {
-    let agrees = |process: &Process| {
-        if process.pid == port {
-            return Tool::Ip.is(process) || attribution::writes_for(owners, process) || holds(port);
-        }
-        port.cast_signed() < 0 && flushes_rules(process)
-    };
-    attribution::sole_writer(processes.writers_since(since, &agrees).unwrap_or_default())
+    let is_candidate = |it: &Process| it.pid == port || port.cast_signed() < 0 && flushes_rules(it);
+    let mut runs = processes.writers_since(since, &is_candidate).unwrap_or_default();
+    runs.retain(|WriterProcess { tool, .. }| {
+        Tool::Ip.is(tool)
+            || attribution::writes_for(owners, tool)
+            || tool.notes.is_in_container()
+            || holds(port)
+    });
+    if runs.is_empty() {
+        runs.extend(processes.pod_process_numbered(port));
+    }
+    // The number that `ip` had in its pod has gone with it.
+    if runs.is_empty() {
+        runs = attribution::writers(processes, Tool::Ip, since).unwrap_or_default();
+        runs.retain(|run| processes.has_own_pids(run.program.pid));
+    }
+    attribution::sole_writer(runs)
 }
 
 /// `ip rule flush` deletes through a second socket, and such a socket's port is negative.

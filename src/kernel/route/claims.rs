@@ -12,6 +12,7 @@ use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::owner::{Mode, OWNER_SUFFIX, Owner, covered};
 use crate::model::update::WriterProcess;
 use crate::wire::path::{self, Entry};
+use crate::wire::route;
 
 const MAX_AUTHORS: usize = 1 << 15;
 /// Everyone has routes in the tables `default`, `main` and `local`.
@@ -27,6 +28,8 @@ pub struct Claims {
     assigned: HashMap<Key, Key>,
     /// The owner whose ip rules look up each table.
     tables: HashMap<(Family, u32), String>,
+    /// The owner whose FDB entries each tunnel has.
+    tunnels: HashMap<Name, String>,
 }
 
 /// A key without its owner's name.
@@ -69,7 +72,7 @@ impl Claims {
             });
         }
         let by_table = entry.table.and_then(|it| self.tables.get(&(entry.key.scope.family, it)));
-        let owner = by_table.or_else(|| {
+        let owner = by_table.or_else(|| self.tunnels.get(entry.link.as_ref()?)).or_else(|| {
             let author = self.authors.get(&entry.full_key)?;
             Some(&self.owners.iter().find(|it| it.is_detected && it.wrote(author))?.name)
         })?;
@@ -87,12 +90,17 @@ impl Claims {
     /// Whether everything on a link is an owner's, as on its tunnel.
     pub fn is_owners_link(&self, name: &Name) -> bool {
         let scope = Scope::new(Backend::Route, Family::Ipv4, "");
-        self.holder(&scope.key(Kind::Address, format!("any dev {name}").as_str())).is_some()
+        self.tunnels.contains_key(name)
+            || self.holder(&scope.key(Kind::Address, format!("any dev {name}").as_str())).is_some()
     }
 
     /// Notes who has added an entry, or that nobody of note has.
     pub fn set_author(&mut self, entry: &Entry, author: Option<Arc<WriterProcess>>) {
-        match author.filter(|_| self.authors.len() < MAX_AUTHORS) {
+        // What goes with its link has no event, and is never taken out.
+        if self.authors.len() >= MAX_AUTHORS {
+            self.authors.clear();
+        }
+        match author {
             Some(author) => self.authors.insert(entry.full_key.clone(), author),
             None => self.authors.remove(&entry.full_key),
         };
@@ -100,7 +108,7 @@ impl Claims {
 
     /// Starts a read. What has one of these keys stays its owner's.
     pub fn keep<'a>(&mut self, keys: impl Iterator<Item = &'a Key>) {
-        (self.assigned, self.tables) = Default::default();
+        (self.assigned, self.tables, self.tunnels) = Default::default();
         for key in keys {
             let full = full_key(key);
             if full != *key && self.holder(key).is_some() {
@@ -109,8 +117,8 @@ impl Claims {
         }
     }
 
-    /// Gives a detected owner what one of its entries leads to: an ip rule's table, and a
-    /// neighbour's FDB entry.
+    /// Gives a detected owner what one of its entries leads to: an ip rule's table, a
+    /// neighbour's FDB entry, and the addresses of that entry's tunnel.
     pub fn follow(&mut self, key: &Key, body: &[u8]) {
         let leads_on =
             key.kind == Kind::IpRule || key.kind == Kind::Neighbour && full_key(key) != *key;
@@ -119,7 +127,9 @@ impl Claims {
         }
         let Some(owner) = self.holder(key).filter(|it| it.is_detected) else { return };
         let owner = owner.name.clone();
-        if key.kind == Kind::Neighbour {
+        if key.scope.family == Family::Bridge {
+            self.tunnels.extend(route::link_names(body).next().map(|link| (link, owner)));
+        } else if key.kind == Kind::Neighbour {
             self.assigned
                 .extend(path::tunnel_peer(body).map(|it| (it.clone(), for_owner(&it, &owner))));
         } else if let Some(table) = path::table(body).filter(|it| !SHARED_TABLES.contains(it)) {

@@ -22,9 +22,9 @@ const NLM_F_REPLACE: u16 = 0x100;
 const DUMPS: [(u16, i32, usize); 5] = [
     (RTM_GETRULE, libc::AF_UNSPEC, route::HEADER),
     (RTM_GETROUTE, libc::AF_UNSPEC, route::HEADER),
-    (RTM_GETADDR, libc::AF_UNSPEC, route::ADDRESS_HEADER),
     (RTM_GETNEIGH, libc::AF_UNSPEC, route::HEADER),
     (RTM_GETNEIGH, libc::AF_BRIDGE, route::HEADER),
+    (RTM_GETADDR, libc::AF_UNSPEC, route::ADDRESS_HEADER),
 ];
 
 /// Everything that is claimed. A link that came after `links` interrupts the read.

@@ -100,6 +100,7 @@ impl RealNode {
             }
         }
         image.program(&locate("nft"), "/usr/sbin/nft");
+        image.program(&locate("ip"), "/usr/sbin/ip");
         image.libraries_of(EXTENSIONS);
         for file in self.sh(&format!("ls {EXTENSIONS} /etc/protocols")).lines() {
             image.copy(Path::new(file), file);

@@ -19,7 +19,7 @@ use super::session::Session;
 use super::untracked::Untracked;
 use super::verify::Verifier;
 use super::volatile::{Selection, VolatileElements};
-use super::wipe;
+use super::{sweep, wipe};
 use crate::config::Settings;
 use crate::guard::attribution::common_writer;
 use crate::kernel::references::{self, Resolver};
@@ -28,9 +28,11 @@ use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind, Scope};
 use crate::model::object::{self, Ruleset, Version};
 use crate::model::owner::Owner;
-use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer};
+use crate::model::update::{ApplyError, Plan, Source, Span, Update, Writer, WriterProcess};
 use crate::model::volatile::VolatileSets;
 use crate::wire::nftables::commit::{Commit, distance};
+
+const MAX_UNCLAIMED: usize = 64;
 
 /// Names the writer behind a thread id and name.
 type Identify = Box<dyn Fn(u32, Option<&[u8]>) -> Writer + Send>;
@@ -62,6 +64,7 @@ pub struct NftStore {
     renames: Renames,
     resolver: Resolver,
     untracked: Untracked,
+    unclaimed: Vec<(Key, WriterProcess)>,
     volatile: VolatileElements,
     owners: Vec<Owner>,
 }
@@ -95,6 +98,7 @@ impl NftStore {
             renames: Renames::default(),
             resolver: Resolver::default(),
             untracked: Untracked::default(),
+            unclaimed: Vec::new(),
             volatile: VolatileElements::default(),
             owners: Vec::new(),
         })
@@ -143,6 +147,7 @@ impl NftStore {
                     self.lost = true;
                     let is_untracked = !changeset.untracked.is_empty() && !changeset.is_related;
                     self.untracked.note_tables(&changeset.untracked, &commit);
+                    self.note_creations(&changeset, &commit);
                     let update = self.conclude(changeset, &commit, since, live)?;
                     if is_untracked {
                         self.untracked.note(commit);
@@ -170,6 +175,7 @@ impl NftStore {
             return self.catch_up(commit, since, live);
         }
         changeset.settle_order()?;
+        let created = std::mem::take(&mut changeset.created_tables);
         let mut changes = changeset.finish(live);
         changes.retain(|(key, version)| version.is_some() || live.contains_key(key));
         for (key, version) in &mut changes {
@@ -177,7 +183,20 @@ impl NftStore {
         }
         let writer = if changes.is_empty() { Writer::Unknown(None) } else { self.writer(commit) };
         (self.generation, self.lost, self.current_at) = (Some(commit.generation), false, since);
-        Ok(Update { changes, writer, span: Span::One, source: Source::Event, since })
+        let is_sweep = sweep::has_taken_every_table(&changes, &created, &writer);
+        let span = if is_sweep { Span::Sweep } else { Span::One };
+        Ok(Update { changes, writer, span, source: Source::Event, since })
+    }
+
+    /// Notes who has made the tables that are not followed.
+    fn note_creations(&mut self, changeset: &ChangesetBuilder, commit: &Commit) {
+        for scope in changeset.created_tables.iter().filter(|it| changeset.untracked.contains(it)) {
+            if self.unclaimed.len() < MAX_UNCLAIMED
+                && let Writer::Known(writer) = self.writer(commit)
+            {
+                self.unclaimed.push((scope.table_key(), *writer));
+            }
+        }
     }
 
     /// Notes which ipsets and links the items that `commit` left refer to.
@@ -422,6 +441,10 @@ impl Store for NftStore {
 
     fn take_standby_commits(&mut self) -> Vec<Commit> {
         self.untracked.take_standby()
+    }
+
+    fn take_unclaimed(&mut self) -> Vec<(Key, WriterProcess)> {
+        std::mem::take(&mut self.unclaimed)
     }
 
     fn is_verifying(&self) -> bool {

@@ -1,5 +1,7 @@
 //! The paths that some owner claims. Events say when to read, and who wrote.
 
+mod blame;
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -8,19 +10,19 @@ use std::time::{Duration, Instant};
 use libc::{RTM_DELADDR, RTM_DELLINK, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE};
 
 use super::authors::{self, Heard};
-use super::claims::{Claims, full_key, plain_key};
-use super::losses::{Losses, Paths};
+use super::claims::{Claims, full_key};
+use super::losses::Losses;
 use super::{links, requests};
 use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
 use crate::kernel::polled::attribution::Tool;
-use crate::kernel::polled::{self, Changes, Subsystem, attribution, only_in};
+use crate::kernel::polled::{self, Changes, Subsystem, attribution};
 use crate::kernel::process::ProcessTracker;
 use crate::model::decoder::RuleDecoder;
-use crate::model::key::{Backend, Family, Key, Kind};
-use crate::model::object::{Ruleset, Version};
+use crate::model::key::{Backend, Key, Kind};
+use crate::model::object::Ruleset;
 use crate::model::owner::Owner;
-use crate::model::update::{Edit, Process, Writer, WriterProcess};
+use crate::model::update::{Edit, Writer, WriterProcess};
 use crate::model::{HashMap, HashSet};
 use crate::owners::neighbours::{is_network_manager, is_routing_daemons};
 use crate::rules::route::RouteDecoder;
@@ -34,6 +36,7 @@ pub(super) const GROUPS: u32 = 1 | 1 << 4 | 1 << 6 | 1 << 7 | 1 << 8 | 1 << 10 |
 const NEIGHBOUR_GROUP: u32 = 1 << 2;
 /// A bounce at 5,000 nodes sends an event for each neighbour and IPv6 route, and so does its repair.
 const QUEUE_BYTES: usize = 32 << 20;
+const MAX_UNCLAIMED: usize = 64;
 /// A network manager is taken to be done after this long without a deletion.
 const MANAGER_PAUSE: Duration = Duration::from_millis(100);
 
@@ -41,8 +44,11 @@ const MANAGER_PAUSE: Duration = Duration::from_millis(100);
 pub struct Routes {
     processes: ProcessTracker,
     socket: Socket,
-    /// Only while something may be claimed, so that a busy BGP speaker costs nothing otherwise.
+    /// Only while something is claimed, or pods may become owners.
     events: Option<Socket>,
+    observes: bool,
+    /// One entry from each of the last few programs that added what nobody claims.
+    unclaimed: Vec<(Key, WriterProcess)>,
     claims: Claims,
     links: Vec<Link>,
     /// The links as of the last update.
@@ -82,6 +88,8 @@ impl Routes {
             processes,
             socket: Socket::open(None, 0)?,
             events: None,
+            observes: false,
+            unclaimed: Vec::new(),
             claims: Claims::default(),
             links: Vec::new(),
             reported_links: Vec::new(),
@@ -146,7 +154,14 @@ impl Routes {
     fn note_author(&mut self, entry: &Entry, port: Option<u32>, writers: &mut Writers) {
         let port = port.filter(|_| !is_routing_daemons(entry.protocol));
         let author = port.and_then(|port| self.writer(port, writers));
-        self.claims.set_author(entry, author);
+        self.claims.set_author(entry, author.clone());
+        if let Some(author) = author
+            && self.unclaimed.len() < MAX_UNCLAIMED
+            && self.unclaimed.iter().all(|(_, other)| other.program.pid != author.program.pid)
+            && self.claims.key_of(entry).is_none()
+        {
+            self.unclaimed.push((entry.key.clone(), WriterProcess::clone(&author)));
+        }
     }
 
     fn writer(&self, port: u32, writers: &mut Writers) -> Option<Arc<WriterProcess>> {
@@ -161,78 +176,6 @@ impl Routes {
         });
         writer.clone()
     }
-
-    /// If the kernel dropped an object's items with their link or its address: the port of the
-    /// request that took the address, or 0.
-    fn fall(&self, key: &Key, old: &Version, new: &Version, heard: &Heard) -> Option<u32> {
-        let item = only_in(old, new).next().filter(|_| only_in(new, old).next().is_none())?;
-        let name = route::link_names(&item.body).next()?;
-        let index = self.reported_links.iter().find(|link| link.name == name)?.index;
-        let port = heard.unaddressed.get(&index).copied();
-        match key.kind {
-            // A route to one address on a link that is gone was a pod's, and went with that pod.
-            Kind::Route
-                if route::is_on_link_host(key.scope.family, &item.body)
-                    && self.links.iter().all(|link| link.name != name) =>
-            {
-                None
-            }
-            _ if heard.downed.contains(&index) => Some(0),
-            Kind::Route => port.or(heard.links.then_some(0)),
-            Kind::Neighbour if key.scope.family != Family::Bridge => port,
-            _ => None,
-        }
-    }
-
-    /// Notes what a sweep has taken from a restore-only owner. Says whether it should return.
-    fn note_loss(&mut self, key: &Key, live: &Ruleset, before: &Paths<'_>) -> bool {
-        let Some(old) = live.get(key) else { return false };
-        let loss = before.loss_of(key, old);
-        let returns = !loss.has_lost_its_link(&self.links, &self.claims);
-        if returns {
-            self.losses.insert(key, loss);
-            self.swept.insert(key.clone());
-        }
-        returns
-    }
-}
-
-/// Names the writers of one read's changes.
-struct Suspects<'a> {
-    processes: &'a ProcessTracker,
-    owners: &'a [Owner],
-    since: Instant,
-    by_port: HashMap<u32, Writer>,
-    /// The runs of `ip` and `bridge` that may have written.
-    runs: Vec<WriterProcess>,
-}
-
-impl Suspects<'_> {
-    fn behind(&mut self, port: u32) -> Writer {
-        let Self { processes, owners, since, by_port, .. } = self;
-        by_port
-            .entry(port)
-            .or_insert_with(|| authors::writer(processes, owners, port, *since))
-            .clone()
-    }
-
-    /// Whoever took the address; else the owner, if its own run of `ip` may have deleted the link.
-    /// Otherwise the kernel stands for whoever did.
-    fn behind_fall(&mut self, port: u32, holder: Option<&Owner>) -> Writer {
-        if port != 0
-            && let known @ Writer::Known(_) = self.behind(port)
-        {
-            return known;
-        }
-        let by_owner = self.runs.iter().rfind(|run| {
-            holder.is_some_and(|it| it.wrote(run))
-                && run.tool.cmdline.as_ref().is_some_and(|it| it.contains(" link del"))
-        });
-        Writer::Known(Box::new(by_owner.cloned().unwrap_or_else(|| {
-            let program = Process { name: "kernel".into(), ..Process::default() };
-            WriterProcess { tool: program.clone(), program, ..WriterProcess::default() }
-        })))
-    }
 }
 
 impl Subsystem for Routes {
@@ -243,9 +186,10 @@ impl Subsystem for Routes {
         &RouteDecoder
     }
 
-    fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
+    fn configure(&mut self, settings: &Settings, owners: &[Owner]) {
         self.claims.owners = attribution::claimants(owners, Backend::Route);
-        if self.claims.owners.is_empty() {
+        self.observes = settings.detect;
+        if self.claims.owners.is_empty() && !self.observes {
             self.events = None;
         }
     }
@@ -272,7 +216,9 @@ impl Subsystem for Routes {
     }
 
     fn read(&mut self, live: &Ruleset) -> io::Result<Ruleset> {
-        if self.claims.owners.is_empty() {
+        // Without claims, only the links' names are needed, for the events.
+        let is_current = self.events.is_some() && !self.heard.links || !self.observes;
+        if self.claims.owners.is_empty() && is_current {
             return Ok(Ruleset::default());
         }
         if self.events.is_none() {
@@ -280,6 +226,9 @@ impl Subsystem for Routes {
             self.events.insert(events).enlarge_queue(QUEUE_BYTES)?;
         }
         self.links = links::all(&mut self.socket)?;
+        if self.claims.owners.is_empty() {
+            return Ok(Ruleset::default());
+        }
         self.claims.keep(live.keys().chain(self.losses.keys()));
         for (key, rules) in live.iter().filter(|(key, _)| key.kind == Kind::IpRule) {
             rules.items.iter().for_each(|rule| self.claims.follow(key, &rule.body));
@@ -305,6 +254,10 @@ impl Subsystem for Routes {
         writers
     }
 
+    fn take_unclaimed(&mut self) -> Vec<(Key, WriterProcess)> {
+        std::mem::take(&mut self.unclaimed)
+    }
+
     fn is_swept(&self, key: &Key) -> bool {
         self.swept.contains(key)
     }
@@ -326,59 +279,5 @@ impl Subsystem for Routes {
             self.neighbours.insert(full_key(&edit.key));
         }
         Ok(())
-    }
-}
-
-impl Routes {
-    /// The writer of each change, and the FDB entries that were deleted one by one.
-    fn judge(
-        &mut self,
-        changes: &Changes,
-        live: &Ruleset,
-        heard: &Heard,
-        since: Instant,
-    ) -> (Vec<Writer>, HashSet<Key>) {
-        let (mut writers, mut deleted) = (Vec::new(), HashSet::default());
-        let sweeper = self.sweeper.take();
-        if changes.is_empty() {
-            return (writers, deleted);
-        }
-        let (processes, owners) = (&self.processes.clone(), &self.claims.owners.clone());
-        let is_tool = |process: &Process| Tool::Ip.may_write(process) || authors::is_flush(process);
-        let runs = processes.writers_since(since, &is_tool).unwrap_or_default();
-        // The kernel names nobody for a neighbour or an IPv6 address.
-        let portless = sweeper.as_ref().map(|(writer, _)| WriterProcess::clone(writer));
-        let portless =
-            portless.or_else(|| runs.iter().rfind(|it| authors::is_flush(&it.tool)).cloned());
-        let mut suspects = Suspects { processes, owners, since, by_port: HashMap::default(), runs };
-        let links = self.reported_links.clone();
-        let (before, mut program) = (Paths::new(live, &links), None);
-        for (key, new) in changes {
-            let (old, port) = (live.get(key).cloned(), heard.port(&plain_key(key)));
-            let fall = self.fall(key, &old, new, heard).filter(|_| port == Some(0));
-            let mut writer = match (fall, port, &portless) {
-                (Some(port), ..) => suspects.behind_fall(port, self.claims.holder(key)),
-                (_, Some(0), Some(run)) if new.is_none() => Writer::Known(run.clone().into()),
-                (_, Some(0) | None, _) => Writer::Unknown(None),
-                (_, Some(port), _) => suspects.behind(port),
-            };
-            let by = match &writer {
-                Writer::Known(by) if sweeps(by) && !authors::names(&by.tool, key) => Some(by),
-                _ => None,
-            };
-            let is_sweep = (fall.is_some() || by.is_some()) && only_in(new, &old).next().is_none();
-            program = program.or_else(|| by.map(|it| it.program.clone()));
-            self.losses.remove(key);
-            if is_sweep && self.claims.is_restore_only(key) && !self.note_loss(key, live, &before) {
-                writer = Writer::Unknown(None);
-            } else if !is_sweep && new.is_none() && key.scope.family == Family::Bridge {
-                deleted.insert(full_key(key));
-            }
-            writers.push(writer);
-        }
-        if let Some(program) = program {
-            self.losses.note_sweep(&program, sweeper.map_or_else(Instant::now, |(_, at)| at));
-        }
-        (writers, deleted)
     }
 }

@@ -1,0 +1,81 @@
+//! A host-network pod that nfmend has never heard of, on a real kubelet.
+
+use serde_json::json;
+
+use super::kubelet::{PODS, RealNode, SYSTEM_PODS};
+use crate::support::{Mode, eventually, holds_for, wait_until};
+
+/// It writes only what is missing, so its second pod writes nothing.
+const AGENT: &str = "iptables -C FORWARD -i acme+ -j ACCEPT || {
+    iptables -t nat -N ACME-MASQ; iptables -t nat -A ACME-MASQ -d 203.0.113.0/24 -j MASQUERADE
+    iptables -t nat -A POSTROUTING -j ACME-MASQ; iptables -A FORWARD -i acme+ -j ACCEPT
+    ip route add 203.0.113.0/24 dev lo table 77; }
+    exec sleep 1000";
+const WIPE: &str = "iptables -F; iptables -t nat -F; ip route flush table 77 || true";
+
+fn start_agent(node: &RealNode, name: &str) {
+    let proxy =
+        node.api.get(&format!("{SYSTEM_PODS}/{}", node.wait_for_pod(SYSTEM_PODS, "kube-proxy")));
+    let container = json!({
+        "name": "agent", "image": proxy["spec"]["containers"][0]["image"], "command": ["sh", "-ec", AGENT],
+        "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
+    });
+    let spec =
+        json!({"hostNetwork": true, "containers": [container], "terminationGracePeriodSeconds": 0});
+    node.api.post(PODS, &json!({"metadata": {"name": name}, "spec": spec}));
+    node.wait_for_pod(PODS, name);
+}
+
+fn rules_and_routes(node: &RealNode) -> Vec<String> {
+    let all =
+        node.sh("iptables-save | grep '^-A.*\\(acme\\|ACME\\)' || true; ip route show table all");
+    all.lines()
+        .filter(|it| it.starts_with("-A") || it.contains("table 77"))
+        .map(String::from)
+        .collect()
+}
+
+/// The back ends on which the pod is guarded.
+fn guarded(node: &RealNode) -> usize {
+    let status = node.nfmend(&["status", "--json"]).stdout;
+    let status: serde_json::Value = serde_json::from_str(&status).unwrap_or_default();
+    let owners = status["owners"].as_array().into_iter().flatten();
+    owners.filter(|it| it["owner"] == "pod-acme" && it["state"] == "guarding").count()
+}
+
+#[track_caller]
+fn survives_a_wipe(node: &RealNode, rules: &[String], what: &str) {
+    eventually(what, || match guarded(node) {
+        2 => Ok(()),
+        _ => Err(node.nfmend(&["status"]).stdout + &node.pod_logs()),
+    });
+    node.sh(WIPE);
+    eventually(what, || {
+        let now = rules_and_routes(node);
+        if now == rules { Ok(()) } else { Err(format!("{now:#?}\n{}", node.pod_logs())) }
+    });
+}
+
+#[test]
+fn on_a_real_node_a_pod_owns_what_it_writes_for_as_long_as_it_runs() {
+    let node = RealNode::start(Mode::IptablesNft);
+    node.install_chart();
+    start_agent(&node, "acme-bcdfg");
+    wait_until("the pod's rules", || rules_and_routes(&node).len() == 4);
+    let rules = rules_and_routes(&node);
+    node.exec("acme-bcdfg", "sh -c 'iptables -A FORWARD -o acme+ -j DROP; sleep 2'");
+    survives_a_wipe(&node, &rules, "the pod's own rules, and not those of an exec");
+
+    node.delete_pod(SYSTEM_PODS, &node.wait_for_pod(SYSTEM_PODS, "nfmend"));
+    node.delete_pod(PODS, "acme-bcdfg");
+    start_agent(&node, "acme-hjklm");
+    node.wait_for_pod(SYSTEM_PODS, "nfmend");
+    survives_a_wipe(&node, &rules, "the rules of the pod's successor, after nfmend's restart");
+
+    node.delete_pod(PODS, "acme-hjklm");
+    wait_until("the pod's end", || guarded(&node) == 0);
+    node.sh(WIPE);
+    holds_for(1.5, "nothing returns for a pod that has gone", || {
+        rules_and_routes(&node).is_empty()
+    });
+}
