@@ -11,6 +11,7 @@ mod legacy;
 mod netlink;
 mod options;
 mod outage;
+mod paths;
 mod pod_network;
 mod results;
 mod table;
@@ -54,6 +55,9 @@ fn main() -> anyhow::Result<()> {
     }
     if options.measures_part(Part::PodNetwork) {
         results.pod_networks = pod_network::measure(&options);
+    }
+    if options.measures_part(Part::Paths) {
+        results.paths = Some(paths::measure());
     }
     results.save(&options.out)?;
     println!("{}", table::summary(&results));

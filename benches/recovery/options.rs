@@ -13,7 +13,7 @@ use crate::support::{Mode, damage};
 #[derive(Parser)]
 #[command(name = "scripts/bench", bin_name = "scripts/bench")]
 pub struct Options {
-    #[arg(long, value_delimiter = ',', default_value = "services,pod-network")]
+    #[arg(long, value_delimiter = ',', default_value = "services,pod-network,paths")]
     parts: Vec<Part>,
     #[arg(long, value_delimiter = ',', value_parser = mode)]
     #[arg(default_value = "iptables-nft,nftables,iptables-legacy")]
@@ -64,6 +64,7 @@ pub enum Part {
     PodNetwork,
     /// With `services`: repair and start-up beside another program's commits.
     Busy,
+    Paths,
 }
 
 impl Options {

@@ -20,6 +20,16 @@ pub struct Results {
     pub runs: Vec<Run>,
     #[serde(default)]
     pub pod_networks: Vec<PodNetwork>,
+    #[serde(default)]
+    pub paths: Option<Paths>,
+}
+
+/// The median times in which `ip -batch` and nfmend put the way to each node back.
+#[derive(Serialize, Deserialize)]
+pub struct Paths {
+    pub nodes: u32,
+    pub batch_ms: f64,
+    pub repair_ms: f64,
 }
 
 #[derive(Serialize, Deserialize)]

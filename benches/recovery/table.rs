@@ -76,6 +76,13 @@ pub fn summary(results: &Results) -> String {
                 .collect()
         }),
     );
+    text += &table(
+        "Routes and neighbours back after a tunnel has gone down and up",
+        "nodes | repair, ms | repair ÷ `ip -batch`",
+        results.paths.iter().map(|it| {
+            vec![it.nodes.to_string(), figure(it.repair_ms), figure(it.repair_ms / it.batch_ms)]
+        }),
+    );
     text.trim_end().to_owned() + "\n"
 }
 
