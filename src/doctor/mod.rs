@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::config::Options;
 use crate::model::key::labelled;
+use crate::report::journal;
 
 labelled! {
     Level {
@@ -62,8 +63,13 @@ pub fn examine(options: &Options) -> Vec<Finding> {
         findings.extend(on_reading);
         let mode = daemon.as_ref().and_then(|daemon| daemon.standby_mode);
         let table = standby::ServiceTable::largest(&rules);
-        let on_standby =
-            standby::finding(mode.unwrap_or(settings.standby), table, kernel::has_owner_tables());
+        let incidents = journal::read(&settings.state_dir).unwrap_or_default();
+        let on_standby = standby::finding(
+            mode.unwrap_or(settings.standby),
+            table,
+            kernel::has_owner_tables(),
+            &incidents,
+        );
         findings.extend([kernel::conntrack(), on_standby, kernel::attribution()]);
         findings.extend([proxy::back_ends(&usage), proxy::kube_proxy(&usage, settings)]);
         findings.extend(kernel::sysctls(usage.has_proxy()));

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{Finding, Topic};
-use crate::model::key::{Backend, Kind};
+use crate::model::incident::Incident;
+use crate::model::key::{Backend, Kind, printable};
 use crate::model::object::Ruleset;
 use crate::model::status::StandbyMode;
 use crate::owners::KUBE_PROXY;
@@ -49,7 +50,12 @@ impl ServiceTable {
     }
 }
 
-pub fn finding(mode: StandbyMode, table: Option<ServiceTable>, has_owner_tables: bool) -> Finding {
+pub fn finding(
+    mode: StandbyMode,
+    table: Option<ServiceTable>,
+    has_owner_tables: bool,
+    incidents: &[Incident],
+) -> Finding {
     let topic = Topic("standby");
     let is_iptables = table.is_some_and(|table| table.backend != Backend::Nftables);
     let is_kept_up = mode == StandbyMode::KeptUp || mode == StandbyMode::Auto && is_iptables;
@@ -62,6 +68,17 @@ pub fn finding(mode: StandbyMode, table: Option<ServiceTable>, has_owner_tables:
         return topic.warning(
             "this kernel may lack the owner tables that it needs; repairs work without it",
             "use Linux 5.12 or later, or set `standby = \"auto\"`",
+        );
+    }
+    let mut risky = incidents.iter().filter(|it| it.open_connections_at_risk && !it.drill);
+    if let Some(last) = risky.next_back().filter(|_| mode != StandbyMode::KeptUp) {
+        return topic.warning(
+            format!(
+                "{name}; {} turned NAT off at {}, which can reset open connections",
+                printable(last.writer_name().as_bytes()),
+                last.time
+            ),
+            "set `standby = true`, whose table survives `nft flush ruleset` and keeps NAT on",
         );
     }
     let Some(table) = table else {
@@ -103,14 +120,14 @@ mod tests {
             (Backend::IptablesLegacy, 32_000, StandbyMode::OnDemand, Level::Ok),
             (Backend::IptablesLegacy, 64_000, StandbyMode::OnDemand, Level::Warning),
         ] {
-            let finding = finding(mode, Some(ServiceTable { backend, items }), true);
+            let finding = finding(mode, Some(ServiceTable { backend, items }), true, &[]);
             assert_eq!(finding.level, level, "{finding:?}");
         }
     }
 
     #[test]
     fn an_old_kernel_matters_only_for_an_owned_table() {
-        assert_eq!(finding(StandbyMode::KeptUp, None, false).level, Level::Warning);
-        assert_eq!(finding(StandbyMode::Auto, None, false).level, Level::Ok);
+        assert_eq!(finding(StandbyMode::KeptUp, None, false, &[]).level, Level::Warning);
+        assert_eq!(finding(StandbyMode::Auto, None, false, &[]).level, Level::Ok);
     }
 }

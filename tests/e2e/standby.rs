@@ -499,8 +499,10 @@ fn by_default_it_is_kept_up_in_a_table_that_any_tool_may_change(mode: Mode) {
     assert_eq!((traffic.failed(), traffic.broken), (0, 0));
     assert_eq!(incident["open_connections_at_risk"], false);
     if mode == Mode::IptablesNft {
+        assert!(!cluster.nfmend(&["doctor"]).stdout.contains("standby = true"));
         let incident = heals(&cluster, &daemon, "nft flush ruleset");
         assert_eq!(incident["open_connections_at_risk"], true, "{incident}");
+        assert!(cluster.nfmend(&["doctor"]).stdout.contains("set `standby = true`"));
         wait_until("the standby", || content() == whole);
     }
 
