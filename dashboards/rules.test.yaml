@@ -95,6 +95,50 @@ tests:
             exp_annotations:
               summary: "Traffic of the kind egress is cut off on bad."
               runbook_url: dashboards/runbooks.md#nfmendpathbroken
+  - name: NfmendProbeFailsHere
+    interval: 1m
+    input_series:
+      - series: nfmend_probe_up{job="nfmend",instance="bad",name="a/here"}
+        values: 1x10 0x60
+      - series: nfmend_probe_up{job="nfmend",instance="good",name="a/here"}
+        values: 1x70
+      - series: nfmend_probe_up{job="nfmend",instance="third",name="a/here"}
+        values: 1x70
+      - series: nfmend_probe_up{job="nfmend",instance="bad",name="a/all"}
+        values: 1x10 0x60
+      - series: nfmend_probe_up{job="nfmend",instance="good",name="a/all"}
+        values: 1x10 0x60
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendProbeFailsHere}
+      - eval_time: 30m
+        alertname: NfmendProbeFailsHere
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, instance: bad, name: a/here}
+            exp_annotations:
+              summary: "bad cannot reach a/here, though other nodes can."
+              runbook_url: dashboards/runbooks.md#nfmendprobefailshere
+  - name: NfmendProbeFailsEverywhere
+    interval: 1m
+    input_series:
+      - series: nfmend_probe_up{job="nfmend",instance="bad",name="a/here"}
+        values: 1x10 0x60
+      - series: nfmend_probe_up{job="nfmend",instance="good",name="a/here"}
+        values: 1x70
+      - series: nfmend_probe_up{job="nfmend",instance="third",name="a/here"}
+        values: 1x70
+      - series: nfmend_probe_up{job="nfmend",instance="bad",name="a/all"}
+        values: 1x10 0x60
+      - series: nfmend_probe_up{job="nfmend",instance="good",name="a/all"}
+        values: 1x10 0x60
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NfmendProbeFailsEverywhere}
+      - eval_time: 30m
+        alertname: NfmendProbeFailsEverywhere
+        exp_alerts:
+          - exp_labels: {severity: warning, job: nfmend, name: a/all}
+            exp_annotations:
+              summary: "Most nodes cannot reach a/all."
+              runbook_url: dashboards/runbooks.md#nfmendprobefailseverywhere
   - name: NfmendTracerDown
     interval: 1m
     input_series:

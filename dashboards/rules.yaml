@@ -80,6 +80,20 @@ groups:
         annotations:
           summary: "Traffic of the kind {{ $labels.path }} is cut off on {{ $labels.instance }}."
           runbook_url: dashboards/runbooks.md#nfmendpathbroken
+      - alert: NfmendProbeFailsHere
+        expr: nfmend_probe_up == 0 and on (job, name) avg by (job, name) (nfmend_probe_up) >= 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $labels.name }}, though other nodes can."
+          runbook_url: dashboards/runbooks.md#nfmendprobefailshere
+      - alert: NfmendProbeFailsEverywhere
+        expr: avg by (job, name) (nfmend_probe_up) < 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most nodes cannot reach {{ $labels.name }}."
+          runbook_url: dashboards/runbooks.md#nfmendprobefailseverywhere
       - alert: NfmendFirewallLost
         expr: increase(nfmend_lost_blocking_rules_total[1h]) > 0
         labels: {severity: warning}
