@@ -117,9 +117,14 @@ impl<'a> Routing<'a> {
         if let Some((_, far)) = self.far_host().filter(|(uplink, _)| *uplink == link) {
             return Some(far);
         }
-        let mut local =
+        let local =
             self.site.main_routes.iter().filter(|it| !it.has_gateway && !is_link_local(&it.to));
-        local.find_map(|route| host_in(self.site, route.to).filter(|_| route.link == Some(link)))
+        let mut hosts =
+            local.filter(|it| it.link == Some(link)).filter_map(|it| host_in(self.site, it.to));
+        // Of two links on one network, only one leads to its hosts.
+        hosts.find(|&host| {
+            self.longest_match(RT_TABLE_MAIN, host).is_some_and(|it| it.link == Some(link))
+        })
     }
 
     /// Where a packet goes. For a kind of host, it is blocked only if it is for every sample.

@@ -391,7 +391,7 @@ impl Walker<'_> {
     /// Does what conntrack and NAT have done to a packet by the time a chain of this priority sees it.
     fn track(&self, branch: &mut Branch, priority: i32) {
         let (packet, progress) = (&mut branch.packet, &branch.state);
-        if priority > CONNTRACK_PRIORITY {
+        if priority >= CONNTRACK_PRIORITY {
             packet.state.get_or_insert(match progress.leg {
                 Leg::First | Leg::Alone => STATE_NEW,
                 _ if progress.is_translated => STATE_ESTABLISHED | STATE_DNAT,

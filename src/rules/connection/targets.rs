@@ -13,7 +13,7 @@ use crate::model::traffic::{Origin, PathKind};
 use crate::owners::cni::is_portmaps;
 use crate::owners::kube_proxy::{self, service_named};
 use crate::rules::ir::{Action, Rule};
-use crate::rules::site::Site;
+use crate::rules::site::{Site, is_tunnel};
 use crate::rules::{dialect_of, dispatch};
 use crate::wire::ipset;
 
@@ -119,6 +119,10 @@ fn from_nodes(routing: &Routing<'_>, served: &Served) -> Vec<Target> {
             remote_pods.entry(via.link).or_insert(address);
         }
     }
+    // Beside a tunnel, an endpoint that is reached some other way may well be a node.
+    let mut tunnelled = remote_pods.clone();
+    tunnelled.retain(|&link, _| site.link(link).is_some_and(is_tunnel));
+    let remote_pods = if tunnelled.is_empty() { remote_pods } else { tunnelled };
     let links = remote_pods.keys().filter_map(|&index| site.link(index));
     let origins: Vec<_> = links.map(|link| Origin::Nodes(link.name.clone())).collect();
     let mut targets = Vec::new();
