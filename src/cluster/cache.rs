@@ -218,17 +218,24 @@ impl Cache {
     }
 
     fn set(&mut self, frontend: Frontend, service: &str, choice: Choice, now: Instant) {
-        let Choice { selected, allowed, refuses_some } = choice;
+        let Choice { selected, allowed, refuses_some, health_check_port } = choice;
         let may_refuse = refuses_some || selected.is_empty();
         let same = |old: &Wanted| {
             old.service == service
                 && old.selected == selected
                 && old.allowed == allowed
                 && old.may_refuse == may_refuse
+                && old.health_check_port == health_check_port
         };
         if !self.frontends.get(&frontend).is_some_and(same) {
-            let wanted =
-                Wanted { service: service.into(), selected, allowed, may_refuse, changed_at: now };
+            let wanted = Wanted {
+                service: service.into(),
+                selected,
+                allowed,
+                may_refuse,
+                health_check_port,
+                changed_at: now,
+            };
             Arc::make_mut(&mut self.frontends).insert(frontend, wanted);
         }
     }

@@ -89,6 +89,7 @@ pub struct ServiceSpec {
     pub ports: Box<[Port]>,
     pub internal_traffic_policy: Policy,
     pub external_traffic_policy: Policy,
+    pub health_check_node_port: i64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]

@@ -47,6 +47,7 @@ const SERVICE_SPEC: Schema = &[
     (3, "clusterIP", Text),
     (5, "externalIPs", List(&Text)),
     (11, "externalTrafficPolicy", Text),
+    (12, "healthCheckNodePort", Number),
     (18, "clusterIPs", List(&Text)),
     (22, "internalTrafficPolicy", Text),
 ];

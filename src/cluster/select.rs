@@ -23,13 +23,15 @@ pub struct Choice {
     pub selected: BTreeSet<SocketAddr>,
     /// What any release may pick, whichever topology features are on.
     pub allowed: BTreeSet<SocketAddr>,
+    /// On a cluster IP, the Service's `healthCheckNodePort`.
+    pub health_check_port: Option<u16>,
     /// Some clients may find no endpoint, though others do.
     pub refuses_some: bool,
 }
 
 impl Choice {
     fn new(selected: BTreeSet<SocketAddr>, allowed: BTreeSet<SocketAddr>) -> Self {
-        Self { selected, allowed, refuses_some: false }
+        Self { selected, allowed, ..Self::default() }
     }
 
     /// For a frontend that, in some modes, also leads to the endpoints of `other`.
@@ -42,6 +44,7 @@ impl Choice {
         let refuses_some = self.refuses_some || other.refuses_some;
         Self {
             refuses_some,
+            health_check_port: self.health_check_port.or(other.health_check_port),
             ..Self::new(&self.selected & &other.selected, &self.allowed | &other.allowed)
         }
     }
@@ -113,7 +116,9 @@ fn frontends_with(
         if let Some(node_port) = usable(port.node_port) {
             frontends.insert(frontend(None, node_port), outside);
         }
-        frontends.insert(frontend(Some(cluster_ip), number), inside);
+        let health_check_port = usable(spec.health_check_node_port);
+        frontends
+            .insert(frontend(Some(cluster_ip), number), Choice { health_check_port, ..inside });
     }
     frontends
 }

@@ -75,6 +75,8 @@ pub struct Wanted {
     pub allowed: BTreeSet<SocketAddr>,
     /// kube-proxy may turn some clients away, for lack of endpoints for them.
     pub may_refuse: bool,
+    /// On a cluster IP, the Service's `healthCheckNodePort`.
+    pub health_check_port: Option<u16>,
     /// When this last changed, or when it was first listed.
     pub changed_at: Instant,
 }

@@ -133,7 +133,8 @@ pub fn fuzz(data: &[u8]) {
     }
     use crate::wire::topology;
     let _ = (topology::link(data), topology::address(data));
-    let _ = (topology::route(data), topology::ip_rule(data));
+    let _ = (topology::route(data), topology::ip_rule(data), topology::answer(data));
+    topology::add_neighbour(data, &mut Vec::from_iter(topology::link(data)));
     for key in [route::route_key(data), route::rule_key(data)].into_iter().flatten() {
         RouteDecoder.show_item(&key, &Object::default(), &Item::rule(0, data));
     }

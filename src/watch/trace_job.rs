@@ -137,6 +137,9 @@ impl TraceState {
         if lists != self.lists {
             (self.frontends, self.lists) = (list_frontends(&lists), lists);
         }
+        if let Some(wanted) = &wanted {
+            self.tracer.set_wanted(wanted);
+        }
         self.tracer.set_clients(&circumstances.clients);
         let traced = self.tracer.trace(&self.frontends, &topology::router()?);
         tracing::debug!(

@@ -185,7 +185,14 @@ impl World {
             let selected: BTreeSet<_> = pods.iter().map(|&pod| endpoint(pod)).collect();
             let (allowed, changed_at) = (selected.clone(), self.changed_at);
             let (name, may_refuse) = (service.to_string(), pods.is_empty());
-            let wanted = Wanted { service: name, allowed, selected, may_refuse, changed_at };
+            let wanted = Wanted {
+                service: name,
+                allowed,
+                selected,
+                may_refuse,
+                health_check_port: None,
+                changed_at,
+            };
             frontends.insert(frontend(service), wanted);
         }
         DesiredState { as_of: self.now, frontends: Arc::new(frontends) }

@@ -20,12 +20,12 @@ use self::chains::Chains;
 use self::changes::Dependency;
 pub use self::frontends::{Listed, list_frontends, untraceable};
 use self::routing::{PodRoutes, Routing};
-use self::targets::{Served, Target, other_paths};
+use self::targets::{HealthChecks, Served, Target, other_paths};
 use self::walk::Walker;
 use crate::model::HashSet;
 use crate::model::key::{Family, Key};
 use crate::model::object::{Ruleset, Version};
-use crate::model::service::{Frontend, Protocol};
+use crate::model::service::{Frontend, Protocol, Wanted};
 use crate::model::topology::{Router, Topology};
 use crate::model::traffic::{ClientKind, PathKind, Traced};
 use crate::rules::site::{Site, is_of};
@@ -39,6 +39,7 @@ pub struct Tracer {
     clients: Vec<ClientKind>,
     changed: HashSet<Dependency>,
     traces: BTreeMap<(Option<PathKind>, Frontend), Trace>,
+    health_checks: HealthChecks,
     pod_routes: PodRoutes,
 }
 
@@ -77,6 +78,21 @@ impl Tracer {
         if clients != self.clients {
             self.traces.clear();
             self.clients = clients.to_vec();
+        }
+    }
+
+    /// Takes the API's frontends for their health check ports, of which nftables mode has no rule.
+    pub fn set_wanted(&mut self, wanted: &BTreeMap<Frontend, Wanted>) {
+        let mut ports = HealthChecks::new();
+        for (&Frontend { family, .. }, it) in wanted {
+            if let Some(port) = it.health_check_port {
+                let frontend = Frontend { family, protocol: Protocol::Tcp, address: None, port };
+                ports.insert(frontend, Some(it.service.clone()));
+            }
+        }
+        if ports != self.health_checks {
+            self.traces.clear();
+            self.health_checks = ports;
         }
     }
 
@@ -122,7 +138,7 @@ impl Tracer {
                 served.extend(trace.endpoints.iter().map(|&it| (it, frontend.protocol)));
                 self.traces.insert((None, frontend), trace);
             }
-            for mut target in other_paths(&self.stores, &routing, &served) {
+            for mut target in other_paths(&self.stores, &routing, &served, &self.health_checks) {
                 target.origins.retain(|origin| self.clients.contains(&origin.kind()));
                 let id = (target.path, target.frontend);
                 if !target.origins.is_empty() && !self.traces.contains_key(&id) {

@@ -24,6 +24,9 @@ const MAX_NODE_LINKS: usize = 4;
 /// The endpoints that Services lead to.
 pub type Served = BTreeSet<(SocketAddr, Protocol)>;
 
+/// Health check ports, each with its Service if that is known.
+pub type HealthChecks = BTreeMap<Frontend, Option<String>>;
+
 /// Something that clients connect to, and those clients.
 pub struct Target {
     pub frontend: Frontend,
@@ -53,12 +56,19 @@ impl Target {
     }
 }
 
-/// The targets that are no Service addresses.
-pub fn other_paths(stores: &[Ruleset], routing: &Routing<'_>, served: &Served) -> Vec<Target> {
+/// The targets that are no Service addresses. `listed` is what the API has.
+pub fn other_paths(
+    stores: &[Ruleset],
+    routing: &Routing<'_>,
+    served: &Served,
+    listed: &HealthChecks,
+) -> Vec<Target> {
     let mut targets = Vec::from_iter(egress(routing));
     targets.extend(host_ports(stores, routing.site));
     targets.extend(from_nodes(routing, served));
-    for (frontend, service) in health_check_ports(stores, routing.site.family) {
+    let mut ports = HealthChecks::from_iter(health_check_ports(stores, routing.site.family));
+    ports.extend(listed.clone().into_iter().filter(|(it, _)| it.family == routing.site.family));
+    for (frontend, service) in ports {
         let mut target =
             Target::path(PathKind::HealthCheck, frontend, outsiders(routing.site, None));
         target.listed.service = service.map(Arc::from);

@@ -32,9 +32,17 @@ fn an_overlay_is_traced_to_the_wire_and_back() {
     let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
     cluster.sh(&format!("ip route del {}; {}", V4.remote_cidr, peer.way_there()));
     cluster.api.create(&Service::new("far", 81).ipv4_only().remote([0]));
+    let balancer = Service::new("lb", 82).ipv4_only().pods(&[0]).load_balancer(30082);
+    let balancer = balancer.with("externalTrafficPolicy", "Local");
+    cluster.api.create(&balancer.with("healthCheckNodePort", 32000));
     cluster.start_proxy();
-    let daemon = Daemon::on(&cluster).args(&["--audit"]).start();
+    let daemon = Daemon::on(&cluster).api(&cluster).args(&["--audit"]).start();
     wait_until_fine(&cluster);
+
+    // In this mode only the API knows the port.
+    let [add, remove] = firewall("ip", "input", "tcp dport 32000 drop");
+    let to_check = || cluster.client.connect((V4.node, 32000)).is_ok();
+    is_reported(&cluster, [&add, &remove, "health check ports"], &to_check);
 
     let to_far = || cluster.app.get((V4.cluster_ip(81), 80)).is_some();
     let neighbour = "10.245.0.254 lladdr 02:00:00:00:01:02 dev overlay";
