@@ -192,6 +192,8 @@ fn it_agrees_with_real_traffic(mode: Mode) {
     cluster.stop_proxy();
     cluster.sh("iptables -N SITE; ip link del v-app; ip route del 10.245.0.0/16; ip tuntap add sink mode tun
         ip link set sink up");
+    // A real uplink is known by its kind. A veth is one only while some gateway is behind it.
+    cluster.sh("ip route add 198.51.100.0/24 via 192.0.2.2");
     // A table that does not exist yet is not saved, and so would keep each round's rules.
     let empty = ["raw", "mangle", "nat"].map(|table| format!("*{table}\nCOMMIT\n")).concat();
     let clean = empty + &cluster.run(&["iptables-save"]);
@@ -207,12 +209,14 @@ fn it_agrees_with_real_traffic(mode: Mode) {
     // It remembers the routes to pods, which `explain` asks it about.
     let daemon = Daemon::on(&cluster).args(&["--audit"]).start();
     let rounds = std::env::var("NFMEND_TRACER_ROUNDS").map_or(16, |it| it.parse().unwrap());
+    // Traffic leaves an unresolved entry in the place of a deleted one.
+    let way_there = peer.way_there().replace("neigh add", "neigh replace");
     let mut random = Rng::with_seed(mode as u64);
     let (mut undo, mut changes, mut results, mut wrong) =
         (String::new(), 0, Vec::new(), Vec::new());
     for _ in 0..rounds {
         cluster.feed(&["iptables-restore"], &clean);
-        cluster.try_sh(&format!("{RESET}{undo}{}", peer.way_there()));
+        cluster.try_sh(&format!("{RESET}{undo}{way_there}"));
         wait_until("every client", || {
             clients.iter().all(|(_, client, to)| client.get(*to).is_some())
         });
