@@ -55,9 +55,9 @@ impl ResyncMethod {
     }
 }
 
-/// Whether at least half of the node's frontends are cut off.
+/// Whether a third or more of the node's frontends are cut off, as when one of two families is.
 pub fn is_dark(services: &ServicesStatus) -> bool {
-    services.broken > 0 && 2 * services.broken >= services.traced
+    services.broken > 0 && 3 * services.broken >= services.traced
 }
 
 /// A fault that lasts until kube-proxy resyncs.
