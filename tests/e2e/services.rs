@@ -288,6 +288,11 @@ fn a_change_to_one_service_has_only_that_one_traced_again() {
         wait_until("a trace", || counts().iter().sum::<usize>() > 0);
         // Its cluster IP and its node port, in both families.
         assert!(counts().iter().all(|&count| count <= 4), "{mode:?}: {:?}", counts());
+
+        let rounds = counts().len();
+        cluster.sh("ip link del v-pod-2");
+        wait_until("a trace after a pod's end", || counts().len() > rounds);
+        assert!(counts().iter().all(|&count| count < 40), "{mode:?}: {:?}", counts());
     }
 }
 

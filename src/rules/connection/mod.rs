@@ -6,6 +6,7 @@ mod changes;
 mod endpoints;
 mod frontends;
 mod ipsets;
+mod pod_changes;
 mod routing;
 mod settings;
 mod stages;
@@ -14,7 +15,7 @@ mod walk;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use self::chains::Chains;
 use self::changes::Dependency;
@@ -27,7 +28,7 @@ use crate::model::key::{Family, Key};
 use crate::model::object::{Ruleset, Version};
 use crate::model::service::{Frontend, Protocol, Wanted};
 use crate::model::topology::{Router, Topology};
-use crate::model::traffic::{ClientKind, PathKind, Traced};
+use crate::model::traffic::{ClientKind, Passage, PathKind, Traced};
 use crate::rules::site::{Site, is_of};
 
 /// The node as it was last shown, and what was found there. It traces again only the frontends
@@ -41,6 +42,7 @@ pub struct Tracer {
     traces: BTreeMap<(Option<PathKind>, Frontend), Trace>,
     health_checks: HealthChecks,
     pod_routes: PodRoutes,
+    has_new_topology: bool,
 }
 
 /// What was found for one target.
@@ -65,7 +67,11 @@ impl Tracer {
 
     pub fn set_topology(&mut self, topology: Topology) {
         if topology != self.topology {
-            self.traces.clear();
+            match pod_changes::changed_pods(&self.topology, &topology) {
+                Some(pods) => self.traces.retain(|_, trace| trace.is_open_without(&pods)),
+                None => self.traces.clear(),
+            }
+            self.has_new_topology = true;
             // A pod that has gone has taken its link along, and its address may turn up anywhere.
             let links: HashSet<_> = topology.links.iter().map(|link| Some(link.index)).collect();
             self.pod_routes
@@ -114,7 +120,11 @@ impl Tracer {
     pub fn trace(&mut self, frontends: &BTreeMap<Frontend, Listed>, router: Router<'_>) -> usize {
         let changed = std::mem::take(&mut self.changed);
         let services = self.traces.keys().filter(|(path, _)| path.is_none());
-        if changed.is_empty() && services.map(|(_, it)| it).eq(frontends.keys()) {
+        let has_new_topology = std::mem::take(&mut self.has_new_topology);
+        if changed.is_empty()
+            && !has_new_topology
+            && services.map(|(_, it)| it).eq(frontends.keys())
+        {
             return 0;
         }
         let mut earlier = std::mem::take(&mut self.traces);
@@ -185,6 +195,14 @@ impl Trace {
             (target, target.listed.clone());
         let traced = Traced { frontend: *frontend, service, is_cluster_ip, path: *path, passages };
         Self { traced, endpoints: Vec::from_iter(endpoints), read: chains.finish_frontend() }
+    }
+
+    /// Whether it is a Service's that works, and leads to none of these pods.
+    fn is_open_without(&self, pods: &HashSet<IpAddr>) -> bool {
+        let Traced { path, passages, .. } = &self.traced;
+        path.is_none()
+            && passages.iter().all(|(_, passage)| *passage == Passage::Open)
+            && !self.endpoints.iter().any(|endpoint| pods.contains(&endpoint.ip()))
     }
 
     fn has_origins_of(&self, target: &Target) -> bool {
