@@ -19,6 +19,7 @@ use crate::config::Settings;
 use crate::guard::node::resync::ResyncMethod;
 use crate::model::incident::Incident;
 use crate::model::key::{Backend, labelled};
+use crate::model::record::RepairSummary;
 use crate::model::service::DesiredState;
 use crate::model::status::{Check, Status, Unguarded};
 
@@ -38,6 +39,10 @@ pub enum Command {
     UndoAccept(oneshot::Sender<usize>),
     /// Takes the blocks that now break Services as meant. The next status shows the result.
     AcceptBlocks(oneshot::Sender<()>),
+    /// Repairs what has drifted, even in audit mode or a pause.
+    Repair(oneshot::Sender<Result<RepairSummary, Refusal>>),
+    /// Answers with what `Repair` would do.
+    PreviewRepair(oneshot::Sender<Result<RepairSummary, Refusal>>),
     Discover(oneshot::Sender<Vec<Unguarded>>),
     /// Holds repairs back for `nfmend wrap`. Answers once the standby is up.
     BeginWrap(oneshot::Sender<()>),

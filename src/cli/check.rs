@@ -44,7 +44,7 @@ fn in_sync(check: &Check) -> bool {
     check.differences.is_empty() && check.omitted == 0 && check.disagreements.is_empty()
 }
 
-fn print(check: &Check, causes: &[Cause], out: &mut impl Write) -> io::Result<()> {
+pub(super) fn print(check: &Check, causes: &[Cause], out: &mut impl Write) -> io::Result<()> {
     let mut say = |line: &str| writeln!(out, "{}", printable(line.as_bytes()));
     // Drift has lines of its own below.
     for cause in causes.iter().filter(|it| in_sync(check) || !it.paths.is_empty()) {

@@ -13,6 +13,9 @@ mod foreground;
 mod incidents;
 mod manual;
 mod pause;
+#[cfg(test)]
+mod reference;
+mod repair;
 mod resume;
 mod run;
 mod status;
@@ -70,6 +73,8 @@ enum Command {
     Pause(pause::Args),
     /// End a pause
     Resume,
+    /// Repair what has drifted once, now, even in audit mode or a pause
+    Repair(repair::Args),
     /// Take the live state as expected, after showing what that takes
     Accept(accept::Args),
     /// Run a command, such as a slow firewall script, with repairs held back and the standby up
@@ -107,6 +112,7 @@ pub fn main() -> ExitCode {
         Command::Bundle(args) => bundle::run(args, cli.state_dir),
         Command::Pause(args) => pause::run(args, &state_dir()),
         Command::Resume => resume::run(&state_dir()),
+        Command::Repair(args) => repair::run(args, &state_dir()),
         Command::Accept(args) => accept::run(args, &state_dir()),
         Command::Wrap(args) => wrap::run(args, &state_dir()),
         Command::Demo(args) => demo::run(args, &state_dir()),

@@ -185,21 +185,20 @@ fn is_idle(status: &Status, owner: &OwnerStatus) -> bool {
     !is_guarded && (owner.in_sync || read_error(status, owner.backend).is_some())
 }
 
-fn standby(standby: &StandbyStatus, mode: Option<StandbyMode>) -> String {
+fn standby(standby: &StandbyStatus, mode: StandbyMode) -> String {
     let state = match standby.state {
         StandbyState::Active => format!("active, {}", count(standby.frontends, "frontend")),
         state => state.to_string(),
     };
     match mode {
-        Some(StandbyMode::OnDemand) => {
+        StandbyMode::OnDemand => {
             format!("{state} (on demand: up from damage until its repair)")
         }
-        Some(StandbyMode::Auto) => {
+        StandbyMode::Auto => {
             format!("{state} (auto: kept up in the iptables modes, else on demand)")
         }
-        Some(StandbyMode::KeptUp) => format!("{state} (kept up)"),
-        Some(StandbyMode::Never) => format!("{state} (never raised: standby = false)"),
-        None => state,
+        StandbyMode::KeptUp => format!("{state} (kept up)"),
+        StandbyMode::Never => format!("{state} (never raised: standby = false)"),
     }
 }
 
@@ -220,7 +219,7 @@ fn sync_state(overview: &Overview, owner: &OwnerStatus) -> String {
 fn headline(owner: &OwnerStatus, sync: &str) -> String {
     let state = match (&owner.fighting_with, owner.state) {
         (Some(program), State::Fighting) => format!("fighting with {program}"),
-        (_, state) if owner.mode == Some(Mode::RestoreOnly) => format!("{state} (restore-only)"),
+        (_, state) if owner.mode == Mode::RestoreOnly => format!("{state} (restore-only)"),
         (_, state) => state.to_string(),
     };
     format!("{} on {}: {state}, {sync}", owner.owner, owner.backend)
@@ -250,7 +249,7 @@ mod tests {
     fn shown(change: impl FnOnce(&mut Status)) -> (String, bool) {
         let mut guard = crate::report::health::sample();
         change(&mut guard);
-        let standby_mode = Some(StandbyMode::OnDemand);
+        let standby_mode = StandbyMode::OnDemand;
         let overview = Overview { version: "1".into(), guard, api: None, standby_mode };
         (as_text(&overview, &[], false).join("\n"), is_in_sync(&overview.guard))
     }

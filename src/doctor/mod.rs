@@ -61,7 +61,7 @@ pub fn examine(options: &Options) -> Vec<Finding> {
         let (rules, on_reading) = kernel::rules();
         let usage = proxy::Usage::of(&rules);
         findings.extend(on_reading);
-        let mode = daemon.as_ref().and_then(|daemon| daemon.standby_mode);
+        let mode = daemon.as_ref().map(|daemon| daemon.standby_mode);
         let table = standby::ServiceTable::largest(&rules);
         let incidents = journal::read(&settings.state_dir).unwrap_or_default();
         let on_standby = standby::finding(

@@ -54,6 +54,8 @@ pub enum Input<'a> {
     /// kube-proxy has synced to this back end; see `Action::Synced`.
     Synced(Backend),
     Suspension(Option<Suspension>),
+    /// Whether `nfmend repair` is being carried out, which repairs in spite of a suspension.
+    RepairOrdered(bool),
     /// Whether `nfmend wrap` is running a command.
     Wrap(bool),
     /// The rules agreed with the API at this time.

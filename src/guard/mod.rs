@@ -122,6 +122,7 @@ impl Guard {
                 }
             }
             Input::Suspension(suspension) => self.schedule.suspension = suspension,
+            Input::RepairOrdered(is_ordered) => self.schedule.is_ordered = is_ordered,
             Input::Wrap(is_wrapped) => self.schedule.writers.set_wrapped(is_wrapped, now),
             Input::Verified(taken) => self.rules.mark_verified(taken),
             Input::Contradicted(reversal) => self.revert(reversal, now),
@@ -455,11 +456,13 @@ impl Guard {
     /// not held up for this.
     fn prune(&mut self, desired: &DesiredState, now: Instant) {
         let Some(proxy) = self.proxy().filter(|&id| self.drift.affects(id)) else { return };
-        if !judge::api::is_recent_enough(&self.view(now), proxy, desired) {
-            // The view must be fit for use at the moment when a pause ends.
-            let is_paused = self.schedule.suspension == Some(Suspension::Paused);
-            self.actions.extend(is_paused.then_some(Action::Confirm));
-        } else if self.guards_services(now)
+        let is_recent = judge::api::is_recent_enough(&self.view(now), proxy, desired);
+        if self.holds(now).on_owner(proxy).is_some() {
+            // The view must be fit for use the moment that a pause ends, or a repair is ordered.
+            let has_doubt =
+                self.drift.of(proxy).any(|(_, it)| it.maybe_stale > Some(desired.as_of));
+            self.actions.extend((!is_recent || has_doubt).then_some(Action::Confirm));
+        } else if is_recent
             && let Some(was_maybe_stale) = self.drift.mark_pruned(proxy, desired.as_of, now)
         {
             let rulings = judge::api::prune(&self.view(now), proxy, desired, was_maybe_stale);
@@ -776,6 +779,11 @@ impl Guard {
     /// The drifted objects that an `accept` would take: one owner's, or all.
     pub fn acceptable(&self, owner: Option<&str>) -> Vec<Key> {
         judge::accept::acceptable(self.owners.roster(), &self.drift, owner)
+    }
+
+    /// For each drifted object, why `nfmend repair` would leave it, if it would.
+    pub fn repair_obstacles(&self, now: Instant) -> Vec<Option<String>> {
+        self.holds(now).despite_order()
     }
 
     /// How many objects `Input::UndoAccept` would take back.

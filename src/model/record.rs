@@ -1,5 +1,7 @@
 //! One line of the journal: an incident, or a command that changed what nfmend does.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::incident::Incident;
@@ -20,6 +22,7 @@ labelled! {
         Accept = "accept",
         UndoAccept = "undo-accept",
         AcceptBlocks = "accept-blocks",
+        Repair = "repair",
     }
 }
 
@@ -33,13 +36,21 @@ pub struct CommandRecord {
     pub seconds: Option<f64>,
     /// The one owner whose drift was accepted.
     pub owner: Option<String>,
-    /// How many objects were accepted, or are expected as before.
+    /// How many objects were accepted or repaired, or are expected as before.
     pub object_count: Option<usize>,
     /// The user that the command ran as.
     pub uid: u32,
     /// `None` where the command ran outside the daemon's PID namespace.
     pub pid: Option<u32>,
     pub who: Option<Who>,
+}
+
+/// What `nfmend repair` has done, or would do.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct RepairSummary {
+    pub repaired: usize,
+    /// How many drifted objects are left, by reason.
+    pub left: BTreeMap<String, usize>,
 }
 
 impl Record {

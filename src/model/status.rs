@@ -74,8 +74,7 @@ pub struct Status {
     pub owners: Vec<OwnerStatus>,
     pub watchers: Vec<WatcherStatus>,
     pub standby: StandbyStatus,
-    /// `None` until the first trace, and from a daemon of release 0.1.0.
-    #[serde(default)]
+    /// `None` until the first trace.
     pub services: Option<ServicesStatus>,
     /// The fault that a resync was asked for, and has not cured.
     pub resync_in_vain: Option<String>,
@@ -91,12 +90,9 @@ pub struct OwnerStatus {
     pub owner: String,
     pub backend: Backend,
     pub state: State,
-    /// `None` from a daemon of release 0.1.0.
-    #[serde(default)]
-    pub mode: Option<Mode>,
+    pub mode: Mode,
     pub in_sync: bool,
     /// Whether the owner's process runs. `None` for an owner that is not meant to run all the time.
-    #[serde(default)]
     pub running: Option<bool>,
     /// Counts by kind, items (`rule`, `jump`, `element`) included; zero for kinds that it lacks.
     pub objects: BTreeMap<String, usize>,

@@ -167,7 +167,7 @@ pub fn sample() -> Status {
         "audit": false, "attribution": "perf", "warnings": [], "probes": [],
         "owners": [{
             "owner": "kube-proxy", "backend": "iptables-nft", "state": "guarding", "in_sync": true,
-            "running": true, "objects": {"chain": 2}, "drifted": 0,
+            "mode": "strict", "running": true, "objects": {"chain": 2}, "drifted": 0,
             "fingerprint": "0", "live_fingerprint": "0",
         }],
         "watchers": [{"name": "nf_tables", "rereads": 0}],

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
 use prometheus::{
     Counter, CounterVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
     Registry, TextEncoder,
@@ -316,6 +317,18 @@ impl Metrics {
         self.downtime.inc_by(locked(&self.outages).add(outage).as_secs_f64());
     }
 
+    /// Every series that could count something, whether or not it is in use.
+    pub fn gather(
+        &self,
+        status: Option<&Status>,
+        heartbeat: &Heartbeat,
+    ) -> prometheus::Result<Vec<MetricFamily>> {
+        for owner in status.iter().flat_map(|status| &status.owners) {
+            self.expect_owner(owner.backend, &owner.owner);
+        }
+        Ok([self.registry.gather(), gauges::gather(status, heartbeat)?].concat())
+    }
+
     /// Prometheus's text format. `scraper` is the caller's address, if it is a Prometheus server.
     pub fn render(
         &self,
@@ -323,13 +336,9 @@ impl Metrics {
         heartbeat: &Heartbeat,
         scraper: Option<IpAddr>,
     ) -> prometheus::Result<String> {
-        for owner in status.iter().flat_map(|status| &status.owners) {
-            self.expect_owner(owner.backend, &owner.owner);
-        }
         let mut in_use = locked(&self.in_use);
         status.into_iter().for_each(|status| in_use.update(status));
-        let mut families = self.registry.gather();
-        families.extend(gauges::gather(status, heartbeat)?);
+        let mut families = self.gather(status, heartbeat)?;
         families.iter_mut().for_each(|family| in_use.prune(family));
         if let Some(scraper) = scraper {
             locked(&self.scrapers).begin_at_zero(scraper, &mut families, Instant::now());

@@ -211,6 +211,7 @@ pub fn describe_command(record: &CommandRecord) -> String {
         CommandKind::Accept => format!("accept of {objects}"),
         CommandKind::UndoAccept => format!("accept of {objects} undone"),
         CommandKind::AcceptBlocks => "blocks accepted as meant".into(),
+        CommandKind::Repair => format!("repair of {objects} ordered"),
     };
     text.extend(record.owner.iter().map(|owner| format!(" of {owner}")));
     text += &format!(" by uid {}", record.uid);

@@ -9,6 +9,7 @@ use crate::channel::{Command, Refusal};
 use crate::config::Settings;
 use crate::guard::{Guard, Input};
 use crate::kernel::store::ReadMode;
+use crate::model::record::RepairSummary;
 
 impl Watch {
     /// An asker that has stopped waiting for its answer is no error.
@@ -33,6 +34,8 @@ impl Watch {
                     self.tracer.discoverers.push(answer);
                     self.tend_tracer(false, now);
                 }
+                Command::Repair(answer) => drop(answer.send(self.repair_once())),
+                Command::PreviewRepair(answer) => drop(answer.send(self.preview_repair())),
                 Command::UndoAccept(answer) => drop(answer.send(self.undo_accept())),
                 Command::AcceptBlocks(answer) => {
                     self.tracer.accepts_blocks = true;
@@ -102,6 +105,38 @@ impl Watch {
         }
         self.tell_all(|| Input::Accept(owner), Instant::now());
         Ok(accepted)
+    }
+
+    fn preview_repair(&mut self) -> Result<RepairSummary, Refusal> {
+        self.read_all(ReadMode::Poll);
+        if let Some(error) = self.read_error() {
+            return Err(error);
+        }
+        let mut summary = RepairSummary::default();
+        for obstacle in self.guards().flat_map(|guard| guard.repair_obstacles(Instant::now())) {
+            match obstacle {
+                Some(reason) => *summary.left.entry(reason).or_default() += 1,
+                None => summary.repaired += 1,
+            }
+        }
+        Ok(summary)
+    }
+
+    /// The order lasts for one pass over the stores, so later damage is held back as before.
+    fn repair_once(&mut self) -> Result<RepairSummary, Refusal> {
+        let before = self.preview_repair()?;
+        self.tell_all(|| Input::RepairOrdered(true), Instant::now());
+        self.serve_all();
+        self.tell_all(|| Input::RepairOrdered(false), Instant::now());
+        let RepairSummary { repaired: unfinished, mut left } = self.preview_repair()?;
+        if unfinished > 0 {
+            left.insert(
+                "other writes got in between; run `nfmend repair` again".into(),
+                unfinished,
+            );
+        }
+        let drifted = before.repaired + before.left.values().sum::<usize>();
+        Ok(RepairSummary { repaired: drifted.saturating_sub(left.values().sum()), left })
     }
 
     fn undo_accept(&mut self) -> usize {

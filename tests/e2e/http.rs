@@ -44,12 +44,6 @@ fn series_start_at_zero_and_count_one_flush_once() {
     assert_eq!(rest.len(), before.0.lines().count(), "a series appeared late");
     assert!(!after.0.contains("SITE"), "an open-ended label");
     host.feed(&["promtool", "check", "metrics"], &after.0);
-
-    let manual = include_str!("../../docs/metrics.md");
-    for line in after.0.lines().filter_map(|line| line.strip_prefix("# TYPE ")) {
-        let name = line.split(' ').next().unwrap();
-        assert!(manual.contains(&format!("`{name}`")), "docs/metrics.md lacks {name}");
-    }
 }
 
 #[test]

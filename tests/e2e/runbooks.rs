@@ -153,6 +153,12 @@ fn damage_in_audit_mode(mode: Mode) {
     let mut site = Site::start(mode, "audit = true");
     site.sh(emptying(mode));
     wait_for_outage(&site);
+    site.type_in(quoted(BROKEN, "nfmend repair"));
+    assert_cured(&site);
+
+    // It still only audits, and the longer way works too.
+    site.sh(emptying(mode));
+    wait_for_outage(&site);
     if mode == Mode::Nftables {
         site.type_in(quoted(REWRITE, "systemctl restart"));
         assert!(!site.answers(), "a restart alone is enough, so the runbook can be shorter");
@@ -173,7 +179,7 @@ fn damage_in_audit_mode(mode: Mode) {
             assert!(preview.contains("203.0.113.9") && !preview.contains("BROKEN"), "{preview}");
             site.type_in(quoted("NfmendOutOfSync", "nfmend accept"));
         } else {
-            make_kube_proxy_write_again(&mut site);
+            site.type_in(quoted("NfmendOutOfSync", "nfmend repair"));
         }
         wait_until("no drift", || site.daemon().metric("nfmend_in_sync", &labels) == 1.0);
         assert_eq!(site.rules().mention("203.0.113.9"), is_meant);

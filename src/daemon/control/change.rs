@@ -41,6 +41,7 @@ impl Job {
             Change::Accept(owner) => self.accept(owner, ticket).await,
             Change::UndoAccept => self.undo_accept(ticket).await,
             Change::AcceptBlocks => self.accept_blocks(ticket).await,
+            Change::Repair => self.repair(ticket).await,
         }
     }
 
@@ -82,6 +83,14 @@ impl Job {
         self.ask(Command::AcceptBlocks, ticket).await?;
         self.journal(record);
         encode(())
+    }
+
+    async fn repair(&self, ticket: Ticket) -> Answer {
+        let record = caller::record(self.peer, CommandKind::Repair).await;
+        let summary = self.ask(Command::Repair, ticket).await??;
+        self.journal(CommandRecord { object_count: Some(summary.repaired), ..record });
+        tracing::info!(objects = summary.repaired, "repaired by command");
+        encode(summary)
     }
 
     /// Answers with a warning if the pause, or its end, could not be saved.

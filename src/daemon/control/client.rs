@@ -10,6 +10,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{ANSWER_TIME, Change, Message, Overview, Request, VERSION, socket};
 use crate::channel::Refusal;
+use crate::model::record::RepairSummary;
 use crate::model::status::{Check, Unguarded};
 
 const MAX_ANSWER_BYTES: u64 = 256 << 20;
@@ -91,6 +92,16 @@ pub fn undo_accept(state_dir: &Path) -> Result<usize> {
 
 pub fn accept_blocks(state_dir: &Path) -> Result<()> {
     ask(state_dir, &Request::Change(Change::AcceptBlocks))
+}
+
+/// Repairs once, even in audit mode or a pause.
+pub fn repair(state_dir: &Path) -> Result<RepairSummary> {
+    ask(state_dir, &Request::Change(Change::Repair))
+}
+
+/// What `repair` would do.
+pub fn preview_repair(state_dir: &Path) -> Result<RepairSummary> {
+    ask(state_dir, &Request::PreviewRepair)
 }
 
 /// Repairs are held back until this is ended or dropped, or the process dies.

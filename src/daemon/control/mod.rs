@@ -45,6 +45,7 @@ enum Request {
     Status,
     Check,
     Discover,
+    PreviewRepair,
     /// The settings in force, without secrets.
     Config,
     Metrics,
@@ -62,6 +63,7 @@ enum Change {
     Accept(Option<String>),
     UndoAccept,
     AcceptBlocks,
+    Repair,
 }
 
 /// The answer to `status`.
@@ -72,7 +74,7 @@ pub struct Overview {
     pub guard: Status,
     /// `None` where the API is not used.
     pub api: Option<ApiStatus>,
-    pub standby_mode: Option<StandbyMode>,
+    pub standby_mode: StandbyMode,
 }
 
 /// What the daemon sends back, before the client reads it as the type that it asked for.

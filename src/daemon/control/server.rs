@@ -105,6 +105,9 @@ impl Server {
             Some(Request::Status) => self.overview().await.and_then(encode),
             Some(Request::Check) => self.ask(Command::Check).await.flatten().and_then(encode),
             Some(Request::Discover) => self.ask(Command::Discover).await.and_then(encode),
+            Some(Request::PreviewRepair) => {
+                self.ask(Command::PreviewRepair).await.flatten().and_then(encode)
+            }
             Some(Request::Config) => encode(self.config()),
             Some(Request::Metrics) => self.metrics(),
             Some(Request::Change(change)) => tokio::select! {
@@ -144,7 +147,7 @@ impl Server {
         guard.warnings.extend(self.api_watcher.iter().filter_map(ApiWatcher::warning));
         guard.warnings = guard.warnings.iter().map(|text| printable(text.as_bytes())).collect();
         let api = self.api_watcher.as_ref().map(ApiWatcher::status);
-        let standby_mode = Some(self.settings.borrow().standby);
+        let standby_mode = self.settings.borrow().standby;
         Ok(Overview { version: VERSION.into(), guard, api, standby_mode })
     }
 

@@ -60,7 +60,7 @@ fn owner_status(
         backend,
         state,
         in_sync: drifted == 0,
-        mode: Some(owner.mode()),
+        mode: owner.mode(),
         // Nothing is amiss when Docker, say, is stopped and leaves its rules.
         running: (owner.profile.resident && !(owner.is_detected && is_gone)).then_some(!is_gone),
         objects: counts.map(|(kind, count)| (kind.to_owned(), count.unsigned_abs())).collect(),

@@ -27,12 +27,30 @@ pub enum Hold {
     Fight,
 }
 
+impl Hold {
+    /// For an operator.
+    fn reason(&self) -> &str {
+        match self {
+            Self::Suspended(Suspension::Audit) => "nfmend only audits",
+            Self::Suspended(Suspension::Paused) => "nfmend is paused",
+            Self::StoodDown => "its owner has been gone too long for its rules to be replayed",
+            Self::MaybeStale(_) => {
+                "its owner may have written unseen, so there is nothing safe to replay"
+            }
+            Self::Refused(reason) => reason,
+            Self::Fight => "another program keeps undoing its repair",
+        }
+    }
+}
+
 /// All that holds repairs back at one moment. It only reads.
 pub struct Holds<'a> {
     pub(super) schedule: &'a Schedule,
     pub(super) owners: &'a Owners,
     pub(super) drift: &'a DriftTracker,
     pub(super) now: Instant,
+    /// `nfmend repair` overrides audit mode, a pause and a fight.
+    pub(super) is_ordered: bool,
 }
 
 impl<'a> Holds<'a> {
@@ -47,6 +65,14 @@ impl<'a> Holds<'a> {
 
     /// Why nothing of an owner's may be written now.
     pub fn on_owner(&self, owner: OwnerId) -> Option<Hold> {
+        if self.is_ordered {
+            return self.owners.has_stood_down(owner, self.now).then_some(Hold::StoodDown);
+        }
+        self.standing(owner)
+    }
+
+    /// As `on_owner`, but `nfmend repair` lifts nothing: it raises no standby and asks for no resync.
+    fn standing(&self, owner: OwnerId) -> Option<Hold> {
         if let Some(suspension) = self.schedule.suspension {
             return Some(Hold::Suspended(suspension));
         }
@@ -57,7 +83,7 @@ impl<'a> Holds<'a> {
     }
 
     fn on_object(&self, key: &Key, drifted: &Drifted) -> Option<Hold> {
-        if let Some(suspension) = self.schedule.suspension {
+        if let Some(suspension) = self.schedule.suspension.filter(|_| !self.is_ordered) {
             return Some(Hold::Suspended(suspension));
         }
         // A shared chain is repaired as long as one of the owners with jumps in it is guarded.
@@ -70,7 +96,8 @@ impl<'a> Holds<'a> {
         if let Some(since) = drifted.maybe_stale {
             return Some(Hold::MaybeStale(since));
         }
-        if self.schedule.fights.backs_off_until(key).is_some_and(|until| self.now < until) {
+        let backs_off = self.schedule.fights.backs_off_until(key).is_some_and(|it| self.now < it);
+        if backs_off && !self.is_ordered {
             return Some(Hold::Fight);
         }
         let refusal = self.schedule.retries.refusal(key).filter(|it| self.now < it.retry_at)?;
@@ -79,12 +106,12 @@ impl<'a> Holds<'a> {
 
     /// kube-proxy, if its rules would be repaired now.
     pub fn guarded_proxy(&self) -> Option<OwnerId> {
-        self.owners.roster().proxy().filter(|&proxy| self.on_owner(proxy).is_none())
+        self.owners.roster().proxy().filter(|&proxy| self.standing(proxy).is_none())
     }
 
     /// Whether audit mode is why kube-proxy's rules would not be repaired.
     pub fn only_audits_services(&self) -> bool {
-        let hold = self.owners.roster().proxy().and_then(|proxy| self.on_owner(proxy));
+        let hold = self.owners.roster().proxy().and_then(|proxy| self.standing(proxy));
         hold == Some(Hold::Suspended(Suspension::Audit))
     }
 
@@ -111,19 +138,20 @@ impl<'a> Holds<'a> {
         let has_failed = self.schedule.retries.get(key).is_some_and(|it| {
             it.count > 1 || it.locked_since.is_some_and(|since| self.now >= since + MAX_LOCK_WAIT)
         });
-        let text = match self.on_object(key, drifted)? {
-            Hold::Suspended(Suspension::Audit) => "nfmend only audits",
-            Hold::Suspended(Suspension::Paused) => "nfmend is paused",
-            Hold::StoodDown => "its owner has been gone too long for its rules to be replayed",
-            Hold::MaybeStale(since) if self.has_api_had_time(since) => {
-                "its owner may have written unseen, so there is nothing safe to replay"
-            }
+        match self.on_object(key, drifted)? {
             Hold::Refused(reason) if has_failed => {
-                return Some((Outcome::Failed, format!("{key}: {reason}")));
+                Some((Outcome::Failed, format!("{key}: {reason}")))
             }
-            Hold::MaybeStale(_) | Hold::Refused(_) | Hold::Fight => return None,
-        };
-        Some((Outcome::Reported, text.to_owned()))
+            Hold::MaybeStale(since) if !self.has_api_had_time(since) => None,
+            Hold::Refused(_) | Hold::Fight => None,
+            hold => Some((Outcome::Reported, hold.reason().to_owned())),
+        }
+    }
+
+    /// For each drifted object, why even `nfmend repair` would leave it, if it would.
+    pub fn despite_order(self) -> Vec<Option<String>> {
+        let ordered = Self { is_ordered: true, ..self };
+        ordered.all().map(|(_, hold)| Some(hold?.reason().to_owned())).collect()
     }
 
     /// What nfmend would have done about `keys`. `None` unless audit mode holds some of them back.

@@ -40,6 +40,8 @@ pub enum Suspension {
 #[derive(Default)]
 pub struct Schedule {
     pub suspension: Option<Suspension>,
+    /// `nfmend repair` is being carried out.
+    pub is_ordered: bool,
     pub writers: RepairHoldoff,
     pub fights: Fights,
     pub retries: Retries,
@@ -70,12 +72,12 @@ impl Schedule {
         drift: &'a DriftTracker,
         now: Instant,
     ) -> Holds<'a> {
-        Holds { schedule: self, owners, drift, now }
+        Holds { schedule: self, owners, drift, now, is_ordered: self.is_ordered }
     }
 
     /// Whether a repair is waiting for a writer to finish.
     pub fn is_waiting(&self, drift: &DriftTracker, now: Instant) -> bool {
-        !drift.is_empty() && self.writers.is_waiting(now)
+        !drift.is_empty() && !self.is_ordered && self.writers.is_waiting(now)
     }
 
     /// When a held repair comes due.
