@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::TABLE_PREFIX;
 use super::lease;
 use super::mirror::Mirror;
+use super::shared::ForeignWrite;
 use super::table::{self, Stage};
 use crate::kernel::nftables::{self, session::Session};
 use crate::model::key::{Backend, Family, Kind, Scope};
@@ -18,6 +19,7 @@ use crate::wire::nftables::batch::Batch;
 use crate::wire::nftables::commit::distance;
 
 const RETRY: Duration = Duration::from_secs(30);
+const DOUBT_INTERVAL: Duration = Duration::from_secs(60);
 /// The kernel's time for a table with few elements, and for each further one.
 const TABLE_COST: Duration = Duration::from_micros(600);
 const ELEMENT_COST: Duration = Duration::from_micros(6);
@@ -63,6 +65,10 @@ pub struct Loader {
     is_rehearsed: bool,
     /// When the oldest lease began.
     leased: Instant,
+    /// Events have been lost since the tables were made.
+    is_doubted: bool,
+    /// The earliest time at which that has them made again.
+    next_doubt: Instant,
 }
 
 /// Each refused message's place in the plan, from 1, and its error.
@@ -119,6 +125,8 @@ impl Loader {
             prepared: None,
             is_rehearsed: false,
             leased: Instant::now(),
+            is_doubted: false,
+            next_doubt: Instant::now(),
         }
     }
 
@@ -168,16 +176,25 @@ impl Loader {
         self.families.iter().filter_map(|family| family.failure.as_ref()?.retry).min()
     }
 
-    /// Takes in that another program's commit, which made `generation`, wrote to a standby table.
-    pub fn note_foreign_write(&mut self, generation: u32) {
+    /// Takes in that another program has written to a standby table, or may have.
+    pub fn note_foreign_write(&mut self, write: ForeignWrite) {
         for family in &mut self.families {
-            match family.presence {
-                Presence::Up(sent) if !self.is_owned && distance(sent, generation) > 0 => {
-                    family.presence = Presence::Stale;
-                }
-                // That write may be why the kernel refused the table.
-                _ => drop(family.failure.take_if(|failure| failure.retry.is_some())),
+            // That write may be why the kernel refused the table.
+            family.failure.take_if(|failure| failure.retry.is_some());
+            let (Presence::Up(sent), false) = (family.presence, self.is_owned) else { continue };
+            self.is_doubted |= write.unseen.is_some_and(|last| distance(sent, last) > 0);
+            if write.seen.is_some_and(|last| distance(sent, last) > 0) {
+                family.set_stale();
             }
+        }
+    }
+
+    /// Has tables that may have been edited unseen made again, but rarely: that commit can itself
+    /// overflow the queue of events, and doing it after each overflow would starve every repair.
+    fn settle_doubt(&mut self, now: Instant) {
+        if self.is_doubted && now >= self.next_doubt {
+            (self.is_doubted, self.next_doubt) = (false, now + DOUBT_INTERVAL);
+            self.families.iter_mut().for_each(FamilyStandby::set_stale);
         }
     }
 
@@ -197,6 +214,7 @@ impl Loader {
     /// their leases if that is due.
     pub fn update(&mut self) {
         let (mut plan, now) = (Plan::new(), Instant::now());
+        self.settle_doubt(now);
         let renews = now >= self.leased + lease::RENEW_AFTER;
         if renews {
             self.leased = now;

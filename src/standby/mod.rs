@@ -41,7 +41,7 @@ use crate::model::object::{Ruleset, changes};
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
-use crate::wire::nftables::commit::Commit;
+use crate::wire::nftables::commit::{Commit, UNSEEN_PORT};
 
 const LEGACY_STORE: &str = "iptables-legacy";
 /// How long the loop waits for the kernel, beyond the time that a load should take.
@@ -186,10 +186,18 @@ impl Standby {
     /// Takes commits to standby tables, oldest first. After another program's, the tables are made
     /// again, and old copies are deleted.
     pub fn note_commits(&self, commits: &[Commit]) {
-        let Some(commit) = commits.iter().rfind(|commit| commit.port != self.port) else { return };
+        let mut foreign = commits.iter().filter(|commit| commit.port != self.port).peekable();
+        if foreign.peek().is_none() {
+            return;
+        }
         let number = self.shared.ask(|request| {
-            let since = request.foreign_write.map_or_else(Instant::now, |earlier| earlier.since);
-            request.foreign_write = Some(ForeignWrite { since, generation: commit.generation });
+            let first = ForeignWrite { since: Instant::now(), seen: None, unseen: None };
+            let write = request.foreign_write.get_or_insert(first);
+            for commit in foreign {
+                let last =
+                    if commit.port == UNSEEN_PORT { &mut write.unseen } else { &mut write.seen };
+                *last = Some(commit.generation);
+            }
         });
         if self.mode != StandbyMode::KeptUp && self.status().state == StandbyState::Active {
             self.expect_raise(number);

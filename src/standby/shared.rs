@@ -34,8 +34,10 @@ pub struct Request {
 pub struct ForeignWrite {
     /// When the first was seen.
     pub since: Instant,
-    /// The generation that the last one made.
-    pub generation: u32,
+    /// The generation that the last one made, unless none was seen.
+    pub seen: Option<u32>,
+    /// Events were lost up to this generation, which may have hidden some.
+    pub unseen: Option<u32>,
 }
 
 /// One stay of the tables in the kernel, and what they carried.

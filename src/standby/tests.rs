@@ -20,6 +20,7 @@ use crate::model::status::StandbyState;
 use crate::model::update::Plan;
 use crate::rules::NftDecoder;
 use crate::rules::fixtures::*;
+use crate::wire::nftables::commit::{Commit, UNSEEN_PORT};
 
 fn moved(old: &Ruleset, new: &Ruleset) -> Vec<Key> {
     changes(old, new).into_iter().map(|(key, _)| key).collect()
@@ -523,5 +524,20 @@ fn an_owners_nat_is_copied_exactly_or_named_and_never_outlives_its_pod() {
         hand_over(&mut standby, &without_pod, &flushed, &moved(&expected, &without_pod));
         settle(&standby);
         assert!(!listing().contains("10.244.0.9"), "{}", listing());
+    });
+}
+
+#[test]
+fn lost_events_have_it_made_again_once_and_a_seen_write_every_time() {
+    in_namespace(|| {
+        let standby = started(StandbyMode::Auto, &load(Layout::Iptables, &[service(&[1])]));
+        let mut session = Session::open().unwrap();
+        let other = session.port();
+        for (port, is_made_again) in [(UNSEEN_PORT, true), (UNSEEN_PORT, false), (other, true)] {
+            let generation = session.generation().unwrap();
+            standby.note_commits(&[Commit { generation, port, thread: None, name: None }]);
+            settle(&standby);
+            assert_eq!(session.generation().unwrap() != generation, is_made_again);
+        }
     });
 }

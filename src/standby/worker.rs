@@ -129,7 +129,7 @@ impl Worker {
     fn check_tables(&mut self, request: &Request) {
         let was_raised = std::mem::replace(&mut self.is_raised, request.is_raised);
         if let Some(write) = request.foreign_write {
-            self.loader.note_foreign_write(write.generation);
+            self.loader.note_foreign_write(write);
         }
         if request.foreign_write.is_some() || self.is_raised && !was_raised {
             self.loader.note_deletions();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::model::HashMap;
 use crate::model::key::Scope;
-use crate::wire::nftables::commit::Commit;
+use crate::wire::nftables::commit::{Commit, UNSEEN_PORT};
 
 const MAX_WRITERS: usize = 8;
 const MAX_TABLES: usize = 64;
@@ -54,7 +54,7 @@ impl Untracked {
 
     /// Commits up to `generation` went unseen, and any of them may have written to the standby.
     pub fn note_gap(&mut self, generation: u32) {
-        self.note_standby(&Commit { generation, port: 0, thread: None, name: None });
+        self.note_standby(&Commit { generation, port: UNSEEN_PORT, thread: None, name: None });
     }
 
     /// The commits to standby tables since the last call, oldest first.

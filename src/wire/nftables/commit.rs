@@ -3,6 +3,9 @@
 use super::uapi::{self, *};
 use crate::wire::netlink::message::Message;
 
+/// Stands for commits whose events were lost. No process has this port.
+pub const UNSEEN_PORT: u32 = 0;
+
 /// The `NFT_MSG_NEWGEN` that ends a commit.
 #[derive(Clone)]
 pub struct Commit {
