@@ -63,7 +63,7 @@ pub fn tables(netns: &Netns) -> Vec<String> {
 }
 
 fn listing(netns: &Netns) -> String {
-    tables(netns).iter().map(|table| netns.sh(&format!("nft list {table}"))).collect()
+    tables(netns).iter().map(|table| netns.sh(&format!("nft --stateless list {table}"))).collect()
 }
 
 fn status(daemon: &Daemon) -> Value {
