@@ -218,6 +218,10 @@ impl Ledger {
 
     /// Direct routes to other nodes look like any other. The pod network's rules tell them apart.
     fn note_pod_ranges(&mut self, job: &Job) {
+        // The next pod network may use the same range.
+        if !job.stores.is_empty() {
+            self.records.values_mut().for_each(|record| record.pod_ranges.clear());
+        }
         for (owner, key) in pod_range_chains() {
             let Some(chain) = job.stores.iter().find_map(|[expected, _]| expected.get(&key)) else {
                 continue;
