@@ -169,8 +169,10 @@ impl Results {
         let runs: Result<Vec<_>, _> = self.runs.iter().map(serde_json::to_string).collect();
         let runs = runs?.join(",\n");
         let pods = serde_json::to_string(&self.pod_networks)?;
-        let json =
-            format!("{{\"version\":{VERSION},\"runs\":[\n{runs}\n],\"pod_networks\":{pods}}}\n");
+        let paths = serde_json::to_string(&self.paths)?;
+        let json = format!(
+            "{{\"version\":{VERSION},\"runs\":[\n{runs}\n],\"pod_networks\":{pods},\"paths\":{paths}}}\n"
+        );
         write("performance.json", json)?;
         write("recovery.svg", chart::render(self))?;
 
