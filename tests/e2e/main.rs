@@ -51,4 +51,5 @@ mod teardown;
 mod tracer;
 mod twins;
 mod unguarded;
+mod upgrade;
 mod wrap;
