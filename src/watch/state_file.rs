@@ -167,11 +167,14 @@ pub fn fuzz(data: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::watch::state_changes::Changes;
 
     /// Written by the first release, on a node with one pinned chain that had been flushed.
     const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/state-v1");
     /// Written beside kube-proxy in iptables mode, while a rule kept outsiders off node ports.
     const VERSION_2: &[u8] = include_bytes!("../../tests/fixtures/state-v2");
+    /// Deletes KUBE-MARK-MASQ from that state, and leaves one rule in KUBE-POSTROUTING.
+    const CHANGES_2: &[u8] = include_bytes!("../../tests/fixtures/state-v2.changes");
 
     fn identity_of(file: &[u8]) -> Identity {
         postcard::take_from_bytes(&file[MAGIC.len() + 4..]).unwrap().0
@@ -206,6 +209,22 @@ mod tests {
         assert!(format!("{:?}", state.stores).contains("name: KUBE-SERVICES"));
         assert!(format!("{:?}", state.outages).contains("--dport 30000:32767 -j DROP"));
         assert_eq!(outages(VERSION_2), Some(state.outages));
+    }
+
+    #[test]
+    fn a_version_2_file_of_changes_opens_whole() {
+        let identity = identity_of(VERSION_2);
+        let mut state = read(VERSION_2, &identity).unwrap();
+        let changes: Changes = read_current(CHANGES_2, &identity).unwrap();
+        changes.apply(&mut state, checksum(VERSION_2));
+        let store = state.stores.iter_mut().find(|store| store.name == "nf_tables").unwrap();
+        assert_eq!(store.generation, Some(1000));
+        let live = store.guard.live_mut();
+        let rules_in = |name: &str| {
+            live.iter().find(|(key, _)| key.name == *name).map(|(_, chain)| chain.items.len())
+        };
+        assert_eq!((rules_in("KUBE-MARK-MASQ"), rules_in("KUBE-POSTROUTING")), (None, Some(1)));
+        assert!(rules_in("KUBE-NODEPORTS").is_some());
     }
 
     #[test]
