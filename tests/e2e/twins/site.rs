@@ -50,6 +50,10 @@ impl Site {
         cluster.api.create(&dns());
         cluster.api.create(&far());
         let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
+        // These routes stand in for a pod network on nodes that have none.
+        for plan in [V4, V6] {
+            cluster.sh(&format!("ip route del {}", plan.remote_cidr));
+        }
         let mut pod_network = cluster.resident("calico-node");
         pod_network.sh(&peer.way_there());
         pod_network.sh(POLICY);
