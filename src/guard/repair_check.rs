@@ -33,6 +33,8 @@ pub struct UncheckedRepairs {
     last_repair: Option<Instant>,
     /// A full sync may have listed the restored maps while they were empty.
     has_gap: bool,
+    /// The API has found nothing stale in the last repairs.
+    is_settled: bool,
     /// Rises with each change, so that a check of an earlier state is dropped.
     revision: u64,
 }
@@ -84,10 +86,10 @@ impl UncheckedRepairs {
         }
     }
 
-    /// Returns false if the restored maps are not being checked.
+    /// Returns whether the API has checked the restored maps, or may yet.
     pub fn note_gap(&mut self) -> bool {
         self.has_gap = !self.is_empty();
-        self.has_gap
+        self.has_gap || self.is_settled
     }
 
     pub fn is_current(&self, check: &RepairCheck) -> bool {
@@ -95,7 +97,7 @@ impl UncheckedRepairs {
     }
 
     pub fn clear(&mut self) {
-        *self = Self { revision: self.revision + 1, ..Self::default() };
+        *self = Self { is_settled: true, revision: self.revision + 1, ..Self::default() };
     }
 
     /// Gives up on old repairs. Returns whether that leaves a sync's gap unchecked.
@@ -105,6 +107,7 @@ impl UncheckedRepairs {
         }
         let has_gap = self.has_gap;
         self.clear();
+        self.is_settled = false;
         has_gap
     }
 

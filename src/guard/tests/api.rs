@@ -143,6 +143,18 @@ fn what_a_full_sync_overlooked_in_the_restored_maps_is_taken_out_with_no_resync(
 }
 
 #[test]
+fn a_full_sync_after_the_api_has_checked_the_maps_is_no_doubt() {
+    let (mut world, mut watcher) = node(Mode::Nftables);
+    world.tamper(|kernel| kernel.clear());
+    watcher.settle(&mut world);
+    compare_for(30, &mut world, &mut watcher);
+    world.is_full_sync_due = true;
+    world.sync_now();
+    compare_for(70, &mut world, &mut watcher);
+    assert_eq!(watcher.requests, 0);
+}
+
+#[test]
 fn if_the_api_stays_silent_such_a_sync_leads_to_a_resync() {
     let (mut world, mut watcher) = node(Mode::Nftables);
     sync_across_a_repair(&mut world, &mut watcher);
