@@ -84,7 +84,10 @@ fn upgrade(site: &mut Site, command: &str) {
     assert_ne!(site.daemon().pid(), pid, "the daemon did not restart");
 
     let shown = site.wait_for_output(status, 0, &guarding(site.mode()));
-    assert!(shown.starts_with(concat!("nfmend ", env!("CARGO_PKG_VERSION"))), "{shown}");
+    assert!(
+        shown.contains(concat!("nfmend ", env!("CARGO_PKG_VERSION"), " is running")),
+        "{shown}"
+    );
     assert!(shown.contains("(kept up)"), "the config was lost: {shown}");
     assert!(!site.state_dir().join("state.unusable").exists());
     assert_eq!(site.daemon().incidents().len(), incidents);
