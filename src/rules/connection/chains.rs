@@ -9,7 +9,7 @@ use super::ipsets::{self, Ipset};
 use crate::model::HashMap;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::{Object, Ruleset};
-use crate::model::traffic::Blocker;
+use crate::model::traffic::Passage;
 use crate::owners::{kube_proxy, neighbours};
 use crate::rules::dialect::{Entry, Hook};
 use crate::rules::dialect_of;
@@ -27,9 +27,6 @@ pub struct BaseChain {
     pub is_nat: bool,
 }
 
-/// What stops a packet, if anything does, and what that depends on.
-type Stopper = (Option<Blocker>, Vec<Dependency>);
-
 /// What one round of traces in one IP family reads.
 pub struct Chains<'a> {
     stores: &'a [Ruleset],
@@ -40,7 +37,7 @@ pub struct Chains<'a> {
     sets: RefCell<HashMap<Key, Option<Rc<[Element]>>>>,
     ipsets: HashMap<u16, (&'a Key, &'a Object, OnceCell<Ipset>)>,
     read: RefCell<Vec<Dependency>>,
-    lone_packets: RefCell<HashMap<Packet, Stopper>>,
+    lone_packets: RefCell<HashMap<Packet, (Passage, Vec<Dependency>)>>,
 }
 
 fn is_private(key: &Key) -> bool {
@@ -130,17 +127,17 @@ impl<'a> Chains<'a> {
         Some(decoded.get_or_init(|| Ipset::new(object)))
     }
 
-    /// What stops a packet that many connections rely on. Only the first of them calls `trace`.
-    pub fn once(&self, packet: Packet, trace: impl FnOnce() -> Option<Blocker>) -> Option<Blocker> {
-        if let Some((blocker, read)) = self.lone_packets.borrow().get(&packet) {
+    /// What becomes of a packet that many connections rely on. Only the first of them calls `trace`.
+    pub fn once(&self, packet: Packet, trace: impl FnOnce() -> Passage) -> Passage {
+        if let Some((passage, read)) = self.lone_packets.borrow().get(&packet) {
             self.read.borrow_mut().extend(read);
-            return blocker.clone();
+            return passage.clone();
         }
         let before = self.read.borrow().len();
-        let blocker = trace();
+        let passage = trace();
         let read = self.read.borrow()[before..].to_vec();
-        self.lone_packets.borrow_mut().insert(packet, (blocker.clone(), read));
-        blocker
+        self.lone_packets.borrow_mut().insert(packet, (passage.clone(), read));
+        passage
     }
 
     /// Returns what the traces since the last call have read.

@@ -39,8 +39,8 @@ pub struct Via {
     pub neighbour: IpAddr,
     /// The address that the node would send from.
     pub source: Option<IpAddr>,
-    /// If not, it gets to its pod only if the network sends it back to this node.
-    pub is_direct: bool,
+    /// If not, it may not arrive, as when the network has to send it back to this node.
+    pub is_sure: bool,
 }
 
 /// The routes that have led to endpoints in pods, whether or not they still exist.
@@ -199,7 +199,7 @@ impl<'a> Routing<'a> {
             RouteAnswer::Local => return Hop::Local,
             RouteAnswer::Via(NextHop { link, gateway, source, .. }) => {
                 let neighbour = gateway.unwrap_or(query.to);
-                return Hop::Via(Via { link, neighbour, source, is_direct: true });
+                return Hop::Via(Via { link, neighbour, source, is_sure: true });
             }
             RouteAnswer::Unreachable => self.refusal(query),
             RouteAnswer::Invalid => {
@@ -224,7 +224,7 @@ impl<'a> Routing<'a> {
         let Some(route) = self.longest_match(next.table, query.to) else { return Hop::Via(via) };
         if self.is_own_pod(query.to) && !self.site.is_pod_link(via.link) {
             if self.comes_back(via.link, query.to) {
-                return Hop::Via(Via { is_direct: false, ..via });
+                return Hop::Via(Via { is_sure: false, ..via });
             }
             return Hop::Blocked(self.blame(route, query, "leads away from the pod"));
         }

@@ -206,7 +206,8 @@ impl Walker<'_> {
         match (blocker, hop) {
             (Some(blocker), _) | (_, Hop::Blocked(blocker)) => Err(Outcome::Blocked(blocker)),
             (_, Hop::Via(via)) => {
-                self.link_blocker(&via).map_or(Ok(Some(via)), |it| Err(Outcome::Blocked(it)))
+                let is_sure = self.check_link(&via).map_err(Outcome::Blocked)? && via.is_sure;
+                Ok(Some(Via { is_sure, ..via }))
             }
             _ => Err(Outcome::Unknown),
         }
@@ -227,7 +228,7 @@ impl Walker<'_> {
             };
         };
         branch.packet.destination.link = Link::Known(via.link);
-        branch.state.is_sure &= via.is_direct;
+        branch.state.is_sure &= via.is_sure;
         if is_forwarded {
             return move_to(branch, Hook::Forward);
         }
@@ -370,6 +371,7 @@ impl Walker<'_> {
             result => result?,
         };
         let via = via.ok_or(Outcome::Unknown)?;
+        branch.state.is_sure &= via.is_sure;
         branch.packet.destination.link = match client.link {
             Link::Pods if self.site.is_pod_link(via.link) => Link::Pods,
             link if link == Link::Known(via.link) => link,

@@ -220,6 +220,7 @@ impl Walk for Walker<'_> {
         let holds = self.matcher(branch).map_or(Truth::No, |it| it.matches(rule));
         match holds {
             Truth::No | Truth::Yes => {}
+            Truth::Unknown if branch.blur_marks(rule) => {}
             Truth::ByChance => self.waiting.push(branch.clone()),
             Truth::Unknown | Truth::ForSomeClients => {
                 let mut taken = branch.doing(rule.actions());

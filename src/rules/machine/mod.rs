@@ -92,6 +92,19 @@ impl<S: Clone> Branch<S> {
         Self { pending: actions.into_iter().cloned().collect(), ..self.clone() }
     }
 
+    /// For a rule that may or may not hold. If it only sets marks, the bits that it would change
+    /// become unknown, and the result is true.
+    pub fn blur_marks(&mut self, rule: &Rule) -> bool {
+        if !rule.actions().all(|it| matches!(it, Action::Mark { .. } | Action::CtMark { .. })) {
+            return false;
+        }
+        let (packet, mut marked) = (self.packet, self.packet);
+        rule.actions().for_each(|action| edit(&mut marked, action));
+        (self.packet.mark, self.packet.ct_mark) =
+            (packet.mark.or(marked.mark), packet.ct_mark.or(marked.ct_mark));
+        true
+    }
+
     /// Prepares to take a rule that only some packets do, in a walk that meets each rule once.
     /// The rules after it are left to a waiting branch, so this one ends when it comes back.
     pub fn take_aside(&mut self, rule: &Rule, waiting: &mut Vec<Self>) {

@@ -102,6 +102,12 @@ impl Mark {
         self.known & !self.set
     }
 
+    /// What is known of a mark that may be this one or the other.
+    pub fn or(self, other: Self) -> Self {
+        let known = self.known & other.known & !(self.set ^ other.set);
+        Self { known, set: self.set & known }
+    }
+
     /// Whether `mark & mask == value`.
     pub fn is(self, value: u32, mask: u32) -> Truth {
         if (self.set & mask) != value & (self.known | !mask) {
