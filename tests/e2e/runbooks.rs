@@ -114,7 +114,8 @@ fn a_block_that_is_meant() {
     }
     site.sh(&format!("iptables -A {outsiders}"));
     stays_blocked_and_fine(&site);
-    site.sh("iptables -t raw -A PREROUTING -i v-client -j DROP");
+    // Without `--syn` it would also drop the replies to pods, and so cut their egress off.
+    site.sh("iptables -t raw -A PREROUTING -i v-client -p tcp --syn -j DROP");
     wait_for_outage(&site);
     site.configure(quoted(BROKEN, "trace_from"));
     stays_blocked_and_fine(&site);
