@@ -47,6 +47,13 @@ impl Flow {
             && (unanswered || refused)
     }
 
+    /// It reached an endpoint and was reset within the handshake, as nfmend's own probes are.
+    pub fn is_probe(&self) -> bool {
+        self.tcp_state == Some(TCP_CONNTRACK_CLOSE)
+            && self.status & IPS_ASSURED == 0
+            && !self.is_stuck()
+    }
+
     /// Which of `frontends` it goes to. A node port is on every local address.
     pub fn frontend(
         &self,

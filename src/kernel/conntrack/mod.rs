@@ -79,11 +79,15 @@ fn delete(
     failure.map_or(Ok(released), Err)
 }
 
-/// Counts every flow to `frontends`. It reads the whole table, so it is slower than `release`.
+/// Counts the flows to `frontends`, but for probes. It reads the whole table, so it is slower than
+/// `release`.
 pub fn count(frontends: &BTreeSet<Frontend>) -> io::Result<Counts> {
     let mut counts = Counts::new();
     let unfiltered = |out: &mut Vec<u8>, family| out.extend([family, 0, 0, 0]);
     walk(frontends, unfiltered, |frontend, flow, _| {
+        if flow.is_probe() {
+            return;
+        }
         let count = counts.entry(frontend).or_default();
         count.all += 1;
         count.stuck += usize::from(flow.is_stuck());
