@@ -13,6 +13,7 @@ use crate::model::service::{Frontend, Protocol};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flow {
     protocol: Protocol,
+    pub source: SocketAddr,
     destination: SocketAddr,
     /// Where replies are expected from.
     pub replier: SocketAddr,
@@ -28,6 +29,7 @@ impl Flow {
             attrs.inside(CTA_PROTOINFO).inside(CTA_PROTOINFO_TCP).get(CTA_PROTOINFO_TCP_STATE);
         Some(Self {
             protocol: Protocol::from_number(number)?,
+            source: end(&original, CTA_IP_V4_SRC, CTA_IP_V6_SRC, CTA_PROTO_SRC_PORT)?,
             destination: end(&original, CTA_IP_V4_DST, CTA_IP_V6_DST, CTA_PROTO_DST_PORT)?,
             replier: end(&reply, CTA_IP_V4_SRC, CTA_IP_V6_SRC, CTA_PROTO_SRC_PORT)?,
             status: attrs.be32(CTA_STATUS)?,
@@ -45,13 +47,6 @@ impl Flow {
             && !translated
             && self.status & IPS_ASSURED == 0
             && (unanswered || refused)
-    }
-
-    /// It reached an endpoint and was reset within the handshake, as nfmend's own probes are.
-    pub fn is_probe(&self) -> bool {
-        self.tcp_state == Some(TCP_CONNTRACK_CLOSE)
-            && self.status & IPS_ASSURED == 0
-            && !self.is_stuck()
     }
 
     /// Which of `frontends` it goes to. A node port is on every local address.

@@ -3,6 +3,7 @@
 //! NAT is decided on a flow's first packet. One that met no rule stays untranslated for as long as
 //! its entry lives, and every retransmission keeps the entry alive.
 
+pub mod probes;
 #[cfg(test)]
 mod tests;
 
@@ -85,7 +86,7 @@ pub fn count(frontends: &BTreeSet<Frontend>) -> io::Result<Counts> {
     let mut counts = Counts::new();
     let unfiltered = |out: &mut Vec<u8>, family| out.extend([family, 0, 0, 0]);
     walk(frontends, unfiltered, |frontend, flow, _| {
-        if flow.is_probe() {
+        if probes::is_source(flow.source) {
             return;
         }
         let count = counts.entry(frontend).or_default();

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
+use crate::kernel::conntrack::probes;
 use crate::model::probe::ProbeTarget;
 use crate::model::service::Protocol;
 
@@ -78,7 +79,7 @@ fn open(target: &ProbeTarget) -> rustix::io::Result<OwnedFd> {
 }
 
 fn send(socket: &OwnedFd, target: &ProbeTarget) -> rustix::io::Result<()> {
-    match net::connect(socket, &target.address) {
+    match probes::connect(socket, target.address) {
         Ok(()) if target.protocol == Protocol::Udp => {
             net::send(socket, &dns_query(target.address.ip()), SendFlags::empty()).map(drop)
         }
