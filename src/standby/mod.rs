@@ -32,6 +32,7 @@ use std::time::{Duration, Instant};
 
 use self::carried::Loss;
 use self::shared::{Coverage, ForeignWrite, Request, Shared, Snapshot, State, lock};
+use crate::kernel::conntrack::Released;
 pub use crate::kernel::nftables::STANDBY_TABLE_PREFIX as TABLE_PREFIX;
 use crate::kernel::nftables::session::Session;
 use crate::kernel::xtables::LegacyDecoder;
@@ -104,7 +105,8 @@ impl Standby {
             failures,
             history,
         });
-        let shared = Arc::new(Shared { state, progress: Condvar::new(), released: Mutex::new(0) });
+        let shared =
+            Arc::new(Shared { state, progress: Condvar::new(), released: Mutex::default() });
         let (theirs, session) = (shared.clone(), Session::open()?);
         let port = session.port();
         let thread = thread::Builder::new()
@@ -295,8 +297,8 @@ impl History {
         stays.find(|stay| stay.since < end && stay.until.is_none_or(|until| end <= until)).cloned()
     }
 
-    /// How many stuck flows the last raise released. Only the first caller is told.
-    pub fn take_released(&self) -> usize {
+    /// Each frontend's stuck flows that the last raise released. Only the first caller is told.
+    pub fn take_released(&self) -> Released {
         take(&mut lock(&self.0.released))
     }
 }

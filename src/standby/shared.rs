@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use crate::kernel::conntrack::Released;
 use crate::model::HashMap;
 use crate::model::key::{Family, Key};
 use crate::model::object::{Ruleset, Version};
@@ -74,7 +75,7 @@ pub struct Shared {
     /// Signalled when `requested` or `done` rises.
     pub progress: Condvar,
     /// The flows released at the last raise that no incident has counted. Locked meanwhile.
-    pub released: Mutex<usize>,
+    pub released: Mutex<Released>,
 }
 
 /// A panic on the other thread is already logged, and leaves these values whole.

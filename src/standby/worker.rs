@@ -97,7 +97,7 @@ pub fn run(shared: &Shared, session: Session, wake: impl Fn()) {
             // A flow that began in the gap stays untranslated until its entry goes. If this
             // fails, the release after the repair fails too, and that one is reported.
             let mut released = lock(&shared.released);
-            *released = conntrack::release(&worker.loader.translated()).unwrap_or(0);
+            *released = conntrack::release_each(&worker.loader.translated()).unwrap_or_default();
         }
         if let Err(error) = worker.free_pinned_flows() {
             tracing::warn!(%error, "cannot free the UDP flows to removed endpoints");

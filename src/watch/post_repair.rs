@@ -157,6 +157,11 @@ fn work(job: &Job, missed_release: bool) -> Incident {
         Some(Err(error)) => tracing::warn!(%error, "cannot release stuck flows"),
         None => {}
     }
+    if job.ended.is_some() && !frontends.is_empty() {
+        for (frontend, count) in job.standby.take_released() {
+            *released.entry(frontend).or_default() += count;
+        }
+    }
     let mut incident = incident(&job.report);
     incident.flows_released = released.values().sum();
     incident.diff = diff(job.decoder, &job.report.samples, incident.object_count);
@@ -183,9 +188,6 @@ fn work(job: &Job, missed_release: bool) -> Incident {
             incident.outage_seconds = Some(0.0)
         }
         Outage::NothingCut | Outage::UntilRepair => {}
-    }
-    if !frontends.is_empty() {
-        incident.flows_released += job.standby.take_released();
     }
     incident.not_restored =
         not_restored(&[&job.report.unguarded[..], &lost_from(&job.untracked)].concat());

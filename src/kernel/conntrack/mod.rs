@@ -34,13 +34,16 @@ pub type Counts = BTreeMap<Frontend, FlowCount>;
 /// Frontends, each paired with one of its endpoints.
 pub type Routes = BTreeSet<(Frontend, SocketAddr)>;
 
+/// How many of each frontend's flows were deleted.
+pub type Released = BTreeMap<Frontend, usize>;
+
 /// Deletes the entries of stuck TCP and UDP flows to `frontends`, and says how many there were.
 pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
     Ok(release_each(frontends)?.values().sum())
 }
 
 /// As `release`, with a count for each frontend.
-pub fn release_each(frontends: &BTreeSet<Frontend>) -> io::Result<BTreeMap<Frontend, usize>> {
+pub fn release_each(frontends: &BTreeSet<Frontend>) -> io::Result<Released> {
     delete(frontends, put_dump, |_, flow| flow.is_stuck())
 }
 
