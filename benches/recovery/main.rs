@@ -113,6 +113,7 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         progress(&format!("costs of {}", contender.label()));
         let daemon = start_daemon(cluster, contender);
         run.costs.push(costs::measure(cluster, contender, daemon.as_ref(), size, options));
+        stop(daemon);
     }
     for &contender in &options.contenders {
         let damages = options.damages_for(contender, mode, size);
@@ -134,6 +135,7 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
         if let Some(cost) = run.costs.iter_mut().find(|cost| cost.contender == contender) {
             cost.rss_after_mb = daemon.as_ref().map(|daemon| costs::megabytes(daemon));
         }
+        stop(daemon);
     }
     if options.measures_busy(mode) {
         let busy = run.busy.insert(busy::measure(cluster, options));
@@ -163,6 +165,13 @@ fn start_daemon(cluster: &Cluster, contender: Contender) -> Option<Daemon> {
     });
     costs::wait_until_quiet(&daemon);
     Some(daemon)
+}
+
+/// A daemon that was killed would leave its standby to the next contender.
+fn stop(daemon: Option<Daemon>) {
+    if let Some(mut daemon) = daemon {
+        daemon.stop(Signal::TERM);
+    }
 }
 
 /// The machine, versions and day of a run.
