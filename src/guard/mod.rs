@@ -523,7 +523,11 @@ impl Guard {
     fn correct_repairs(&mut self, check: &RepairCheck, now: Instant) {
         match &check.result {
             _ if !self.unchecked.is_current(check) => {}
-            RepairResult::Clean => self.unchecked.clear(),
+            RepairResult::Clean => {
+                let ruling = judge::api::drop_unlisted(&self.view(now), &self.unchecked);
+                self.conclude(ruling, Outcome::Resolved, now);
+                self.unchecked.clear();
+            }
             RepairResult::Stale(edits) => {
                 let rulings = judge::api::correct(&self.view(now), &self.unchecked, edits);
                 self.conclude(rulings, Outcome::Resolved, now);

@@ -92,6 +92,17 @@ impl UncheckedRepairs {
         self.has_gap || self.is_settled
     }
 
+    /// The restored chains that a full sync may have left out of its list, and so never emptied.
+    pub fn chains_in_gap(&self) -> Vec<Key> {
+        let chains = self.objects.iter().filter(|(key, chain)| {
+            self.has_gap
+                && key.kind == Kind::Chain
+                && !chain.is_base_chain
+                && !chain.items.is_empty()
+        });
+        chains.map(|(key, _)| key.clone()).collect()
+    }
+
     pub fn is_current(&self, check: &RepairCheck) -> bool {
         check.revision == self.revision
     }

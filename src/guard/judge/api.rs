@@ -94,3 +94,16 @@ pub fn correct(view: &View<'_>, repairs: &UncheckedRepairs, edits: &Plan) -> Vec
         Ruling::amend(Reason::StaleEndpoints, restored.map(|key| Amendment::Expect(key, None))),
     ]
 }
+
+/// A full sync that listed the table while it was gone empties none of the chains that it no longer
+/// uses. So the restored ones that nothing leads to are taken out.
+pub fn drop_unlisted(view: &View<'_>, repairs: &UncheckedRepairs) -> Option<Ruling<'static>> {
+    let (proxy, expected) = (view.holds().guarded_proxy()?, view.rules.expected());
+    let mut unused = unused::orphans(view, expected, proxy, repairs.chains_in_gap());
+    // kube-proxy has emptied those that it knows of, and will delete them itself.
+    unused.retain(|key| repairs.holds(key) && !items_of(expected.get(key)).is_empty());
+    Some(Ruling::amend(
+        Reason::StaleEndpoints,
+        unused.into_iter().map(|it| Amendment::Expect(it, None)),
+    ))
+}

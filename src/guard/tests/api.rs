@@ -143,6 +143,22 @@ fn what_a_full_sync_overlooked_in_the_restored_maps_is_taken_out_with_no_resync(
 }
 
 #[test]
+fn a_restored_chain_that_such_a_sync_stopped_using_is_taken_out() {
+    let (mut world, mut watcher) = node(Mode::Nftables);
+    let [kept, unused] = ["KUBE-SEP-00", "KUBE-SEP-01"].map(|name| chain("kube-proxy", name));
+    sync_across_a_repair(&mut world, &mut watcher);
+    world.services.insert(0, [0].into());
+    world.write_as("kube-proxy", |kernel| {
+        kernel.refill(&chain("kube-proxy", "KUBE-SVC-0"), &[">KUBE-SEP-00".into()]);
+    });
+    watcher.settle(&mut world);
+    assert!(world.kernel.rules.contains_key(&unused));
+    compare_for(8, &mut world, &mut watcher);
+    assert!(world.kernel.rules.contains_key(&kept) && !world.kernel.rules.contains_key(&unused));
+    assert_eq!(watcher.requests, 0);
+}
+
+#[test]
 fn a_full_sync_after_the_api_has_checked_the_maps_is_no_doubt() {
     let (mut world, mut watcher) = node(Mode::Nftables);
     world.tamper(|kernel| kernel.clear());
