@@ -51,7 +51,7 @@ fn bounce(netns: &Netns, daemon: &Daemon) -> f64 {
     thread::sleep(DOWN_TIME);
     let incident = daemon.wait_for_incident(seen, |it| it["outcome"] == "repaired");
     assert_eq!(netns.sh("ip route show dev flannel.1").lines().count(), NODES as usize);
-    let damaged = humantime::parse_rfc3339(incident["damaged_at"].as_str().expect("a time"));
+    let damaged = humantime::parse_rfc3339(incident["time"].as_str().expect("a time"));
     let recovery = Duration::from_secs_f64(incident["recovery_seconds"].as_f64().expect("a time"));
     let took = (damaged.expect("a time") + recovery).duration_since(began);
     took.expect("a repair after the link came up").as_secs_f64() * 1e3
