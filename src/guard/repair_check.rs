@@ -68,6 +68,10 @@ impl UncheckedRepairs {
         self.objects.is_empty()
     }
 
+    pub fn last_repair(&self) -> Option<Instant> {
+        self.last_repair
+    }
+
     pub fn holds(&self, key: &Key) -> bool {
         self.objects.contains_key(key)
     }

@@ -157,6 +157,8 @@ impl Watch {
             (self.api_check.is_busy, self.api_check.finished, self.api_check.cost) =
                 (false, now, cost);
             if can_compare {
+                // kube-proxy may have restarted since the last tick.
+                self.refresh_presence(now);
                 self.act_on(&findings, now);
             }
         }

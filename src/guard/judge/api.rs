@@ -79,9 +79,16 @@ fn with_live_items(view: &View<'_>, key: &Key, pruned: &Version) -> Version {
     Some(Arc::new(earlier.with_items(items.cloned().collect())))
 }
 
+/// kube-proxy, if one process has run since before the repairs. A new one deletes what is stale in
+/// its first sync. That fails if nfmend deletes it first, and kube-proxy 1.34 does not try again.
+fn proxy_that_missed(view: &View<'_>, repairs: &UncheckedRepairs) -> Option<OwnerId> {
+    let repaired = repairs.last_repair()?;
+    view.holds().guarded_proxy().filter(|&proxy| view.owners.state(proxy).is_same_run(repaired))
+}
+
 /// Takes out of the last repairs what the API has dropped, unless it has been written again since.
 pub fn correct(view: &View<'_>, repairs: &UncheckedRepairs, edits: &Plan) -> Vec<Ruling<'static>> {
-    let Some(proxy) = view.holds().guarded_proxy() else { return Vec::new() };
+    let Some(proxy) = proxy_that_missed(view, repairs) else { return Vec::new() };
     if edits.iter().any(|edit| edit.live.as_ref() != view.rules.expected().get(&edit.key)) {
         return Vec::new();
     }
@@ -98,7 +105,7 @@ pub fn correct(view: &View<'_>, repairs: &UncheckedRepairs, edits: &Plan) -> Vec
 /// A full sync that listed the table while it was gone empties none of the chains that it no longer
 /// uses. So the restored ones that nothing leads to are taken out.
 pub fn drop_unlisted(view: &View<'_>, repairs: &UncheckedRepairs) -> Option<Ruling<'static>> {
-    let (proxy, expected) = (view.holds().guarded_proxy()?, view.rules.expected());
+    let (proxy, expected) = (proxy_that_missed(view, repairs)?, view.rules.expected());
     let mut unused = unused::orphans(view, expected, proxy, repairs.chains_in_gap());
     // kube-proxy has emptied those that it knows of, and will delete them itself.
     unused.retain(|key| repairs.holds(key) && !items_of(expected.get(key)).is_empty());

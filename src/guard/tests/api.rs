@@ -159,6 +159,15 @@ fn a_restored_chain_that_such_a_sync_stopped_using_is_taken_out() {
 }
 
 #[test]
+fn what_is_stale_in_a_repair_is_left_to_a_kube_proxy_that_is_starting() {
+    let (mut world, mut watcher) = node(Mode::Nftables);
+    sync_across_a_repair(&mut world, &mut watcher);
+    world.stop_proxy();
+    compare_for(4, &mut world, &mut watcher);
+    assert_eq!(elements(&world, "no-endpoint-services"), ["s2 reject"]);
+}
+
+#[test]
 fn a_full_sync_after_the_api_has_checked_the_maps_is_no_doubt() {
     let (mut world, mut watcher) = node(Mode::Nftables);
     world.tamper(|kernel| kernel.clear());
