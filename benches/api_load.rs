@@ -22,7 +22,7 @@ struct Options {
     /// How many endpoints move, one after another.
     #[arg(long, default_value_t = 1000)]
     changes: usize,
-    /// How long the churn lasts. Both programs renew their watches every 5 to 10 minutes.
+    /// How long the churn lasts. kube-proxy renews its watches every 5 to 10 minutes.
     #[arg(long, default_value = "20m", value_parser = humantime::parse_duration)]
     length: Duration,
     /// `cargo test --all-targets` runs this too, without the flag.

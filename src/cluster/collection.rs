@@ -62,9 +62,17 @@ impl Collection {
         self.selectors.field_selector.take_if(|_| is_optional).is_some()
     }
 
-    /// Every object, from the server's watch cache, which costs etcd nothing and may be old.
+    /// Whether the server answers a consistent read from its watch cache. Kubernetes 1.31 brought
+    /// both that and the optional selector, so an older server refuses such a read unserved.
+    pub fn has_consistent_cache(&self) -> bool {
+        self.has_optional_selector
+    }
+
+    /// Every object, from the server's watch cache. It may be old unless that is consistent.
     pub fn cached(&self) -> Result<Request<Vec<u8>>, Failure> {
-        Ok(self.all.list(&self.selectors.clone().match_any())?)
+        let selectors = self.selectors.clone();
+        let params = if self.has_consistent_cache() { selectors } else { selectors.match_any() };
+        Ok(self.all.list(&params)?)
     }
 
     /// One page of a consistent read; `token` is the last page's, or empty.

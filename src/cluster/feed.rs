@@ -3,7 +3,8 @@
 //! A silent watch proves nothing: the server may be cut off from etcd, or the connection dead.
 //! So the feed calls itself current only as of a proof. A proof is a consistent read, which
 //! gives the newest version, and then a short watch that reaches that version or runs dry.
-//! A list from the server's watch cache may be old, so it too counts only after a proof.
+//! A list from the server's watch cache may be old, so it too counts only after a proof, unless
+//! the server is recent enough to answer a consistent read from there.
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
@@ -31,7 +32,8 @@ const PROOF_GAP: Duration = Duration::from_secs(2);
 const DRY: Duration = Duration::from_millis(500);
 /// The server sends a bookmark every minute.
 const MAX_SILENCE: Duration = Duration::from_secs(75);
-const WATCH_TIME: Duration = Duration::from_secs(600);
+/// Three times kube-proxy's, to make up for the proofs. `MAX_SILENCE` ends a dead watch sooner.
+const WATCH_TIME: Duration = Duration::from_secs(1800);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
 /// A rollout, or a restart of the API server, makes a whole fleet list. This spreads it out.
@@ -153,13 +155,9 @@ impl<T: Resource> Feed<T> {
             delay_list(self.shared.list_delay, &self.shared.asked, self.answered).await;
             sleep_until(self.next_list.into()).await;
             let began = Instant::now();
-            let listed = self.list().await;
-            // A server that never answered has done no work.
-            if listed.is_ok() {
-                self.next_list = began + MAX_LIST_REST.min(began.elapsed() * LIST_REST_PER_WORK);
-            }
-            if let Some(as_of) = listed? {
-                return Ok(as_of);
+            self.list(began).await?;
+            if !self.is_cached_list_in_doubt {
+                return Ok(began);
             }
         }
         let as_of = Instant::now();
@@ -170,21 +168,25 @@ impl<T: Resource> Feed<T> {
         Ok(as_of)
     }
 
-    /// Returns the moment as of which the list is current, if that needs no proof.
-    async fn list(&mut self) -> Result<Option<Instant>, Failure> {
+    async fn list(&mut self, began: Instant) -> Result<(), Failure> {
         // A watch cache that is too far behind etcd, or ahead of a restored one, would give the
         // same useless list again.
         if !self.is_cached_list_in_doubt && !self.needs_pages {
             self.needs_pages = !self.list_cached().await?;
+            self.put_off_next_list(began);
             if !self.needs_pages {
-                self.is_cached_list_in_doubt = true;
-                return Ok(None);
+                self.is_cached_list_in_doubt = !self.collection.has_consistent_cache();
+                return Ok(());
             }
         }
-        let as_of = Instant::now();
-        self.list_consistent().await?;
+        self.list_consistent(began).await?;
         self.is_cached_list_in_doubt = false;
-        Ok(Some(as_of))
+        Ok(())
+    }
+
+    /// Called after each answer, so that a list that keeps failing at its last page rests too.
+    fn put_off_next_list(&mut self, began: Instant) {
+        self.next_list = began + MAX_LIST_REST.min(began.elapsed() * LIST_REST_PER_WORK);
     }
 
     /// False if the objects are too many for one answer. The watch cache does not page.
@@ -203,13 +205,14 @@ impl<T: Resource> Feed<T> {
         Ok(true)
     }
 
-    async fn list_consistent(&mut self) -> Result<(), Failure> {
+    async fn list_consistent(&mut self, began: Instant) -> Result<(), Failure> {
         self.shared.edit(T::clear);
         let mut next_page = String::new();
         loop {
             let request = self.collection.page(PAGE, &next_page)?;
             let page: Page<T> = self.shared.api.page(request, T::SCHEMA, PAGE_TIME).await?;
             self.shared.edit(|cache| page.items.into_iter().for_each(|item| item.put(cache)));
+            self.put_off_next_list(began);
             next_page = page.metadata.next_page;
             if next_page.is_empty() {
                 self.version = Some(page.metadata.resource_version);

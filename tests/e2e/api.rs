@@ -150,7 +150,12 @@ struct MockApi {
     other_watches: Vec<TcpStream>,
     /// The status lines and headers with which the next requests for Services are refused.
     refusals: Vec<&'static str>,
+    /// A list of Services that is not paged takes 61 MiB.
+    is_huge: bool,
 }
+
+/// What a server before 1.31 says to a field selector for Services.
+const TOO_OLD: &str = "400 Bad Request";
 
 impl MockApi {
     fn start(node: &Netns, newest: u32) -> (Self, Daemon) {
@@ -165,7 +170,10 @@ impl MockApi {
         let config = node.write("mock.kubeconfig", config.to_string());
         let daemon = Daemon::on(node).args(&["--kubeconfig", config.to_str().unwrap()]).start();
         let (requests, service_watches, other_watches, refusals) = Default::default();
-        (Self { listener, newest, requests, service_watches, other_watches, refusals }, daemon)
+        let is_huge = false;
+        let api =
+            Self { listener, newest, requests, service_watches, other_watches, refusals, is_huge };
+        (api, daemon)
     }
 
     /// Answers the requests that have arrived. Watches stay open and silent.
@@ -185,7 +193,13 @@ impl MockApi {
                 }
             }
             write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n").unwrap();
-            if !target.contains("watch=true") {
+            let is_list = !target.contains("watch=true");
+            let is_unpaged = is_list && !target.contains("limit=");
+            assert!(!is_unpaged || head.contains(&"accept-encoding: gzip".into()), "{head:?}");
+            if is_unpaged && is_services && self.is_huge {
+                // The daemon hangs up before the end.
+                let _ = stream.write_all(&vec![0; 61 << 20]);
+            } else if is_list {
                 let is_cached = target.contains("resourceVersion=0");
                 let version = if is_services && !is_cached { self.newest } else { 5 };
                 let metadata = json!({"resourceVersion": version.to_string()});
@@ -215,10 +229,11 @@ fn is_synced(daemon: &Daemon) -> bool {
 fn a_list_from_the_watch_cache_counts_only_once_it_has_caught_up() {
     let node = Netns::new(Iptables::Nft);
     let (mut api, daemon) = MockApi::start(&node, 9);
+    api.refusals = vec![TOO_OLD];
     api.serve_until("a watch of each kind", |api| {
         api.service_watches.len() == 1 && api.other_watches.len() == 2
     });
-    let list = &api.requests[0];
+    let list = &api.requests[1];
     assert!(list.contains("resourceVersion=0") && !list.contains("limit="), "{list}");
     holds_for(0.5, "the old list is not used", || !is_synced(&daemon));
 
@@ -234,6 +249,7 @@ fn a_list_from_the_watch_cache_counts_only_once_it_has_caught_up() {
 fn a_watch_cache_that_is_ahead_of_etcd_leads_to_a_consistent_list() {
     let node = Netns::new(Iptables::Nft);
     let (mut api, daemon) = MockApi::start(&node, 3);
+    api.refusals = vec![TOO_OLD];
     api.serve_until("a current view", |_| is_synced(&daemon));
     let [.., list, watch] = &api.requests[..] else { panic!("{:?}", api.requests) };
     assert!(list.contains("limit=500") && !list.contains("resourceVersion"), "{list}");
@@ -241,10 +257,33 @@ fn a_watch_cache_that_is_ahead_of_etcd_leads_to_a_consistent_list() {
 }
 
 #[test]
+fn a_recent_server_gets_one_consistent_list_and_one_watch() {
+    let node = Netns::new(Iptables::Nft);
+    let (mut api, daemon) = MockApi::start(&node, 9);
+    api.serve_until("a current view", |_| is_synced(&daemon));
+    let [list, watch] = &api.requests[..] else { panic!("{:?}", api.requests) };
+    assert!(!list.contains("resourceVersion") && !list.contains("limit="), "{list}");
+    assert!(watch.contains("resourceVersion=9"), "{watch}");
+}
+
+#[test]
+fn a_list_of_over_60_mib_is_asked_for_once_and_then_in_pages() {
+    let node = Netns::new(Iptables::Nft);
+    let (mut api, _daemon) = MockApi::start(&node, 5);
+    api.is_huge = true;
+    api.serve_until("a watch", |api| api.service_watches.len() == 1);
+    writeln!(api.service_watches[0], "{}", json!({"type": "ERROR", "object": {"code": 410}}))
+        .unwrap();
+    api.serve_until("a watch after the next list", |api| api.service_watches.len() == 2);
+    let lists = api.requests.iter().filter(|it| !it.contains("watch=true"));
+    assert_eq!(Vec::from_iter(lists.map(|it| it.contains("limit=500"))), [false, true, true]);
+}
+
+#[test]
 fn a_busy_server_gets_its_rest_and_an_old_one_no_field_selector() {
     let node = Netns::new(Iptables::Nft);
     let (mut api, daemon) = MockApi::start(&node, 5);
-    api.refusals = vec!["400 Bad Request", "429 Too Many Requests\r\nRetry-After: 2"];
+    api.refusals = vec![TOO_OLD, "429 Too Many Requests\r\nRetry-After: 2"];
     let mut refused = Instant::now();
     wait_until("the first request", || {
         refused = Instant::now();
