@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde::de::DeserializeOwned;
 
 use super::CONDITION;
-use super::objects::{Metadata, Node, Service, Slice};
+use super::objects::{Metadata, Node, NodeCondition, Service, Slice};
 use super::protobuf::{self, Schema};
 use super::select::{self, Choice, Here};
 use crate::model::HashMap;
@@ -21,8 +21,8 @@ type Name = Arc<str>;
 #[derive(Default)]
 pub struct Cache {
     node: Option<Metadata>,
-    /// The status of the Node's condition `ServiceRoutingProblem`.
-    pub condition: Option<String>,
+    /// The Node's condition `ServiceRoutingProblem`; empty if it has none.
+    pub condition: NodeCondition,
     /// The Node has been heard of since this was last cleared.
     pub has_node_changed: bool,
     services: HashMap<Name, Entry>,
@@ -129,7 +129,7 @@ impl Resource for Node {
             cache.node = Some(self.metadata);
         }
         let own = self.status.conditions.into_iter().find(|it| it.r#type == CONDITION);
-        (cache.condition, cache.has_node_changed) = (own.map(|it| it.status), true);
+        (cache.condition, cache.has_node_changed) = (own.unwrap_or_default(), true);
     }
 
     fn remove(self, cache: &mut Cache) {

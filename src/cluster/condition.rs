@@ -18,6 +18,7 @@ use crate::report::metrics::ApiFailure;
 
 /// The condition's type.
 pub const CONDITION: &str = "ServiceRoutingProblem";
+const DARK: &str = "NodeDark";
 /// A problem that nfmend or kube-proxy mends within this time is no news for the cluster.
 const MIN_PROBLEM: Duration = Duration::from_secs(5);
 const MIN_WRITE_GAP: Duration = Duration::from_secs(2);
@@ -39,7 +40,7 @@ impl Verdict {
     fn of(services: &ServicesStatus) -> Self {
         let cause = services.causes.first().map_or("Services are broken", |cause| &cause.what);
         let (status, reason, message) = match &services.error {
-            _ if is_dark(services) => ("True", "NodeDark", cause),
+            _ if is_dark(services) => ("True", DARK, cause),
             _ if services.broken > 0 => ("True", "ServicesBroken", cause),
             Some(error) => ("Unknown", "CannotTrace", error.as_str()),
             None => ("False", "NoProblemReported", "nfmend finds no broken Service"),
@@ -117,13 +118,15 @@ impl ConditionWriter {
         self.status.borrow_and_update().as_ref()?.services.as_ref().map(Verdict::of)
     }
 
-    /// Of the Node's condition only the status counts: node-problem-detector may word it its way.
+    /// node-problem-detector may word the condition its way. But its plugin has no reason for a
+    /// dark node, and operators list those by theirs.
     fn is_news(&mut self, verdict: &Verdict) -> bool {
         let cache = locked(&self.shared.cache);
         if !cache.has_node() {
             return false;
         }
-        if cache.condition.as_deref() != Some(verdict.status) {
+        let shown = &cache.condition;
+        if shown.status != verdict.status || verdict.reason == DARK && shown.reason != DARK {
             return true;
         }
         // A daemon that starts on a healthy node has nothing to add.
@@ -139,7 +142,8 @@ impl ConditionWriter {
         let failure = outcome.as_ref().err().map(ToString::to_string);
         let earlier = std::mem::replace(&mut *locked(&self.shared.condition_error), failure);
         let Err(failure) = outcome else {
-            locked(&self.shared.cache).condition = Some(verdict.status.into());
+            let shown = &mut locked(&self.shared.cache).condition;
+            (shown.status, shown.reason) = (verdict.status.into(), verdict.reason.into());
             (self.written, self.retry) = (Some(verdict), MIN_WRITE_GAP);
             return MIN_WRITE_GAP;
         };
@@ -156,7 +160,7 @@ impl ConditionWriter {
 
     async fn send(&self, verdict: &Verdict) -> Result<(), Failure> {
         let Shared { api, cache, .. } = &*self.shared;
-        let is_transition = locked(cache).condition.as_deref() != Some(verdict.status);
+        let is_transition = locked(cache).condition.status != verdict.status;
         let request = verdict.request(&api.node, is_transition, &PatchParams::default())?;
         api.write(request, REQUEST_TIME).await
     }

@@ -228,6 +228,7 @@ pub struct NodeStatus {
 pub struct NodeCondition {
     pub r#type: String,
     pub status: String,
+    pub reason: String,
 }
 
 /// One page of a list.

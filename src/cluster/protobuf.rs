@@ -64,8 +64,11 @@ const ENDPOINT: Schema = &[
     (6, "nodeName", Text),
     (8, "hints", Message(&[(1, "forZones", PLACES), (2, "forNodes", PLACES)])),
 ];
-const NODE_STATUS: Schema =
-    &[(4, "conditions", List(&Message(&[(1, "type", Text), (2, "status", Text)])))];
+const NODE_STATUS: Schema = &[(
+    4,
+    "conditions",
+    List(&Message(&[(1, "type", Text), (2, "status", Text), (5, "reason", Text)])),
+)];
 
 pub const SERVICE: Schema = &[
     (1, "metadata", METADATA),

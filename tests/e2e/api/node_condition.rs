@@ -86,11 +86,17 @@ fn a_dark_node_says_so_on_its_own_node_and_can_write_nothing_else() {
     cluster.sh("iptables -I FORWARD -j DROP");
     let dark = wait_for_condition(&cluster, "True");
     assert!(dark["reason"] == "NodeDark" && dark["message"].to_string().contains("DROP"), "{dark}");
+    let from_the_plugin =
+        json!({"type": "ServiceRoutingProblem", "status": "True", "reason": "ServicesBroken"});
+    cluster.api.patch(&own_status, &json!({"status": {"conditions": [from_the_plugin]}}));
+    wait_until("the reason to return", || {
+        wait_for_condition(&cluster, "True")["reason"] == "NodeDark"
+    });
     cluster.sh("iptables -D FORWARD 1");
     wait_for_condition(&cluster, "False");
     let log = daemon.log();
     let writes = log.lines().filter(|line| line.contains("PATCH") && line.contains(&own_status));
-    assert_eq!(writes.count(), 2, "neither the restart nor the repair is a change");
+    assert_eq!(writes.count(), 3, "neither the restart nor the repair is a change");
 
     cluster.api.patch(&own_status, &ready);
     wait_for_condition(&cluster, "False");
