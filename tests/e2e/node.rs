@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use self::kubelet::{PODS, RealNode, SYSTEM_PODS};
 use crate::support::api::SERVICES;
 use crate::support::wait::within;
-use crate::support::{Mode, NODE_PORT, POD_PORT, V4, eventually, wait_for};
+use crate::support::{Mode, NODE_PORT, POD_PORT, V4, eventually, wait_for, wait_until};
 
 const HOST_PORT: u16 = 8081;
 const SHOP_NODE_PORT: u16 = 30080;
@@ -51,14 +51,27 @@ fn on_a_real_node_a_hosts_script_pauses_nfmend_and_helm_notices() {
     node.install_chart();
     node.sh("host/nfmend wrap -- host/nfmend pause --for 10m; host/nfmend status");
     assert!(!node.helm("test nfmend").success());
+    assert_test_pod_goes(&node);
     node.sh("host/nfmend resume");
     node.helm("test nfmend").expect("helm test");
+    assert_test_pod_goes(&node);
 
     let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm/nfmend");
     let upgrade =
         node.helm(&format!("upgrade nfmend '{chart}' --reuse-values --set config=typo=1"));
     assert!(upgrade.stderr.contains("pre-upgrade hooks failed"), "{upgrade:?}");
     assert_eq!(node.api.get("/apis/batch/v1/jobs")["items"], json!([]));
+}
+
+/// With an older Helm the pod must stay, for `helm test --logs`.
+#[track_caller]
+fn assert_test_pod_goes(node: &RealNode) {
+    let version = node.helm("version --short").stdout;
+    let is_old = ["v3.", "v4.0.", "v4.1."].iter().any(|old| version.starts_with(old));
+    let path = format!("{SYSTEM_PODS}?labelSelector=app.kubernetes.io/name%3Dnfmend-job");
+    wait_until("the test's pod to go", || {
+        node.api.get(&path)["items"].as_array().map(Vec::len) == Some(is_old.into())
+    });
 }
 
 /// One story, because a node is slow to start.

@@ -70,6 +70,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{/*
+`helm uninstall` removes no hook, so a test's pod goes when the test ends. Before Helm 4.2 it
+stays, because `helm test --logs` may fail without it.
+*/}}
+{{- define "nfmend.testHook" -}}
+helm.sh/hook: test
+{{- if semverCompare ">=4.2.0-0" .Capabilities.HelmVersion.Version }}
+helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+{{- end }}
+{{- end }}
+
 {{/* What the specs of the pods that run once have in common. */}}
 {{- define "nfmend.jobPod" -}}
 restartPolicy: Never

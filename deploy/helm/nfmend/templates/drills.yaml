@@ -143,7 +143,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- $labels | nindent 4 }}
   annotations:
-    helm.sh/hook: test
+    {{- include "nfmend.testHook" . | nindent 4 }}
     # After the test of the status.
     helm.sh/hook-weight: "1"
 spec:

@@ -7,7 +7,7 @@ metadata:
   labels:
     {{- include "nfmend.jobLabels" . | nindent 4 }}
   annotations:
-    helm.sh/hook: test
+    {{- include "nfmend.testHook" . | nindent 4 }}
 spec:
   {{- include "nfmend.jobPod" . | nindent 2 }}
   automountServiceAccountToken: false
