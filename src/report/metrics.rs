@@ -339,7 +339,7 @@ impl Metrics {
         let mut in_use = locked(&self.in_use);
         status.into_iter().for_each(|status| in_use.update(status));
         let mut families = self.gather(status, heartbeat)?;
-        families.iter_mut().for_each(|family| in_use.prune(family));
+        in_use.prune(&mut families);
         if let Some(scraper) = scraper {
             locked(&self.scrapers).begin_at_zero(scraper, &mut families, Instant::now());
         }

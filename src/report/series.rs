@@ -13,6 +13,8 @@ use crate::model::status::Status;
 use crate::model::update::Source;
 use crate::model::{HashMap, HashSet};
 
+/// A scrape with more has no room for the counters that are still at zero.
+const MAX_SERIES: usize = 250;
 const MAX_SCRAPERS: usize = 16;
 /// Prometheus takes a series for gone after this long without a sample.
 const MAX_SCRAPE_INTERVAL: Duration = Duration::from_secs(300);
@@ -37,14 +39,25 @@ impl InUse {
         self.fullest = fullest.map(|entry| entry.backend.label());
     }
 
-    /// Leaves the series that have counted something, and those that are likely to. One always
-    /// stays, so that a query by the metric's name alone has a result.
-    pub fn prune(&self, family: &mut MetricFamily) {
-        let (kind, is_for_drills) = (family.get_field_type(), family.name().contains("_drill_"));
+    /// Leaves the series that have counted something, and if there is room those that are likely to.
+    pub fn prune(&self, families: &mut [MetricFamily]) {
+        for family in families.iter_mut() {
+            self.prune_family(family, !family.name().contains("_drill_"));
+        }
+        if families.iter().map(series_count).sum::<usize>() > MAX_SERIES {
+            for family in families {
+                self.prune_family(family, family.get_field_type() == MetricType::GAUGE);
+            }
+        }
+    }
+
+    /// One series always stays, so that a query by the metric's name alone has a result.
+    fn prune_family(&self, family: &mut MetricFamily, keeps_uncounted: bool) {
+        let kind = family.get_field_type();
         let all = family.take_metric();
         let last_resort = all.iter().find(|it| self.names(it, kind)).or(all.first()).cloned();
         let mut kept = all;
-        kept.retain(|series| has_counted(series) || !is_for_drills && self.names(series, kind));
+        kept.retain(|series| has_counted(series) || keeps_uncounted && self.names(series, kind));
         if kept.is_empty() {
             kept.extend(last_resort);
         }
@@ -66,6 +79,15 @@ impl InUse {
 
 fn label<'a>(series: &'a Metric, name: &str) -> Option<&'a str> {
     series.get_label().iter().find(|label| label.name() == name).map(|label| label.value())
+}
+
+fn series_count(family: &MetricFamily) -> usize {
+    let lines = family.get_metric().iter().map(|it| match it.get_histogram().get_bucket().len() {
+        0 => 1,
+        // With `+Inf`, the sum and the count.
+        buckets => buckets + 3,
+    });
+    lines.sum()
 }
 
 fn has_counted(series: &Metric) -> bool {
