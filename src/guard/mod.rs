@@ -160,7 +160,7 @@ impl Guard {
                 // A decision is made before the drift that it causes is on record.
                 Action::Decided(decision) => self.drift.note(decision.reason, &decision.key),
                 Action::Report(report) if !report.follow_up => {
-                    report.unguarded = self.drift.unguarded.still_lost(report, &self.rules);
+                    report.unguarded = self.drift.unguarded.take_lost(report, &self.rules);
                 }
                 _ => {}
             }

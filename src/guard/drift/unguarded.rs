@@ -56,22 +56,21 @@ impl UnguardedLosses {
         self.0.retain(|loss| now < loss.at + REMEMBERED_FOR);
     }
 
-    /// What the operation behind an incident took that is still gone.
-    pub fn still_lost(&self, report: &DriftReport, rules: &Rulesets) -> Vec<LostRules> {
+    /// What the operation behind an incident took that is still gone. No later incident gets it too.
+    pub fn take_lost(&mut self, report: &DriftReport, rules: &Rulesets) -> Vec<LostRules> {
         let is_named = !matches!(report.writer, Writer::Unknown(_));
         let lead = if is_named { MAX_LEAD } else { MAX_UNNAMED_LEAD };
         let (mut seen, mut lost) = (HashSet::default(), Vec::new());
-        for Loss { key, old, writer, at } in &self.0 {
-            if *at + lead >= report.since
-                && is_same_operation(writer, &report.writer)
-                && seen.insert(key)
-            {
+        self.0.retain(|Loss { key, old, writer, at }| {
+            let is_part = *at + lead >= report.since && is_same_operation(writer, &report.writer);
+            if is_part && seen.insert(key.clone()) {
                 let (mut old, guarded) = (Object::clone(old), items_of(rules.expected().get(key)));
                 old.items.retain(|rule| !jumps::contains(guarded, rule));
                 let live = rules.live().get(key).map(Arc::as_ref);
                 lost.extend(LostRules::between(rules.decoder(), key, &old, live));
             }
-        }
+            !is_part
+        });
         lost
     }
 }
