@@ -7,13 +7,19 @@
 //! | --- | --- |
 //! | Remove another program's rule, or an `ip rule` | `services::what_cuts_services_off_is_named_while_it_lasts` |
 //! | nfmend asks for a resync by itself | `services::a_resync_cures_an_emptied_nftables_table` |
+//! | PathBroken: remove the rule | `tracer::paths` |
+//! | ProbeFails: undo the block, or change `must_work` | `services::probes` |
+//! | FirewallLost: guard what `discover` prints | `unguarded::the_config_that_discover_prints_guards_what_it_lists` |
+//! | RepairsRefused: bring the ipset back | `pinned::a_rule_waits_for_its_own_ipset_across_a_restart` |
+//! | ResyncInVain: mend kube-proxy | `api::resyncs` |
+//! | ApiUnsynced: bind the ClusterRole | `api::a_forbidding_slow_or_dead_server_is_no_evidence_and_delays_no_repair` |
 //!
-//! TracerDown, RepairsRefused, SlowRecovery, StandbyUnavailable and ApiUnsynced have steps that
-//! find the cause, and no command that cures it.
+//! No test applies the cures of TracerDown, SlowRecovery, StandbyUnavailable and RestartedKubeProxy.
 
 use crate::cli::{PINNED, after_mounting, flush_and_see_it_healed, guard, host};
 use crate::operations::site::{self, Site};
 use crate::scenario::*;
+use crate::support::api::API_PORT;
 use crate::support::daemon::HTTP_PORT;
 use crate::support::*;
 
@@ -314,6 +320,38 @@ fn a_stuck_daemon_repairs_again_after_a_restart() {
     site.daemon.take().unwrap().crash();
     site.type_in(quoted("NfmendNotReady", "systemctl restart"));
     assert_cured(&site);
+}
+
+#[test]
+fn a_sysctl_that_the_daemon_cannot_write_is_set_on_the_host() {
+    const FORWARD: &str = "net.ipv4.ip_forward";
+    let host = Cluster::start(Mode::IptablesNft);
+    let read_only = "mount --bind /proc/sys /proc/sys; mount -o remount,bind,ro /proc/sys";
+    let daemon = after_mounting(Daemon::on(&host), read_only).start();
+    wait_until("the sysctls", || daemon.owner("kube-proxy", "sysctl")["state"] == "guarding");
+    host.set_sysctl(FORWARD, "0");
+    daemon.wait_for_incident(0, |it| it["reason"].to_string().contains("to be writable"));
+    wait_until("the alert", || {
+        daemon.metric("nfmend_repairs_total", &[("result", "refused")]) > 2.0
+    });
+    host.sh(&format!("{} {FORWARD}=1", quoted("NfmendRepairsRefused", "sysctl -w")));
+    daemon.wait_in_sync();
+}
+
+#[test]
+fn an_api_that_cannot_be_reached_is_given_another_address() {
+    let cluster = crate::api::cluster();
+    let key = quoted("NfmendApiUnsynced", "api_server");
+    let [wrong, right] =
+        [API_PORT + 1, API_PORT].map(|it| format!("{key} = 'https://{}:{it}'", V4.node));
+    let daemon = Daemon::on(&cluster).api(&cluster).config(&wrong).start();
+    wait_until("the reason", || {
+        daemon.metric("nfmend_api_errors_total", &[("reason", "unreachable")]) > 0.0
+    });
+    wait_for_metric(&daemon, "nfmend_api_synced", false);
+    stop_cleanly(daemon);
+    let daemon = Daemon::on(&cluster).api(&cluster).config(&right).start();
+    wait_for_metric(&daemon, "nfmend_api_synced", true);
 }
 
 #[test]
