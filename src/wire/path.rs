@@ -3,6 +3,7 @@
 //!
 //! Every body starts with a header of `route::HEADER` bytes, and holds its links by name.
 
+use ipnet::IpNet;
 use libc::{NDA_DST, NDA_LLADDR, NUD_PERMANENT, RTA_OIF};
 use libc::{RTM_DELADDR, RTM_DELNEIGH, RTM_DELROUTE, RTM_DELRULE};
 use libc::{RTM_NEWADDR, RTM_NEWNEIGH, RTM_NEWROUTE, RTM_NEWRULE};
@@ -11,7 +12,7 @@ use super::address::ip;
 use super::netlink::attr::Put;
 use super::netlink::message::Message;
 use super::route::{self, ADDRESS_HEADER, HEADER, LINK_NAME, Link, NotReady};
-use super::route::{RTA_GATEWAY, RTA_TABLE};
+use super::route::{RTA_DST, RTA_GATEWAY, RTA_TABLE};
 use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 
 /// The attributes of a neighbour that a request repeats: its addresses, VLAN, port, VNIs, protocol.
@@ -112,6 +113,12 @@ pub fn link_index(payload: &[u8]) -> Option<u32> {
 pub fn table(body: &[u8]) -> Option<u32> {
     let (header, attrs) = route::split(body)?;
     Some(route::word(&attrs, RTA_TABLE).unwrap_or(header[4].into()))
+}
+
+/// The addresses that a route leads to, or that an ip rule selects by. `None` for all of them.
+pub fn destination(family: Family, body: &[u8]) -> Option<IpNet> {
+    let (header, attrs) = route::split(body)?;
+    route::prefix(family, Some(attrs.get(RTA_DST)?), header[1])
 }
 
 /// The neighbour to which a route's body sends packets.

@@ -130,22 +130,43 @@ fn the_route_to_a_node_that_left_while_the_tunnel_was_down_stays_gone() {
     let mut flannel = node.resident("flanneld");
     flannel.sh(POD_RANGES);
     flannel.sh("ip link add flannel.1 up type vxlan id 1 dstport 8472 nolearning
-        for node in 1 2; do
+        for node in 1 2 3; do
             ip neigh add 10.244.$node.0 lladdr 02:00:00:00:00:0$node dev flannel.1
             bridge fdb add 02:00:00:00:00:0$node dev flannel.1 dst 192.0.2.$node self permanent
             ip route add 10.244.$node.0/24 via 10.244.$node.0 dev flannel.1 onlink
         done");
     let daemon = Daemon::start(&node);
     wait_until("the routes", || daemon.owner("flannel", "route")["state"] == "guarding");
+    // One node leaves before nfmend has seen the link go down, and one after.
+    daemon.signal(Signal::STOP);
     node.sh("ip link set flannel.1 down");
+    flannel.sh("bridge fdb del 02:00:00:00:00:03 dev flannel.1 self");
+    daemon.signal(Signal::CONT);
     daemon.wait_for_incident(0, |it| it["reason"].to_string().contains("link flannel.1 is down"));
     flannel.sh("bridge fdb del 02:00:00:00:00:02 dev flannel.1 self");
     node.sh("ip link set flannel.1 up");
     daemon.wait_in_sync();
     let paths = paths(&node);
-    assert_eq!(
-        (paths.matches("10.244.1.0 ").count(), paths.contains("10.244.2.")),
-        (2, false),
-        "{paths}"
-    );
+    let counts = [1, 2, 3].map(|node| paths.matches(&format!("10.244.{node}.0 ")).count());
+    assert_eq!(counts, [2, 0, 0], "{paths}");
+}
+
+#[test]
+fn the_route_to_a_node_whose_ip_rule_went_while_the_link_was_down_stays_gone() {
+    let node = Netns::new(Iptables::Nft);
+    node.sh(LINK);
+    let mut flannel = node.resident("flanneld");
+    flannel.sh(POD_RANGES);
+    let daemon = Daemon::start(&node);
+    flannel.sh("for node in 2 3; do
+            ip route add 10.244.$node.0/24 via 192.0.2.$node table 100
+            ip rule add priority 100 to 10.244.$node.0/24 lookup 100
+        done");
+    wait_until("the routes", || daemon.owner("flannel", "route")["objects"]["route"] == 2);
+    node.sh("ip link set a0 down");
+    daemon.wait_for_incident(0, |it| it["reason"].to_string().contains("link a0 is down"));
+    flannel.sh("ip rule del priority 100 to 10.244.3.0/24");
+    node.sh("ip link set a0 up");
+    daemon.wait_in_sync();
+    assert_eq!(node.sh("ip route show table 100").trim(), "10.244.2.0/24 via 192.0.2.2 dev a0");
 }

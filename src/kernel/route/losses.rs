@@ -1,13 +1,15 @@
 //! What a sweep has taken from restore-only owners, and whether it should still return. No I/O.
 //!
 //! An owner cannot delete what is already missing. So the end of a pod or a node shows only in
-//! what stood beside its route: its link, or its tunnel's FDB entry.
+//! what stood beside its route: its link, its tunnel's FDB entry, or its ip rule.
 
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
+
 use super::claims::{Claims, full_key};
-use crate::model::key::{Key, Kind};
-use crate::model::object::{Object, Ruleset};
+use crate::model::key::{Family, Key, Kind};
+use crate::model::object::{Object, Ruleset, Version, items_of};
 use crate::model::update::Process;
 use crate::model::{HashMap, HashSet};
 use crate::wire::path;
@@ -22,8 +24,36 @@ const YIELD_TIME: Duration = Duration::from_secs(60);
 /// What one lost object depended on.
 pub struct Loss {
     links: Vec<Link>,
-    /// The FDB entry of the node that it led to.
-    peer: Option<Key>,
+    peers: Vec<Peer>,
+}
+
+/// An entry that is there for one node or pod, and that a link does not take down with it.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Peer {
+    FdbEntry(Key),
+    IpRule { to: IpNet, table: u32 },
+}
+
+impl Peer {
+    /// Those that a change has deleted.
+    pub fn deleted(key: &Key, old: &Version, new: &Version) -> Vec<Self> {
+        let kept = Self::all_in(key, new);
+        Vec::from_iter(Self::all_in(key, old).into_iter().filter(|peer| !kept.contains(peer)))
+    }
+
+    fn all_in(key: &Key, version: &Version) -> HashSet<Self> {
+        let peers = items_of(version.as_ref()).iter().filter_map(|item| match key.kind {
+            Kind::IpRule => Self::ip_rule(key.scope.family, &item.body),
+            _ if key.scope.family == Family::Bridge => Some(Self::FdbEntry(full_key(key))),
+            _ => None,
+        });
+        peers.collect()
+    }
+
+    /// From the rule's body, or from that of the route which it leads to.
+    fn ip_rule(family: Family, body: &[u8]) -> Option<Self> {
+        Some(Self::IpRule { to: path::destination(family, body)?, table: path::table(body)? })
+    }
 }
 
 /// The store's objects and links at one moment.
@@ -43,11 +73,16 @@ impl<'a> Paths<'a> {
     pub fn loss_of(&self, key: &Key, object: &Object) -> Loss {
         let names = object.items.iter().flat_map(|item| route::link_names(&item.body));
         let links = names.filter_map(|name| self.links.iter().find(|link| link.name == name));
-        let peer = self.peer_of(key, object).filter(|it| self.neighbours.contains_key(it));
-        Loss { links: links.cloned().collect(), peer }
+        let fdb_entry = self.fdb_entry_of(key, object).map(Peer::FdbEntry);
+        let route = object.items.first().filter(|_| key.kind == Kind::Route);
+        let ip_rule = route.and_then(|route| Peer::ip_rule(key.scope.family, &route.body));
+        Loss {
+            links: links.cloned().collect(),
+            peers: fdb_entry.into_iter().chain(ip_rule).collect(),
+        }
     }
 
-    fn peer_of(&self, key: &Key, object: &Object) -> Option<Key> {
+    fn fdb_entry_of(&self, key: &Key, object: &Object) -> Option<Key> {
         let neighbour = match key.kind {
             Kind::Neighbour => object,
             Kind::Route => self
@@ -94,16 +129,16 @@ impl Losses {
         self.lost.remove(key);
     }
 
-    /// Takes out what must not return, given the FDB entries that someone has just `deleted`.
+    /// Takes out what must not return, given the peers that someone has just `deleted`.
     pub fn take_obsolete(
         &mut self,
-        deleted: &HashSet<Key>,
+        deleted: &HashSet<Peer>,
         links: &[Link],
         claims: &Claims,
     ) -> Vec<Key> {
         let obsolete = self.lost.extract_if(|_, loss| {
             loss.has_lost_its_link(links, claims)
-                || loss.peer.as_ref().is_some_and(|peer| deleted.contains(peer))
+                || loss.peers.iter().any(|peer| deleted.contains(peer))
         });
         obsolete.map(|(key, _)| key).collect()
     }

@@ -7,8 +7,8 @@ use crate::kernel::polled::attribution::Tool;
 use crate::kernel::polled::{Changes, only_in};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::authors::{self, Heard};
-use crate::kernel::route::claims::{full_key, plain_key};
-use crate::kernel::route::losses::Paths;
+use crate::kernel::route::claims::plain_key;
+use crate::kernel::route::losses::{Paths, Peer};
 use crate::model::key::{Family, Key, Kind};
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::Owner;
@@ -55,14 +55,14 @@ impl Suspects<'_> {
 }
 
 impl Routes {
-    /// The writer of each change, and the FDB entries that were deleted one by one.
+    /// The writer of each change, and the peers that were deleted one by one.
     pub(super) fn judge(
         &mut self,
         changes: &Changes,
         live: &Ruleset,
         heard: &Heard,
         since: Instant,
-    ) -> (Vec<Writer>, HashSet<Key>) {
+    ) -> (Vec<Writer>, HashSet<Peer>) {
         let (mut writers, mut deleted) = (Vec::new(), HashSet::default());
         let sweeper = self.sweeper.take();
         if changes.is_empty() {
@@ -96,8 +96,8 @@ impl Routes {
             self.losses.remove(key);
             if is_sweep && self.claims.is_restore_only(key) && !self.note_loss(key, live, &before) {
                 writer = Writer::Unknown(None);
-            } else if !is_sweep && new.is_none() && key.scope.family == Family::Bridge {
-                deleted.insert(full_key(key));
+            } else if !is_sweep {
+                deleted.extend(Peer::deleted(key, &old, new));
             }
             writers.push(writer);
         }
@@ -114,6 +114,7 @@ impl Routes {
         let name = route::link_names(&item.body).next()?;
         let index = self.reported_links.iter().find(|link| link.name == name)?.index;
         let port = heard.unaddressed.get(&index).copied();
+        let is_link_gone = self.links.iter().all(|link| link.index != index);
         match key.kind {
             // A route to one address on a link that is gone was a pod's, and went with that pod.
             Kind::Route
@@ -122,6 +123,8 @@ impl Routes {
             {
                 None
             }
+            // A tunnel that is down keeps its permanent FDB entries.
+            _ if key.scope.family == Family::Bridge && !is_link_gone => None,
             _ if heard.downed.contains(&index) => Some(0),
             Kind::Route => port.or(heard.links.then_some(0)),
             Kind::Neighbour if key.scope.family != Family::Bridge => port,
