@@ -60,7 +60,8 @@ impl Tool {
                 "add del create destroy flush swap rename restore -A -D -N -X -F -W -E -R",
             ),
             Self::Ipvsadm => command("-L -l -Ln -ln -S -Sn --list --save", ""),
-            Self::Ip => ip_writes(words),
+            // A busybox shell may run its `ip` with no exec, and so with the shell's command line.
+            Self::Ip => !process.cmdline.as_deref().is_some_and(is_ip) || ip_writes(words),
         }
     }
 }
@@ -74,6 +75,10 @@ fn ip_writes<'a>(mut words: impl Iterator<Item = &'a str>) -> bool {
     }
     let commands = ["add", "change", "delete", "flush", "replace"];
     words.next().is_some_and(|word| commands.iter().any(|command| command.starts_with(word)))
+}
+
+fn is_ip(cmdline: &str) -> bool {
+    cmdline.split(' ').next().is_some_and(|program| program.ends_with("ip"))
 }
 
 /// The kernel's name for `iptables-legacy-save` is cut short of its last word.
@@ -125,5 +130,6 @@ mod tests {
             assert_eq!(tool.may_write(&process(cmdline)), writes, "{cmdline}");
         }
         assert!(Tool::Iptables.may_write(&Process { cmdline: None, ..process("iptables") }));
+        assert!(Tool::Ip.may_write(&Process { name: "ip".into(), ..process("sh -c . script") }));
     }
 }
