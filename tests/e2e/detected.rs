@@ -120,6 +120,19 @@ fn a_wipe_that_begins_like_an_edit_comes_back_whole(mode: Mode) {
 }
 
 #[test]
+fn an_owner_that_flushes_another_ones_rules_has_done_damage() {
+    let netns = Netns::new(Iptables::Nft);
+    let [mut flannel, _other] = ["flannel", "kindnet"].map(|it| start(&netns, it, &["iptables"]));
+    let daemon = Daemon::start(&netns);
+    let rules = || netns.sh("iptables -t nat -S | grep KIND-");
+    let before = rules();
+    flannel.sh("iptables -t nat -F");
+    let incident = daemon.wait_for_incident(0, |it| it["outcome"] == "repaired");
+    assert_eq!(incident["writer"], "flanneld", "{incident}");
+    assert_eq!(rules(), before);
+}
+
+#[test]
 fn native_tables_come_back_after_flush_ruleset() {
     let netns = Netns::new(Iptables::Nft);
     let _agents = start_all(&netns, &["nft"]);

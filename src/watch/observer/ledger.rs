@@ -308,3 +308,18 @@ fn prune(record: &mut Record, job: &Job) {
         record.rules.retain(|(key, hash), _| stores.iter().any(|it| holds(it, key, *hash)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pods_that_come_and_go_get_few_and_plain_names() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut ledger = Ledger::load(folder.path().join("owners"), ProcessTracker::start());
+        assert_eq!(ledger.name_for("a\"} 1\n").unwrap(), "pod-a1");
+        let names = (0..500).map(|number| ledger.name_for(&format!("job{number}")).unwrap());
+        let names = BTreeSet::from_iter(names);
+        assert!(names.len() == MAX_NAMES && names.contains("pod-1"), "{names:?}");
+    }
+}

@@ -99,8 +99,9 @@ impl RealNode {
                 image.link("xtables", &format!("/usr/sbin/{tool}{suffix}"));
             }
         }
-        image.program(&locate("nft"), "/usr/sbin/nft");
-        image.program(&locate("ip"), "/usr/sbin/ip");
+        for tool in ["nft", "ip", "ipset"] {
+            image.program(&locate(tool), &format!("/usr/sbin/{tool}"));
+        }
         image.libraries_of(EXTENSIONS);
         for file in self.sh(&format!("ls {EXTENSIONS} /etc/protocols")).lines() {
             image.copy(Path::new(file), file);

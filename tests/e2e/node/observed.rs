@@ -9,9 +9,14 @@ use crate::support::{Mode, eventually, holds_for, wait_until};
 const AGENT: &str = "iptables -C FORWARD -i acme+ -j ACCEPT || {
     iptables -t nat -N ACME-MASQ; iptables -t nat -A ACME-MASQ -d 203.0.113.0/24 -j MASQUERADE
     iptables -t nat -A POSTROUTING -j ACME-MASQ; iptables -A FORWARD -i acme+ -j ACCEPT
+    ipset create peers hash:ip; ipset add peers 203.0.113.5
+    iptables -A INPUT -m set --match-set peers src -m comment --comment acme -j ACCEPT
+    nft 'add table inet acme; add chain inet acme deny
+         add rule inet acme deny ip saddr 203.0.113.6 drop'
     ip route add 203.0.113.0/24 dev lo table 77; }
     exec sleep 1000";
-const WIPE: &str = "iptables -F; iptables -t nat -F; ip route flush table 77 || true";
+const WIPE: &str = "iptables -F; iptables -t nat -F; nft flush ruleset; ipset flush
+    ip route flush table 77 || true";
 
 fn start_agent(node: &RealNode, name: &str) {
     let proxy =
@@ -26,13 +31,13 @@ fn start_agent(node: &RealNode, name: &str) {
     node.wait_for_pod(PODS, name);
 }
 
+/// The rules, ipset members and routes that the pod writes.
 fn rules_and_routes(node: &RealNode) -> Vec<String> {
-    let all =
-        node.sh("iptables-save | grep '^-A.*\\(acme\\|ACME\\)' || true; ip route show table all");
-    all.lines()
-        .filter(|it| it.starts_with("-A") || it.contains("table 77"))
-        .map(String::from)
-        .collect()
+    let listing = node.try_sh(
+        "set +e; iptables-save | grep -i '^-A.*acme'; ipset save | grep '^add peers'
+         nft list table inet acme | grep saddr; ip route show table all | grep 'table 77'",
+    );
+    listing.stdout.lines().map(String::from).collect()
 }
 
 /// The back ends on which the pod is guarded.
@@ -46,7 +51,7 @@ fn guarded(node: &RealNode) -> usize {
 #[track_caller]
 fn survives_a_wipe(node: &RealNode, rules: &[String], what: &str) {
     eventually(what, || match guarded(node) {
-        2 => Ok(()),
+        4 => Ok(()),
         _ => Err(node.nfmend(&["status"]).stdout + &node.pod_logs()),
     });
     node.sh(WIPE);
@@ -61,7 +66,7 @@ fn on_a_real_node_a_pod_owns_what_it_writes_for_as_long_as_it_runs() {
     let node = RealNode::start(Mode::IptablesNft);
     node.install_chart();
     start_agent(&node, "acme-bcdfg");
-    wait_until("the pod's rules", || rules_and_routes(&node).len() == 4);
+    wait_until("the pod's rules", || rules_and_routes(&node).len() == 7);
     let rules = rules_and_routes(&node);
     node.exec("acme-bcdfg", "sh -c 'iptables -A FORWARD -o acme+ -j DROP; sleep 2'");
     survives_a_wipe(&node, &rules, "the pod's own rules, and not those of an exec");
