@@ -1,5 +1,6 @@
 //! Routes and ip rules that an owner declares, and a pod network's way to other nodes.
 
+use crate::scenario::stop_cleanly;
 use crate::support::*;
 
 const FLANNEL: &str = r#"
@@ -130,25 +131,31 @@ fn the_route_to_a_node_that_left_while_the_tunnel_was_down_stays_gone() {
     let mut flannel = node.resident("flanneld");
     flannel.sh(POD_RANGES);
     flannel.sh("ip link add flannel.1 up type vxlan id 1 dstport 8472 nolearning
-        for node in 1 2 3; do
+        for node in 1 2 3 4; do
             ip neigh add 10.244.$node.0 lladdr 02:00:00:00:00:0$node dev flannel.1
             bridge fdb add 02:00:00:00:00:0$node dev flannel.1 dst 192.0.2.$node self permanent
             ip route add 10.244.$node.0/24 via 10.244.$node.0 dev flannel.1 onlink
         done");
     let daemon = Daemon::start(&node);
     wait_until("the routes", || daemon.owner("flannel", "route")["state"] == "guarding");
-    // One node leaves before nfmend has seen the link go down, and one after.
+    // One node leaves before nfmend has seen the link go down, one after, and one after its restart.
     daemon.signal(Signal::STOP);
     node.sh("ip link set flannel.1 down");
     flannel.sh("bridge fdb del 02:00:00:00:00:03 dev flannel.1 self");
     daemon.signal(Signal::CONT);
     daemon.wait_for_incident(0, |it| it["reason"].to_string().contains("link flannel.1 is down"));
     flannel.sh("bridge fdb del 02:00:00:00:00:02 dev flannel.1 self");
+    wait_until("two nodes' routes", || daemon.owner("flannel", "route")["objects"]["route"] == 2);
+    let seen = daemon.incidents().len();
+    stop_cleanly(daemon);
+    let daemon = Daemon::start(&node);
+    daemon.wait_for_incident(seen, |it| it["reason"].to_string().contains("flannel.1 is down"));
+    flannel.sh("bridge fdb del 02:00:00:00:00:04 dev flannel.1 self");
     node.sh("ip link set flannel.1 up");
     daemon.wait_in_sync();
     let paths = paths(&node);
-    let counts = [1, 2, 3].map(|node| paths.matches(&format!("10.244.{node}.0 ")).count());
-    assert_eq!(counts, [2, 0, 0], "{paths}");
+    let counts = [1, 2, 3, 4].map(|node| paths.matches(&format!("10.244.{node}.0 ")).count());
+    assert_eq!(counts, [2, 0, 0, 0], "{paths}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What a sweep has taken from restore-only owners, and whether it should still return. No I/O.
 //!
 //! An owner cannot delete what is already missing. So the end of a pod or a node shows only in
-//! what stood beside its route: its link, its tunnel's FDB entry, or its ip rule.
+//! what stood beside its route: its link, its neighbour or FDB entry, or its ip rule.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use super::claims::{Claims, full_key};
 use crate::model::key::{Family, Key, Kind};
-use crate::model::object::{Object, Ruleset, Version, items_of};
+use crate::model::object::{Object, Version, items_of};
 use crate::model::update::Process;
 use crate::model::{HashMap, HashSet};
 use crate::wire::path;
@@ -27,11 +27,15 @@ pub struct Loss {
     peers: Vec<Peer>,
 }
 
-/// An entry that is there for one node or pod, and that a link does not take down with it.
+/// An entry that is there for one node or pod.
 #[derive(PartialEq, Eq, Hash)]
 pub enum Peer {
-    FdbEntry(Key),
-    IpRule { to: IpNet, table: u32 },
+    /// Or an FDB entry, by its full key.
+    Neighbour(Key),
+    IpRule {
+        to: IpNet,
+        table: u32,
+    },
 }
 
 impl Peer {
@@ -44,7 +48,7 @@ impl Peer {
     fn all_in(key: &Key, version: &Version) -> HashSet<Self> {
         let peers = items_of(version.as_ref()).iter().filter_map(|item| match key.kind {
             Kind::IpRule => Self::ip_rule(key.scope.family, &item.body),
-            _ if key.scope.family == Family::Bridge => Some(Self::FdbEntry(full_key(key))),
+            Kind::Neighbour => Some(Self::Neighbour(full_key(key))),
             _ => None,
         });
         peers.collect()
@@ -56,45 +60,22 @@ impl Peer {
     }
 }
 
-/// The store's objects and links at one moment.
-pub struct Paths<'a> {
-    /// By their full keys.
-    neighbours: HashMap<Key, &'a Object>,
-    links: &'a [Link],
-}
-
-impl<'a> Paths<'a> {
-    pub fn new(objects: &'a Ruleset, links: &'a [Link]) -> Self {
-        let neighbours = objects.iter().filter(|(key, _)| key.kind == Kind::Neighbour);
-        Self { neighbours: neighbours.map(|(key, it)| (full_key(key), &**it)).collect(), links }
-    }
-
-    /// What one of its objects depends on.
-    pub fn loss_of(&self, key: &Key, object: &Object) -> Loss {
-        let names = object.items.iter().flat_map(|item| route::link_names(&item.body));
-        let links = names.filter_map(|name| self.links.iter().find(|link| link.name == name));
-        let fdb_entry = self.fdb_entry_of(key, object).map(Peer::FdbEntry);
-        let route = object.items.first().filter(|_| key.kind == Kind::Route);
-        let ip_rule = route.and_then(|route| Peer::ip_rule(key.scope.family, &route.body));
-        Loss {
-            links: links.cloned().collect(),
-            peers: fdb_entry.into_iter().chain(ip_rule).collect(),
-        }
-    }
-
-    fn fdb_entry_of(&self, key: &Key, object: &Object) -> Option<Key> {
-        let neighbour = match key.kind {
-            Kind::Neighbour => object,
-            Kind::Route => self
-                .neighbours
-                .get(&path::gateway(key.scope.family, &object.items.first()?.body)?)?,
-            _ => return None,
-        };
-        path::tunnel_peer(&neighbour.items.first()?.body)
-    }
-}
-
 impl Loss {
+    pub fn of(key: &Key, object: &Object, links: &[Link]) -> Self {
+        let family = key.scope.family;
+        let peers = match (key.kind, &object.items[..]) {
+            (Kind::Neighbour, [it]) => [path::tunnel_peer(&it.body).map(Peer::Neighbour), None],
+            (Kind::Route, [it]) => {
+                let gateway = path::gateway(family, &it.body).map(Peer::Neighbour);
+                [gateway, Peer::ip_rule(family, &it.body)]
+            }
+            _ => [None, None],
+        };
+        let names = object.items.iter().flat_map(|item| route::link_names(&item.body));
+        let links = names.filter_map(|name| links.iter().find(|link| link.name == name));
+        Self { links: links.cloned().collect(), peers: peers.into_iter().flatten().collect() }
+    }
+
     /// Whoever makes a link anew writes its routes anew. Only an owner's tunnel or bridge is waited
     /// for while it does not exist; a pod's link, or a detached interface, is gone for good.
     pub fn has_lost_its_link(&self, links: &[Link], claims: &Claims) -> bool {
@@ -119,9 +100,10 @@ impl Losses {
         self.lost.keys()
     }
 
+    /// An object that is already lost keeps what it depended on then.
     pub fn insert(&mut self, key: &Key, loss: Loss) {
         if self.lost.len() < MAX_LOSSES {
-            self.lost.insert(key.clone(), loss);
+            self.lost.entry(key.clone()).or_insert(loss);
         }
     }
 
@@ -132,15 +114,21 @@ impl Losses {
     /// Takes out what must not return, given the peers that someone has just `deleted`.
     pub fn take_obsolete(
         &mut self,
-        deleted: &HashSet<Peer>,
+        mut deleted: HashSet<Peer>,
         links: &[Link],
         claims: &Claims,
     ) -> Vec<Key> {
-        let obsolete = self.lost.extract_if(|_, loss| {
-            loss.has_lost_its_link(links, claims)
-                || loss.peers.iter().any(|peer| deleted.contains(peer))
-        });
-        obsolete.map(|(key, _)| key).collect()
+        let mut obsolete = Vec::new();
+        // A route depends on a neighbour, and that on an FDB entry.
+        for _ in 0..2 {
+            let taken = self.lost.extract_if(|_, loss| {
+                loss.has_lost_its_link(links, claims)
+                    || loss.peers.iter().any(|peer| deleted.contains(peer))
+            });
+            obsolete.extend(taken.map(|(key, _)| key));
+            deleted = obsolete.iter().map(|key| Peer::Neighbour(full_key(key))).collect();
+        }
+        obsolete
     }
 
     pub fn note_restored(&mut self, key: &Key, now: Instant) {

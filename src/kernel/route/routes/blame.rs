@@ -8,7 +8,7 @@ use crate::kernel::polled::{Changes, only_in};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::route::authors::{self, Heard};
 use crate::kernel::route::claims::plain_key;
-use crate::kernel::route::losses::{Paths, Peer};
+use crate::kernel::route::losses::{Loss, Peer};
 use crate::model::key::{Family, Key, Kind};
 use crate::model::object::{Ruleset, Version};
 use crate::model::owner::Owner;
@@ -76,8 +76,7 @@ impl Routes {
         let portless =
             portless.or_else(|| runs.iter().rfind(|it| authors::is_flush(&it.tool)).cloned());
         let mut suspects = Suspects { processes, owners, since, by_port: HashMap::default(), runs };
-        let links = self.reported_links.clone();
-        let (before, mut program) = (Paths::new(live, &links), None);
+        let mut program = None;
         for (key, new) in changes {
             let (old, port) = (live.get(key).cloned(), heard.port(&plain_key(key)));
             let fall = self.fall(key, &old, new, heard).filter(|_| port == Some(0));
@@ -94,7 +93,7 @@ impl Routes {
             let is_sweep = (fall.is_some() || by.is_some()) && only_in(new, &old).next().is_none();
             program = program.or_else(|| by.map(|it| it.program.clone()));
             self.losses.remove(key);
-            if is_sweep && self.claims.is_restore_only(key) && !self.note_loss(key, live, &before) {
+            if is_sweep && self.claims.is_restore_only(key) && !self.note_loss(key, live) {
                 writer = Writer::Unknown(None);
             } else if !is_sweep {
                 deleted.extend(Peer::deleted(key, &old, new));
@@ -133,9 +132,9 @@ impl Routes {
     }
 
     /// Notes what a sweep has taken from a restore-only owner. Says whether it should return.
-    fn note_loss(&mut self, key: &Key, live: &Ruleset, before: &Paths<'_>) -> bool {
+    fn note_loss(&mut self, key: &Key, live: &Ruleset) -> bool {
         let Some(old) = live.get(key) else { return false };
-        let loss = before.loss_of(key, old);
+        let loss = Loss::of(key, old, &self.reported_links);
         let returns = !loss.has_lost_its_link(&self.links, &self.claims);
         if returns {
             self.losses.insert(key, loss);

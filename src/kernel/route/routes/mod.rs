@@ -11,7 +11,7 @@ use libc::{RTM_DELADDR, RTM_DELLINK, RTM_NEWLINK, RTM_NEWNEIGH, RTM_NEWROUTE, RT
 
 use super::authors::{self, Heard};
 use super::claims::{Claims, full_key};
-use super::losses::Losses;
+use super::losses::{Loss, Losses};
 use super::{links, requests};
 use crate::config::Settings;
 use crate::kernel::netlink::socket::Socket;
@@ -248,7 +248,7 @@ impl Subsystem for Routes {
         heard.merge(&self.heard);
         self.swept.clear();
         let (writers, deleted) = self.judge(changes, live, &heard, since);
-        self.obsolete = self.losses.take_obsolete(&deleted, &self.links, &self.claims);
+        self.obsolete = self.losses.take_obsolete(deleted, &self.links, &self.claims);
         self.obsolete.retain(|key| !live.contains_key(key) || self.swept.contains(key));
         self.reported_links.clone_from(&self.links);
         writers
@@ -273,7 +273,15 @@ impl Subsystem for Routes {
                 rival.name
             )));
         }
-        requests::write(&mut self.socket, edit, &self.links)?;
+        if let Err(error) = requests::write(&mut self.socket, edit, &self.links) {
+            // After a restart, only the plan tells what is still lost.
+            if let Some(want) =
+                edit.want.as_ref().filter(|_| self.claims.is_restore_only(&edit.key))
+            {
+                self.losses.insert(&edit.key, Loss::of(&edit.key, want, &self.links));
+            }
+            return Err(error);
+        }
         self.losses.note_restored(&edit.key, Instant::now());
         if edit.key.kind == Kind::Neighbour {
             self.neighbours.insert(full_key(&edit.key));
