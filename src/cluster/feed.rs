@@ -15,12 +15,12 @@ use serde::de::IgnoredAny;
 use tokio::sync::watch;
 use tokio::time::{sleep, sleep_until, timeout};
 
-use super::Shared;
 use super::cache::Resource;
 use super::client::Failure;
 use super::collection::Collection;
 use super::decode::Changes;
 use super::objects::{Change, Page};
+use super::{Shared, locked};
 use crate::report::metrics::ApiFailure;
 
 const PAGE: u32 = 500;
@@ -30,9 +30,9 @@ const PROOF_TIME: Duration = Duration::from_secs(8);
 const PROOF_GAP: Duration = Duration::from_secs(2);
 /// A short watch has run dry if the server ends it after sending nothing for this long.
 const DRY: Duration = Duration::from_millis(500);
-/// The server sends a bookmark every minute.
+/// The server sends a bookmark every minute, but only if its version of that kind has moved.
 const MAX_SILENCE: Duration = Duration::from_secs(75);
-/// Three times kube-proxy's, to make up for the proofs. `MAX_SILENCE` ends a dead watch sooner.
+/// Three times kube-proxy's, to make up for the proofs.
 const WATCH_TIME: Duration = Duration::from_secs(1800);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(16);
@@ -137,16 +137,23 @@ impl<T: Resource> Feed<T> {
         }
     }
 
-    /// Returns whether the watch has fallen silent, rather than been ended by the server.
+    /// Returns whether the server has fallen silent, rather than ended the watch.
     async fn read_to_end(&mut self, mut watch: Changes) -> Result<bool, Failure> {
         let opened = Instant::now();
-        while let Ok(more) = timeout(MAX_SILENCE, self.step(&mut watch)).await {
+        loop {
+            let Ok(more) = timeout(MAX_SILENCE, self.step(&mut watch)).await else {
+                // While the server sends other kinds, this one is only quiet.
+                let is_silent = locked(&self.shared.heard).elapsed() >= MAX_SILENCE;
+                if is_silent || opened.elapsed() > WATCH_TIME {
+                    return Ok(true);
+                }
+                continue;
+            };
             if !more? {
                 sleep_until((opened + FIRST_RETRY).into()).await;
                 return Ok(false);
             }
         }
-        Ok(true)
     }
 
     /// Returns a moment before which the cache holds every change that the API accepted.
@@ -254,6 +261,7 @@ impl<T: Resource> Feed<T> {
     /// Applies the next event of a watch. False at its clean end.
     async fn step(&mut self, watch: &mut Changes) -> Result<bool, Failure> {
         let Some(change) = watch.next::<T>(T::SCHEMA).await? else { return Ok(false) };
+        *locked(&self.shared.heard) = Instant::now();
         self.version = Some(match &change {
             Change::Put(it) | Change::Removed(it) => it.metadata().resource_version.clone(),
             Change::Bookmark(metadata) => metadata.resource_version.clone(),

@@ -64,6 +64,8 @@ struct Shared {
     cache: Mutex<Cache>,
     /// For each feed, the moment as of which it is current, or why it is not.
     feeds: Mutex<BTreeMap<&'static str, Result<Instant, Failure>>>,
+    /// When any watch last had an event.
+    heard: Mutex<Instant>,
     changed: Notify,
     /// When a proof of freshness was last asked for.
     asked: watch::Sender<Instant>,
@@ -94,6 +96,7 @@ impl ApiWatcher {
             metrics: metrics.clone(),
             cache: Mutex::default(),
             feeds: Mutex::default(),
+            heard: Mutex::new(Instant::now()),
             changed: Notify::new(),
             asked: watch::Sender::new(Instant::now()),
             list_delay: feed::random_list_delay(),

@@ -24,6 +24,8 @@ use super::locked;
 /// The largest answer, and the largest object in a watch.
 pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 const CONNECT_TIME: Duration = Duration::from_secs(5);
+/// Finds a quiet watch's connection dead, and keeps load balancers from dropping it.
+const KEEPALIVE_TIME: Duration = Duration::from_secs(120);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 /// Until when an overloaded server has asked to be left alone. It holds for every kind of request.
@@ -61,6 +63,7 @@ pub fn client(config: &kube::Config, retry_after: RetryAfter) -> anyhow::Result<
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_connect_timeout(Some(CONNECT_TIME));
+    tcp.set_keepalive(Some(KEEPALIVE_TIME));
     let connector = https.enable_http1().wrap_connector(tcp);
     let http = Client::builder(TokioExecutor::new()).build::<_, Body>(connector);
     let bounded = tower::service_fn(move |request: http::Request<Body>| {
