@@ -105,9 +105,9 @@ impl Target<'_> {
                 let tables = self.flushable_tables();
                 Ok(Fault::new(Backend::Nftables, nft_calls::flush_ruleset(), Effect::Wipe(tables)))
             }
-            Scenario::DeleteJump => self.delete_jump(&self.services()?).map_err(Unfit::Refused),
+            Scenario::DeleteJump => self.delete_jump(&self.services()?),
             Scenario::ChangeDnat if is_ipvs => unavailable("IPVS mode has no DNAT rules"),
-            Scenario::ChangeDnat => self.change_dnat().map_err(Unfit::Refused),
+            Scenario::ChangeDnat => self.change_dnat(),
             Scenario::ClearIpvs if is_ipvs => Ok(Fault::new(
                 Backend::Ipvs,
                 Call::other("ipvsadm -C", String::new()),
@@ -206,7 +206,7 @@ impl Target<'_> {
         Ok(Fault::new(like.backend, call, Effect::Reload(tables)))
     }
 
-    fn delete_jump(&self, table: &Scope) -> Result<Fault, String> {
+    fn delete_jump(&self, table: &Scope) -> Result<Fault, Unfit> {
         let native = table.backend == Backend::Nftables;
         let (from, to) = if native {
             (proxy::NFT_OUTPUT, proxy::NFT_SERVICES)
@@ -217,7 +217,7 @@ impl Target<'_> {
         let leads_there = |action: &Action| *action == Action::Verdict(Verdict::Jump(to.into()));
         let mut items = items_of(self.rules.get(&key)).iter();
         let jump = items.find(|item| read_rule(&key, item).actions().any(leads_there));
-        let jump = jump.ok_or_else(|| format!("{key} has no jump to {to}"))?;
+        let jump = jump.ok_or_else(|| Unfit::Refused(format!("{key} has no jump to {to}")))?;
         let call = if native {
             nft_calls::delete_rule(&key, jump.handle)
         } else {
@@ -235,8 +235,10 @@ impl Target<'_> {
         route(Some(self.probe.ip())).or_else(|| route(None))
     }
 
-    fn change_dnat(&self) -> Result<Fault, String> {
-        let unfit = || format!("no DNAT rule of kube-proxy's leads from {} to a pod", self.probe);
+    fn change_dnat(&self) -> Result<Fault, Unfit> {
+        let probe = self.probe;
+        let unfit =
+            || Unfit::Refused(format!("no DNAT rule of kube-proxy's leads from {probe} to a pod"));
         let route = self.route().ok_or_else(unfit)?;
         let pod = route.endpoints.first().ok_or_else(unfit)?;
         // The name goes into a command.

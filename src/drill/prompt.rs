@@ -2,13 +2,12 @@
 //! prompt does. The daemon holds a repair back while the program behind the damage keeps working,
 //! so a drill that ran the command itself, and then went on measuring, would delay its own repair.
 
-use std::io::{self, Write};
 use std::process::Command;
 
 use anyhow::Context;
 
 use super::call::Call;
-use super::peer::Peer;
+use super::peer::{self, Peer};
 use super::tools;
 
 /// The caller's end. The process ends when this is dropped, or its caller dies.
@@ -35,10 +34,5 @@ impl Prompt {
 
 /// The process's own end.
 pub fn serve() -> anyhow::Result<()> {
-    for line in io::stdin().lines() {
-        let call: Call = serde_json::from_str(&line?)?;
-        let answer = call.run().map_err(|error| format!("{error:#}"));
-        writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?)?;
-    }
-    Ok(())
+    peer::serve(|call: Call| call.run())
 }

@@ -9,6 +9,7 @@ use crate::model::service::Frontend;
 use crate::rules::dialect::Hook;
 use crate::rules::dispatch;
 use crate::rules::dispatch::DispatchRules;
+use crate::rules::iptables::show_condition;
 use crate::rules::ir::Condition;
 use crate::rules::trace::{End, Path, Trace, trace};
 use crate::rules::view::View;
@@ -87,9 +88,27 @@ pub struct Affinity {
 }
 
 impl FrontendRules {
+    /// What is done with each class of client, at every hook point.
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
         self.shapes.iter().flatten().flat_map(|shape| &shape.cases).map(|(_, action)| action)
     }
+}
+
+/// Why the standby cannot treat a frontend as kube-proxy's rules do.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CopyError {
+    #[error("it is translated outside a NAT chain")]
+    OutsideNat,
+    #[error("it depends on `{}`", show_condition(.0, ""))]
+    UnsupportedCondition(Condition),
+    #[error("it tells too many kinds of client apart")]
+    TooManyCases,
+    #[error("its connections are not shared evenly")]
+    UnevenShares,
+    #[error("its rules hold {0}")]
+    UnclearRule(String),
+    #[error("its rules hold a rule that clears a mark")]
+    ClearsMark,
 }
 
 /// Copies a frontend, or says why it cannot. Either way `read` gains what the answer depends on.
@@ -98,7 +117,7 @@ pub fn copy(
     dispatch: &DispatchRules,
     frontend: &Frontend,
     read: &mut Vec<Key>,
-) -> Result<FrontendRules, String> {
+) -> Result<FrontendRules, CopyError> {
     let mut copy = FrontendRules::default();
     let mut previous = Vec::new();
     for (index, point) in HOOK_POINTS.into_iter().enumerate() {
@@ -127,24 +146,21 @@ fn shape(
     frontend: &Frontend,
     point: HookPoint,
     slots: &mut Vec<SocketAddr>,
-) -> Result<Option<Shape>, String> {
+) -> Result<Option<Shape>, CopyError> {
     let mut cases = Vec::new();
     for paths in trace.classes() {
         let action = action(paths, trace.affinity.is_some(), slots)?;
         if matches!(action, Action::Translate { .. }) && !point.nat {
-            return Err("it is translated outside a NAT chain".into());
+            return Err(CopyError::OutsideNat);
         }
         // The clients that fail a test are those left by the cases before.
         let passed = paths[0].client.iter().filter(|condition| !condition.negated);
         let passed: Vec<_> = passed.cloned().collect();
         if let Some(odd) = passed.iter().find(|condition| !expr::can_test(condition)) {
-            return Err(format!(
-                "it depends on `{}`",
-                crate::rules::iptables::show_condition(odd, "")
-            ));
+            return Err(CopyError::UnsupportedCondition(odd.clone()));
         }
         let alternatives = expr::alternatives(&passed, MAX_CASES - cases.len());
-        let alternatives = alternatives.ok_or("it tells too many kinds of client apart")?;
+        let alternatives = alternatives.ok_or(CopyError::TooManyCases)?;
         cases.extend(alternatives.into_iter().map(|when| (when, action)));
     }
     while cases.last().is_some_and(|(_, action)| *action == Action::Pass) {
@@ -153,19 +169,18 @@ fn shape(
     Ok((!cases.is_empty()).then_some(Shape { node_port: frontend.address.is_none(), cases }))
 }
 
-fn action(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Action, String> {
-    let uneven = || "its connections are not shared evenly".to_string();
+fn action(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<Action, CopyError> {
     let (first, even) = (&paths[0], 1.0 / paths.len() as f64);
     let mut endpoints = Vec::new();
     for path in paths {
         if let End::Unclear(what) = &path.end {
-            return Err(format!("its rules hold {what}"));
+            return Err(CopyError::UnclearRule(what.to_string()));
         }
         if path.cleared != 0 {
-            return Err("its rules hold a rule that clears a mark".into());
+            return Err(CopyError::ClearsMark);
         }
         if path.mark != first.mark || (path.share / even - 1.0).abs() > 1e-3 {
-            return Err(uneven());
+            return Err(CopyError::UnevenShares);
         }
         if let End::Endpoint(endpoint) = path.end {
             endpoints.push(endpoint);
@@ -175,7 +190,7 @@ fn action(paths: &[Path], sticky: bool, slots: &mut Vec<SocketAddr>) -> Result<A
         (End::Dropped, 1) => return Ok(Action::Drop),
         (End::Rejected, 1) => return Ok(Action::Reject),
         (End::Exempt | End::Untranslated, 1) => return Ok(Action::Pass),
-        (_, count) if count != endpoints.len() => return Err(uneven()),
+        (_, count) if count != endpoints.len() => return Err(CopyError::UnevenShares),
         _ => {}
     }
     // kube-proxy's order differs between syncs, which must not count as a change.

@@ -44,7 +44,7 @@ pub struct Mirror {
     readers: BTreeMap<(u64, Frontend), u64>,
     sources: HashMap<Frontend, Box<[u64]>>,
     hasher: RandomState,
-    left_out: BTreeMap<Frontend, String>,
+    left_out: BTreeMap<Frontend, copy::CopyError>,
 }
 
 fn fingerprint(rules: &Ruleset, key: &Key) -> u64 {

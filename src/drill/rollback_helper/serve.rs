@@ -1,6 +1,5 @@
 //! The rollback helper's end of the conversation.
 
-use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::unix::net::UnixListener;
 use std::process::Command;
@@ -10,31 +9,19 @@ use serde_json::{Value, to_value};
 
 use super::{Agenda, Request, inject};
 use crate::drill::fault::{Effect, Fault, Target, default_probe};
-use crate::drill::node;
-use crate::drill::node::Node;
-use crate::drill::preflight;
+use crate::drill::node::{self, Node};
 use crate::drill::prompt::Prompt;
 use crate::drill::scenario::{Scenario, Unfit};
-use crate::drill::tools;
+use crate::drill::{peer, preflight, tools};
 use crate::kernel::drill_lock;
 use crate::model::key::Kind;
 
 pub fn serve() -> anyhow::Result<()> {
     let mut opened = open();
-    for line in io::stdin().lines() {
-        let request = serde_json::from_str(&line.context("cannot read a request")?)?;
-        let answer = match &mut opened {
-            Ok((node, prompt, _lock)) => {
-                answer(node, prompt, request).map_err(|error| format!("{error:#}"))
-            }
-            Err(error) => Err(format!("{error:#}")),
-        };
-        if writeln!(io::stdout(), "{}", serde_json::to_string(&answer)?).is_err() {
-            // The drill has gone, so any bad news goes to its terminal.
-            return answer.map(drop).map_err(|error| anyhow!(error));
-        }
-    }
-    Ok(())
+    peer::serve(|request| match &mut opened {
+        Ok((node, prompt, _lock)) => answer(node, prompt, request),
+        Err(error) => Err(anyhow!("{error:#}")),
+    })
 }
 
 /// A second drill would take the first one's damage for the state to return to.

@@ -28,10 +28,19 @@ pub enum Target {
     Path(PathKind),
 }
 
-impl FromStr for Target {
-    type Err = String;
+/// Text that names no [`Target`].
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "give a Service as default/web, an address as 10.96.0.10:53 or [fd00::a]:53, or a node port as \
+     :30000; the last two may end in /tcp, /udp or /sctp. Other traffic is egress, from-nodes, \
+     host-port or health-check"
+)]
+pub struct BadTarget;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Target {
+    type Err = BadTarget;
+
+    fn from_str(text: &str) -> Result<Self, BadTarget> {
         let text = text.trim().to_lowercase();
         if let Some(&path) =
             PathKind::ALL.iter().find(|it| it.label() == text && **it != PathKind::Probe)
@@ -53,12 +62,7 @@ impl FromStr for Target {
             port.map(|port| Self::NodePort { port, protocol, on: None })
         };
         let service = || (is_label(place) && is_label(rest)).then(|| Self::Service(text.clone()));
-        target.or_else(service).ok_or_else(|| {
-            "give a Service as default/web, an address as 10.96.0.10:53 or [fd00::a]:53, or a node \
-             port as :30000; the last two may end in /tcp, /udp or /sctp. Other traffic is egress, \
-             from-nodes, host-port or health-check"
-                .into()
-        })
+        target.or_else(service).ok_or(BadTarget)
     }
 }
 
