@@ -1,16 +1,21 @@
 //! What is left to put back after a fault, given that others have been writing since. No I/O.
+//!
+//! The guard's planner must leave other programs' rules and chain policies alone, and this one must
+//! put them back. So the two share only the diff, the graph of references and the order of a plan.
 
 use std::sync::Arc;
 
 use super::fault::{Effect, MARK};
 use crate::model::decoder::RuleDecoder;
 use crate::model::diff::{Step, steps};
+use crate::model::graph::Graph;
 use crate::model::key::{Key, Kind};
 use crate::model::object::{Item, Object, Ruleset, items_of};
 use crate::model::owner::{Owner, Style, covered};
 use crate::model::update::{Edit, Plan, sort_for_kernel};
 use crate::model::{HashMap, HashSet};
 
+/// One store's objects before a fault and now.
 pub struct Undo<'a> {
     pub effect: &'a Effect,
     pub before: &'a Ruleset,
@@ -20,6 +25,7 @@ pub struct Undo<'a> {
 }
 
 impl Undo<'_> {
+    /// Puts back what the fault took, and removes what it made.
     pub fn plan(&self) -> Plan {
         let mut wanted = Ruleset::default();
         // An owner's chain comes back only if something still leads to it.
@@ -163,22 +169,20 @@ impl Undo<'_> {
         Some(Arc::new(Object { attrs: attrs.clone(), ..was.with_items(items) }))
     }
 
+    /// Wants those of `candidates` that something leads to, or that nothing ever led to.
     fn add_reached(&self, wanted: &mut Ruleset, mut candidates: Ruleset) {
         if candidates.is_empty() {
             return;
         }
-        let refs = |(key, object): (&Key, &Arc<Object>)| -> Vec<Key> {
-            object.items.iter().flat_map(|item| self.decoder.refs(key, item)).collect()
-        };
-        let was_referred_to: HashSet<_> = self.before.iter().flat_map(refs).collect();
-        let roots = candidates.keys().filter(|key| !was_referred_to.contains(key)).cloned();
-        let mut reached: Vec<_> =
-            roots.chain(self.live.iter().chain(&*wanted).flat_map(refs)).collect();
-        while let Some(key) = reached.pop() {
-            if let Some(object) = candidates.remove(&key) {
-                reached.extend(refs((&key, &object)));
-                wanted.insert(key, object);
-            }
+        let decoder = self.decoder;
+        let was_used: HashSet<_> = Graph { decoder, rules: self.before }.references().collect();
+        let mut roots =
+            Vec::from_iter(candidates.keys().filter(|it| !was_used.contains(it)).cloned());
+        for rules in [self.live, wanted] {
+            roots.extend(Graph { decoder, rules }.references());
         }
+        let reached = Graph { decoder, rules: &candidates }.reachable_from(roots, &[]);
+        candidates.retain(|key, _| reached.contains(key));
+        wanted.extend(candidates);
     }
 }

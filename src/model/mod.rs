@@ -5,6 +5,7 @@
 pub mod decoder;
 pub mod diff;
 pub mod flows;
+pub mod graph;
 pub mod incident;
 pub mod key;
 pub mod object;

@@ -4,7 +4,6 @@
 //! expected, and it decides nothing. This file only reads.
 
 mod apply;
-pub mod graph;
 mod layouts;
 mod load;
 mod settle;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use crate::guard::change::Change;
-use crate::guard::expected::graph::Graph;
 use crate::guard::jumps;
 use crate::guard::roster::OwnerId;
 use crate::guard::ruling::{Amendment, Ruling};
 use crate::guard::view::View;
 use crate::model::HashSet;
+use crate::model::graph::Graph;
 use crate::model::key::{Key, Scope};
 use crate::model::object::{Ruleset, Version, put};
 use crate::model::owner::covered;

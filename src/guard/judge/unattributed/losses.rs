@@ -3,7 +3,7 @@
 use super::Evidence;
 use crate::guard::change::{Change, missing_from};
 use crate::guard::expected::Rulesets;
-use crate::guard::expected::graph::Graph;
+use crate::model::graph::Graph;
 use crate::model::key::{Key, Kind};
 use crate::model::object::Object;
 use crate::model::owner::{Style, covered};

@@ -1,9 +1,9 @@
 //! Who refers to whom in a ruleset.
 
-use crate::model::decoder::RuleDecoder;
-use crate::model::key::Key;
-use crate::model::object::{Ruleset, items_of};
-use crate::model::{HashMap, HashSet};
+use super::decoder::RuleDecoder;
+use super::key::Key;
+use super::object::{Ruleset, items_of};
+use super::{HashMap, HashSet};
 
 /// A ruleset, seen as objects and the references between them.
 pub struct Graph<'a> {
@@ -16,10 +16,19 @@ impl Graph<'_> {
         items_of(self.rules.get(key)).iter().flat_map(move |item| self.decoder.refs(key, item))
     }
 
+    /// The target of each reference in the ruleset.
+    pub fn references(&self) -> impl Iterator<Item = Key> {
+        self.rules.keys().flat_map(|key| self.targets(key))
+    }
+
     /// Everything that packets can reach, from the base chains, but not by way of `emptied`.
     pub fn reachable(&self, emptied: &[&Key]) -> HashSet<Key> {
         let roots = self.rules.iter().filter(|(_, object)| object.is_base_chain);
-        let mut waiting: Vec<_> = roots.map(|(key, _)| key.clone()).collect();
+        self.reachable_from(roots.map(|(key, _)| key.clone()).collect(), emptied)
+    }
+
+    /// The same from any objects, which are part of the result.
+    pub fn reachable_from(&self, mut waiting: Vec<Key>, emptied: &[&Key]) -> HashSet<Key> {
         let mut reached: HashSet<_> = waiting.iter().cloned().collect();
         while let Some(key) = waiting.pop() {
             if !emptied.contains(&&key) {
@@ -35,9 +44,7 @@ impl Graph<'_> {
             return released;
         }
         let mut uses: HashMap<Key, usize> = HashMap::default();
-        for key in self.rules.keys() {
-            self.targets(key).for_each(|target| *uses.entry(target).or_default() += 1);
-        }
+        self.references().for_each(|target| *uses.entry(target).or_default() += 1);
         let (mut waiting, mut dead) = (released, HashSet::default());
         while let Some(key) = waiting.pop() {
             if uses.get(&key).is_some_and(|&count| count > 0)
