@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -19,6 +19,7 @@ use crate::config::Settings;
 use crate::guard::node::resync::ResyncMethod;
 use crate::model::incident::Incident;
 use crate::model::key::{Backend, labelled};
+use crate::model::lock;
 use crate::model::record::RepairSummary;
 use crate::model::service::DesiredState;
 use crate::model::status::{Check, Status, Unguarded};
@@ -162,12 +163,8 @@ struct Requests {
 }
 
 impl Requests {
-    fn waiting(&self) -> MutexGuard<'_, VecDeque<Report>> {
-        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn add(&self, request: Report) {
-        let mut waiting = self.waiting();
+        let mut waiting = lock(&self.waiting);
         if !waiting.iter().any(|earlier| is_same_request(earlier, &request)) {
             waiting.push_back(request);
         }
@@ -192,14 +189,14 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn try_recv(&mut self) -> Result<Report, TryRecvError> {
-        let request = self.requests.waiting().pop_front();
+        let request = lock(&self.requests.waiting).pop_front();
         request.map_or_else(|| self.queue.try_recv(), Ok).or_else(|_| self.incidents.try_recv())
     }
 
     /// `None` once every reporter is gone. Cancelling it loses nothing.
     pub async fn recv(&mut self) -> Option<Report> {
         loop {
-            if let Some(request) = self.requests.waiting().pop_front() {
+            if let Some(request) = lock(&self.requests.waiting).pop_front() {
                 return Some(request);
             }
             tokio::select! {

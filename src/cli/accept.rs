@@ -104,13 +104,8 @@ fn print(lines: &[String]) -> io::Result<()> {
 }
 
 fn confirm(args: &Args, question: &str) -> anyhow::Result<()> {
-    if args.yes || !io::stdin().is_terminal() {
-        return Ok(());
-    }
-    write!(io::stderr(), "{question} [y/N] ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was accepted");
+    let is_meant = args.yes || !io::stdin().is_terminal() || super::agrees(question)?;
+    ensure!(is_meant, "nothing was accepted");
     Ok(())
 }
 

@@ -1,7 +1,6 @@
 //! `nfmend discover`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -24,8 +23,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args, state_dir: Option<PathBuf>) -> anyhow::Result<ExitCode> {
-    let settings = Options { state_dir_flag: state_dir, ..args.options }.load()?.settings;
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let settings = args.options.load()?.settings;
     let groups = match client::discover(&settings.state_dir) {
         Ok(groups) => groups,
         Err(_) => {
@@ -76,10 +75,7 @@ fn owner(group: &Unguarded) -> Owner {
         group.chains.iter().filter(is_plain).map(|it| Claim::chains(it)).collect();
     for (family, name) in group.tables.iter().filter_map(|table| table.split_once(' ')) {
         if !name.contains([' ', '*', '?']) {
-            claims.push(Claim::table(
-                Family::ALL.iter().copied().find(|it| it.label() == family),
-                name,
-            ));
+            claims.push(Claim::table(Family::from_label(family), name));
         }
     }
     let name = group.name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");

@@ -1,7 +1,6 @@
 //! `nfmend doctor`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::config::Options;
@@ -18,8 +17,8 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: Args, state_dir: Option<PathBuf>) -> anyhow::Result<ExitCode> {
-    let findings = examine(&Options { state_dir_flag: state_dir, ..args.options });
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let findings = examine(&args.options);
     let text = if args.json { serde_json::to_string(&findings)? } else { as_text(&findings) };
     let fine = findings.iter().all(|finding| finding.level != Level::Problem);
     super::verdict(fine, writeln!(io::stdout(), "{text}"))

@@ -1,4 +1,4 @@
-//! `nfmend drill`.
+//! `nfmend drill` and `nfmend demo`.
 
 use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use clap::builder::PossibleValuesParser;
 use clap::value_parser;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -14,12 +14,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::config::duration;
 use crate::daemon::control::client;
 use crate::drill::prompt;
-use crate::drill::report::{LEGEND, Outcome, Report, Round, Skipped};
-use crate::drill::rollback_helper;
-use crate::drill::rollback_helper::RollbackHelper;
+use crate::drill::report::{LEGEND, Outcome, Report, Skipped};
+use crate::drill::rollback_helper::{self, RollbackHelper};
 use crate::drill::rounds::Rounds;
 use crate::drill::scenario::{Scenario, Unfit};
-use crate::model::status::Status;
 
 const ALL: &str = "all";
 
@@ -62,6 +60,10 @@ fn names() -> PossibleValuesParser {
     Scenario::ALL.iter().map(|scenario| scenario.label()).chain([ALL]).collect::<Vec<_>>().into()
 }
 
+pub fn demo() -> anyhow::Result<ExitCode> {
+    super::verdict(crate::drill::demo::run(&mut io::stdout())?, Ok(()))
+}
+
 pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     if args.rollback_helper {
         return rollback_helper::serve().map(|()| ExitCode::SUCCESS);
@@ -72,10 +74,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     if args.list {
         return list(args.json).map(|()| ExitCode::SUCCESS);
     }
-    let daemon = client::status(state_dir).ok().map(|overview| overview.guard);
-    if let Some(status) = &daemon {
-        ensure_repairing(status)?;
-    }
+    let has_daemon = ensure_repairing(state_dir)?;
     let named = |name: &str| args.scenarios.iter().any(|given| given == name);
     let wanted = Scenario::ALL.iter().filter(|scenario| named(ALL) || named(scenario.label()));
     let mut rollback_helper = RollbackHelper::start()?;
@@ -93,7 +92,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
             }
         }
     }
-    show_plan(&args, agenda.probe, &planned, &skipped, daemon.is_some())
+    show_plan(&args, agenda.probe, &planned, &skipped, has_daemon)
         .context("cannot show the plan")?;
 
     let scenarios = if planned.is_empty() {
@@ -103,7 +102,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
         if !args.yes {
             confirm()?;
         }
-        let journal = daemon.is_some().then_some(state_dir);
+        let journal = has_daemon.then_some(state_dir);
         let mut rounds =
             Rounds::start(rollback_helper, agenda.probe, args.rate, args.timeout, journal)?;
         run_all(&args, state_dir, &mut rounds, planned)?
@@ -123,21 +122,20 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     Ok(if report.passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// A daemon that repairs nothing would turn each round into an outage, and prove nothing.
-fn ensure_repairing(daemon: &Status) -> anyhow::Result<()> {
-    if daemon.audit {
-        bail!(
-            "will not drill: nfmend is in audit mode, and would not repair the damage; \
-             set `audit = false` and run the daemon without --audit"
-        );
-    }
-    if daemon.paused_seconds_left.is_some() {
-        bail!(
-            "will not drill: nfmend is paused, and would not repair the damage; \
-             wait for the pause to end, or run `nfmend resume`"
-        );
-    }
-    Ok(())
+/// Says whether a daemon answers. One that repairs nothing would turn each round into an outage.
+fn ensure_repairing(state_dir: &Path) -> anyhow::Result<bool> {
+    let Ok(daemon) = client::status(state_dir) else { return Ok(false) };
+    ensure!(
+        !daemon.guard.audit,
+        "will not drill: nfmend is in audit mode, and would not repair the damage; \
+         set `audit = false` and run the daemon without --audit"
+    );
+    ensure!(
+        daemon.guard.paused_seconds_left.is_none(),
+        "will not drill: nfmend is paused, and would not repair the damage; \
+         wait for the pause to end, or run `nfmend resume`"
+    );
+    Ok(true)
 }
 
 fn list(json: bool) -> anyhow::Result<()> {
@@ -191,12 +189,7 @@ fn show_plan(
 
 fn confirm() -> anyhow::Result<()> {
     ensure!(io::stdin().is_terminal(), "there is no terminal to ask on; pass --yes to go ahead");
-    let mut answer = String::new();
-    write!(io::stderr(), "Go ahead? [y/N] ")
-        .and_then(|()| io::stdin().read_line(&mut answer))
-        .context("cannot ask")?;
-    let agreed = ["y", "yes"].iter().any(|yes| answer.trim().eq_ignore_ascii_case(yes));
-    ensure!(agreed, "nothing was changed");
+    ensure!(super::agrees("Go ahead?").context("cannot ask")?, "nothing was changed");
     Ok(())
 }
 
@@ -223,7 +216,8 @@ fn run_all(
         say(format!("\n{scenario}"));
         let mut results = Vec::new();
         for number in 1..=args.rounds {
-            let round = run_round(state_dir, rounds, scenario);
+            // Someone may have paused the daemon since the last round.
+            let round = ensure_repairing(state_dir).and_then(|_| rounds.run(scenario));
             let round = round.inspect_err(|_| progress.finish_and_clear())?;
             say(format!("{number:>4} {round}"));
             let recovered = round.recovery_seconds.is_some();
@@ -240,12 +234,4 @@ fn run_all(
     }
     progress.finish_and_clear();
     Ok(outcomes)
-}
-
-fn run_round(state_dir: &Path, rounds: &mut Rounds, scenario: Scenario) -> anyhow::Result<Round> {
-    // Someone may have paused the daemon since the last round.
-    if let Ok(overview) = client::status(state_dir) {
-        ensure_repairing(&overview.guard)?;
-    }
-    rounds.run(scenario)
 }

@@ -13,19 +13,17 @@ use anyhow::{Context, anyhow, bail};
 use kube::core::params::ListParams;
 
 use crate::cluster::Connector;
-use crate::cluster::objects::{Page, Service, family_of};
+use crate::cluster::objects::{Page, Service};
 use crate::config::Options;
 use crate::daemon::control::client;
 use crate::kernel::xtables::{self, LegacyDecoder};
 use crate::kernel::{ipset, ipvs, nftables};
-use crate::model::key::Kind;
+use crate::model::key::Family;
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
-use crate::owners::kube_proxy;
 use crate::rules::NftDecoder;
 use crate::rules::explain::{Ipsets, Node, Report, Target, explain};
 use crate::rules::view::View;
-use crate::standby::TABLE_PREFIX;
 
 const API_TIME: Duration = Duration::from_secs(10);
 
@@ -84,10 +82,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
              not headless, and that kube-proxy has written its rules"
         );
     }
-    let is_standby = |name: &[u8]| name.starts_with(TABLE_PREFIX.as_bytes());
-    if report.is_broken()
-        && nft.keys().any(|key| key.kind == Kind::Table && is_standby(key.name.as_bytes()))
-    {
+    if report.is_broken() && nft.keys().any(|key| nftables::is_standby(&key.scope)) {
         report
             .notes
             .push("the standby is in place, and takes what these rules leave untranslated".into());
@@ -107,15 +102,11 @@ fn is_local(address: IpAddr) -> bool {
 }
 
 fn ipsets() -> io::Result<Ipsets> {
-    let (mut client, mut all) = (ipset::Client::open()?, Ipsets::new());
-    for name in client.names()?.iter().filter(|name| kube_proxy::has_kube_prefix(name)) {
-        if let Some(set) = client.set(name)?
-            && let Some(index) = set.handle.checked_sub(1).and_then(|it| it.try_into().ok())
-        {
-            all.insert(
-                index,
-                (name.to_string(), set.items.iter().filter_map(ipset::listener).collect()),
-            );
+    let mut all = Ipsets::new();
+    for (key, set) in ipset::read()? {
+        let listeners = set.items.iter().filter_map(ipset::listener).collect();
+        if let Some(index) = set.handle.checked_sub(1).and_then(|it| it.try_into().ok()) {
+            all.insert(index, (key.name.to_string(), listeners));
         }
     }
     Ok(all)
@@ -123,10 +114,8 @@ fn ipsets() -> io::Result<Ipsets> {
 
 /// A Service's frontends by the API.
 fn listed(service: &str, kubeconfig: Option<PathBuf>) -> anyhow::Result<Vec<Frontend>> {
-    let config = std::env::var_os("NFMEND_CONFIG").map(PathBuf::from);
     let server = std::env::var("NFMEND_API_SERVER").ok().and_then(|url| url.parse().ok());
-    let access =
-        Options { config, kubeconfig, api_server: server, ..Options::default() }.load()?.api;
+    let access = Options { kubeconfig, api_server: server, ..Options::without_flags() }.load()?.api;
     let Some(connector) = Connector::new(&access)? else {
         bail!("IPVS holds no Service names; give an address or a node port, or add --kubeconfig");
     };
@@ -142,13 +131,13 @@ fn listed(service: &str, kubeconfig: Option<PathBuf>) -> anyhow::Result<Vec<Fron
 }
 
 fn frontends(Service { spec, status, .. }: &Service) -> Vec<Frontend> {
-    let families: Vec<_> = spec.cluster_ips.iter().filter_map(|ip| ip.0.map(family_of)).collect();
+    let families: Vec<_> = spec.cluster_ips.iter().filter_map(|ip| ip.0.map(Family::of)).collect();
     let balancers =
         status.load_balancer.ingress.iter().filter(|it| it.ip_mode.as_deref() != Some("Proxy"));
     let addresses =
         spec.cluster_ips.iter().chain(&spec.external_ips).chain(balancers.map(|it| &it.ip));
     let addresses =
-        addresses.filter_map(|ip| ip.0).map(|address| (family_of(address), Some(address)));
+        addresses.filter_map(|ip| ip.0).map(|address| (Family::of(address), Some(address)));
     let places = addresses.filter(|(family, _)| families.contains(family));
     let places = places.chain(families.iter().map(|&family| (family, None)));
     let on_each_port = |(family, address): (_, Option<IpAddr>)| {

@@ -1,22 +1,19 @@
-//! The command line: one file per command.
+//! The command line: one file per command, or pair of commands.
 
 mod accept;
 mod bundle;
 mod check;
-mod completions;
-mod demo;
 mod discover;
 mod doctor;
 mod drill;
 mod explain;
 mod foreground;
 mod incidents;
-mod manual;
+mod packaging;
 mod pause;
 #[cfg(test)]
 mod reference;
 mod repair;
-mod resume;
 mod run;
 mod status;
 mod wrap;
@@ -80,7 +77,7 @@ enum Command {
     /// Run a command, such as a slow firewall script, with repairs held back and the standby up
     Wrap(wrap::Args),
     /// Show a flush with and without nfmend, on a throwaway node
-    Demo(demo::Args),
+    Demo,
     /// Trace a Service, address or node port through the live rules to its pods
     Explain(explain::Args),
     /// Damage this node on purpose and measure the recovery
@@ -90,10 +87,10 @@ enum Command {
     /// List the rules that nobody guards, by writer, as config entries that would guard them
     Discover(discover::Args),
     /// Print a shell's completion script
-    Completions(completions::Args),
+    Completions(packaging::Completions),
     /// Write the man pages
     #[command(hide = true)]
-    Manual(manual::Args),
+    Manual(packaging::Manual),
 }
 
 /// Runs the command that the process was started with.
@@ -105,23 +102,23 @@ pub fn main() -> ExitCode {
     };
     let state_dir = || cli.state_dir.clone().unwrap_or_else(configured_state_dir);
     let outcome = match cli.command {
-        Command::Run(args) => run::run(args, cli.state_dir),
+        Command::Run(args) => run::run(args),
         Command::Status(args) => status::run(args, &state_dir()),
         Command::Check(args) => check::run(args, &state_dir()),
         Command::Incidents(args) => incidents::run(args, &state_dir()),
-        Command::Bundle(args) => bundle::run(args, cli.state_dir),
+        Command::Bundle(args) => bundle::run(args),
         Command::Pause(args) => pause::run(args, &state_dir()),
-        Command::Resume => resume::run(&state_dir()),
+        Command::Resume => pause::resume(&state_dir()),
         Command::Repair(args) => repair::run(args, &state_dir()),
         Command::Accept(args) => accept::run(args, &state_dir()),
         Command::Wrap(args) => wrap::run(args, &state_dir()),
-        Command::Demo(args) => demo::run(args, &state_dir()),
+        Command::Demo => drill::demo(),
         Command::Explain(args) => explain::run(args, &state_dir()),
         Command::Drill(args) => drill::run(args, &state_dir()),
-        Command::Doctor(args) => doctor::run(args, cli.state_dir),
-        Command::Discover(args) => discover::run(args, cli.state_dir),
-        Command::Completions(args) => completions::run(args),
-        Command::Manual(args) => manual::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Discover(args) => discover::run(args),
+        Command::Completions(args) => packaging::completions(args),
+        Command::Manual(args) => packaging::manual(args),
     };
     match outcome {
         Ok(code) => code,
@@ -151,14 +148,21 @@ fn reader_left(error: &anyhow::Error) -> bool {
 /// Where a daemon started without flags keeps its state. A broken config file must not keep an
 /// operator from `pause`, so it counts as none.
 fn configured_state_dir() -> PathBuf {
-    let config = std::env::var_os("NFMEND_CONFIG").map(PathBuf::from);
-    let loaded = Options { config, ..Options::default() }.load();
+    let loaded = Options::without_flags().load();
     loaded.map_or_else(|_| Settings::default(), |config| config.settings).state_dir
 }
 
 fn remark(text: &str) {
     // With stderr gone, the exit status is all that is left to say.
     let _ = writeln!(io::stderr(), "nfmend: {}", printable(text.as_bytes()));
+}
+
+/// Asks on the terminal. Anything but a yes is a no.
+fn agrees(question: &str) -> io::Result<bool> {
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
 }
 
 /// The exit status of a command that judges, which stands even if its reader left early.

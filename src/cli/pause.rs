@@ -1,4 +1,4 @@
-//! `nfmend pause`.
+//! `nfmend pause` and `nfmend resume`.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -24,5 +24,11 @@ pub fn run(Args { length }: Args, state_dir: &Path) -> anyhow::Result<ExitCode> 
         "paused for {length}; guarded rules that you change or flush come back when it ends, unless \
          you accept them: see `nfmend accept --dry-run`"
     )?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn resume(state_dir: &Path) -> anyhow::Result<ExitCode> {
+    client::resume(state_dir)?.iter().for_each(|warning| super::remark(warning));
+    writeln!(io::stdout(), "resumed")?;
     Ok(ExitCode::SUCCESS)
 }

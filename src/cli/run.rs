@@ -1,7 +1,6 @@
 //! `nfmend run`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::config::{Options, describe};
@@ -15,10 +14,8 @@ pub struct Args {
     check_config: bool,
 }
 
-/// `state_dir` is the flag's or the environment's, which the config file yields to.
-pub fn run(args: Args, state_dir: Option<PathBuf>) -> anyhow::Result<ExitCode> {
-    let options = Options { state_dir_flag: state_dir, ..args.options };
-    if !args.check_config {
+pub fn run(Args { options, check_config }: Args) -> anyhow::Result<ExitCode> {
+    if !check_config {
         return crate::daemon::run(options);
     }
     writeln!(io::stdout(), "{}", describe(&options.load()?))?;

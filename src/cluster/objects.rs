@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-use crate::model::key::Family;
 use crate::model::service::Protocol;
 
 /// The API writes an empty list as `null` in places.
@@ -29,10 +28,6 @@ impl From<String> for Ip {
         };
         Self(text.parse::<IpAddr>().ok().map(|ip| ip.to_canonical()).or_else(padded))
     }
-}
-
-pub fn family_of(address: IpAddr) -> Family {
-    if address.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 }
 }
 
 #[derive(Debug, Default, PartialEq, Deserialize)]

@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use super::objects::{
-    AddressType, Endpoint, Hints, Named, Policy, Port, Service, Slice, family_of,
-};
+use super::objects::{AddressType, Endpoint, Hints, Named, Policy, Port, Service, Slice};
 use crate::model::key::Family;
 use crate::model::service::Frontend;
 
@@ -91,7 +89,7 @@ fn frontends_with(
         cluster_ips.iter().flat_map(|ip| spec.ports.iter().map(move |p| (ip, p)))
     {
         let (Some(protocol), Some(number)) = (port.protocol(), usable(port.port)) else { continue };
-        let family = family_of(cluster_ip);
+        let family = Family::of(cluster_ip);
         let candidates = candidates(slices, port, family);
         let (anywhere, nearby) = (cluster_wide(&candidates, here), local(&candidates, here));
         let outside = match spec.external_traffic_policy {
@@ -110,7 +108,7 @@ fn frontends_with(
         };
 
         let frontend = |address, port| Frontend { family, protocol, address, port };
-        for &address in external.iter().filter(|&&address| family_of(address) == family) {
+        for &address in external.iter().filter(|&&address| Family::of(address) == family) {
             frontends.insert(frontend(Some(address), number), outside.clone());
         }
         if let Some(node_port) = usable(port.node_port) {
@@ -135,7 +133,7 @@ fn candidates<'a>(slices: &[&'a Slice], wanted: &Port, family: Family) -> Vec<Ca
             continue;
         };
         found.extend(slice.endpoints.iter().filter_map(|endpoint| {
-            let address = endpoint.address.0.filter(|&address| family_of(address) == family)?;
+            let address = endpoint.address.0.filter(|&address| Family::of(address) == family)?;
             Some((SocketAddr::new(address, port), endpoint))
         }));
     }

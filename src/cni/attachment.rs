@@ -2,12 +2,10 @@
 
 use std::net::IpAddr;
 
-use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::{Backend, Key, Name};
 use crate::model::object::Item;
 use crate::owners::cni::{HOST_PORT_PREFIX, is_pods_chain};
-use crate::rules::NftDecoder;
-use crate::rules::dialect::Dialect;
+use crate::rules::dialect_of;
 use crate::rules::ir::{Action, Side, Test};
 
 /// One pod's part in one plugin's rules.
@@ -21,10 +19,7 @@ pub struct Attachment {
 
 /// `None` for a rule that all pods share.
 pub fn attachment(key: &Key, item: &Item) -> Option<Attachment> {
-    let rule = match key.scope.backend {
-        Backend::IptablesLegacy => LegacyDecoder.rule(key, item),
-        _ => NftDecoder.rule(key, item),
-    };
+    let rule = dialect_of(key).rule(key, item);
     let target = rule.actions().find_map(|action| match action {
         Action::Verdict(verdict) => verdict.chain(),
         _ => None,

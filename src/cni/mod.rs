@@ -66,7 +66,7 @@ impl Pods {
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    let _ = (saved::decode(data), links::far_end(data), links::address(data));
+    let _ = (saved::decode(data), links::far_end(data), crate::wire::route::own_address(data));
 }
 
 #[cfg(test)]

@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::tracker::PodLinks;
-use crate::channel::worker::Worker;
+use crate::channel::worker::Queue;
+use crate::model::lock;
 
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 4 << 20;
@@ -37,7 +38,7 @@ pub fn load(file: &Path) -> PodLinks {
 pub struct Saver {
     file: PathBuf,
     latest: Arc<Mutex<Option<PodLinks>>>,
-    worker: Option<Worker<(), ()>>,
+    worker: Option<Queue<()>>,
 }
 
 impl Saver {
@@ -46,20 +47,19 @@ impl Saver {
     }
 
     pub fn save(&mut self, pods: PodLinks) {
-        if let Ok(mut latest) = self.latest.lock() {
-            *latest = Some(pods);
-        }
+        *lock(&self.latest) = Some(pods);
         if self.worker.is_none() {
             let (file, latest) = (self.file.clone(), self.latest.clone());
             let work = move |()| {
-                if let Some(pods) = latest.lock().ok().and_then(|mut latest| latest.take()) {
+                // The guard loop must not wait for the lock during the write.
+                let pods = lock(&latest).take();
+                if let Some(pods) = pods {
                     let _ = write(&file, pods);
                 }
             };
-            self.worker = Worker::start("pods", 1, work, || {}).ok();
+            self.worker = Queue::start("pods", 1, work).ok();
         }
         if let Some(worker) = &self.worker {
-            worker.collect().for_each(drop);
             // A job that is already queued writes the latest links too.
             let _ = worker.offer(());
         }

@@ -149,8 +149,7 @@ fn chains(glob: &str) -> Result<Claim, BadValue> {
 
 fn mode(text: &str) -> Result<Mode, BadValue> {
     let word = text.to_lowercase().replace(['_', ' '], "-");
-    let mode = Mode::ALL.iter().copied().find(|mode| mode.label() == word);
-    mode.ok_or_else(|| {
+    Mode::from_label(&word).ok_or_else(|| {
         BadValue::new(text, "is not a mode; use \"strict\", \"restore-only\" or \"audit\"")
     })
 }
@@ -178,8 +177,7 @@ fn ipsets(glob: &str) -> Result<Claim, BadValue> {
 
 fn table(text: &str) -> Result<Vec<Claim>, BadValue> {
     let family_of = |word: &str| {
-        let family = Family::ALL.iter().find(|family| family.label().eq_ignore_ascii_case(word));
-        family.copied().ok_or_else(|| {
+        Family::from_label(&word.to_ascii_lowercase()).ok_or_else(|| {
             BadValue::new(word, "is not a family; use ip, ip6, inet, arp, bridge or netdev")
         })
     };

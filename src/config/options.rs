@@ -60,8 +60,8 @@ pub struct Options {
     #[arg(long, env = "NFMEND_LOG_LEVEL", value_name = "LEVEL", value_parser = log_level)]
     pub log_level: Option<LevelFilter>,
     /// Filled from the flag that all commands share.
-    #[arg(skip)]
-    pub state_dir_flag: Option<PathBuf>,
+    #[arg(from_global)]
+    pub state_dir: Option<PathBuf>,
 }
 
 fn log_level(text: &str) -> Result<LevelFilter, BadValue> {
@@ -70,6 +70,11 @@ fn log_level(text: &str) -> Result<LevelFilter, BadValue> {
 }
 
 impl Options {
+    /// For a command that has none of these flags, but reads the config file.
+    pub fn without_flags() -> Self {
+        Self { config: std::env::var_os("NFMEND_CONFIG").map(PathBuf::from), ..Self::default() }
+    }
+
     pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(file::DEFAULT_PATH))
     }
@@ -90,7 +95,7 @@ impl Options {
 
     pub fn over(&self, Config { mut settings, api }: Config) -> Config {
         let flags = self.clone();
-        settings.state_dir = flags.state_dir_flag.unwrap_or(settings.state_dir);
+        settings.state_dir = flags.state_dir.unwrap_or(settings.state_dir);
         settings.listen = flags.listen.unwrap_or(settings.listen);
         settings.audit = flags.audit.unwrap_or(settings.audit);
         settings.standby = flags.standby.unwrap_or(settings.standby);

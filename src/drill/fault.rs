@@ -7,15 +7,13 @@ use super::nft_calls;
 use super::scenario::{Scenario, Unfit};
 use super::script;
 use crate::kernel::nftables::is_standby;
-use crate::kernel::xtables::LegacyDecoder;
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
-use crate::model::object::{Item, Ruleset, items_of};
+use crate::model::object::{Ruleset, items_of};
 use crate::model::service::{Frontend, Protocol, ServicePath, ServicePaths};
 use crate::owners::KUBE_PROXY;
 use crate::owners::kube_proxy::{self as proxy, SERVICES_JUMP_COMMENT};
-use crate::rules::NftDecoder;
-use crate::rules::dialect::Dialect;
-use crate::rules::ir::{Action, Rule, Verdict};
+use crate::rules::dialect_of;
+use crate::rules::ir::{Action, Verdict};
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::{NFT_TABLE_F_OWNER, NFTA_TABLE_FLAGS};
 
@@ -73,13 +71,6 @@ impl Fault {
     }
 }
 
-pub fn read_rule(key: &Key, item: &Item) -> Rule {
-    match key.scope.backend {
-        Backend::IptablesLegacy => LegacyDecoder.rule(key, item),
-        _ => NftDecoder.rule(key, item),
-    }
-}
-
 /// A node's objects, over all back ends, and the address being probed.
 pub struct Target<'a> {
     pub rules: &'a Ruleset,
@@ -123,7 +114,7 @@ impl Target<'_> {
     }
 
     fn family(&self) -> Family {
-        if self.probe.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 }
+        Family::of(self.probe.ip())
     }
 
     fn size(&self, scope: &Scope, chain: &str) -> usize {
@@ -175,11 +166,8 @@ impl Target<'_> {
     /// In one command, so that a repair cannot come between the flush and the deletion.
     fn wipe(&self, like: Scope) -> Fault {
         if like.backend == Backend::Nftables {
-            return Fault::new(
-                like.backend,
-                nft_calls::delete_table(&like),
-                Effect::Wipe(vec![like]),
-            );
+            let call = nft_calls::delete_table(&like);
+            return Fault::new(like.backend, call, Effect::Wipe(vec![like]));
         }
         let tables =
             self.tables(|scope| (scope.backend, scope.family) == (like.backend, like.family));
@@ -216,7 +204,7 @@ impl Target<'_> {
         let key = table.key(Kind::Chain, from);
         let leads_there = |action: &Action| *action == Action::Verdict(Verdict::Jump(to.into()));
         let mut items = items_of(self.rules.get(&key)).iter();
-        let jump = items.find(|item| read_rule(&key, item).actions().any(leads_there));
+        let jump = items.find(|item| dialect_of(&key).rule(&key, item).actions().any(leads_there));
         let jump = jump.ok_or_else(|| Unfit::Refused(format!("{key} has no jump to {to}")))?;
         let call = if native {
             nft_calls::delete_rule(&key, jump.handle)
@@ -253,7 +241,7 @@ impl Target<'_> {
             items_of(self.rules.get(key)).iter().zip(1..).map(move |rule| (key, rule))
         });
         let (key, (item, position)) = rules
-            .find(|(key, (item, _))| read_rule(key, item).actions().any(translates))
+            .find(|(key, (item, _))| dialect_of(key).rule(key, item).actions().any(translates))
             .ok_or_else(unfit)?;
         let (Key { scope, name, .. }, to) = (key, SocketAddr::new(pod.ip(), CLOSED_PORT));
         let call = if scope.backend == Backend::Nftables {

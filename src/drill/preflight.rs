@@ -1,13 +1,13 @@
 //! Why a fault must not be injected on this node. No I/O.
 
-use super::fault::{Effect, Fault, read_rule};
+use super::fault::{Effect, Fault};
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Backend, Key, Kind};
 use crate::model::object::{Item, Object, Ruleset};
 use crate::owners::KUBE_PROXY;
-use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 use crate::rules::ir::{Action, Side, Test};
+use crate::rules::{NftDecoder, dialect_of};
 
 const SSH: u16 = 22;
 
@@ -45,7 +45,7 @@ fn redirects_ssh(key: &Key, item: &Item) -> bool {
     if is_kubernetes {
         return false;
     }
-    let rule = read_rule(key, item);
+    let rule = dialect_of(key).rule(key, item);
     let from_ssh = rule.conditions().any(|condition| {
         let is_ssh = matches!(&condition.test, Test::Port(Side::Destination, ports) if ports.contains(&(SSH, SSH)));
         is_ssh && !condition.negated

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -13,6 +13,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::timeline::{Attempt, Traffic};
+use crate::model::lock;
 
 /// Less than TCP's first retransmission, so that a retry cannot hide a lost packet.
 const ANSWER_TIME: Duration = Duration::from_millis(900);
@@ -68,10 +69,6 @@ impl Probe {
         let attempts = log.drain(..end).filter(|attempt| attempt.at >= from).collect();
         Traffic { attempts, interval: self.interval }
     }
-}
-
-fn lock(log: &Log) -> MutexGuard<'_, VecDeque<Attempt>> {
-    log.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// An attempt, with its socket for as long as it is unanswered.

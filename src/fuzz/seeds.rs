@@ -13,9 +13,8 @@ use crate::model::object::{Object, Ruleset};
 use crate::report::summary::sample;
 use crate::rules::fixtures::*;
 use crate::wire::netlink::attr::Put;
-use crate::wire::netlink::message::NLM_F_DUMP;
+use crate::wire::nftables::uapi::EVENT_GROUP;
 
-const NFTABLES_EVENTS: u32 = 1 << (libc::NFNLGRP_NFTABLES - 1);
 const GET_FLOWS: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 const LIST_IPSETS: u16 = (libc::NFNL_SUBSYS_IPSET as u16) << 8 | 7;
 
@@ -75,8 +74,7 @@ fn attributes(all: &[(u16, &[u8])]) -> Vec<u8> {
 
 fn dump(protocol: Option<Protocol>, kind: u16, request: &[u8]) -> Vec<Vec<u8>> {
     let (mut socket, mut payloads) = (Socket::open(protocol, 0).unwrap(), Vec::new());
-    let fill = |out: &mut Vec<u8>| out.extend(request);
-    socket.request(kind, NLM_F_DUMP, fill, |reply| payloads.push(reply.payload.to_vec())).unwrap();
+    socket.dump(kind, request, |reply| payloads.push(reply.payload.to_vec())).unwrap();
     assert!(!payloads.is_empty(), "nothing of type {kind}");
     payloads
 }
@@ -96,7 +94,7 @@ impl Seeds {
     }
 
     fn nf_tables(&mut self) {
-        let mut socket = Socket::open(Some(NETFILTER), NFTABLES_EVENTS).unwrap();
+        let mut socket = Socket::open(Some(NETFILTER), EVENT_GROUP).unwrap();
         let mut note = |rules: Ruleset| {
             let events = std::iter::from_fn(|| Some(socket.receive().unwrap()?.0.to_vec()));
             self.add("nftables", [Vec::from_iter(events.flatten())]);
@@ -118,7 +116,7 @@ impl Seeds {
         feed("nft -f -", &native_table("inet", &rules));
         let native = nftables::read().unwrap();
         self.add("rule", native.values().flat_map(|object| parts(object)));
-        let mut socket = Socket::open(Some(NETFILTER), NFTABLES_EVENTS).unwrap();
+        let mut socket = Socket::open(Some(NETFILTER), EVENT_GROUP).unwrap();
         feed("nft -f -", VOLATILE_SETS);
         let events = std::iter::from_fn(|| Some(socket.receive().unwrap()?.0.to_vec()));
         self.add("nftables", [Vec::from_iter(events.flatten())]);

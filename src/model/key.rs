@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,6 +28,11 @@ macro_rules! labelled {
                 match self {
                     $(Self::$variant => $label,)+
                 }
+            }
+
+            #[allow(dead_code, reason = "not every set is read from text")]
+            pub fn from_label(label: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|it| it.label() == label)
             }
         }
 
@@ -91,6 +97,12 @@ labelled! {
         Arp = "arp",
         Bridge = "bridge",
         Netdev = "netdev",
+    }
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
     }
 }
 

@@ -23,6 +23,8 @@ pub mod update;
 pub mod volatile;
 pub mod who;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 #[cfg(not(test))]
 type Hasher = foldhash::fast::RandomState;
 /// Tests iterate in a fixed order, so that a seed fixes a whole run of the model test.
@@ -31,3 +33,8 @@ type Hasher = foldhash::fast::FixedState;
 
 pub type HashMap<K, V> = std::collections::HashMap<K, V, Hasher>;
 pub type HashSet<T> = std::collections::HashSet<T, Hasher>;
+
+/// A panic on any thread ends the daemon, so a poisoned lock is never used for long.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

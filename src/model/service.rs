@@ -106,7 +106,7 @@ impl DesiredState {
     }
 
     fn has_address(&self, address: IpAddr) -> bool {
-        let family = if address.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 };
+        let family = Family::of(address);
         Protocol::ALL.iter().any(|&protocol| {
             let first = Frontend { family, protocol, address: Some(address), port: 0 };
             self.frontends.range(first..=Frontend { port: u16::MAX, ..first }).next().is_some()

@@ -56,7 +56,7 @@ impl Flow {
         is_local: impl Fn(IpAddr) -> bool,
     ) -> Option<Frontend> {
         let (address, port) = (self.destination.ip(), self.destination.port());
-        let family = if address.is_ipv4() { Family::Ipv4 } else { Family::Ipv6 };
+        let family = Family::of(address);
         let find = |address| {
             frontends.get(&Frontend { family, protocol: self.protocol, address, port }).copied()
         };
@@ -68,20 +68,19 @@ impl Flow {
 fn end(tuple: &Attrs<'_>, v4: u16, v6: u16, port: u16) -> Option<SocketAddr> {
     let ips = tuple.inside(CTA_TUPLE_IP);
     let address = address::ip(ips.get(v4).or_else(|| ips.get(v6))?.data)?;
-    let port = tuple.inside(CTA_TUPLE_PROTO).get(port)?.array()?;
-    Some(SocketAddr::new(address, u16::from_be_bytes(port)))
+    Some(SocketAddr::new(address, tuple.inside(CTA_TUPLE_PROTO).be16(port)?))
 }
 
 /// Asks for what may be stuck. Kernels before 5.19 ignore the filter.
 pub fn put_dump(out: &mut Vec<u8>, family: u8) {
-    out.extend([family, 0, 0, 0]);
+    put_header(out, family);
     out.put_be32(CTA_STATUS, 0);
     out.put_be32(CTA_STATUS_MASK, IPS_DST_NAT | IPS_ASSURED);
 }
 
 /// Asks for the flows whose destination was translated. Kernels before 5.19 ignore the filter.
 pub fn put_translated_dump(out: &mut Vec<u8>, family: u8) {
-    out.extend([family, 0, 0, 0]);
+    put_header(out, family);
     out.put_be32(CTA_STATUS, IPS_DST_NAT);
     out.put_be32(CTA_STATUS_MASK, IPS_DST_NAT);
 }

@@ -114,5 +114,5 @@ pub fn address(member: &Item) -> Option<IpAddr> {
 pub fn listener(member: &Item) -> Option<(Option<(IpAddr, u8)>, u16)> {
     let fields = Attrs(&member.body);
     let protocol = fields.get(IPSET_ATTR_PROTO).and_then(Attr::array).map(|[number]| number);
-    Some((address(member).zip(protocol), u16::from_be_bytes(fields.get(IPSET_ATTR_PORT)?.array()?)))
+    Some((address(member).zip(protocol), fields.be16(IPSET_ATTR_PORT)?))
 }

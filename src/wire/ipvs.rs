@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::address::ip;
+use super::address::{ip, octets};
 use super::netlink::attr::{Attr, Attrs, Put};
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
 use crate::model::object::Item;
@@ -64,11 +64,8 @@ fn socket_address(attrs: &Attrs<'_>, [family, address, port]: [u16; 3]) -> Optio
 
 /// An address fills 16 bytes, of which IPv4 defines only four.
 fn put_address(out: &mut Vec<u8>, kind: u16, address: IpAddr) {
-    let mut bytes = [0; 16];
-    match address {
-        IpAddr::V4(address) => bytes[..4].copy_from_slice(&address.octets()),
-        IpAddr::V6(address) => bytes = address.octets(),
-    }
+    let mut bytes = octets(address);
+    bytes.resize(16, 0);
     out.put(kind, &bytes);
 }
 
@@ -88,7 +85,7 @@ impl Listener {
     }
 
     pub fn family(&self) -> Family {
-        if self.address.is_ipv6() { Family::Ipv6 } else { Family::Ipv4 }
+        Family::of(self.address.ip())
     }
 
     pub fn key(&self) -> Key {

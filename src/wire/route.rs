@@ -3,6 +3,7 @@
 //! A link that is made again gets a new index, so a route's body holds links by name.
 
 use std::fmt::Write;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use libc::{IFA_ADDRESS, IFA_BROADCAST, IFA_LOCAL, IFLA_IFNAME, RTA_OIF, RTM_F_CLONED};
@@ -217,6 +218,14 @@ pub fn rule_key(payload: &[u8]) -> Option<Key> {
 pub fn rule_body(payload: &[u8]) -> Option<Vec<u8>> {
     let (header, attrs) = split(payload)?;
     Some([&header[..8], &(flags(header) & FIB_RULE_INVERT).to_ne_bytes(), attrs.0].concat())
+}
+
+/// An address's link, and the address itself.
+pub fn own_address(payload: &[u8]) -> Option<(u32, IpAddr)> {
+    let (&[_, _, _, _, index @ ..], attrs) = payload.split_first_chunk::<ADDRESS_HEADER>()?;
+    // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
+    let address = Attrs(attrs).get(IFA_LOCAL).or(Attrs(attrs).get(IFA_ADDRESS))?;
+    Some((u32::from_ne_bytes(index), ip(address.data)?))
 }
 
 /// An address's link, its key, and its request with a link index of zero.

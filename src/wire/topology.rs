@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use libc::{IFA_ADDRESS, IFA_LOCAL, IFLA_AF_SPEC, IFLA_INFO_DATA, IFLA_INFO_KIND};
+use libc::{IFLA_AF_SPEC, IFLA_INFO_DATA, IFLA_INFO_KIND};
 use libc::{IFLA_LINKINFO, IFLA_MASTER, RTA_OIF, RTA_PREFSRC, RTM_F_CLONED};
 
 use super::address::{ip, octets};
@@ -99,7 +99,7 @@ fn setting(all: Option<Attr<'_>>, place: usize) -> u8 {
 
 /// `None` for a link whose packets eBPF or Open vSwitch address.
 fn overlay(attrs: &Attrs<'_>) -> Option<Overlay> {
-    let port = u16::from_be_bytes(attrs.get(IFLA_VXLAN_PORT)?.array()?);
+    let port = attrs.be16(IFLA_VXLAN_PORT)?;
     let mut given = attrs.clone().filter(|attr| attr.data.iter().any(|&byte| byte != 0));
     let finders = [IFLA_VXLAN_GROUP, IFLA_VXLAN_GROUP6, IFLA_VXLAN_L2MISS, IFLA_VXLAN_L3MISS];
     let finds_peers = given.clone().any(|attr| finders.contains(&attr.kind));
@@ -171,11 +171,8 @@ pub fn answer(payload: &[u8]) -> Option<RouteAnswer> {
 
 /// An address of global scope, with its link's index.
 pub fn address(payload: &[u8]) -> Option<(u32, IpAddr)> {
-    let (&[_, _, _, scope, index @ ..], attrs) =
-        payload.split_first_chunk::<{ route::ADDRESS_HEADER }>()?;
-    let attrs = Attrs(attrs);
-    let address = ip(attrs.get(IFA_LOCAL).or(attrs.get(IFA_ADDRESS))?.data)?;
-    (scope == libc::RT_SCOPE_UNIVERSE).then_some((u32::from_ne_bytes(index), address))
+    let &[_, _, _, scope] = payload.first_chunk()?;
+    route::own_address(payload).filter(|_| scope == libc::RT_SCOPE_UNIVERSE)
 }
 
 /// `None` for a route that cannot decide where a unicast packet goes. The node's own addresses

@@ -27,8 +27,7 @@ pub struct Args {
     options: Options,
 }
 
-pub fn run(args: Args, state_dir: Option<PathBuf>) -> anyhow::Result<ExitCode> {
-    let options = Options { state_dir_flag: state_dir, ..args.options };
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let now = SystemTime::now().max(UNIX_EPOCH);
     let stamp = humantime::format_rfc3339_seconds(now).to_string().replace(['-', ':'], "");
     let folder = format!("nfmend-bundle-{stamp}");
@@ -39,12 +38,12 @@ pub fn run(args: Args, state_dir: Option<PathBuf>) -> anyhow::Result<ExitCode> {
             !io::stdout().is_terminal(),
             "a terminal would garble the archive; redirect it, and run `kubectl exec` without -t"
         );
-        write(io::stdout().lock(), &folder, time, &options)?
+        write(io::stdout().lock(), &folder, time, &args.options)?
     } else {
         let name = path.display();
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
         let file = file.with_context(|| format!("cannot create {name}; name another with -o"))?;
-        let written = write(file, &folder, time, &options);
+        let written = write(file, &folder, time, &args.options);
         // Half an archive would pass for a whole one, and block the next try.
         let failures = written.inspect_err(|_| drop(std::fs::remove_file(&path)));
         let failures = failures.with_context(|| format!("cannot write {name}"))?;

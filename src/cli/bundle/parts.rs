@@ -8,7 +8,6 @@ use crate::daemon::control::client;
 use crate::kernel::{ipset, ipvs, nftables, xtables};
 use crate::model::decoder::RuleDecoder;
 use crate::model::object::Ruleset;
-use crate::owners::kube_proxy::has_kube_prefix;
 use crate::report::journal::Tail;
 use crate::rules::NftDecoder;
 use crate::rules::ipvs::IpvsDecoder;
@@ -30,7 +29,7 @@ pub const ALL: [(&str, Collect); 11] = [
     ("rules/nf_tables.txt", |_| Ok(list(&NftDecoder, &nftables::read()?))),
     ("rules/iptables-legacy.txt", |_| Ok(list(&LegacyDecoder, &xtables::read()?))),
     ("rules/ipvs.txt", |_| Ok(list(&IpvsDecoder, &ipvs::read()?))),
-    ("rules/ipset.txt", ipsets),
+    ("rules/ipset.txt", |_| Ok(list(&IpsetDecoder, &ipset::read()?))),
 ];
 
 /// Where the parts come from.
@@ -71,15 +70,6 @@ fn journal(from: &Source<'_>) -> anyhow::Result<String> {
         text += &(serde_json::to_string(&record)? + "\n");
     }
     Ok(text)
-}
-
-/// Only kube-proxy's: a list of banned addresses is large, and says nothing about Services.
-fn ipsets(_: &Source<'_>) -> anyhow::Result<String> {
-    let (mut client, mut sets) = (ipset::Client::open()?, Ruleset::default());
-    for name in client.names()?.iter().filter(|name| has_kube_prefix(name)) {
-        sets.extend(client.set(name)?.map(|set| (ipset::key(name.as_bytes()), set)));
-    }
-    Ok(list(&IpsetDecoder, &sets))
 }
 
 fn list(decoder: &dyn RuleDecoder, rules: &Ruleset) -> String {

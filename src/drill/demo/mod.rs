@@ -40,13 +40,10 @@ pub fn run(out: &mut impl Write) -> anyhow::Result<bool> {
     let probe = node.probe(RATE)?;
     writeln!(
         out,
-        "A throwaway node, in namespaces of its own: this machine's rules are not touched."
+        "A throwaway node, in namespaces of its own: this machine's rules are not touched.\n\
+         A stand-in for kube-proxy routes a NodePort Service to 3 pods, and a client opens\n\
+         {RATE} connections a second to {NODE_PORT}.\n"
     )?;
-    writeln!(
-        out,
-        "A stand-in for kube-proxy routes a NodePort Service to 3 pods, and a client opens"
-    )?;
-    writeln!(out, "{RATE} connections a second to {NODE_PORT}.\n")?;
     writeln!(out, "Each mark is {} ms:   {LEGEND}", STEP.as_millis())?;
 
     writeln!(out, "\nWithout nfmend")?;

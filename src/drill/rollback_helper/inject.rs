@@ -11,8 +11,7 @@ use super::Recovery;
 use crate::cni::Pods;
 use crate::config::Settings;
 use crate::drill::fault::Fault;
-use crate::drill::node;
-use crate::drill::node::{Forwarding, Node, View};
+use crate::drill::node::{self, Forwarding, Node, View};
 use crate::drill::prompt::Prompt;
 use crate::drill::undo::Undo;
 use crate::kernel::conntrack;
@@ -159,7 +158,7 @@ impl<'a> Round<'a> {
                 if was_guarded {
                     let routes = self.view.store.decoder().paths(&self.view.live);
                     // Stuck flows time out by themselves, only later.
-                    let _ = conntrack::release(&routes.into_keys().collect());
+                    let _ = conntrack::release_each(&routes.into_keys().collect());
                 }
                 let Some(first) = refused.first() else { return Ok(written.len()) };
                 bail!("could not put back {first} and {} more: {trouble}", refused.len() - 1);

@@ -18,15 +18,13 @@ use crate::model::HashSet;
 use crate::model::flows::FlowCount;
 use crate::model::key::Family;
 use crate::model::service::{Frontend, Protocol};
-use crate::wire::address;
 use crate::wire::conntrack::{Flow, deletion, put_dump, put_translated_dump};
 use crate::wire::netlink::message::{Message, NLM_F_DUMP};
 use crate::wire::nftables::uapi::*;
+use crate::wire::route::{ADDRESS_HEADER, own_address};
 
 const GET: u16 = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_GET;
 const DELETE: u16 = NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_CT_DELETE;
-/// A `struct ifaddrmsg` that selects every address.
-const IFADDRMSG: [u8; 8] = [0; 8];
 
 /// Entries by frontend. Those with none are left out.
 pub type Counts = BTreeMap<Frontend, FlowCount>;
@@ -37,12 +35,7 @@ pub type Routes = BTreeSet<(Frontend, SocketAddr)>;
 /// How many of each frontend's flows were deleted.
 pub type Released = BTreeMap<Frontend, usize>;
 
-/// Deletes the entries of stuck TCP and UDP flows to `frontends`, and says how many there were.
-pub fn release(frontends: &BTreeSet<Frontend>) -> io::Result<usize> {
-    Ok(release_each(frontends)?.values().sum())
-}
-
-/// As `release`, with a count for each frontend.
+/// Deletes the entries of stuck TCP and UDP flows to `frontends`.
 pub fn release_each(frontends: &BTreeSet<Frontend>) -> io::Result<Released> {
     delete(frontends, put_dump, |_, flow| flow.is_stuck())
 }
@@ -87,8 +80,7 @@ fn delete(
 /// `release`.
 pub fn count(frontends: &BTreeSet<Frontend>) -> io::Result<Counts> {
     let mut counts = Counts::new();
-    let unfiltered = |out: &mut Vec<u8>, family| out.extend([family, 0, 0, 0]);
-    walk(frontends, unfiltered, |frontend, flow, _| {
+    walk(frontends, put_header, |frontend, flow, _| {
         if probes::is_source(flow.source) {
             return;
         }
@@ -130,23 +122,12 @@ fn walk(
 
 fn own_addresses() -> io::Result<HashSet<IpAddr>> {
     let mut addresses = HashSet::default();
-    let each = |message: Message<'_>| addresses.extend(own_address(message));
-    match Socket::open(None, 0)?.request(
-        libc::RTM_GETADDR,
-        NLM_F_DUMP,
-        |out| out.extend(IFADDRMSG),
-        each,
-    ) {
+    let each = |reply: Message<'_>| addresses.extend(own_address(reply.payload).map(|it| it.1));
+    match Socket::open(None, 0)?.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], each) {
         // Whatever was listed is the node's own, even if a pod's link came or went meanwhile.
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
         _ => Ok(addresses),
     }
-}
-
-fn own_address(message: Message<'_>) -> Option<IpAddr> {
-    // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
-    let attrs = message.attrs(IFADDRMSG.len());
-    address::ip(attrs.get(libc::IFA_LOCAL).or_else(|| attrs.get(libc::IFA_ADDRESS))?.data)
 }
 
 #[cfg(any(test, fuzzing))]
@@ -154,5 +135,4 @@ pub fn fuzz(data: &[u8]) {
     let message = Message { kind: 0, flags: 0, sequence: 0, port: 0, payload: data };
     let attrs = message.attrs(HEADER);
     let _ = (Flow::parse(&attrs).map(|flow| flow.is_stuck()), deletion(2, &attrs));
-    let _ = own_address(message);
 }

@@ -7,6 +7,10 @@ fn frontend(protocol: Protocol, family: Family, address: &str, port: u16) -> Fro
     Frontend { family, protocol, address: address.parse().ok(), port }
 }
 
+fn release(frontends: &BTreeSet<Frontend>) -> usize {
+    release_each(frontends).unwrap().values().sum()
+}
+
 #[test]
 fn only_stuck_flows_to_the_frontends_are_deleted() {
     const STUCK: &[&str] = &[
@@ -40,8 +44,8 @@ fn only_stuck_flows_to_the_frontends_are_deleted() {
             frontend(Protocol::Udp, Family::Ipv4, "10.96.0.10", 53),
             frontend(Protocol::Udp, Family::Ipv6, "fd00::10", 53),
         ]);
-        assert_eq!(release(&BTreeSet::new()).unwrap(), 0);
-        let released = release(&frontends).unwrap();
+        assert_eq!(release(&BTreeSet::new()), 0);
+        let released = release(&frontends);
         let left = sh("conntrack -L -f ipv4; conntrack -L -f ipv6");
         for (index, entry) in STUCK.iter().chain(SOUND).enumerate() {
             let kept = left.contains(&format!("sport={} ", 1000 + index));
@@ -61,7 +65,7 @@ fn deleting_during_a_long_dump_misses_nothing() {
             let socket = std::net::UdpSocket::bind((source, 1000)).unwrap();
             socket.send_to(b"?", "127.0.0.1:30000").unwrap();
         }
-        assert_eq!(release(&frontends).unwrap(), 3000);
+        assert_eq!(release(&frontends), 3000);
         assert!(!sh("conntrack -L").contains("dport=30000"));
     });
 }

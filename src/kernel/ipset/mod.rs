@@ -26,6 +26,7 @@ use crate::model::key::{Backend, Family, Key, Kind, Name, Scope};
 use crate::model::object::{Object, Ruleset, Version};
 use crate::model::owner::{Mode, Owner};
 use crate::model::update::{Edit, Writer};
+use crate::owners::kube_proxy::has_kube_prefix;
 
 /// The name of a set that exists only during a repair.
 const SCRATCH: &str = "nfmend-scratch-swap";
@@ -49,6 +50,15 @@ pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
         count_at: Instant::now(),
         relist_at: None,
     }))
+}
+
+/// Only kube-proxy's sets: a list of banned addresses is large, and says nothing about Services.
+pub fn read() -> io::Result<Ruleset> {
+    let (mut client, mut sets) = (Client::open()?, Ruleset::default());
+    for name in client.names()?.iter().filter(|name| has_kube_prefix(name)) {
+        sets.extend(client.set(name)?.map(|set| (key(name.as_bytes()), set)));
+    }
+    Ok(sets)
 }
 
 pub fn key(name: &[u8]) -> Key {

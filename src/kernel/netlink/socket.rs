@@ -59,17 +59,22 @@ impl Socket {
         });
         let mut code: Vec<_> = code.collect();
         let filter = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
-        let (fd, size) = (self.fd.as_raw_fd(), size_of_val(&filter) as libc::socklen_t);
-        // SAFETY: the kernel copies `filter`, and the `len` instructions that it points to.
-        let result = unsafe {
-            libc::setsockopt(
-                fd,
-                libc::SOL_SOCKET,
-                libc::SO_ATTACH_FILTER,
-                (&raw const filter).cast(),
-                size,
-            )
-        };
+        // SAFETY: `filter` points to `len` instructions, which the kernel copies.
+        unsafe { self.set_option(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &filter) }
+    }
+
+    /// Only a socket whose requests are checked strictly may ask about another namespace.
+    pub fn check_strictly(&self) -> io::Result<()> {
+        // SAFETY: the value is a plain number.
+        unsafe { self.set_option(libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK, &1i32) }
+    }
+
+    /// # Safety
+    /// Any pointer inside `value` must be valid for what the option reads through it.
+    unsafe fn set_option<T>(&self, level: i32, option: i32, value: &T) -> io::Result<()> {
+        let (data, size) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+        // SAFETY: the kernel reads `size` bytes, and the caller answers for the rest.
+        let result = unsafe { libc::setsockopt(self.fd.as_raw_fd(), level, option, data, size) };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
@@ -121,6 +126,16 @@ impl Socket {
         })
     }
 
+    /// Asks for a dump with a request that is ready, such as a bare header.
+    pub fn dump(
+        &mut self,
+        kind: u16,
+        request: &[u8],
+        each: impl FnMut(Message<'_>),
+    ) -> io::Result<()> {
+        self.request(kind, message::NLM_F_DUMP, |out| out.extend(request), each)
+    }
+
     /// Like `request`, until `each` says no. The socket is of no use after that, since the rest of
     /// the dump still waits in it.
     pub fn request_while(
@@ -134,13 +149,8 @@ impl Socket {
         let sequence = self.sequence;
         let is_dump = flags & message::NLM_F_DUMP == message::NLM_F_DUMP;
         let mut request = Vec::new();
-        put_message(
-            &mut request,
-            kind,
-            if is_dump { flags } else { flags | message::NLM_F_ACK },
-            sequence,
-            fill,
-        );
+        let flags = if is_dump { flags } else { flags | message::NLM_F_ACK };
+        put_message(&mut request, kind, flags, sequence, fill);
         self.send(&request)?;
 
         // The kernel queues each part of its answer during our own calls, so there is no waiting.

@@ -267,13 +267,8 @@ impl<S: Subsystem + 'static> Polled<S> {
         };
         let changes: Changes = plan.iter().filter_map(result).collect();
         if !changes.is_empty() {
-            let update = Update::unexplained(Writer::Nfmend, Instant::now());
-            self.queue.push_back(Update {
-                changes,
-                span: Span::One,
-                source: Source::Event,
-                ..update
-            });
+            let (writer, span, source) = (Writer::Nfmend, Span::One, Source::Event);
+            self.queue.push_back(Update { changes, writer, span, source, since: Instant::now() });
         }
     }
 }

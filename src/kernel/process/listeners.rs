@@ -11,7 +11,6 @@ use crate::kernel::netlink::socket::Socket;
 use crate::model::HashMap;
 use crate::model::owner::Presence;
 use crate::owners::processes::KUBE_PROXY_PORTS;
-use crate::wire::netlink::message::NLM_F_DUMP;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const TCPF_LISTEN: u32 = 1 << 10;
@@ -69,14 +68,9 @@ impl Listeners {
 fn inodes(socket: &mut Socket) -> io::Result<Vec<u32>> {
     let mut inodes = Vec::new();
     for family in [libc::AF_INET, libc::AF_INET6] {
-        let request = |out: &mut Vec<u8>| {
-            out.extend([family as u8, libc::IPPROTO_TCP as u8, 0, 0]);
-            out.extend(TCPF_LISTEN.to_ne_bytes());
-            out.extend([0; 48]);
-        };
-        socket.request(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, request, |reply| {
-            inodes.extend(inode(reply.payload))
-        })?;
+        let header = [family as u8, libc::IPPROTO_TCP as u8, 0, 0];
+        let request = [&header[..], &TCPF_LISTEN.to_ne_bytes(), &[0; 48]].concat();
+        socket.dump(SOCK_DIAG_BY_FAMILY, &request, |reply| inodes.extend(inode(reply.payload)))?;
     }
     Ok(inodes)
 }

@@ -25,7 +25,7 @@ mod threads;
 pub mod tool;
 
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -40,6 +40,7 @@ use self::status::Status;
 pub use self::table::Run;
 use self::table::{Entry, Lookup, Table};
 use crate::model::key::printable;
+use crate::model::lock;
 use crate::model::owner::{Owner, Presence};
 use crate::model::status::Attribution;
 use crate::model::update::{Process, Writer, WriterProcess};
@@ -94,7 +95,7 @@ impl ProcessTracker {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).ok();
         let feed = epoll.as_ref().map_or(Feed::None, |epoll| Feed::open(best, epoll));
         let epoll = if matches!(feed, Feed::None) { None } else { epoll };
-        let state = Mutex::new(State { feed, table: Table::new() });
+        let state = Mutex::new(State { feed, table: Table::default() });
         let liveness =
             Liveness { cache: LivenessCache::default(), listeners: Listeners::open().ok() };
         let (to_read, requests) = sync_channel(QUEUED_READS);
@@ -194,8 +195,7 @@ impl ProcessTracker {
             let main = state.table.get(pid).filter(|entry| entry.ended.is_none());
             return main.map_or(Presence::Gone, |entry| Presence::Running { since: entry.started });
         }
-        let Liveness { cache, listeners } =
-            &mut *self.0.liveness.lock().unwrap_or_else(PoisonError::into_inner);
+        let Liveness { cache, listeners } = &mut *lock(&self.0.liveness);
         let candidates = cache.candidates(owner, &self.0.current().table, Instant::now());
         let is_here = |pid| procfs::network(pid).is_some_and(|n| Some(n) == self.0.network);
         // k3s runs on with its kube-proxy switched off, and hides its arguments.
@@ -217,7 +217,7 @@ impl ProcessTracker {
 impl Shared {
     /// The state, with every record so far taken in.
     fn current(&self) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = lock(&self.state);
         let records = state.feed.drain();
         if !records.is_empty() {
             let (now, clock) = (Instant::now(), procfs::since_boot(ClockId::Monotonic));
@@ -281,7 +281,7 @@ impl State {
 
 #[cfg(any(test, fuzzing))]
 pub fn fuzz(data: &[u8]) {
-    let (mut records, mut table, now) = (Vec::new(), Table::new(), Instant::now());
+    let (mut records, mut table, now) = (Vec::new(), Table::default(), Instant::now());
     record::decode_perf(data, &mut records);
     records.extend(record::decode_connector(data));
     records.into_iter().for_each(|record| drop(table.apply(record.event, now)));

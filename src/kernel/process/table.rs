@@ -61,6 +61,7 @@ struct Thread {
 }
 
 /// Every known process and thread, by id.
+#[derive(Default)]
 pub struct Table {
     processes: HashMap<u32, Entry>,
     threads: HashMap<u32, Thread>,
@@ -72,16 +73,6 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new() -> Self {
-        Self {
-            processes: HashMap::default(),
-            threads: HashMap::default(),
-            dead: VecDeque::new(),
-            complete_since: None,
-            epoch: 0,
-        }
-    }
-
     pub fn is_complete(&self) -> bool {
         self.complete_since.is_some()
     }
@@ -134,7 +125,7 @@ impl Table {
             Event::Network { pid, inode } => self.processes.get_mut(&pid)?.network = Some(inode),
             Event::Exit { tid } => self.bury(tid, at),
             // Any entry may have missed an exec, an exit or the reuse of its id.
-            Event::Lost => *self = Self { epoch: self.epoch + 1, ..Self::new() },
+            Event::Lost => *self = Self { epoch: self.epoch + 1, ..Self::default() },
         }
         None
     }
@@ -274,7 +265,7 @@ mod tests {
 
     impl Node {
         fn new() -> Self {
-            let (mut table, now) = (Table::new(), Instant::now());
+            let (mut table, now) = (Table::default(), Instant::now());
             let found = |pid, name| (Image::found(ProcessInfo::new(pid, name), None), now);
             table.fill(vec![found(PROXY, "kube-proxy"), found(2, "cron")], now);
             Self(table, now)

@@ -22,7 +22,7 @@ use crate::model::owner::Owner;
 use crate::model::update::{Edit, Process, Writer};
 use crate::owners::processes::IPVS_LINK;
 use crate::rules::route::RouteDecoder;
-use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
+use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_EXCL};
 use crate::wire::route;
 
 const RTM_NEWADDR: u16 = 20;
@@ -156,12 +156,7 @@ impl Subsystem for Addresses {
                 found.insert(key, polled::with_members(0, &body, Vec::new()));
             }
         };
-        self.socket.request(
-            RTM_GETADDR,
-            NLM_F_DUMP,
-            |out| out.extend([0; route::ADDRESS_HEADER]),
-            keep,
-        )?;
+        self.socket.dump(RTM_GETADDR, &[0; route::ADDRESS_HEADER], keep)?;
         Ok(found)
     }
 

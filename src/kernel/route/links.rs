@@ -6,7 +6,7 @@ use libc::{IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, RTM_GETLINK, RTM_NEWLINK}
 
 use crate::kernel::netlink::socket::Socket;
 use crate::wire::netlink::attr::Put;
-use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
+use crate::wire::netlink::message::{Message, NLM_F_CREATE, NLM_F_EXCL};
 use crate::wire::route::{self, LINK_HEADER, Link};
 
 pub fn decode(message: Message<'_>) -> Option<Link> {
@@ -15,12 +15,7 @@ pub fn decode(message: Message<'_>) -> Option<Link> {
 
 pub fn all(socket: &mut Socket) -> io::Result<Vec<Link>> {
     let mut links = Vec::new();
-    socket.request(
-        RTM_GETLINK,
-        NLM_F_DUMP,
-        |out| out.extend([0; LINK_HEADER]),
-        |reply| links.extend(decode(reply)),
-    )?;
+    socket.dump(RTM_GETLINK, &[0; LINK_HEADER], |reply| links.extend(decode(reply)))?;
     Ok(links)
 }
 

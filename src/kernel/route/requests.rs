@@ -13,7 +13,7 @@ use crate::model::HashMap;
 use crate::model::key::{Family, Key, Kind};
 use crate::model::object::{Item, Ruleset, Version, items_of};
 use crate::model::update::Edit;
-use crate::wire::netlink::message::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP};
+use crate::wire::netlink::message::{NLM_F_APPEND, NLM_F_CREATE};
 use crate::wire::path;
 use crate::wire::route::{self, Link};
 
@@ -33,20 +33,15 @@ pub fn read(socket: &mut Socket, claims: &mut Claims, links: &[Link]) -> io::Res
     for (kind, family, length) in DUMPS {
         let mut header = vec![0; length];
         header[0] = family as u8;
-        socket.request(
-            kind,
-            NLM_F_DUMP,
-            |out| out.extend(header),
-            |reply| {
-                let entry = path::entry(reply, links).filter(|entry| entry.is_static);
-                let Some(key) = entry.and_then(|entry| claims.key_of(&entry)) else { return };
-                let Some(body) = path::body(key.kind, reply.payload, links) else {
-                    return has_raced = true;
-                };
-                claims.follow(&key, &body);
-                add(key.kind, &body, found.entry(key).or_default());
-            },
-        )?;
+        socket.dump(kind, &header, |reply| {
+            let entry = path::entry(reply, links).filter(|entry| entry.is_static);
+            let Some(key) = entry.and_then(|entry| claims.key_of(&entry)) else { return };
+            let Some(body) = path::body(key.kind, reply.payload, links) else {
+                return has_raced = true;
+            };
+            claims.follow(&key, &body);
+            add(key.kind, &body, found.entry(key).or_default());
+        })?;
     }
     if has_raced {
         return Err(io::ErrorKind::Interrupted.into());

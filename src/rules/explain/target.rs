@@ -42,13 +42,11 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, BadTarget> {
         let text = text.trim().to_lowercase();
-        if let Some(&path) =
-            PathKind::ALL.iter().find(|it| it.label() == text && **it != PathKind::Probe)
-        {
+        if let Some(path) = PathKind::from_label(&text).filter(|&it| it != PathKind::Probe) {
             return Ok(Self::Path(path));
         }
         let (place, rest) = text.split_once('/').unwrap_or((&text, ""));
-        let protocol = Protocol::ALL.iter().copied().find(|protocol| protocol.label() == rest);
+        let protocol = Protocol::from_label(rest);
         let is_label =
             |it: &str| !it.is_empty() && it.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-');
         let target = if protocol.is_none() && !rest.is_empty() {

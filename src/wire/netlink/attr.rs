@@ -54,6 +54,10 @@ impl<'a> Attrs<'a> {
         self.get(kind).map(Attr::text)
     }
 
+    pub fn be16(&self, kind: u16) -> Option<u16> {
+        self.get(kind)?.array().map(u16::from_be_bytes)
+    }
+
     pub fn be32(&self, kind: u16) -> Option<u32> {
         self.get(kind)?.be32()
     }

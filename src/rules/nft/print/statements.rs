@@ -160,10 +160,6 @@ fn rate(attrs: &Attrs<'_>) -> Option<String> {
     })
 }
 
-fn be16(attrs: &Attrs<'_>, kind: u16) -> Option<u16> {
-    attrs.get(kind)?.array().map(u16::from_be_bytes)
-}
-
 fn log(attrs: &Attrs<'_>) -> Option<String> {
     only(
         attrs,
@@ -180,9 +176,9 @@ fn log(attrs: &Attrs<'_>) -> Option<String> {
     if let Some(prefix) = attrs.text(NFTA_LOG_PREFIX) {
         words.push(format!("prefix {}", text::quoted(prefix)?));
     }
-    words.extend(be16(attrs, NFTA_LOG_GROUP).map(|group| format!("group {group}")));
+    words.extend(attrs.be16(NFTA_LOG_GROUP).map(|group| format!("group {group}")));
     words.extend(attrs.be32(NFTA_LOG_SNAPLEN).map(|length| format!("snaplen {length}")));
-    words.extend(be16(attrs, NFTA_LOG_QTHRESHOLD).map(|count| format!("queue-threshold {count}")));
+    words.extend(attrs.be16(NFTA_LOG_QTHRESHOLD).map(|count| format!("queue-threshold {count}")));
     if let Some(level) = attrs.be32(NFTA_LOG_LEVEL).filter(|&level| level != NFT_LOGLEVEL_WARNING) {
         words.push(format!("level {}", symbols::find(LOG_LEVELS, level)?));
     }
@@ -214,10 +210,10 @@ fn log_flags(bits: u32) -> Option<Vec<&'static str>> {
 fn queue(attrs: &Attrs<'_>) -> Option<String> {
     const FLAGS: Symbols =
         &[(NFT_QUEUE_FLAG_BYPASS, "bypass"), (NFT_QUEUE_FLAG_CPU_FANOUT, "fanout")];
-    let flags = text::flags(be16(attrs, NFTA_QUEUE_FLAGS).unwrap_or(0).into(), FLAGS)?.join(",");
+    let flags = text::flags(attrs.be16(NFTA_QUEUE_FLAGS).unwrap_or(0).into(), FLAGS)?.join(",");
     let flags = if flags.is_empty() { flags } else { format!(" flags {flags}") };
-    let first = u32::from(be16(attrs, NFTA_QUEUE_NUM)?);
-    Some(match be16(attrs, NFTA_QUEUE_TOTAL).unwrap_or(1) {
+    let first = u32::from(attrs.be16(NFTA_QUEUE_NUM)?);
+    Some(match attrs.be16(NFTA_QUEUE_TOTAL).unwrap_or(1) {
         0 | 1 => format!("queue{flags} to {first}"),
         total => format!("queue{flags} to {first}-{}", first + u32::from(total) - 1),
     })

@@ -3,6 +3,7 @@
 use super::symbols::{self, Symbols};
 use super::text;
 use crate::rules::{ir, sets};
+use crate::wire::path::hardware_address;
 
 const LOOPBACK_INDEX: u128 = 1;
 
@@ -69,9 +70,7 @@ impl Field {
             Type::Mark => format!("{number:#010x}"),
             Type::Class => format!("{:x}:{:x}", number >> 16, number & 0xffff),
             Type::Address => ir::address(bytes)?.to_string(),
-            Type::EtherAddress => {
-                Vec::from_iter(bytes.iter().map(|it| format!("{it:02x}"))).join(":")
-            }
+            Type::EtherAddress => hardware_address(bytes),
             Type::InterfaceIndex if number == LOOPBACK_INDEX => "\"lo\"".into(),
             Type::Named(names) => {
                 symbols::find(names, number).map_or_else(|| number.to_string(), String::from)
