@@ -9,5 +9,6 @@ mod reload;
 mod reports;
 mod resync;
 mod run;
+mod shared;
 
 pub use run::run;

@@ -2,25 +2,24 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{interval, timeout};
 
-use super::control::server::Server;
+use super::control::server;
 use super::control::socket::ControlSocket;
 use super::records::{Outlets, Records};
-use super::reload::Reloader;
 use super::reports::Reports;
-use super::{lock, panic, pause};
-use crate::channel;
-use crate::channel::{Command, Commander, Inbox, LoopHandle};
+use super::shared::Shared;
+use super::{lock, panic, pause, reload};
+use crate::channel::{self, Command, Commander, Inbox, LoopHandle};
 use crate::cluster::{ApiWatcher, Connector};
 use crate::config::Options;
 use crate::config::duration::brief;
@@ -36,7 +35,7 @@ const STOP_TIME: Duration = Duration::from_secs(15);
 type GuardEnd = oneshot::Receiver<anyhow::Result<()>>;
 
 struct Daemon {
-    commander: Commander,
+    shared: Arc<Shared>,
     inbox: Inbox,
     reports: Reports,
     guard_end: GuardEnd,
@@ -56,13 +55,9 @@ pub fn run(options: Options) -> anyhow::Result<ExitCode> {
         let mut daemon = start(options).await?;
         let outcome = daemon.serve().await;
         daemon.finish();
-        Ok(outcome.map_or_else(
-            |error| {
-                tracing::error!("{error:#}");
-                ExitCode::from(2)
-            },
-            |()| ExitCode::SUCCESS,
-        ))
+        let Err(error) = outcome else { return Ok(ExitCode::SUCCESS) };
+        tracing::error!(error = %format_args!("{error:#}"), "exiting");
+        Ok(ExitCode::from(2))
     });
     runtime.shutdown_background();
     log::drain();
@@ -110,46 +105,25 @@ async fn start(options: Options) -> anyhow::Result<Daemon> {
     let api_watcher =
         connector.map(|to| ApiWatcher::start(to, &commander, &metrics, status.clone(), &mut tasks));
     let outlets = Outlets { metrics: metrics.clone(), journal, api_watcher: api_watcher.clone() };
-    let (records, api) = (Arc::new(Records::start(outlets)?), config.api.clone());
-    let (publish_settings, settings) = watch::channel(settings);
-    let (problem, config_problem) = watch::channel(None);
-    let reloader = Reloader {
-        options,
-        running: config,
-        commander: commander.clone(),
+    let shared = Arc::new(Shared {
+        commander,
         metrics: metrics.clone(),
-        settings: publish_settings,
-        problem,
-    };
-    tasks.spawn(reloader.run(file, hangup));
-    let server = Server {
-        state_dir,
-        commander: commander.clone(),
-        metrics: metrics.clone(),
-        api_watcher: api_watcher.clone(),
-        settings: settings.clone(),
+        api_watcher,
+        records: Records::start(outlets)?,
         status: status.clone(),
-        config_problem,
-        disk_problem: watch::Sender::new(None),
-        api,
-        records: records.clone(),
         heartbeat: heartbeat.clone(),
-    };
-    tasks.spawn(server.serve(control));
+        config: Mutex::new(config),
+        config_problem: Mutex::default(),
+        disk_problem: Mutex::default(),
+    });
+    tasks.spawn(reload::follow(shared.clone(), options, file, hangup));
+    tasks.spawn(server::serve(shared.clone(), control));
     tasks.spawn(downtime::follow_tracer(status.clone(), metrics.clone()));
     tasks.spawn(systemd::attend(heartbeat.clone(), status.clone()));
-    tasks.spawn(http::serve(listener, Pages { metrics: metrics.clone(), status, heartbeat }));
+    tasks.spawn(http::serve(listener, Pages { metrics, status, heartbeat }));
 
-    let reports = Reports {
-        commander: commander.clone(),
-        metrics,
-        records,
-        drilled: Default::default(),
-        api_watcher,
-        settings,
-        resync: None,
-    };
-    Ok(Daemon { commander, inbox, reports, guard_end, tasks, terminate, interrupt, _lock: lock })
+    let reports = Reports::new(shared.clone());
+    Ok(Daemon { shared, inbox, reports, guard_end, tasks, terminate, interrupt, _lock: lock })
 }
 
 /// Queued before the loop starts, so that it is in force before the first repair.
@@ -201,7 +175,7 @@ impl Daemon {
         let (mut asked, mut retry) = (false, interval(Duration::from_millis(20)));
         loop {
             tokio::select! {
-                _ = retry.tick(), if !asked => asked = self.commander.send(Command::Stop),
+                _ = retry.tick(), if !asked => asked = self.shared.commander.send(Command::Stop),
                 Some(report) = self.inbox.recv() => self.reports.handle(report),
                 end = &mut self.guard_end => return end?.context("the guard loop failed"),
             }
@@ -212,6 +186,6 @@ impl Daemon {
         while let Ok(report) = self.inbox.try_recv() {
             self.reports.handle(report);
         }
-        self.reports.records.drain();
+        self.shared.records.drain();
     }
 }
