@@ -107,6 +107,7 @@ impl Heartbeat {
         self.ready.store(ready, Ordering::Relaxed);
     }
 
+    /// The time since the last beat.
     pub fn silence(&self) -> Duration {
         let beat = Duration::from_millis(self.beat_millis.load(Ordering::Relaxed));
         self.started.elapsed().saturating_sub(beat)
@@ -209,6 +210,7 @@ impl Inbox {
     }
 }
 
+/// Sends reports from the guard loop and its workers.
 #[derive(Clone)]
 pub struct Reporter {
     queue: mpsc::Sender<Report>,
@@ -242,6 +244,7 @@ pub struct LoopEnd {
 }
 
 impl LoopEnd {
+    /// Readable when a command or a worker's result waits.
     pub fn wakeup_fd(&self) -> BorrowedFd<'_> {
         self.wakeup_fd.as_fd()
     }
@@ -272,6 +275,7 @@ pub struct LoopHandle {
     pub heartbeat: Arc<Heartbeat>,
 }
 
+/// Makes both ends.
 pub fn channels() -> std::io::Result<(LoopEnd, LoopHandle)> {
     let wakeup_fd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
     let heartbeat = Arc::new(Heartbeat {

@@ -90,6 +90,7 @@ impl<Job: Send + 'static, Done: Send + 'static> Worker<Job, Done> {
         queue.offer(job)
     }
 
+    /// The results that are ready. It never waits.
     pub fn collect(&self) -> impl Iterator<Item = Done> {
         self.done.try_iter()
     }

@@ -113,6 +113,7 @@ impl PodTracker {
         watched.any(|pod| pod.link.is_some_and(|index| !links.exists(index)))
     }
 
+    /// Ties new pods to their links, and says which expected rules must not come back.
     pub fn review(
         &mut self,
         expected: &Ruleset,

@@ -60,6 +60,7 @@ impl Fault {
     }
 }
 
+/// Reads a small file, and does not hang on a pipe.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     // Without the flag, opening a pipe would wait for its writer.
     let file = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
@@ -263,6 +264,7 @@ pub fn standby(text: &str) -> Result<StandbyMode, BadValue> {
     }
 }
 
+/// Parses an address to listen on; `:PORT` means every IPv4 address.
 pub fn listen(text: &str) -> Result<SocketAddr, BadValue> {
     let address = match text.trim().rsplit_once(':') {
         Some(("", port)) => format!("0.0.0.0:{port}"),
@@ -276,6 +278,7 @@ pub fn listen(text: &str) -> Result<SocketAddr, BadValue> {
     address.parse().map_err(|_| BadValue::new(text, "is not an address like \"127.0.0.1:10293\""))
 }
 
+/// Parses the API server's URL, which is HTTPS unless it says otherwise.
 pub fn api_server(text: &str) -> Result<http::Uri, BadValue> {
     let url = text.trim();
     let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };

@@ -75,6 +75,7 @@ impl Options {
         Self { config: std::env::var_os("NFMEND_CONFIG").map(PathBuf::from), ..Self::default() }
     }
 
+    /// The config file, which may not exist.
     pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(file::DEFAULT_PATH))
     }
@@ -93,6 +94,7 @@ impl Options {
         Ok(self.over(config))
     }
 
+    /// Lays the flags and the environment over the file's config.
     pub fn over(&self, Config { mut settings, api }: Config) -> Config {
         let flags = self.clone();
         settings.state_dir = flags.state_dir.unwrap_or(settings.state_dir);

@@ -19,6 +19,7 @@ pub struct NamespaceLock {
     _mark: OwnedFd,
 }
 
+/// Makes this the one daemon of its network namespace, until the lock is dropped.
 pub fn namespace() -> anyhow::Result<NamespaceLock> {
     for _ in 0..ATTEMPTS {
         let mark = match mark() {

@@ -43,6 +43,7 @@ impl Outlets {
     }
 }
 
+/// The queue of the `records` thread.
 pub struct Records {
     queue: Queue<Record>,
     outlets: Arc<Outlets>,
@@ -72,6 +73,7 @@ impl Records {
         }
     }
 
+    /// Waits a bounded time for the queued records to reach the journal.
     pub fn drain(&self) {
         self.queue.drain();
         self.outlets.journal.drain();

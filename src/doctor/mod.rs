@@ -22,6 +22,7 @@ labelled! {
     }
 }
 
+/// The result of one check, with the mend if it is not fine.
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub level: Level,
@@ -48,6 +49,7 @@ impl Topic {
     }
 }
 
+/// Runs every check that this process has the privileges for.
 pub fn examine(options: &Options) -> Vec<Finding> {
     let (config, on_config) = setup::config(options);
     let settings = &config.settings;

@@ -44,6 +44,7 @@ pub fn services(
         .collect()
 }
 
+/// How nfmend would make kube-proxy resync, if it can.
 pub fn resync(usage: &Usage, settings: &Settings) -> Finding {
     let (topic, mend) =
         (Topic("resync"), "set `resync_command` to something that restarts kube-proxy");

@@ -21,6 +21,7 @@ pub enum Call {
 }
 
 impl Call {
+    /// A call of any program, whose `words` are split at spaces.
     pub fn other(words: &str, input: String) -> Self {
         Self::Other { words: words.split(' ').map(String::from).collect(), input }
     }

@@ -22,6 +22,7 @@ pub const MARK: &str = "nfmend-drill";
 /// `discard`, on which pods do not listen.
 const CLOSED_PORT: u16 = 9;
 
+/// What a fault destroys.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// These tables' chains lose their rules.
@@ -36,6 +37,7 @@ pub enum Effect {
     NoForwarding,
 }
 
+/// A scenario's damage on this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     pub call: Call,
@@ -44,6 +46,7 @@ pub struct Fault {
 }
 
 impl Effect {
+    /// Whether the fault may change or delete this object.
     pub fn hits(&self, key: &Key) -> bool {
         match self {
             Self::Flush(tables) => key.kind == Kind::Chain && tables.contains(&key.scope),

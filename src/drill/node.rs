@@ -16,6 +16,7 @@ use crate::model::service::ServicePaths;
 use crate::model::update::Update;
 use crate::rules::NftDecoder;
 
+/// One store, and its objects as last read.
 pub struct View {
     pub store: Box<dyn Store>,
     pub live: Ruleset,
@@ -42,6 +43,7 @@ impl View {
     }
 }
 
+/// The stores of nf_tables, legacy iptables and IPVS.
 pub struct Node(Vec<View>);
 
 impl Node {

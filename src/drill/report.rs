@@ -10,6 +10,7 @@ use super::scenario::Scenario;
 pub use super::timeline::LEGEND;
 use super::timeline::{percentile, show_seconds};
 
+/// One fault and the recovery from it.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Round {
     /// The guarded objects came back without the drill's help.
@@ -32,6 +33,7 @@ pub struct Round {
     pub timeline_step_seconds: f64,
 }
 
+/// All the rounds of one scenario.
 #[derive(Debug, Serialize)]
 pub struct Outcome {
     pub scenario: Scenario,
@@ -66,6 +68,7 @@ pub struct Report {
 }
 
 impl Outcome {
+    /// `limit` is the longest recovery or outage that passes.
     pub fn judge(
         scenario: Scenario,
         command: String,

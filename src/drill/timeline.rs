@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 pub const LEGEND: &str = ". all connected   x some failed   X all failed";
 
+/// One connection that the probe tried to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attempt {
     pub at: Instant,

@@ -47,6 +47,7 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// Adds one message of the listing.
     pub fn take(&mut self, message: Attrs<'_>) {
         for attr in message {
             match attr.kind {

@@ -48,6 +48,7 @@ pub struct Listener {
     pub address: SocketAddr,
 }
 
+/// An attribute's first 32 bits, in the host's byte order.
 pub fn word(attrs: &[u8], kind: u16) -> Option<u32> {
     Some(u32::from_ne_bytes(*Attrs(attrs).get(kind)?.data.first_chunk()?))
 }
@@ -145,6 +146,7 @@ pub fn real_server(dumped: &[u8]) -> Option<Item> {
     Some(Item::member(&key, &body))
 }
 
+/// A real server's address and port.
 pub fn endpoint(real_server: &[u8]) -> Option<SocketAddr> {
     socket_address(
         &Attrs(real_server),

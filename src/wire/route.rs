@@ -71,6 +71,7 @@ pub fn link(payload: &[u8]) -> Option<(Link, Attrs<'_>)> {
     Some((link, attrs))
 }
 
+/// A 32-bit attribute in the host's byte order.
 pub fn word(attrs: &Attrs<'_>, kind: u16) -> Option<u32> {
     attrs.get(kind)?.array().map(u32::from_ne_bytes)
 }
@@ -79,6 +80,7 @@ pub fn flags(header: &[u8; HEADER]) -> u32 {
     u32::from_ne_bytes([header[8], header[9], header[10], header[11]])
 }
 
+/// The header and the attributes of a route, an ip rule or a neighbour.
 pub fn split(payload: &[u8]) -> Option<(&[u8; HEADER], Attrs<'_>)> {
     payload.split_first_chunk().map(|(header, attrs)| (header, Attrs(attrs)))
 }
@@ -91,6 +93,7 @@ pub fn family(number: u8) -> Option<Family> {
     }
 }
 
+/// The network in an address attribute, which a default route lacks.
 pub fn prefix(family: Family, attr: Option<Attr<'_>>, length: u8) -> Option<IpNet> {
     let any: &[u8] = if family == Family::Ipv6 { &[0; 16] } else { &[0; 4] };
     IpNet::new(ip(attr.map_or(any, |attr| attr.data))?, length).ok()

@@ -25,6 +25,7 @@ const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 const MAX_RESTORE_TIME: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
+/// Does the damage, waits up to `patience` for a repair, and puts back what is still missing.
 pub fn inject(
     node: &mut Node,
     prompt: &mut Prompt,

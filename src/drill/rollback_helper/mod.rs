@@ -27,6 +27,7 @@ enum Request {
     Inject { scenario: Scenario, probe: SocketAddr, patience: Duration },
 }
 
+/// What a drill would do on this node.
 #[derive(Serialize, Deserialize)]
 pub struct Agenda {
     pub probe: SocketAddr,
@@ -34,6 +35,7 @@ pub struct Agenda {
     pub scenarios: Vec<(Scenario, Result<String, Unfit>)>,
 }
 
+/// How one round ended.
 #[derive(Serialize, Deserialize)]
 pub struct Recovery {
     /// From the start of the command until the guarded objects were seen to be back, unless the

@@ -61,6 +61,7 @@ pub fn read() -> io::Result<Ruleset> {
     Ok(sets)
 }
 
+/// The key of the ipset with this name.
 pub fn key(name: &[u8]) -> Key {
     Scope::new(Backend::Ipset, Family::Inet, "").key(Kind::Set, name)
 }

@@ -56,10 +56,12 @@ impl Pace {
         self.cost
     }
 
+    /// Whether a routine read fits in its share by now.
     pub fn is_due(&self, now: Instant) -> bool {
         now >= self.read_at + self.cost * self.share
     }
 
+    /// The same for a read that something has called for.
     pub fn may_hurry(&self, now: Instant) -> bool {
         self.until_it_may_hurry(now).is_zero()
     }

@@ -122,6 +122,7 @@ impl Image {
         }
     }
 
+    /// This process as a writer. `None` if the program behind it is not known.
     pub fn writer_process(&self) -> Option<WriterProcess> {
         let Program { who, parent, elders } = self.program()?;
         let parent = parent.as_ref().map(ProcessInfo::process);

@@ -50,6 +50,7 @@ const QUEUED_READS: usize = 256;
 /// How long `start` waits for the command lines of what is already running.
 const FIRST_READS: Duration = Duration::from_millis(500);
 
+/// Follows every process on the machine. Clones share one table and its threads.
 #[derive(Clone)]
 pub struct ProcessTracker(Arc<Shared>);
 

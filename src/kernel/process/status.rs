@@ -48,6 +48,7 @@ impl Status {
         })
     }
 
+    /// Whether it is a kernel thread.
     pub fn is_kernels(&self) -> bool {
         const KTHREADD: u32 = 2;
         self.session == 0 && (self.pid == KTHREADD || self.parent == KTHREADD)
@@ -107,6 +108,7 @@ pub fn is_exiting(stat: &[u8]) -> bool {
     stat_field(stat, FLAGS).is_some_and(|flags| flags & libc::PF_EXITING as u64 != 0)
 }
 
+/// Bounds and decodes a process's `exe` link and `cmdline` file.
 pub fn details(exe: Option<&[u8]>, cmdline: &[u8], network: Option<u64>) -> Details {
     let bounded = |bytes: &[u8]| printable(&bytes[..bytes.len().min(MAX_TEXT_BYTES)]);
     let arguments: Vec<_> = cmdline.split(|&byte| byte == 0).collect();

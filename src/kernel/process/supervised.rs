@@ -49,6 +49,7 @@ impl fmt::Display for Supervisor {
     }
 }
 
+/// A kube-proxy that will be started again if it ends.
 pub struct Supervised {
     pub pid: u32,
     pub supervisor: Supervisor,

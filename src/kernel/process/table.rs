@@ -73,6 +73,7 @@ pub struct Table {
 }
 
 impl Table {
+    /// Whether `/proc` has been listed since records were last lost.
     pub fn is_complete(&self) -> bool {
         self.complete_since.is_some()
     }
@@ -164,6 +165,7 @@ impl Table {
         self.expire(at);
     }
 
+    /// Forgets the processes that ended long ago.
     pub fn expire(&mut self, now: Instant) {
         while let Some(&(id, ended)) = self.dead.front()
             && (self.dead.len() > MAX_DEAD || ended + REMEMBERED_FOR < now)

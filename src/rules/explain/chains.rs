@@ -91,6 +91,7 @@ pub fn explain(
     it
 }
 
+/// Notes a break if connections are marked for masquerading that nothing does.
 pub fn check_masquerading(
     view: &View<'_>,
     frontend: &Frontend,

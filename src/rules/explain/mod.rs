@@ -37,6 +37,7 @@ pub struct Report {
     pub notes: Vec<String>,
 }
 
+/// One frontend's way through the rules.
 #[derive(Debug, Serialize)]
 pub struct Explained {
     pub service: Option<String>,
@@ -54,6 +55,7 @@ pub struct Explained {
     pub notes: Vec<String>,
 }
 
+/// One kind of client, and where its connections go.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Clients {
     pub from: String,
@@ -61,6 +63,7 @@ pub struct Clients {
     pub paths: Vec<Way>,
 }
 
+/// A share of the connections, the chains that they pass, and how they end.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Way {
     pub share: f64,

@@ -57,6 +57,7 @@ pub fn key_name(kind: Kind, attrs: &Attrs<'_>) -> Option<Name> {
     })
 }
 
+/// The reverse of [`key_name`].
 pub fn kernel_name(kind: Kind, name: &Name) -> &[u8] {
     let words = if kind == Kind::Stateful { 2 } else { 1 };
     name.as_bytes().splitn(words, |&byte| byte == b' ').last().unwrap_or_default()
@@ -162,6 +163,7 @@ pub fn element(attrs: &Attrs<'_>) -> Item {
     Item::member(&key, &body)
 }
 
+/// Whether an element is the end of a range, and not its start.
 pub fn ends_interval(body: &[u8]) -> bool {
     Attrs(body)
         .be32(NFTA_SET_ELEM_FLAGS)

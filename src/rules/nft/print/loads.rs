@@ -80,6 +80,7 @@ impl Printer {
     }
 }
 
+/// The field with a bitwise operation in its name, such as `meta mark & 0x4000`.
 pub fn with_operation(field: Field, Bitwise { mask, xor }: Bitwise<'_>) -> Option<Field> {
     let operand = |bytes| {
         let value = field.member(bytes)?;

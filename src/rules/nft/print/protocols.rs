@@ -18,6 +18,7 @@ pub enum Layer {
     Transport,
 }
 
+/// What a rule's matches so far say of the packet's headers.
 pub struct Protocols {
     family: Family,
     is_ethernet: bool,

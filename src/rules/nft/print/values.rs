@@ -7,6 +7,7 @@ use crate::wire::path::hardware_address;
 
 const LOOPBACK_INDEX: u128 = 1;
 
+/// How a field's value is written.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Type {
     Integer,

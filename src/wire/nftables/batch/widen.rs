@@ -9,6 +9,7 @@ use crate::model::update::Edit;
 use crate::wire::netlink::attr::Attrs;
 use crate::wire::nftables::uapi::*;
 
+/// One object that a batch writes: an edit of the plan, or one that such an edit needs.
 #[derive(Clone)]
 pub struct Work {
     pub sequence: u32,
@@ -44,6 +45,7 @@ fn needs_recreating(key: &Key, live: &Object, want: &Object) -> bool {
     !fixed(&live.attrs).eq(fixed(&want.attrs))
 }
 
+/// The plan's edits, and then those of the objects that must be written again with them.
 pub fn widen(plan: &[Edit], live: &Ruleset, refs: Refs<'_>) -> Vec<Work> {
     let of_edit = |(edit, sequence): (&Edit, u32)| {
         let Edit { key, live, want } = edit.clone();
