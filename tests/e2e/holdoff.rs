@@ -1,9 +1,8 @@
 //! A repair waits for the program that did the damage, for as long as that keeps working.
 
-use std::time::{Duration, Instant};
-
 use serde_json::Value;
 
+use crate::cli::{guard, host, is_whole};
 use crate::scenario::*;
 use crate::support::*;
 
@@ -16,8 +15,6 @@ in_modes!([iptables legacy]: a_foreign_rule_that_comes_back_is_ahead_again);
 
 /// Longer than nfmend waits for a writer that has no flushed chains to delete.
 const PAUSE_SECONDS: f64 = 1.5;
-/// How long the rules must stay unchanged when the writer cannot be named.
-const QUIET_TIME: Duration = Duration::from_millis(200);
 
 /// Stopped, kube-proxy neither repairs nor gets in a writer's way.
 fn guarded(cluster: &Cluster) -> (Daemon, Rules) {
@@ -114,10 +111,6 @@ fn any_writer_ends_as_without_nfmend(mode: Mode) {
     assert_shapes_answer(&cluster);
 }
 
-fn seconds(incident: &Value, field: &str) -> f64 {
-    incident[field].as_f64().unwrap_or_else(|| panic!("no {field} in {incident}"))
-}
-
 /// Flushes, and goes on with `rest` once the file `go` is there.
 fn pausing(flush: &str, rest: &str) -> String {
     format!("{flush}; echo flushed; until [ -e go ]; do sleep 0.05; done; {rest}")
@@ -177,23 +170,39 @@ fn a_pause_is_cut_short_only_where_the_standby_does_not_carry_the_traffic() {
     carried_daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
 }
 
+/// The order is: the flush, a status that shows it, the `-X`, the repair. Without the quiet time,
+/// nfmend would repair in the turn that reads the flush, and no status could show it. A busy machine
+/// can outlast the quiet time, so a round may be repeated.
 #[test]
 fn an_unknown_writer_is_given_a_quiet_time() {
+    let host = host();
+    let daemon = guard(&host).in_pid_namespace().start();
+    wait::within(120.0, "a status and a deletion ahead of the repair", || {
+        host.run(&["iptables", "-F"]);
+        let status = daemon.status();
+        let deletion = host.try_run(&["iptables", "-X"]);
+        daemon.wait_in_sync();
+        assert!(is_whole(&host));
+        let is_in_order = status["in_sync"] == false && deletion.success();
+        if is_in_order { Ok(()) } else { Err(format!("{deletion:?} after {status}")) }
+    });
+}
+
+#[test]
+fn an_unknown_writers_script_finishes_ahead_of_the_repair_of_kube_proxys_rules() {
     let cluster = Cluster::start(Mode::IptablesNft);
     let daemon = Daemon::on(&cluster).api(&cluster).in_pid_namespace().start();
     cluster.proxy().signal(Signal::STOP);
-    let (before, mut finished) = (cluster.kube_rules(), 0);
-    for tool in ["iptables", "ip6tables"].repeat(3) {
-        let (began, seen) = (Instant::now(), daemon.incidents().len());
-        let script = cluster.try_sh(&format!("{tool} -t nat -F; sleep 0.08; {tool} -t nat -X"));
-        // A busy machine can hold the script up for longer than nfmend promises to wait.
-        assert!(script.success() || began.elapsed() > QUIET_TIME, "{script:?}");
-        finished += usize::from(script.success());
-        cluster.wait_for_kube_rules(&before, tool);
-        let incident = daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
-        assert!(seconds(&incident, "recovery_seconds") >= QUIET_TIME.as_secs_f64(), "{incident}");
+    let before = cluster.kube_rules();
+    for tool in ["iptables", "ip6tables"] {
+        wait::within(120.0, "the script to finish", || {
+            let seen = daemon.incidents().len();
+            let script = cluster.try_sh(&format!("{tool} -t nat -F; sleep 0.08; {tool} -t nat -X"));
+            cluster.wait_for_kube_rules(&before, tool);
+            daemon.wait_for_incident(seen, |one| one["outcome"] == "repaired");
+            if script.success() { Ok(()) } else { Err(script.stderr) }
+        });
     }
-    assert!(finished > 0, "the script never finished");
 }
 
 fn a_foreign_rule_that_comes_back_is_ahead_again(mode: Mode) {

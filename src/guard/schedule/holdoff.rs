@@ -296,3 +296,18 @@ impl RepairHoldoff {
         Some(self.cap(now).filter(|&cap| cap > now).map_or(due, |cap| due.min(cap)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repair_waits_out_the_quiet_time_after_an_unnamed_writers_last_write() {
+        let (mut holdoff, flushed) = (RepairHoldoff::default(), Instant::now());
+        let at = |millis| flushed + Duration::from_millis(millis);
+        holdoff.note_damage(&Update::unexplained(Writer::Unknown(None), flushed), None, flushed);
+        assert!(holdoff.is_waiting(at(199)) && !holdoff.is_waiting(at(200)));
+        holdoff.note_write(&Writer::Unknown(None), at(80));
+        assert!(holdoff.is_waiting(at(279)) && !holdoff.is_waiting(at(280)));
+    }
+}
