@@ -2,11 +2,12 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use crate::standby::{flush, in_all_modes, tables};
+use crate::scenario::in_modes;
+use crate::standby::{flush, tables};
 use crate::support::traffic::ask;
 use crate::support::*;
 
-in_all_modes!(it_carries_the_traffic_while_the_repair_waits);
+in_modes!([iptables legacy nftables]: it_carries_the_traffic_while_the_repair_waits);
 
 /// Runs `script` under `nfmend wrap`, which holds the repair back until `meanwhile` is done.
 pub fn wrapped(cluster: &Cluster, script: &str, meanwhile: impl FnOnce()) {

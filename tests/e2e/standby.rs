@@ -13,30 +13,7 @@ use crate::support::node::Plan;
 use crate::support::traffic::ask;
 use crate::support::*;
 
-/// Makes a test of each `fn NAME(mode: Mode)` for each mode that the standby covers.
-macro_rules! in_all_modes {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            fn iptables() {
-                super::$name(crate::support::Mode::IptablesNft);
-            }
-
-            #[test]
-            fn legacy() {
-                super::$name(crate::support::Mode::IptablesLegacy);
-            }
-
-            #[test]
-            fn nftables() {
-                super::$name(crate::support::Mode::Nftables);
-            }
-        }
-    )+};
-}
-pub(crate) use in_all_modes;
-
-in_all_modes!(
+in_modes!([iptables legacy nftables]:
     alone_it_treats_traffic_as_kube_proxy_does,
     no_connection_fails_across_a_flush,
     a_sticky_client_keeps_the_pod_that_kube_proxy_chose,

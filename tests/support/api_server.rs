@@ -62,8 +62,8 @@ impl ApiServer {
              -pkeyopt ec_paramgen_curve:prime256v1 -keyout marked.key -out marked.crt \
              -addext subjectAltName=DNS:{MARKED_NAME} -addext basicConstraints=critical,CA:TRUE"
         ));
-        let flags = "--data-dir=etcd --unsafe-no-fsync --heartbeat-interval=20 \
-            --election-timeout=200 --listen-peer-urls=http://127.0.0.1:2380 \
+        let flags = "--data-dir=etcd --unsafe-no-fsync --heartbeat-interval=100 \
+            --election-timeout=500 --listen-peer-urls=http://127.0.0.1:2380 \
             --listen-client-urls=http://127.0.0.1:2379 \
             --advertise-client-urls=http://127.0.0.1:2379";
         let etcd = launch(netns, "etcd", flags);

@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::SystemTime;
 
 use serde_json::Value;
 
@@ -94,7 +96,7 @@ impl Launch {
         command.envs(self.env.iter().cloned());
         let mut process = self.netns.spawn_command("nfmend", command);
         process.lines_on_failure = 30;
-        Daemon { process, netns: self.netns.clone(), argv }
+        Daemon { process, netns: self.netns.clone(), argv, journal: Mutex::default() }
     }
 
     #[track_caller]
@@ -110,6 +112,15 @@ pub struct Daemon {
     process: Process,
     netns: Netns,
     argv: Vec<String>,
+    journal: Mutex<Journal>,
+}
+
+/// The incidents as last printed, so that a wait for the next one starts no process meanwhile.
+#[derive(Default)]
+struct Journal {
+    /// The file's length and the time of its last write, from before it was read.
+    version: Option<(u64, SystemTime)>,
+    incidents: Vec<Value>,
 }
 
 impl Daemon {
@@ -170,8 +181,15 @@ impl Daemon {
     /// The whole journal, oldest first; it includes earlier daemons on this node.
     #[track_caller]
     pub fn incidents(&self) -> Vec<Value> {
-        let journal = self.netns.nfmend(&["incidents", "--json"]).expect("nfmend incidents");
-        journal.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+        let file = self.netns.state_dir().join("incidents.jsonl").metadata();
+        let version = file.and_then(|file| Ok((file.len(), file.modified()?))).ok();
+        let mut journal = self.journal.lock().expect("a lock");
+        if version.is_none() || version != journal.version {
+            let text = self.netns.nfmend(&["incidents", "--json"]).expect("nfmend incidents");
+            let incidents = text.lines().map(|line| serde_json::from_str(line).expect(line));
+            *journal = Journal { version, incidents: incidents.collect() };
+        }
+        journal.incidents.clone()
     }
 
     /// The first incident, after the first `skip`, that `wanted` picks.

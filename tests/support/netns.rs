@@ -31,6 +31,8 @@ pub struct Netns {
 struct Home {
     dir: PathBuf,
     files: AtomicUsize,
+    /// For the commands that run to their end. A reaper for each would double the tests' forks.
+    commands: Reaper,
     _reaper: Reaper,
 }
 
@@ -41,8 +43,8 @@ impl Netns {
         // The second try is for a killed test, whose children may still be writing.
         let reaper = Reaper::new(r#"rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#, &dir);
         fs::create_dir(dir.join("bin")).expect("a directory");
-        let netns =
-            Self::create(Arc::new(Home { dir, files: AtomicUsize::new(0), _reaper: reaper }));
+        let (files, commands) = (AtomicUsize::new(0), Reaper::of_its_group());
+        let netns = Self::create(Arc::new(Home { dir, files, commands, _reaper: reaper }));
         netns.use_iptables(iptables);
         netns
     }
@@ -164,7 +166,8 @@ impl Netns {
         command.stdin(File::open(&stdin).expect("a scratch file"));
         command.stdout(append_to(&stdout)).stderr(append_to(&stderr));
         let name = format!("{:?} {:?}", command.get_program(), command.get_args());
-        let code = Process::start(&name, command, stderr.clone()).wait_within(300.0);
+        let code = Process::start_under(&self.home.commands, &name, command, stderr.clone())
+            .wait_within(300.0);
         let output = Output { code, stdout: read_lossy(&stdout), stderr: read_lossy(&stderr) };
         for path in [stdin, stdout, stderr] {
             let _ = fs::remove_file(path);

@@ -24,6 +24,11 @@ impl Reaper {
         shell.arg(argument).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         Self(shell.process_group(0).spawn().expect("starting /bin/sh"))
     }
+
+    /// Kills the processes that have joined its group.
+    pub(super) fn of_its_group() -> Self {
+        Self::new("kill -s KILL 0", Path::new(""))
+    }
 }
 
 impl Drop for Reaper {
@@ -64,13 +69,25 @@ pub struct Process {
 }
 
 impl Process {
-    pub(super) fn start(name: &str, mut command: Command, log: PathBuf) -> Self {
-        let reaper = Reaper::new("kill -s KILL 0", &log);
+    pub(super) fn start(name: &str, command: Command, log: PathBuf) -> Self {
+        let reaper = Reaper::of_its_group();
+        let mut process = Self::start_under(&reaper, name, command, log);
+        process.reaper = Some(reaper);
+        process
+    }
+
+    /// Leaves its descendants to a reaper that it shares with other processes.
+    pub(super) fn start_under(
+        reaper: &Reaper,
+        name: &str,
+        mut command: Command,
+        log: PathBuf,
+    ) -> Self {
         let child = command.process_group(reaper.0.id() as i32).spawn();
         let child = child.unwrap_or_else(|error| {
             panic!("cannot start {:?}: {error}; scripts/test installs it", command.get_program())
         });
-        Self { name: name.into(), child, log, reaper: Some(reaper), lines_on_failure: 12 }
+        Self { name: name.into(), child, log, reaper: None, lines_on_failure: 12 }
     }
 
     pub fn pid(&self) -> u32 {

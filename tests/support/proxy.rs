@@ -1,6 +1,7 @@
 //! How to start a real kube-proxy, and how to tell that it has synced.
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use super::Signal;
 use super::http::Metrics;
@@ -60,9 +61,11 @@ pub struct ProxySetup {
 
 impl ProxySetup {
     pub fn new(netns: &Netns, mode: Mode) -> Self {
+        static VERSION: OnceLock<String> = OnceLock::new();
         let program = std::env::var_os("KUBE_PROXY").filter(|path| !path.is_empty());
         let program = program.map_or_else(|| locate("kube-proxy"), PathBuf::from);
-        let version = netns.run(&[program.as_os_str(), "--version".as_ref()]);
+        let version =
+            VERSION.get_or_init(|| netns.run(&[program.as_os_str(), "--version".as_ref()]));
         let minor = version.split('.').nth(1).and_then(|minor| minor.parse().ok());
         let minor = minor.unwrap_or_else(|| panic!("an odd kube-proxy version: {version}"));
         Self { mode, program, wrapper: Vec::new(), flags: Vec::new(), minor }

@@ -12,24 +12,17 @@ use super::wait::eventually;
 
 /// `nft` cannot print iptables' tables faithfully, so each tool lists its own.
 ///
-/// The JSON of nft 1.0.6 leaves out some declarations, which precede it as `OBJECT<tab>LINE`. It is
-/// corrupt for a table with a flag (`dormant`, `owner`), so such a table is all given that way.
+/// The JSON of nft 1.0.6 leaves out some declarations, so a table's text precedes it. It is corrupt
+/// for a table with a flag (`dormant`, `owner`), so such a table is given only as text. `$1` is how
+/// the line with those flags starts.
 const DUMP: &str = r##"
 echo '# ip'; iptables-save; echo '# ip6'; ip6tables-save
 nft list tables | while read -r _ family name; do
   case "${family%6}/$name" in ip/filter | ip/nat | ip/mangle | ip/raw | ip/security | */nfmend-standby-*) continue ;; esac
   table="$family $name"
   text=$(nft --stateless list table "$table")
-  echo "# nft $table"
-  if printf '%s\n' "$text" | grep -qP '^\tflags'; then
-    printf '%s\n' "$text" | sed "s/^/table $table\t/"
-    continue
-  fi
-  printf '%s\n' "$text" | awk -v table="$table" '
-    /^table / { object = "table " table }
-    /^\t[a-z].* [{]$/ { object = table " " $1 " " $2 }
-    /^\t+(comment|flags|typeof|auto-merge)/ { print object "\t" $0 }'
-  nft --json --stateless list table "$table"
+  printf '# nft %s\n%s\n' "$table" "$text"
+  case $text in *"$1"*) ;; *) nft --json --stateless list table "$table" ;; esac
 done"##;
 
 /// Objects by name, each with its lines, less counters and what traffic writes.
@@ -52,7 +45,7 @@ impl Netns {
     pub fn rules(&self) -> Rules {
         eventually("a dump of the rules", || {
             // It fails when a table goes while it is being listed.
-            let dump = self.try_sh(DUMP);
+            let dump = self.try_run(&["sh", "-ec", DUMP, "sh", "\n\tflags"]);
             if dump.success() { Rules::parse(&dump.stdout) } else { Err(dump.stderr) }
         })
     }
@@ -76,21 +69,38 @@ impl Rules {
         let mut rules = Self::default();
         rules.add_iptables(sections.next().unwrap_or_default());
         for section in sections {
-            let mut lines = section.lines();
-            let table = lines.next().unwrap_or_default();
-            for line in lines {
-                if let Some((object, text)) = line.split_once('\t') {
-                    rules.0.entry(object.into()).or_default().push(text.trim().into());
-                    continue;
-                }
-                let listing: Listing =
-                    serde_json::from_str(line).map_err(|error| format!("{error}: {line}"))?;
-                for object in listing.nftables {
-                    rules.add_nft(table, object);
-                }
+            let (table, listed) = section.split_once('\n').unwrap_or_default();
+            let Some(start) = listed.find("{\"nftables\"") else {
+                let lines = listed.lines().map(|line| line.trim().into());
+                rules.0.insert(format!("table {table}"), lines.collect());
+                continue;
+            };
+            let (text, json) = listed.split_at(start);
+            rules.add_declarations(table, text);
+            let listing: Listing =
+                serde_json::from_str(json).map_err(|error| format!("{error}: {json}"))?;
+            for object in listing.nftables {
+                rules.add_nft(table, object);
             }
         }
         Ok(rules)
+    }
+
+    /// Adds the lines of a table's text that its JSON may lack.
+    fn add_declarations(&mut self, table: &str, text: &str) {
+        let mut object = format!("table {table}");
+        for line in text.lines() {
+            if let Some(header) = line.strip_prefix('\t').and_then(|it| it.strip_suffix(" {"))
+                && !header.starts_with('\t')
+            {
+                let kind_and_name: Vec<_> = header.split(' ').take(2).collect();
+                object = format!("{table} {}", kind_and_name.join(" "));
+            }
+            let line = line.trim();
+            if ["comment", "flags", "typeof", "auto-merge"].iter().any(|it| line.starts_with(it)) {
+                self.0.entry(object.clone()).or_default().push(line.into());
+            }
+        }
     }
 
     fn add_iptables(&mut self, text: &str) {
