@@ -100,7 +100,7 @@ fn interpret(text: &str, folder: &Path) -> Result<Config, Fault> {
         state_dir: path(file.state_dir).unwrap_or(usual.state_dir),
         listen: optional(&file.listen, listen)?.unwrap_or(usual.listen),
         audit: file.audit,
-        standby: standby_value(&file.standby)?.unwrap_or(usual.standby),
+        standby: optional(&as_text(&file.standby), standby)?.unwrap_or(usual.standby),
         poll_interval: time(&file.poll_interval, usual.poll_interval)?,
         reread_interval: time(&file.reread_interval, usual.reread_interval)?,
         fast_poll_interval: time(&file.fast_poll_interval, usual.fast_poll_interval)?,
@@ -191,27 +191,18 @@ fn optional<T>(
     text.map(|text| parse(text.get_ref()).map_err(|error| Fault::at(text, error))).transpose()
 }
 
-fn standby_value(value: &Option<Spanned<Value>>) -> Result<Option<StandbyMode>, Fault> {
-    let Some(value) = value else { return Ok(None) };
-    let text = Spanned::new(value.span(), unquoted(value.get_ref()));
-    optional(&Some(text), standby)
-}
-
-fn unquoted(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+/// A value of any type, as it would be given to a flag.
+fn as_text(value: &Option<Spanned<Value>>) -> Option<Spanned<String>> {
+    let (span, value) = value.as_ref().map(|value| (value.span(), value.get_ref()))?;
+    Some(Spanned::new(span, value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
 }
 
 fn time(value: &Option<Spanned<Value>>, usual: Duration) -> Result<Duration, Fault> {
-    let Some(value) = value else { return Ok(usual) };
-    let text = unquoted(value.get_ref());
-    if text.trim().is_empty() {
-        return Ok(usual);
-    }
-    match duration::parse(&text) {
-        Ok(time) if time >= MIN_DURATION => Ok(time),
-        Ok(_) => Err(Fault::at(value, BadValue::new(&text, "is too short; the least is \"1ms\""))),
-        Err(error) => Err(Fault::at(value, error)),
-    }
+    let parsed = optional(&as_text(value), |text| match duration::parse(text)? {
+        time if time >= MIN_DURATION => Ok(time),
+        _ => Err(BadValue::new(text, "is too short; the least is \"1ms\"")),
+    });
+    Ok(parsed?.unwrap_or(usual))
 }
 
 fn must_work(names: &[Spanned<String>]) -> Result<Vec<String>, Fault> {
