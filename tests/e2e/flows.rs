@@ -56,6 +56,10 @@ fn stuck_flows_recover(mode: Mode, flush: &str) {
     });
     assert!(stuck.iter().all(|flow| is_tracked(&cluster, flow.local_addr().unwrap())));
 
+    // In nftables mode, kube-proxy's rules reject a SYN that comes between the repair and the
+    // release of its flow. So the retransmissions wait for the release.
+    cluster.app.sh("nft 'table ip held { chain out { type filter hook output priority 0;
+           tcp dport 80 drop; }; }'");
     cluster.nfmend(&["resume"]).expect("resume");
     // Each family's flush may be an incident of its own.
     eventually("three flows to be released", || {
@@ -63,6 +67,7 @@ fn stuck_flows_recover(mode: Mode, flush: &str) {
         let released: u64 = incidents.iter().filter_map(|one| one["flows_released"].as_u64()).sum();
         if released == 3 { Ok(()) } else { Err(format!("{incidents:?}")) }
     });
+    cluster.app.sh("nft delete table ip held");
     hung.join().unwrap().expect("the hung connect goes through on a retransmission");
     for flow in &stuck {
         wait_until("the UDP flow to be answered", || ask(flow).is_ok());
