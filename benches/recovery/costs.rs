@@ -5,6 +5,8 @@ use std::net::TcpStream;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use rustix::param::clock_ticks_per_second;
+
 use crate::options::{Contender, Options, Size};
 use crate::results::{Cost, median};
 use crate::support::*;
@@ -26,7 +28,7 @@ pub fn measure(
     let idle_cpu_percent =
         cpu_percent(process, options.idle / 2).min(cpu_percent(process, options.idle / 2));
 
-    let (used, mut syncs, mut follows) = (process.cpu_time(), Vec::new(), Vec::new());
+    let (used, mut syncs, mut follows) = (cpu_time_with_tools(process), Vec::new(), Vec::new());
     for change in 0..usize::from(options.changes) {
         let before = cluster.proxy_metrics().sum(SYNC_SECONDS, &[]);
         let followed = guard_thread_ms(process);
@@ -38,7 +40,7 @@ pub fn measure(
         syncs.push((cluster.proxy_metrics().sum(SYNC_SECONDS, &[]) - before) * 1e3);
     }
     wait_until_quiet(process);
-    let churn = (process.cpu_time() - used).as_secs_f64() * 1e3;
+    let churn = (cpu_time_with_tools(process) - used).as_secs_f64() * 1e3;
 
     Cost {
         contender,
@@ -53,6 +55,14 @@ pub fn measure(
             .keeps_standby_up(cluster.mode())
             .then(|| standby_connect_ratio(cluster, process)),
     }
+}
+
+/// kube-proxy leaves its writes to `iptables-restore` or `nft`.
+fn cpu_time_with_tools(process: &Process) -> Duration {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.pid())).expect("the process");
+    let fields = stat.rsplit_once(')').expect("its name").1.split_whitespace();
+    let ticks: u32 = fields.skip(13).take(2).map(|it| it.parse::<u32>().expect("a time")).sum();
+    process.cpu_time() + Duration::from_secs(1) * ticks / clock_ticks_per_second() as u32
 }
 
 pub fn cpu_percent(process: &Process, window: Duration) -> f64 {
@@ -85,6 +95,13 @@ fn guard_thread_ms(process: &Process) -> Option<f64> {
 
 pub fn megabytes(process: &Process) -> f64 {
     process.rss_bytes() as f64 / 1e6
+}
+
+/// The daemon hands free memory back within this long of its last work.
+pub fn settled_megabytes(daemon: &Process) -> f64 {
+    wait_until_quiet(daemon);
+    sleep(Duration::from_secs(11));
+    megabytes(daemon)
 }
 
 /// Lets work that is under way end. A process that never calms down is measured as it is.

@@ -133,7 +133,7 @@ fn measure(cluster: &mut Cluster, mode: Mode, size: Size, options: &Options) -> 
             run.outages.push(outage);
         }
         if let Some(cost) = run.costs.iter_mut().find(|cost| cost.contender == contender) {
-            cost.rss_after_mb = daemon.as_ref().map(|daemon| costs::megabytes(daemon));
+            cost.rss_after_mb = daemon.as_ref().map(|daemon| costs::settled_megabytes(daemon));
         }
         stop(daemon);
     }
