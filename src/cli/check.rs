@@ -1,14 +1,16 @@
 //! `nfmend check`.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use super::pods;
 use crate::daemon::control::client;
 use crate::model::incident::MAX_NAMED;
 use crate::model::key::printable;
 use crate::model::status::Check;
-use crate::model::traffic::Cause;
+use crate::model::traffic::{Cause, HostPort};
 use crate::report::health::describe_cause;
 use crate::report::summary::count;
 
@@ -49,6 +51,12 @@ pub(super) fn print(check: &Check, causes: &[Cause], out: &mut impl Write) -> io
     // Drift has lines of its own below.
     for cause in causes.iter().filter(|it| in_sync(check) || !it.paths.is_empty()) {
         say(&format!("cuts traffic off: {}", describe_cause(cause, MAX_NAMED)))?;
+    }
+    let cut_off = causes.iter().flat_map(|cause| &cause.host_ports);
+    for HostPort { frontend, pod_address } in BTreeSet::from_iter(cut_off.chain(&check.host_ports))
+    {
+        let pod = pods::name(*pod_address).unwrap_or_else(|| format!("at {pod_address}"));
+        say(&format!("hostPort affected: {frontend} of the pod {pod}"))?;
     }
     if in_sync(check) {
         return say("in sync");

@@ -1,6 +1,5 @@
 //! `nfmend explain`.
 
-mod host_ports;
 mod traffic;
 
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -70,7 +69,7 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
     let mut report = Report { notes: report.notes, ..explain(&node, target, &listed) };
     let all = nft.iter().chain(&legacy).chain(&servers).map(|(key, it)| (key.clone(), it.clone()));
     let has_paths = traffic::add(&mut report, target, all.collect(), state_dir);
-    host_ports::name_pods(&mut report);
+    name_pods(&mut report);
     add_daemons_view(&mut report, target, state_dir);
     if report.frontends.is_empty() && !has_paths && !report.is_broken() {
         if let Target::Path(_) = target {
@@ -95,6 +94,16 @@ pub fn run(args: Args, state_dir: &Path) -> anyhow::Result<ExitCode> {
         write!(out, "{report}")
     };
     super::verdict(!report.is_broken(), printed.and_then(|()| out.flush()))
+}
+
+/// Adds a note to each hostPort whose pod is known.
+fn name_pods(report: &mut Report) {
+    for explained in report.frontends.iter_mut().filter(|it| it.is_host_port) {
+        let mut endpoints =
+            explained.clients.iter().flat_map(|it| &it.paths).filter_map(|it| it.endpoint);
+        let pod = endpoints.next().and_then(|it| super::pods::name(it.ip()));
+        explained.notes.extend(pod.map(|pod| format!("the pod is {pod}")));
+    }
 }
 
 fn is_local(address: IpAddr) -> bool {

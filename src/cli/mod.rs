@@ -11,6 +11,7 @@ mod foreground;
 mod incidents;
 mod packaging;
 mod pause;
+mod pods;
 #[cfg(test)]
 mod reference;
 mod repair;

@@ -263,7 +263,7 @@ mod tests {
 
         let cause = json!({
             "what": "a rule", "writer": "fw", "from": ["pods"], "frontends": 50, "paths": [],
-            "service_count": 50, "services": vec!["default/web"; MAX_NAMED],
+            "service_count": 50, "services": vec!["default/web"; MAX_NAMED], "host_ports": [],
         });
         let causes = vec![serde_json::from_value(cause).unwrap(); MAX_NAMED];
         let (text, _) = shown(|status| {

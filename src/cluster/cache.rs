@@ -12,7 +12,7 @@ use super::objects::{Metadata, Node, NodeCondition, Service, Slice};
 use super::protobuf::{self, Schema};
 use super::select::{self, Choice, Here};
 use crate::model::HashMap;
-use crate::model::service::{Frontend, Wanted};
+use crate::model::service::{Frontend, Wanted, WantedFrontends};
 
 /// `namespace/name`.
 type Name = Arc<str>;
@@ -32,7 +32,7 @@ pub struct Cache {
     dirty: BTreeSet<Name>,
     /// Several Services can claim one external address and port.
     claimants: HashMap<Frontend, Vec<Name>>,
-    frontends: Arc<BTreeMap<Frontend, Wanted>>,
+    frontends: Arc<WantedFrontends>,
 }
 
 #[derive(Default)]
@@ -164,7 +164,7 @@ impl Cache {
     }
 
     /// Works only on the Services that changed. The same `Arc` comes back if no frontend did.
-    pub fn frontends(&mut self, now: Instant) -> Arc<BTreeMap<Frontend, Wanted>> {
+    pub fn frontends(&mut self, now: Instant) -> Arc<WantedFrontends> {
         let mut contested = BTreeSet::new();
         for name in take(&mut self.dirty) {
             let choices = self.choices(&name);
@@ -220,7 +220,7 @@ impl Cache {
     fn set(&mut self, frontend: Frontend, service: &str, choice: Choice, now: Instant) {
         let Choice { selected, allowed, refuses_some, health_check_port } = choice;
         let may_refuse = refuses_some || selected.is_empty();
-        let same = |old: &Wanted| {
+        let same = |old: &Arc<Wanted>| {
             old.service == service
                 && old.selected == selected
                 && old.allowed == allowed
@@ -236,7 +236,7 @@ impl Cache {
                 health_check_port,
                 changed_at: now,
             };
-            Arc::make_mut(&mut self.frontends).insert(frontend, wanted);
+            Arc::make_mut(&mut self.frontends).insert(frontend, Arc::new(wanted));
         }
     }
 }

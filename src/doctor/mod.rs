@@ -80,6 +80,7 @@ pub fn examine(options: &Options) -> Vec<Finding> {
         if usage.has_proxy() || is_running {
             let daemons = daemon.as_ref().and_then(|daemon| daemon.guard.services.clone());
             findings.extend(services::services(daemons, rules, settings, is_running));
+            findings.extend(daemon.iter().flat_map(|it| services::probes(&it.guard.probes)));
             findings.push(services::resync(&usage, settings));
         }
     }

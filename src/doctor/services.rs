@@ -8,8 +8,9 @@ use crate::daemon::control::client;
 use crate::kernel::process::supervised;
 use crate::model::incident::MAX_NAMED;
 use crate::model::object::Ruleset;
+use crate::model::probe::ProbeStatus;
 use crate::model::traffic::ServicesStatus;
-use crate::report::health::describe_cause;
+use crate::report::health::{describe_cause, describe_failed_probe};
 use crate::report::summary::{count, describe_unguarded};
 use crate::watch::{discover_once, trace_once};
 
@@ -42,6 +43,13 @@ pub fn services(
         .iter()
         .map(|cause| topic.problem(format!("broken: {}", describe_cause(cause, MAX_NAMED)), mend))
         .collect()
+}
+
+/// One finding for each of the daemon's probes that fails.
+pub fn probes(probes: &[ProbeStatus]) -> impl Iterator<Item = Finding> {
+    let mend = "if other nodes reach it, check this node's network; if not, the Service's pods";
+    let failed = probes.iter().filter(|probe| probe.counts_as_failed());
+    failed.map(move |probe| Topic("probes").problem(describe_failed_probe(probe), mend))
 }
 
 /// How nfmend would make kube-proxy resync, if it can.

@@ -54,7 +54,7 @@ impl Undo<'_> {
         // A chain that jumps to one of the fault's own is rewritten without that jump.
         for (key, now) in self.live.iter().filter(|(key, _)| self.effect.hits(key)) {
             if now.is_base_chain && self.jumps_to_created(key, now) {
-                wanted.entry(key.clone()).or_insert_with(|| now.clone());
+                wanted.insert(key.clone(), wanted.get(key).unwrap_or(now).clone());
             }
         }
 

@@ -95,8 +95,6 @@ pub enum Action {
     Report(DriftReport),
     /// Log this, for an operator who asks why.
     Decided(Decision),
-    /// The live or expected versions of these objects have changed.
-    Moved(Vec<Key>),
     /// A program keeps undoing repairs, and the guard has begun to back off.
     Fight {
         backend: Backend,

@@ -165,8 +165,6 @@ impl Guard {
                 _ => {}
             }
         }
-        let moved = self.rules.take_moved();
-        self.actions.extend((!moved.is_empty()).then_some(Action::Moved(moved)));
         std::mem::take(&mut self.actions)
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::model::key::{Backend, Family, Key};
-use crate::model::object::{Object, Version};
+use crate::model::object::{Object, Ruleset, Version};
 
 /// A guard's part of the state file. The order of the fields in these types is the format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct Saved {
 
 impl Saved {
     /// The live objects, which are nearly all of it.
-    pub fn live_mut(&mut self) -> &mut Vec<(Key, Arc<Object>)> {
+    pub fn live_mut(&mut self) -> &mut Ruleset {
         &mut self.rules.live
     }
 }
@@ -39,7 +39,7 @@ impl From<SavedRules> for Saved {
 /// This is all that format version 1 held.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SavedRules {
-    pub(super) live: Vec<(Key, Arc<Object>)>,
+    pub(super) live: Ruleset,
     pub(super) drifted: Vec<SavedDrift>,
     /// Shared tables and chains as they last were in sync.
     pub(super) patterns: Vec<(Key, Arc<Object>)>,

@@ -23,8 +23,7 @@ impl Graph<'_> {
 
     /// Everything that packets can reach, from the base chains, but not by way of `emptied`.
     pub fn reachable(&self, emptied: &[&Key]) -> HashSet<Key> {
-        let roots = self.rules.iter().filter(|(_, object)| object.is_base_chain);
-        self.reachable_from(roots.map(|(key, _)| key.clone()).collect(), emptied)
+        self.reachable_from(self.rules.base_chains().map(|(key, _)| key.clone()).collect(), emptied)
     }
 
     /// The same from any objects, which are part of the result.

@@ -139,6 +139,10 @@ impl Name {
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
+
+    pub(super) fn fingerprint(&self) -> u64 {
+        self.hash
+    }
 }
 
 impl From<Arc<[u8]>> for Name {

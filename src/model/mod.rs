@@ -15,6 +15,7 @@ pub mod probe;
 pub mod reason;
 pub mod record;
 pub mod redact;
+mod ruleset;
 pub mod service;
 pub mod status;
 pub mod topology;

@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::HashMap;
 use super::key::{Key, Kind};
+pub use super::ruleset::{Difference, Ruleset};
 
 /// One member of an object: a rule, a set element, a real server.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +82,32 @@ impl Object {
         self.attrs == other.attrs && self.same_items(other)
     }
 
+    /// Equal but for handles and the order of its items.
+    pub fn same_unordered(&self, other: &Self) -> bool {
+        self.attrs == other.attrs && self.unordered_fingerprint() == other.unordered_fingerprint()
+    }
+
+    /// A hash of its items that their order leaves alone. kube-proxy shuffles its lists of Services
+    /// in every sync.
+    pub fn unordered_fingerprint(&self) -> u64 {
+        self.items.iter().fold(0, |sum, item| sum.wrapping_add(item.hash))
+    }
+
+    /// A copy that uses the memory of another version for whatever is equal in both.
+    pub fn sharing_with(&self, other: &Self) -> Self {
+        let bodies: HashMap<_, _> = other.items.iter().map(|it| (it.hash, &it.body)).collect();
+        let mut copy = self.clone();
+        for item in &mut copy.items {
+            if let Some(&body) = bodies.get(&item.hash).filter(|&&body| *body == item.body) {
+                item.body = body.clone();
+            }
+        }
+        if copy.attrs == other.attrs {
+            copy.attrs = other.attrs.clone();
+        }
+        copy
+    }
+
     /// A hash of its name and content, without handles.
     pub fn fingerprint(&self, key: &Key) -> u64 {
         let mut hasher = Xxh3Default::new();
@@ -108,9 +135,6 @@ impl Kind {
 /// One version of an object; `None` where it does not exist.
 pub type Version = Option<Arc<Object>>;
 
-/// Everything in one kernel store. A clone shares the objects.
-pub type Ruleset = HashMap<Key, Arc<Object>>;
-
 /// The items of an object that may not exist.
 pub fn items_of(version: Option<&Arc<Object>>) -> &[Item] {
     version.map_or(&[], |object| &object.items)
@@ -126,7 +150,5 @@ pub fn put(rules: &mut Ruleset, key: &Key, version: Version) -> Version {
 
 /// What turns `old` into `new`, a change of handles included.
 pub fn changes(old: &Ruleset, new: &Ruleset) -> Vec<(Key, Version)> {
-    let gone = old.keys().filter(|key| !new.contains_key(key)).map(|key| (key.clone(), None));
-    let changed = new.iter().filter(|(key, object)| old.get(key) != Some(object));
-    gone.chain(changed.map(|(key, object)| (key.clone(), Some(object.clone())))).collect()
+    new.differences(old).map(|it| (it.key.clone(), it.new.cloned())).collect()
 }

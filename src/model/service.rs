@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::key::{Family, Key, labelled};
@@ -81,12 +82,15 @@ pub struct Wanted {
     pub changed_at: Instant,
 }
 
+/// A copy of the map shares the entries, since nearly all of them outlast each change.
+pub type WantedFrontends = BTreeMap<Frontend, Arc<Wanted>>;
+
 /// A synced view of the API.
 #[derive(Clone, Debug)]
 pub struct DesiredState {
     /// Every change that the API accepted before this moment is included.
     pub as_of: Instant,
-    pub frontends: std::sync::Arc<BTreeMap<Frontend, Wanted>>,
+    pub frontends: Arc<WantedFrontends>,
 }
 
 impl DesiredState {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::key::{Backend, labelled};
 use super::owner::Mode;
 use super::probe::ProbeStatus;
-use super::traffic::ServicesStatus;
+use super::traffic::{HostPort, ServicesStatus};
 
 labelled! {
     State {
@@ -132,6 +132,8 @@ pub struct Check {
     pub omitted: usize,
     /// `namespace/name` of the Services whose traffic passes through the differences.
     pub services: Vec<String>,
+    /// The hostPorts whose traffic does.
+    pub host_ports: Vec<HostPort>,
     /// Where the rules disagree with the Kubernetes API.
     pub disagreements: Vec<String>,
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -169,6 +169,8 @@ pub struct Traced {
     pub is_cluster_ip: bool,
     /// `None` for a Service's address or node port.
     pub path: Option<PathKind>,
+    /// For a hostPort, the pod that it leads to.
+    pub pod: Option<IpAddr>,
     pub passages: Vec<(Origin, Passage)>,
 }
 
@@ -224,4 +226,13 @@ pub struct Cause {
     pub services: Vec<String>,
     /// What it cuts off besides Services.
     pub paths: Vec<PathKind>,
+    /// The hostPorts among that. Bounded.
+    pub host_ports: Vec<HostPort>,
+}
+
+/// A hostPort, and the pod that it leads to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct HostPort {
+    pub frontend: String,
+    pub pod_address: IpAddr,
 }

@@ -66,6 +66,11 @@ pub fn describe_cause(cause: &Cause, max_named: usize) -> String {
     text
 }
 
+/// For example: `no connection to default/dns at 10.96.0.10:53/udp: no answer`.
+pub fn describe_failed_probe(ProbeStatus { service, frontend, error, .. }: &ProbeStatus) -> String {
+    format!("no connection to {service} at {frontend}: {}", error.as_deref().unwrap_or_default())
+}
+
 /// What is cut off, if anything is.
 pub fn service_lines(services: &ServicesStatus) -> Vec<String> {
     outage_lines(services, MAX_NAMED)
@@ -117,8 +122,8 @@ pub fn traffic_lines(status: &Status, max_named: usize) -> Vec<String> {
             "Probes FAIL: real connections to {probes} in must_work do not get through"
         ));
     }
-    for ProbeStatus { service, frontend, error, .. } in failed.into_iter().take(max_named) {
-        lines.push(format!("  {service} at {frontend}: {}", error.as_deref().unwrap_or_default()));
+    for probe in failed.into_iter().take(max_named) {
+        lines.push(format!("  {}", describe_failed_probe(probe)));
     }
     if lines.is_empty() {
         lines.push(match (services.traced, working(services)) {
@@ -183,6 +188,7 @@ mod tests {
     #[test]
     fn a_cause_names_each_client_once() {
         let cause = Cause {
+            host_ports: Vec::new(),
             what: "there is no route".into(),
             writer: "vpn".into(),
             from: [Origin::Pod, Origin::Node, Origin::Loopback].map(|it| it.to_string()).into(),

@@ -207,6 +207,17 @@ impl<'a> Site<'a> {
         self.pod_routes.first().is_some_and(|pods| around.contains(&pods.to.addr()))
     }
 
+    /// Whether a route leads to pods, here or on another node. Where pods have addresses of the
+    /// nodes' own network, a gateway's route may be to anything.
+    pub fn leads_to_pods(&self, route: &Route) -> bool {
+        let is_native = self.node_address().is_some_and(|it| self.is_near_pods(it));
+        let is_tunnel = route.link.and_then(|it| self.link(it)).is_some_and(is_tunnel);
+        let is_remote = route.to.prefix_len() >= self.site_prefix()
+            && self.is_near_pods(route.to.addr())
+            && (is_tunnel || route.has_gateway && !is_native);
+        is_remote || self.pod_routes.contains(&route)
+    }
+
     /// The pod network's bridge, if pods are on it and the node has no route to any pod.
     pub fn dark_bridge(&self) -> Option<&'a Interface> {
         let links = self.topology.links.iter().filter(|_| self.pod_links.is_empty());

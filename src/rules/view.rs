@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::dialect::{Dialect, Entry};
 use super::ir::Element;
@@ -22,7 +23,7 @@ pub struct View<'a> {
     /// The one IP family to look at, if not both.
     pub family: Option<Family>,
     /// Named sets are decoded once, since every frontend may look at the same one.
-    sets: RefCell<HashMap<Key, Rc<[Element]>>>,
+    sets: RefCell<HashMap<Key, Arc<[Element]>>>,
 }
 
 impl<'a> View<'a> {
@@ -41,7 +42,7 @@ impl<'a> View<'a> {
 
     /// The base chains that IP packets pass, in the order in which they do.
     pub fn entries(&self) -> Vec<(Entry, &'a Key)> {
-        let chains = self.rules.iter().filter(|(_, chain)| chain.is_base_chain);
+        let chains = self.rules.base_chains();
         let mut entries: Vec<_> =
             chains.filter_map(|(key, _)| Some((self.entry(key)?, key))).collect();
         entries.sort_unstable();
@@ -50,8 +51,7 @@ impl<'a> View<'a> {
 
     /// The tables that have base chains, asleep or not.
     pub fn entry_tables(&self) -> Vec<Key> {
-        let chains =
-            self.rules.iter().filter(|(key, chain)| chain.is_base_chain && self.covers(key));
+        let chains = self.rules.base_chains().filter(|(key, _)| self.covers(key));
         chains.map(|(key, _)| key.scope.table_key()).collect()
     }
 
@@ -76,8 +76,8 @@ impl<'a> View<'a> {
 
 impl Sets for View<'_> {
     /// A set that is missing has none.
-    fn elements(&self, key: &Key, _wanted: Option<&[u8]>) -> Option<Rc<[Element]>> {
-        let Some(set) = self.rules.get(key) else { return Some(Rc::default()) };
+    fn elements(&self, key: &Key, _wanted: Option<&[u8]>) -> Option<Arc<[Element]>> {
+        let Some(set) = self.rules.get(key) else { return Some(Arc::default()) };
         let mut sets = self.sets.borrow_mut();
         let decoded = sets.entry(key.clone()).or_insert_with(|| self.dialect.elements(set).into());
         self.dialect.is_listed(set).then(|| decoded.clone())

@@ -45,8 +45,7 @@ impl Loss<'_> {
     }
 
     fn base_chains(&self, table: &Scope) -> impl Iterator<Item = &Key> {
-        let all = self.expected.iter();
-        all.filter(move |(key, it)| it.is_base_chain && key.scope == *table).map(|(key, _)| key)
+        self.expected.base_chains().map(|(key, _)| key).filter(move |key| key.scope == *table)
     }
 
     /// No table can overrule a drop, so nothing stands in for a rule that accepted ahead of one.

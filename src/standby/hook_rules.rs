@@ -95,7 +95,8 @@ impl HookRules {
         let Some(base) = self.shared_chain() else { return };
         let is_hooked = self.jumps.iter().all(|(key, jump)| hashes(live, key).contains(jump));
         if is_hooked || earlier.is_empty() {
-            self.rivals = live.keys().filter(|key| self.is_rival(live, key)).cloned().collect();
+            let base_chains = live.base_chains().map(|(key, _)| key);
+            self.rivals = base_chains.filter(|key| self.is_rival(live, key)).cloned().collect();
             self.rivals.sort_unstable();
         }
         let history = (!is_hooked).then_some(&earlier);

@@ -11,6 +11,7 @@ use super::mirror::Mirror;
 use super::shared::ForeignWrite;
 use super::table::{self, Stage};
 use crate::kernel::nftables::{self, session::Session};
+use crate::kernel::polled::pace::Pace;
 use crate::model::key::{Backend, Family, Kind, Scope};
 use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
@@ -20,6 +21,9 @@ use crate::wire::nftables::commit::distance;
 
 const RETRY: Duration = Duration::from_secs(30);
 const DOUBT_INTERVAL: Duration = Duration::from_secs(60);
+/// Encoding a raise ahead of time takes at most one part in this many of a core.
+const REST_PER_PREPARATION: u32 = 2000;
+const MAX_REST: Duration = Duration::from_secs(30);
 /// The kernel's time for a table with few elements, and for each further one.
 const TABLE_COST: Duration = Duration::from_micros(600);
 const ELEMENT_COST: Duration = Duration::from_micros(6);
@@ -62,6 +66,8 @@ pub struct Loader {
     is_owned: bool,
     /// The first commit of a raise, encoded ahead of the damage.
     prepared: Option<Batch>,
+    /// The earliest time at which it is encoded again.
+    rest_until: Instant,
     is_rehearsed: bool,
     /// When the oldest lease began.
     leased: Instant,
@@ -123,6 +129,7 @@ impl Loader {
             session,
             is_owned: false,
             prepared: None,
+            rest_until: Instant::now(),
             is_rehearsed: false,
             leased: Instant::now(),
             is_doubted: false,
@@ -172,8 +179,14 @@ impl Loader {
         (elements > 0).then(|| TABLE_COST + ELEMENT_COST * elements as u32)
     }
 
-    pub fn next_retry(&self) -> Option<Instant> {
-        self.families.iter().filter_map(|family| family.failure.as_ref()?.retry).min()
+    /// When there is something to do, though the loop asks for nothing.
+    pub fn next_due(&self) -> Option<Instant> {
+        let retries = self.families.iter().filter_map(|family| family.failure.as_ref()?.retry);
+        retries.chain(self.needs_preparing().then_some(self.rest_until)).min()
+    }
+
+    fn needs_preparing(&self) -> bool {
+        self.prepared.is_none() && self.families.iter().any(FamilyStandby::is_missing)
     }
 
     /// Takes in that another program has written to a standby table, or may have.
@@ -239,15 +252,18 @@ impl Loader {
         }
     }
 
-    /// Has the next raise ready to send.
+    /// Has the next raise ready to send. On a large cluster that changes all the time, the raise
+    /// itself may have to encode it.
     pub fn prepare(&mut self) {
-        if self.prepared.is_some() || !self.families.iter().any(FamilyStandby::is_missing) {
+        if !self.needs_preparing() || self.is_rehearsed && Instant::now() < self.rest_until {
             return;
         }
         if !std::mem::replace(&mut self.is_rehearsed, true) {
             self.rehearse();
         }
+        let work = Pace::start();
         self.prepared = Some(encode(&self.creation(self.first_stage())));
+        self.rest_until = work.at + MAX_REST.min(work.cost() * REST_PER_PREPARATION);
     }
 
     /// Has the kernel check the tables, in a transaction that its last message undoes. That loads

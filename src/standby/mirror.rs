@@ -12,7 +12,7 @@ use super::layout::{self, POSTROUTING, Role};
 use super::table::Table;
 use crate::model::HashMap;
 use crate::model::key::{Backend, Family, Key};
-use crate::model::object::{Ruleset, items_of};
+use crate::model::object::Ruleset;
 use crate::model::service::{Frontend, Protocol};
 use crate::owners::is_kube_proxys;
 use crate::rules::dialect::Dialect;
@@ -63,10 +63,10 @@ impl Mirror {
     /// What tells whether `dispatch` must be found again. The order of a list matters only if it
     /// has rules for all frontends.
     fn dispatch_fingerprint(&self, rules: &Ruleset, key: &Key) -> u64 {
-        if !is_frontend_list(key) || !self.dispatch.common.is_empty() {
+        if !is_frontend_list(key) || self.dispatch.common.iter().any(|it| it.way.chain == *key) {
             return fingerprint(rules, key);
         }
-        items_of(rules.get(key)).iter().fold(0, |sum, item| sum.wrapping_add(item.hash))
+        rules.get(key).map_or(0, |list| list.unordered_fingerprint())
     }
 
     pub fn new(family: Family) -> Self {

@@ -38,13 +38,12 @@ use crate::kernel::nftables::session::Session;
 use crate::kernel::xtables::LegacyDecoder;
 use crate::model::HashSet;
 use crate::model::key::{Key, Kind};
-use crate::model::object::{Ruleset, changes};
+use crate::model::object::Ruleset;
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
 use crate::rules::NftDecoder;
 use crate::rules::dialect::Dialect;
 use crate::wire::nftables::commit::{Commit, UNSEEN_PORT};
 
-const LEGACY_STORE: &str = "iptables-legacy";
 /// How long the loop waits for the kernel, beyond the time that a load should take.
 const MAX_WAIT: Duration = Duration::from_secs(1);
 /// How long the loop leaves its core to the standby's thread at a raise.
@@ -56,8 +55,8 @@ pub struct Standby {
     thread: Option<JoinHandle<()>>,
     mode: StandbyMode,
     is_raised: bool,
-    /// The store that the thread has a copy of.
-    store: Option<&'static str>,
+    /// What the thread was last given.
+    rules: Option<Snapshot>,
     /// The port of the thread's socket, by which its own commits are known.
     port: u32,
     next_lease_check: Instant,
@@ -71,8 +70,6 @@ pub struct Source<'a> {
     pub store: &'static str,
     pub expected: &'a Ruleset,
     pub live: &'a Ruleset,
-    /// The keys that moved in either ruleset since the last call.
-    pub changed: &'a [Key],
 }
 
 /// What the standby has done lately, for a thread that writes incidents up.
@@ -93,8 +90,8 @@ impl Standby {
                 mode,
                 is_raised: false,
                 is_stopping: false,
-                restart: None,
-                changes: Default::default(),
+                starts_afresh: false,
+                rules: None,
                 foreign_write: None,
             },
             requested: 0,
@@ -117,7 +114,7 @@ impl Standby {
             thread: Some(thread),
             mode,
             is_raised: false,
-            store: None,
+            rules: None,
             port,
             next_lease_check: Instant::now(),
             untracked: Ruleset::default(),
@@ -137,51 +134,42 @@ impl Standby {
     /// up once this returns, and the next source is read whole.
     pub fn follow(&mut self, source: Option<Source<'_>>) {
         let source = if self.mode == StandbyMode::Never { None } else { source };
-        let Some(Source { store, expected, live, changed }) = source else {
-            if self.store.take().is_some() {
-                let number = self.restart(None);
+        let Some(Source { store, expected, live }) = source else {
+            if self.rules.take().is_some() {
+                let number = self.hand_over(true);
                 if self.is_raised || self.status().state == StandbyState::Active {
                     self.shared.await_request(number, Instant::now() + MAX_WAIT);
                 }
             }
             return;
         };
-        if self.store.replace(store) != Some(store) {
-            let is_legacy = store == LEGACY_STORE;
-            let number = self.restart(Some(Snapshot {
-                is_legacy,
-                expected: expected.clone(),
-                live: live
-                    .iter()
-                    .chain(&self.untracked)
-                    .map(|(key, it)| (key.clone(), it.clone()))
-                    .collect(),
-            }));
+        let (expected, live, untracked) = (expected.clone(), live.clone(), self.untracked.clone());
+        let rules = Snapshot { store, expected, live, untracked };
+        let earlier = self.rules.replace(rules.clone()).filter(|it| it.store == store);
+        let Some(earlier) = earlier else {
+            let number = self.hand_over(true);
             if self.is_raised || self.mode == StandbyMode::KeptUp {
                 self.expect_raise(number);
             }
-        } else if !changed.is_empty() || Instant::now() >= self.next_lease_check {
+            return;
+        };
+        if !rules.is_clone_of(&earlier) || Instant::now() >= self.next_lease_check {
             self.next_lease_check = Instant::now() + lease::CHECK_INTERVAL;
-            let versions = changed
-                .iter()
-                .map(|key| (key.clone(), (expected.get(key).cloned(), live.get(key).cloned())));
-            self.shared.ask(|request| request.changes.extend(versions));
+            self.hand_over(false);
         }
     }
 
     /// Takes the tables that no store follows, whose redirects the standby must not bypass.
     pub fn follow_untracked(&mut self, tables: &Ruleset) {
         let mut nat_tables = HashSet::default();
-        for (key, chain) in tables.iter().filter(|(_, it)| it.is_base_chain) {
+        for (key, chain) in tables.base_chains() {
             nat_tables.extend(NftDecoder.entry(key, chain).filter(|it| it.nat).map(|_| &key.scope));
         }
-        let mut rules = tables.clone();
-        rules.retain(|key, _| key.kind == Kind::Chain && nat_tables.contains(&key.scope));
-        let changed = changes(&self.untracked, &rules);
-        self.untracked = rules;
-        if self.store.is_some() && !changed.is_empty() {
-            let versions = changed.into_iter().map(|(key, live)| (key, (None, live)));
-            self.shared.ask(|request| request.changes.extend(versions));
+        self.untracked = tables.clone();
+        self.untracked.retain(|key, _| key.kind == Kind::Chain && nat_tables.contains(&key.scope));
+        if let Some(rules) = &mut self.rules {
+            rules.untracked = self.untracked.clone();
+            self.hand_over(false);
         }
     }
 
@@ -215,15 +203,16 @@ impl Standby {
         live: &Ruleset,
     ) -> bool {
         let stay = lock(&self.shared.state).history.back().cloned();
-        let coverage = stay.filter(|stay| stay.until.is_none() && self.store.is_some());
+        let coverage = stay.filter(|stay| stay.until.is_none() && self.rules.is_some());
         coverage
             .is_some_and(|coverage| Loss { expected, live, coverage: &coverage }.is_carried(lost))
     }
 
-    fn restart(&self, rules: Option<Snapshot>) -> u64 {
+    /// Returns the request's number.
+    fn hand_over(&self, starts_afresh: bool) -> u64 {
         self.shared.ask(|request| {
-            request.restart = Some(rules);
-            request.changes.clear();
+            request.starts_afresh |= starts_afresh;
+            request.rules.clone_from(&self.rules);
         })
     }
 
@@ -239,7 +228,7 @@ impl Standby {
             return;
         }
         let number = self.shared.ask(|request| request.is_raised = is_raised);
-        if is_raised && self.mode != StandbyMode::KeptUp && self.store.is_some() {
+        if is_raised && self.mode != StandbyMode::KeptUp && self.rules.is_some() {
             self.expect_raise(number);
             // The batch must be waiting for the kernel's lock before the tool that did the damage
             // exits, and that tool and this thread may hold the only two cores.
@@ -250,14 +239,14 @@ impl Standby {
     /// Waits until a raise is in the kernel, so that a repair does not get ahead of it. A repair
     /// of legacy iptables takes another lock, so the two can run side by side.
     pub fn await_load(&self) {
-        if self.store != Some(LEGACY_STORE) {
+        if !self.rules.as_ref().is_some_and(Snapshot::is_legacy) {
             self.shared.await_raise();
         }
     }
 
     /// About how long a raise would take. `None` if there is nothing to raise.
     pub fn load_time(&self) -> Option<Duration> {
-        self.store.and(lock(&self.shared.state).load_time)
+        self.rules.as_ref().and(lock(&self.shared.state).load_time)
     }
 
     /// Each new reason why the kernel refused a table, for the log.

@@ -132,8 +132,7 @@ impl Damage<'_> {
     /// Whether every base chain of a table lost kube-proxy's jumps. Only then does the standby
     /// stand in for other owners.
     fn is_unhooked(&self, table: &Scope, damaged: &HashSet<&Key>) -> bool {
-        let mut base_chains =
-            self.expected.iter().filter(|(key, it)| it.is_base_chain && key.scope == *table);
+        let mut base_chains = self.expected.base_chains().filter(|(key, _)| key.scope == *table);
         self.drift.iter().any(|drift| drift.owner == KUBE_PROXY)
             && base_chains.all(|(key, chain)| chain.items.is_empty() || is_lost(damaged, key))
     }
@@ -216,7 +215,7 @@ impl Damage<'_> {
     ) -> bool {
         let (lost, mut hooked): (Vec<_>, Vec<_>) =
             route.via.iter().partition(|key| is_lost(damaged, key));
-        hooked.retain(|key| view.rules.get(*key).is_some_and(|it| it.is_base_chain));
+        hooked.retain(|key| view.rules.get(key).is_some_and(|it| it.is_base_chain));
         !lost.is_empty()
             && lost.into_iter().all(|key| {
                 // With the jump from every base chain gone, no rule of this table runs.

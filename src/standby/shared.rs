@@ -5,28 +5,40 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::kernel::conntrack::Released;
-use crate::model::HashMap;
-use crate::model::key::{Family, Key};
-use crate::model::object::{Ruleset, Version};
+use crate::model::key::{Backend, Family};
+use crate::model::object::Ruleset;
 use crate::model::service::Frontend;
 use crate::model::status::{StandbyMode, StandbyStatus};
 
 /// The rules of one store, whole.
+#[derive(Clone, Default)]
 pub struct Snapshot {
-    pub is_legacy: bool,
+    pub store: &'static str,
     pub expected: Ruleset,
     pub live: Ruleset,
+    /// The NAT tables that no store follows.
+    pub untracked: Ruleset,
 }
 
-/// What the loop wants. A later wish overwrites an earlier one, so this never outgrows a ruleset.
+impl Snapshot {
+    pub fn is_legacy(&self) -> bool {
+        self.store == Backend::IptablesLegacy.label()
+    }
+
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        self.expected.is_clone_of(&other.expected) && self.live.is_clone_of(&other.live)
+    }
+}
+
+/// What the loop wants. A later wish overwrites an earlier one.
 pub struct Request {
     pub mode: StandbyMode,
     pub is_raised: bool,
     pub is_stopping: bool,
-    /// Start afresh, from these rules or from none.
-    pub restart: Option<Option<Snapshot>>,
-    /// The expected and live versions of what has moved since.
-    pub changes: HashMap<Key, (Version, Version)>,
+    /// What was copied from earlier rules is to be forgotten.
+    pub starts_afresh: bool,
+    /// `None` while there is nothing safe to serve.
+    pub rules: Option<Snapshot>,
     pub foreign_write: Option<ForeignWrite>,
 }
 

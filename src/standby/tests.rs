@@ -49,12 +49,12 @@ fn settle(standby: &Standby) {
     standby.shared.await_request(number, Instant::now() + Duration::from_secs(60));
 }
 
-fn hand_over(standby: &mut Standby, expected: &Ruleset, live: &Ruleset, changed: &[Key]) {
-    standby.follow(Some(Source { store: "nf_tables", expected, live, changed }));
+fn hand_over(standby: &mut Standby, expected: &Ruleset, live: &Ruleset) {
+    standby.follow(Some(Source { store: "nf_tables", expected, live }));
 }
 
-fn follow(standby: &mut Standby, old: &Ruleset, new: &Ruleset) {
-    hand_over(standby, new, new, &moved(old, new));
+fn follow(standby: &mut Standby, rules: &Ruleset) {
+    hand_over(standby, rules, rules);
     settle(standby);
 }
 
@@ -65,7 +65,7 @@ fn set_raised(standby: &mut Standby, is_raised: bool) {
 
 fn started(mode: StandbyMode, rules: &Ruleset) -> Standby {
     let mut standby = Standby::start(mode, || {}).unwrap();
-    follow(&mut standby, rules, rules);
+    follow(&mut standby, rules);
     assert_eq!(standby.take_failures(), [""; 0]);
     standby
 }
@@ -85,8 +85,8 @@ fn following_changes_ends_in_the_table_that_a_fresh_start_builds() {
                         let pods = Vec::from_iter(rng.u16(1..3)..rng.u16(3..6));
                         services.push(Service { sticky: rng.u8(..4) == 0, ..service(&pods) });
                     }
-                    let old = std::mem::replace(&mut rules, load(layout, &services));
-                    follow(&mut standby, &old, &rules);
+                    rules = load(layout, &services);
+                    follow(&mut standby, &rules);
                     assert_eq!(standby.status().frontends, services.len() * 2);
                 }
                 assert_eq!(tables(), name, "it was rebuilt");
@@ -94,7 +94,7 @@ fn following_changes_ends_in_the_table_that_a_fresh_start_builds() {
                 standby.follow(None);
                 settle(&standby);
                 assert_eq!(tables(), "");
-                follow(&mut standby, &rules, &rules);
+                follow(&mut standby, &rules);
                 assert_eq!(followed, content());
             }
         }
@@ -156,14 +156,14 @@ fn on_demand_it_is_in_the_kernel_only_while_raised_and_never_stale() {
 
         services[0].endpoints[0] = 200;
         let second = load(Layout::Nftables, &services);
-        hand_over(&mut standby, &second, &second, &moved(&first, &second));
+        hand_over(&mut standby, &second, &second);
         for is_raised in [true, false, true, false, true] {
             standby.set_raised(is_raised);
         }
         settle(&standby);
         assert!(listing().contains("10.244.0.200 ") && !listing().contains("10.244.0.0 "));
         assert_ne!(tables(), name, "a saved ruleset may hold the old name");
-        follow(&mut standby, &second, &first);
+        follow(&mut standby, &first);
         assert!(!listing().contains("10.244.0.200 "), "it follows while raised");
 
         let name = tables();
@@ -185,11 +185,9 @@ fn exemptions_are_copied_outlast_a_flush_and_are_widened_if_they_must_be() {
     in_namespace(|| {
         let expected = load(Layout::Iptables, &[service(&[1])]);
         let mut standby = started(StandbyMode::KeptUp, &expected);
-        let mut live = expected.clone();
-        let mut after = |standby: &mut Standby, script: &str| {
+        let after = |standby: &mut Standby, script: &str| {
             sh(&format!("nat() {{ iptables-nft -t nat \"$@\"; }}; {script}"));
-            let old = std::mem::replace(&mut live, read().unwrap());
-            hand_over(standby, &expected, &live, &moved(&old, &live));
+            hand_over(standby, &expected, &read().unwrap());
             settle(standby);
             listing()
         };
@@ -283,10 +281,10 @@ fn with_nothing_to_copy_there_is_no_table() {
     in_namespace(|| {
         let (rules, none) = (load(Layout::Nftables, &[service(&[1])]), Ruleset::default());
         let mut standby = started(StandbyMode::KeptUp, &rules);
-        follow(&mut standby, &rules, &none);
+        follow(&mut standby, &none);
         assert_eq!((tables(), standby.load_time()), (String::new(), None));
         assert!(standby.status().notes.concat().contains("nothing to copy"));
-        follow(&mut standby, &none, &rules);
+        follow(&mut standby, &rules);
         assert!(listing().contains("10.244.0.1 . 8080"));
     });
 }
@@ -501,7 +499,7 @@ fn an_owners_nat_is_copied_exactly_or_named_and_never_outlives_its_pod() {
         nat("nat -I PORTS -s 192.0.2.7 -j DNAT --to 10.9.9.9");
         let live = read().unwrap();
         let mut standby = Standby::start(StandbyMode::Auto, || {}).unwrap();
-        hand_over(&mut standby, &expected, &live, &[]);
+        hand_over(&mut standby, &expected, &live);
         settle(&standby);
         let text = listing();
         for rule in [
@@ -518,10 +516,10 @@ fn an_owners_nat_is_copied_exactly_or_named_and_never_outlives_its_pod() {
 
         nat("nat -F");
         let flushed = read().unwrap();
-        hand_over(&mut standby, &expected, &flushed, &moved(&live, &flushed));
+        hand_over(&mut standby, &expected, &flushed);
         settle(&standby);
         assert_eq!(listing(), text);
-        hand_over(&mut standby, &without_pod, &flushed, &moved(&expected, &without_pod));
+        hand_over(&mut standby, &without_pod, &flushed);
         settle(&standby);
         assert!(!listing().contains("10.244.0.9"), "{}", listing());
     });

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::take;
 use std::time::Instant;
 
-use super::loader::Loader;
+use super::loader::{FamilyStandby, Loader};
 use super::mirror::Mirror;
 use super::pinned::Offered;
 use super::shared::{Coverage, Request, Shared, Snapshot, State, lock};
@@ -13,7 +13,7 @@ use super::{dialect, layout};
 use crate::kernel::conntrack;
 use crate::kernel::nftables::session::Session;
 use crate::model::key::{Backend, Family, Key, Kind, Scope};
-use crate::model::object::{Object, Ruleset, put};
+use crate::model::object::{Difference, Object, Ruleset, put};
 use crate::model::status::{StandbyMode, StandbyState, StandbyStatus};
 use crate::owners::{is_kube_proxys, kube_proxy};
 
@@ -23,6 +23,8 @@ const MAX_HISTORY: usize = 32;
 struct Worker {
     loader: Loader,
     rules: Option<Snapshot>,
+    /// The live objects of `rules` that can exempt traffic from kube-proxy's rules.
+    exempting: Ruleset,
     mode: StandbyMode,
     is_raised: bool,
     /// kube-proxy was in an iptables mode when its rules were last seen.
@@ -37,6 +39,7 @@ pub fn run(shared: &Shared, session: Session, wake: impl Fn()) {
     let mut worker = Worker {
         loader: Loader::new(session),
         rules: None,
+        exempting: Ruleset::default(),
         mode: StandbyMode::Never,
         is_raised: false,
         is_iptables: false,
@@ -44,12 +47,11 @@ pub fn run(shared: &Shared, session: Session, wake: impl Fn()) {
         told: BTreeSet::new(),
     };
     loop {
-        let mut state =
-            shared.wait(worker.loader.next_retry(), |state| state.requested > state.done);
+        let mut state = shared.wait(worker.loader.next_due(), |state| state.requested > state.done);
         let (number, pending) = (state.requested, &mut state.request);
         let request = Request {
-            restart: pending.restart.take(),
-            changes: take(&mut pending.changes),
+            starts_afresh: take(&mut pending.starts_afresh),
+            rules: pending.rules.clone(),
             foreign_write: pending.foreign_write.take(),
             ..*pending
         };
@@ -139,33 +141,30 @@ impl Worker {
     fn follow(&mut self, request: Request) {
         let mut is_stale = std::mem::replace(&mut self.mode, request.mode) != request.mode;
         self.loader.set_owned(self.mode == StandbyMode::KeptUp);
-        if let Some(rules) = request.restart {
+        if request.starts_afresh {
             self.loader.clear();
-            (self.rules, is_stale) = (rules, true);
-            if let Some(rules) = &mut self.rules {
-                rules.live.retain(|key, object| may_exempt(key, object));
-                rules.live.shrink_to_fit();
-            }
+            (self.rules, self.exempting, is_stale) = (None, Ruleset::default(), true);
         }
-        let Some(Snapshot { expected, live, .. }) = &mut self.rules else { return };
-        let mut changed = Vec::new();
-        for (key, (wanted, mut actual)) in request.changes {
-            actual.take_if(|object| !may_exempt(&key, object));
-            let expected_moved = put(expected, &key, wanted.clone()) != wanted;
-            let live_moved = put(live, &key, actual.clone()) != actual;
-            if expected_moved || live_moved {
-                changed.push(key);
+        let Some(rules) = request.rules else { return };
+        let earlier = self.rules.replace(rules.clone()).unwrap_or_default();
+        let written = rules.expected.differences(&earlier.expected);
+        let mut changed: Vec<_> = written.map(|it| it.key.clone()).collect();
+        let live = rules.live.differences(&earlier.live);
+        for Difference { key, .. } in live.chain(rules.untracked.differences(&earlier.untracked)) {
+            let version = rules.live.get(key).or_else(|| rules.untracked.get(key));
+            let version = version.filter(|object| may_exempt(key, object)).cloned();
+            if put(&mut self.exempting, key, version.clone()) != version {
+                changed.push(key.clone());
             }
         }
         if !is_stale && changed.is_empty() {
             return;
         }
-        self.is_iptables = is_iptables(expected);
+        self.is_iptables = is_iptables(&rules.expected);
         // Only a table that is up beside kube-proxy's rules sees which pods they pick.
-        let learns_affinity = self.is_kept_up();
-        let Some(Snapshot { is_legacy, expected, live }) = &self.rules else { return };
-        for family in &mut self.loader.families {
-            family.mirror.follow(dialect(*is_legacy), expected, live, &changed, learns_affinity);
+        let (dialect, learns_affinity) = (dialect(rules.is_legacy()), self.is_kept_up());
+        for FamilyStandby { mirror, .. } in &mut self.loader.families {
+            mirror.follow(dialect, &rules.expected, &self.exempting, &changed, learns_affinity);
         }
     }
 
@@ -200,7 +199,7 @@ impl Worker {
             with_other_owners: whole.map(|family| family.mirror.family).collect(),
             since,
             until: None,
-            is_legacy: rules.is_legacy,
+            is_legacy: rules.is_legacy(),
             families: exact.map(|family| family.mirror.family).collect(),
             left_out: all.flat_map(|family| family.mirror.left_out()).copied().collect(),
         });

@@ -12,6 +12,7 @@ use crate::channel::LoopEnd;
 use crate::channel::worker::Worker;
 use crate::guard::node::baseline::{Baseline, News};
 use crate::guard::node::probes::Proven;
+use crate::rules::connection::PodRoutes;
 
 const NAME: &str = "baseline";
 /// Any change to `Baseline`, or to how its hashes are made, needs a new version and a migration.
@@ -29,11 +30,14 @@ pub struct Stored {
     pub baseline: Baseline,
     #[serde(default)]
     pub proven_probes: Proven,
+    #[serde(default)]
+    pub pod_routes: PodRoutes,
 }
 
 impl Default for Stored {
     fn default() -> Self {
-        Self { version: VERSION, baseline: Baseline::default(), proven_probes: Proven::new() }
+        let (baseline, proven_probes, pod_routes) = Default::default();
+        Self { version: VERSION, baseline, proven_probes, pod_routes }
     }
 }
 
@@ -61,11 +65,7 @@ fn decode(bytes: &[u8]) -> Result<Stored, Unusable> {
 }
 
 /// The stored baseline, if there is one.
-pub fn read(state_dir: &Path) -> Result<Option<Baseline>, Unusable> {
-    Ok(read_whole(state_dir)?.map(|stored| stored.baseline))
-}
-
-fn read_whole(state_dir: &Path) -> Result<Option<Stored>, Unusable> {
+pub fn read(state_dir: &Path) -> Result<Option<Stored>, Unusable> {
     // Without the flag, opening a pipe would wait for its writer.
     let opened =
         File::options().read(true).custom_flags(libc::O_NONBLOCK).open(state_dir.join(NAME));
@@ -80,7 +80,7 @@ fn read_whole(state_dir: &Path) -> Result<Option<Stored>, Unusable> {
 
 /// For the daemon: a file that cannot be used is set aside, which makes this a first start.
 pub fn load(state_dir: &Path) -> Option<Stored> {
-    read_whole(state_dir).unwrap_or_else(|why| {
+    read(state_dir).unwrap_or_else(|why| {
         let path = state_dir.join(NAME);
         let is_set_aside = fs::rename(&path, path.with_extension("unusable")).is_ok();
         tracing::warn!(
@@ -145,6 +145,13 @@ impl BaselineSaver {
         self.unsaved = News::Urgent;
     }
 
+    /// Takes the routes that have led to pods.
+    pub fn update_pod_routes(&mut self, routes: PodRoutes) {
+        if std::mem::replace(&mut self.latest.pod_routes, routes) != self.latest.pod_routes {
+            self.unsaved = self.unsaved.max(News::Routine);
+        }
+    }
+
     /// Starts a write if one is due. One that fails is tried again after the rest.
     pub fn tend(&mut self, now: Instant) {
         if let Some(result) = self.worker.collect().last() {
@@ -185,8 +192,7 @@ mod tests {
     use crate::model::service::{Frontend, Protocol};
     use crate::model::traffic::{Blocker, BlockerKind, Extent, Origin, Traced};
 
-    /// Written beside kube-proxy. One rule kept outsiders off node ports as meant, and another had
-    /// caused an outage.
+    /// One rule keeps outsiders off node ports as meant, and another has caused an outage.
     const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/baseline-v1.json");
 
     #[test]
@@ -207,6 +213,7 @@ mod tests {
             let frontend =
                 Frontend { family: Family::Ipv4, protocol: Protocol::Tcp, address: None, port };
             let traced = Traced {
+                pod: None,
                 frontend,
                 service: None,
                 is_cluster_ip: false,

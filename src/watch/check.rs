@@ -10,6 +10,8 @@ use crate::channel::worker::Worker;
 use crate::channel::{LoopEnd, Refusal};
 use crate::guard::DriftSnapshot;
 use crate::model::status::Check;
+use crate::model::traffic::HostPort;
+use crate::rules::is_host_port;
 
 const MAX_DIFFERENCES: usize = 500;
 const MAX_QUEUED: usize = 4;
@@ -66,7 +68,14 @@ fn compare(stores: &[DriftSnapshot], disagreements: Vec<String>) -> Check {
         check.differences.extend(store.differences(room));
         check.omitted += drifted.len().saturating_sub(room);
         let affected = post_repair::affected(store.decoder, &store.expected, &drifted);
-        services.extend(affected.into_values().filter_map(|route| route.service));
+        for (frontend, route) in affected {
+            if let Some(pod) = route.endpoints.first().filter(|_| is_host_port(&route)) {
+                let (frontend, pod_address) = (frontend.to_string(), pod.ip());
+                check.host_ports.push(HostPort { frontend, pod_address });
+            }
+            services.extend(route.service);
+        }
     }
+    check.host_ports.truncate(MAX_DIFFERENCES);
     Check { services: services.into_iter().take(MAX_DIFFERENCES).collect(), ..check }
 }

@@ -170,10 +170,7 @@ impl Watch {
                     self.reconcilers.iter_mut().for_each(|reconciler| reconciler.is_behind = true);
                 }
                 // The reconciler handles these itself.
-                Action::Apply(_)
-                | Action::WatchWriter(..)
-                | Action::Decided(_)
-                | Action::Moved(_) => {}
+                Action::Apply(_) | Action::WatchWriter(..) | Action::Decided(_) => {}
             }
         }
         is_news

@@ -8,6 +8,7 @@ mod baseline_file;
 mod check;
 mod commands;
 mod event_loop;
+mod memory;
 mod observer;
 mod pods;
 mod post_repair;
@@ -173,7 +174,7 @@ pub fn start(
     has_api: bool,
     channels: LoopEnd,
 ) -> anyhow::Result<JoinHandle<anyhow::Result<()>>> {
-    saver::return_large_buffers();
+    memory::return_large_buffers();
     let processes = ProcessTracker::start();
     let stores = open_stores(&processes)?;
     if let Some(warning) = attribution_warning(processes.attribution()) {

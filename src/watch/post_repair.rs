@@ -26,7 +26,7 @@ use crate::rules::unguarded::not_restored;
 use crate::standby::outage::{Damage, Outage, outage, risks_open_connections};
 use crate::standby::{History, Standby};
 
-/// Each job holds an index of the ruleset, so few may wait.
+/// Each job keeps a version of the ruleset in memory, so few may wait.
 const BACKLOG: usize = 16;
 
 struct Job {
@@ -243,8 +243,8 @@ impl PostRepairWorker {
         untracked: Ruleset,
         standby: &Standby,
     ) {
-        let base_chains = live.iter().filter(|(_, object)| object.is_base_chain);
-        let base_chains = base_chains.map(|(key, chain)| (key.clone(), chain.clone())).collect();
+        let base_chains =
+            live.base_chains().map(|(key, chain)| (key.clone(), chain.clone())).collect();
         let is_open = matches!(report.outcome, Outcome::Reported | Outcome::Failed);
         let ended = (!is_open).then(|| repaired_at(&report).unwrap_or_else(Instant::now));
         let (expected, standby) = (expected.clone(), standby.history());

@@ -14,7 +14,6 @@ use crate::config::Settings;
 use crate::guard::{Action, AwaitedWriter, Guard, Input, Policy};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::store::{ReadMode, Store};
-use crate::model::HashSet;
 use crate::model::key::{Backend, Key};
 use crate::model::owner::Owner;
 use crate::model::reason::Decision;
@@ -51,8 +50,6 @@ pub struct StoreReconciler {
     pub requests: Vec<Action>,
     /// Where the store can hold the CNI plugins' rules.
     pods: Option<PodWatch>,
-    /// The objects that have changed since the standby was last told.
-    moved: HashSet<Key>,
     /// The latest writes by others than nfmend and kube-proxy, until the tracer takes them.
     pub writes: VecDeque<Write>,
     /// Those that may show what a pod or a pod network owns, until the observer takes them.
@@ -88,7 +85,6 @@ impl StoreReconciler {
             resumed: None,
             has_read: false,
             requests: Vec::new(),
-            moved: HashSet::default(),
             writes: VecDeque::new(),
             sightings: Vec::new(),
         }
@@ -107,7 +103,6 @@ impl StoreReconciler {
 
     fn take(&mut self, action: Action, writer: Option<&str>) {
         match action {
-            Action::Moved(keys) => self.moved.extend(keys),
             Action::Decided(Decision { reason, key, objects }) => {
                 let (label, text) = (reason.label(), reason.explanation());
                 tracing::debug!(reason = label, object = %key, objects, writer, "{text}");
@@ -365,13 +360,12 @@ impl StoreReconciler {
 
     /// Passes the rules' changes to the standby, and raises or lowers it as the guard wants.
     pub fn update_standby(&mut self, context: &mut LoopContext<'_>) {
-        let changed = &Vec::from_iter(std::mem::take(&mut self.moved));
         context.standby.note_commits(&self.store.take_standby_commits());
         if !context.feeds_standby {
             return;
         }
         let (expected, live) = (self.guard.expected(), self.guard.live());
-        let source = standby::Source { store: self.store.name(), expected, live, changed };
+        let source = standby::Source { store: self.store.name(), expected, live };
         let is_current = self.is_ready() && self.guard.can_serve(Instant::now());
         context.standby.follow(is_current.then_some(source));
         context.standby.set_raised(self.guard.needs_standby());

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
+use super::memory::FreeMemory;
 use super::reconciler::StoreReconciler;
 use super::state_disk::{LoadedState, StateDisk};
 use super::state_file::SavedState;
@@ -62,16 +63,16 @@ impl Saver {
         let mut disk = StateDisk::new(path.clone())
             .context("cannot identify this boot and namespace; is /proc mounted?")?;
         let loaded = disk.load();
-        let mut last_error = None;
+        let (mut last_error, mut memory) = (None, FreeMemory::default());
         let work = move |job| {
-            let began = Instant::now();
+            let (began, has_changed) = (Instant::now(), !matches!(job, Job::Touch));
             let result = match job {
                 Job::Save(state) => disk.save(state),
                 Job::SaveWhole(state) => disk.save_whole(state),
                 Job::Touch => disk.touch(),
             };
             let took = began.elapsed();
-            return_free_memory();
+            memory.tend(has_changed, began);
             let error = result.err().map(|error| error.to_string());
             if error.is_some() {
                 reporter.send(Report::SaveFailed);
@@ -126,22 +127,5 @@ impl Saver {
         // The queue has room for this job behind the one that may be under way.
         let _ = self.worker.offer(Job::SaveWhole(state(reconcilers, outages)));
         self.worker.finish();
-    }
-}
-
-/// Stops glibc from keeping the buffers of a large repair for the next one.
-pub fn return_large_buffers() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only sets a parameter of the allocator.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-    }
-}
-
-fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only hands unused pages back to the kernel.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

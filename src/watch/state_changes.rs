@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::state_file::SavedState;
 use crate::model::key::Key;
-use crate::model::object::{Object, Ruleset};
+use crate::model::object::{Difference, Object, Ruleset};
 
 /// A state with fewer objects and items than this is as quickly written whole.
 const MIN_SIZE: usize = 2000;
@@ -18,6 +18,7 @@ const MAX_CHANGED_PART: usize = 8;
 pub struct Base {
     checksum: u64,
     live: Vec<Ruleset>,
+    size: usize,
 }
 
 /// The content of `state.changes`. The order of the fields is the format.
@@ -33,33 +34,35 @@ pub struct Changes {
 impl Base {
     /// Takes the live objects out of a state that has just been written with this checksum.
     pub fn new(state: &mut SavedState, checksum: u64) -> Self {
-        let live = state.stores.iter_mut().map(|store| store.guard.live_mut().drain(..).collect());
-        Self { checksum, live: live.collect() }
+        let live: Vec<_> = state.stores.iter_mut().map(|it| take(it.guard.live_mut())).collect();
+        let size = live.iter().flat_map(Ruleset::values).map(|object| size(object)).sum();
+        Self { checksum, live, size }
     }
 
     /// Takes `state`, unless it is better written whole.
     pub fn changes(&self, state: &mut SavedState) -> Option<Changes> {
-        let (mut total_size, mut changed_size) = (0, 0);
-        let (mut changed, mut removed) = (Vec::new(), Vec::new());
+        let (mut changed, mut removed, mut changed_size) = (Vec::new(), Vec::new(), 0);
         for (store, base) in state.stores.iter_mut().zip(&self.live) {
-            let (mut differing, mut unseen) = (Vec::new(), base.clone());
-            for (key, object) in store.guard.live_mut().iter() {
-                total_size += size(object);
-                if unseen.remove(key).as_ref() != Some(object) {
-                    changed_size += size(object);
-                    differing.push((key.clone(), object.clone()));
+            let (mut written, mut gone) = (Ruleset::default(), Vec::new());
+            for Difference { key, old, new } in store.guard.live_mut().differences(base) {
+                // The base keeps removed objects in memory, so they count too.
+                changed_size += new.or(old).map_or(0, |object| size(object));
+                if changed_size > self.size / MAX_CHANGED_PART {
+                    return None;
+                }
+                match new {
+                    Some(object) => drop(written.insert(key.clone(), object.clone())),
+                    None => gone.push(key.clone()),
                 }
             }
-            // The base keeps removed objects in memory.
-            changed_size += unseen.values().map(|object| size(object)).sum::<usize>();
-            changed.push(differing);
-            removed.push(unseen.into_keys().collect());
+            changed.push(written);
+            removed.push(gone);
         }
-        if total_size < MIN_SIZE || changed_size > total_size / MAX_CHANGED_PART {
+        if self.size < MIN_SIZE {
             return None;
         }
-        for (store, differing) in state.stores.iter_mut().zip(changed) {
-            *store.guard.live_mut() = differing;
+        for (store, written) in state.stores.iter_mut().zip(changed) {
+            *store.guard.live_mut() = written;
         }
         Some(Changes { base_checksum: self.checksum, removed, state: take(state) })
     }
@@ -77,7 +80,7 @@ impl Changes {
                 live.remove(key);
             }
             live.extend(take(store.guard.live_mut()));
-            *store.guard.live_mut() = live.into_iter().collect();
+            *store.guard.live_mut() = live;
         }
         *base = self.state;
     }

@@ -174,7 +174,7 @@ mod tests {
             let chain = Object { items: vec![Item::rule(1, &body); 10], ..Object::default() };
             guard
                 .live_mut()
-                .push((scope.key(Kind::Chain, number.to_string().as_str()), Arc::new(chain)));
+                .insert(scope.key(Kind::Chain, number.to_string().as_str()), Arc::new(chain));
         }
         let (name, generation) = ("nf_tables".into(), Some(version.into()));
         let store = SavedStore { name, generation, guard, volatile_sets: Default::default() };
@@ -183,7 +183,7 @@ mod tests {
 
     fn content(mut state: SavedState) -> (Option<u32>, Ruleset) {
         let store = &mut state.stores[0];
-        (store.generation, store.guard.live_mut().drain(..).collect())
+        (store.generation, store.guard.live_mut().clone())
     }
 
     #[test]

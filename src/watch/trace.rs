@@ -76,7 +76,7 @@ impl ServiceTracer {
         let stored = baseline_file::load(state_dir);
         let impact = Impact::new(stored.as_ref().map(|it| it.baseline.clone()), outages.clone());
         let stored = stored.unwrap_or_default();
-        let mut state = TraceState::new(events, impact);
+        let mut state = TraceState::new(events, impact, stored.pod_routes.clone());
         let (revisions, settings, circumstances, waiting, served) = Default::default();
         Ok(Self {
             worker: Worker::start("tracer", 1, move |job| state.run(job), channels.waker())?,
@@ -269,8 +269,12 @@ impl Watch {
         lists
     }
 
-    fn take_trace(&mut self, Done { judgement, faults, cost, untracked }: Done, now: Instant) {
+    fn take_trace(&mut self, done: Done, now: Instant) {
+        let Done { judgement, faults, cost, untracked, pod_routes } = done;
         let tracer = &mut self.tracer;
+        if let Some(routes) = pod_routes {
+            tracer.baseline.update_pod_routes(routes);
+        }
         if let Some(untracked) = untracked {
             self.standby.follow_untracked(&untracked);
             tracer.untracked = untracked;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,12 +16,12 @@ use crate::kernel::nftables;
 use crate::kernel::polled::pace::Pace;
 use crate::kernel::route::topology::{self, TopologyEvents};
 use crate::model::key::Key;
-use crate::model::object::{Ruleset, Version};
+use crate::model::object::{Difference, Ruleset, Version};
 use crate::model::owner::Owner;
-use crate::model::service::{Frontend, Wanted};
+use crate::model::service::{Frontend, WantedFrontends};
 use crate::model::status::Unguarded;
 use crate::model::traffic::{Blocker, BlockerKind, ClientKind};
-use crate::rules::connection::{Listed, Tracer, list_frontends, untraceable};
+use crate::rules::connection::{Listed, PodRoutes, Tracer, list_frontends};
 use crate::rules::inventory::Inventory;
 use crate::rules::unguarded::discover;
 
@@ -42,7 +43,7 @@ pub struct Job {
     pub stores: Vec<Option<Ruleset>>,
     /// kube-proxy's lists of frontends, as they should be.
     pub lists: Ruleset,
-    pub wanted: Option<Arc<BTreeMap<Frontend, Wanted>>>,
+    pub wanted: Option<Arc<WantedFrontends>>,
     pub writes: Vec<Write>,
     pub has_untracked_writes: bool,
     pub accepts_blocks: bool,
@@ -60,6 +61,8 @@ pub struct Done {
     pub cost: Duration,
     /// The tables that no store follows, if they were read again.
     pub untracked: Option<Ruleset>,
+    /// The routes that have led to pods, if the topology was read again.
+    pub pod_routes: Option<PodRoutes>,
 }
 
 /// The tracer's thread's state.
@@ -71,16 +74,18 @@ pub struct TraceState {
     authors: Authors,
     lists: Ruleset,
     frontends: BTreeMap<Frontend, Listed>,
+    has_new_pod_routes: bool,
     is_topology_current: bool,
     is_untracked_current: bool,
 }
 
 impl TraceState {
-    pub fn new(events: TopologyEvents, impact: Impact) -> Self {
-        let (tracer, authors, lists, frontends) = Default::default();
+    pub fn new(events: TopologyEvents, impact: Impact, pod_routes: PodRoutes) -> Self {
+        let (authors, lists, frontends) = Default::default();
         Self {
             events,
-            tracer,
+            tracer: Tracer::new(pod_routes),
+            has_new_pod_routes: false,
             inventory: Inventory::default(),
             impact,
             authors,
@@ -98,6 +103,8 @@ impl TraceState {
         let reads_untracked = !self.is_untracked_current;
         if job.accepts_blocks {
             self.impact.accept_blocks();
+            self.tracer.accept_lost_routes();
+            self.has_new_pod_routes = true;
         }
         let judgement = self.trace(job);
         let untracked = self.tracer.stores().get(index).filter(|_| reads_untracked).cloned();
@@ -112,7 +119,9 @@ impl TraceState {
         }
         let faults = judgement.iter().flat_map(|it| &it.faults);
         let faults = faults.map(|key| (key.clone(), self.tracer.version(key))).collect();
-        Done { judgement, faults, cost: reading.cost(), untracked }
+        let pod_routes =
+            take(&mut self.has_new_pod_routes).then(|| self.tracer.pod_routes().clone());
+        Done { judgement, faults, cost: reading.cost(), untracked, pod_routes }
     }
 
     fn trace(&mut self, job: Job) -> io::Result<Judgement> {
@@ -132,11 +141,12 @@ impl TraceState {
         if !self.is_topology_current || topology::settings() != self.tracer.topology().settings {
             self.tracer.set_topology(self.events.read()?);
             self.inventory.set_topology(self.tracer.topology());
-            self.is_topology_current = true;
+            (self.is_topology_current, self.has_new_pod_routes) = (true, true);
         }
-        if lists != self.lists {
-            (self.frontends, self.lists) = (list_frontends(&lists), lists);
+        if lists.differences(&self.lists).any(|it| !is_only_reordered(&it)) {
+            self.frontends = list_frontends(&lists);
         }
+        self.lists = lists;
         if let Some(wanted) = &wanted {
             self.tracer.set_wanted(wanted);
         }
@@ -148,8 +158,7 @@ impl TraceState {
             "traced the frontends whose way has changed"
         );
 
-        let (stores, topology) = (self.tracer.stores(), self.tracer.topology());
-        let mut lost = untraceable(stores, topology, &self.frontends, circumstances.expects_rules);
+        let mut lost = self.tracer.untraceable(&self.frontends, circumstances.expects_rules);
         lost.retain(|_| !circumstances.clients.is_empty());
         let blame = |blocker: &Blocker| match blocker.kind {
             BlockerKind::Route => self.events.route_writer(&blocker.keys),
@@ -159,7 +168,7 @@ impl TraceState {
         let round = Round {
             traces: self.tracer.traces().collect(),
             untraceable: &lost,
-            obstacles: &self.inventory.obstacles(stores),
+            obstacles: &self.inventory.obstacles(self.tracer.common()),
             damage: circumstances.damage,
             expects_rules: circumstances.expects_rules,
             must_work: &circumstances.must_work,
@@ -167,4 +176,8 @@ impl TraceState {
         };
         Ok(self.impact.judge(&round, blame, Instant::now()))
     }
+}
+
+fn is_only_reordered(list: &Difference<'_>) -> bool {
+    list.old.zip(list.new).is_some_and(|(old, new)| old.same_unordered(new))
 }

@@ -18,7 +18,7 @@ use crate::model::status::Unguarded;
 use crate::model::traffic::{ServicesStatus, Traced};
 use crate::model::update::{Update, Writer};
 use crate::owners::kube_proxy::has_kube_prefix;
-use crate::rules::connection::{Tracer, list_frontends, untraceable};
+use crate::rules::connection::{Tracer, list_frontends};
 use crate::rules::decoder_of;
 use crate::rules::inventory::Inventory;
 use crate::rules::unguarded::discover;
@@ -35,25 +35,27 @@ pub fn trace_once(
     for name in client.names()?.iter().filter(|name| has_kube_prefix(name)) {
         rules.extend(client.set(name)?.map(|set| (ipset::key(name.as_bytes()), set)));
     }
-    let (frontends, mut tracer) = (list_frontends(&rules), Tracer::default());
+    let stored = baseline_file::read(&settings.state_dir).ok().flatten();
+    let (baseline, pod_routes) = stored.map(|it| (it.baseline, it.pod_routes)).unzip();
+    let (frontends, mut tracer) =
+        (list_frontends(&rules), Tracer::new(pod_routes.unwrap_or_default()));
     tracer.set_store(0, rules);
     tracer.set_topology(topology::read()?);
     tracer.set_clients(&settings.trace_from);
     tracer.trace(&frontends, &topology::router()?);
-    let lost = untraceable(tracer.stores(), tracer.topology(), &frontends, expects_rules);
+    let lost = tracer.untraceable(&frontends, expects_rules);
     let mut inventory = Inventory::default();
     inventory.set_topology(tracer.topology());
     let round = Round {
         traces: tracer.traces().collect(),
         untraceable: &lost,
-        obstacles: &inventory.obstacles(tracer.stores()),
+        obstacles: &inventory.obstacles(tracer.common()),
         damage: ProxyDamage::default(),
         expects_rules,
         must_work: &settings.must_work,
         wanted: None,
     };
-    let mut impact =
-        Impact::new(baseline_file::read(&settings.state_dir).ok().flatten(), Vec::new());
+    let mut impact = Impact::new(baseline, Vec::new());
     let judgement = impact.judge(&round, |_| Writer::Unknown(None), Instant::now());
     Ok((judgement.status, tracer.traces().cloned().collect()))
 }

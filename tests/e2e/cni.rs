@@ -48,6 +48,11 @@ fn adds_and_dels_are_followed_and_damage_is_repaired(iptables: Iptables) {
         }
     }
     assert!(daemon.metric("nfmend_drift_total", &[("owner", "cni")]) >= 4.0);
+
+    pause(&node);
+    node.sh(FLUSH);
+    let checked = node.nfmend(&["check"]).stdout;
+    assert!(checked.contains("hostPort affected: :8002/tcp (ip) of the pod at "), "{checked}");
 }
 
 fn a_deleted_pod_never_comes_back(iptables: Iptables) {

@@ -6,6 +6,7 @@ use crate::config::Settings;
 use crate::daemon::control::client;
 use crate::model::object::Ruleset;
 use crate::model::traffic::{Cause, Cut, Origin, Passage, PathKind, Traced};
+use crate::report::health::describe_failed_probe;
 use crate::rules::explain::{Report, Target};
 use crate::watch::trace_once;
 
@@ -26,12 +27,16 @@ pub fn add(report: &mut Report, target: &Target, rules: Ruleset, state_dir: &Pat
             return false;
         }
     };
-    let status = client::status(state_dir).ok().and_then(|it| it.guard.services).unwrap_or(status);
+    let daemon = client::status(state_dir).ok().map(|it| (it.guard.services, it.guard.probes));
+    let (daemons, probes) = daemon.unwrap_or_default();
+    let status = daemons.unwrap_or(status);
     let cuts = traces.iter().flat_map(|it| &it.passages).flat_map(|(_, passage)| passage.cuts());
     let (seen, unseen): (Vec<_>, Vec<_>) = status.causes.iter().partition(|cause| {
         cause.from.is_empty() || cuts.clone().any(|cut| cut.blocker.text == cause.what)
     });
     for explained in &mut report.frontends {
+        let own = probes.iter().filter(|it| it.frontend == explained.frontend.to_string());
+        explained.breaks.extend(own.filter(|it| it.counts_as_failed()).map(describe_failed_probe));
         for traced in traces.extract_if(.., |traced| traced.frontend == explained.frontend) {
             for finding in findings(&traced, &seen, &unseen) {
                 finding.file("", &mut explained.breaks, &mut explained.notes);
@@ -77,7 +82,7 @@ fn subject(Traced { frontend, path, .. }: &Traced) -> String {
     }
 }
 
-/// `unseen` are the outages that only the daemon knows of, since it remembers the routes to pods.
+/// `unseen` are the outages that only the daemon knows of, as of a route that it has not stored yet.
 fn findings(traced: &Traced, seen: &[&Cause], unseen: &[&Cause]) -> Vec<Finding> {
     let name = traced.service.as_deref().map_or_else(|| traced.frontend.to_string(), String::from);
     let is_hit = |cause: &&&Cause| {

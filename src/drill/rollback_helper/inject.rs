@@ -120,14 +120,13 @@ impl<'a> Round<'a> {
         let departed = self.pods.departed(&self.before, live, Instant::now());
         // A pod that cannot be vouched for was still there a moment ago.
         let gone = |key: &_, item: &_| departed.has_gone(key, item);
-        self.before.retain(|key, object| {
-            if !object.items.iter().any(|item| gone(key, item)) {
-                return true;
+        for (key, object) in &self.before.clone() {
+            if object.items.iter().any(|item| gone(key, item)) {
+                let kept = Vec::from_iter(object.items.iter().filter(|it| !gone(key, it)).cloned());
+                let stays = !kept.is_empty() || !crate::cni::is_pods_chain(&key.name);
+                put(&mut self.before, key, stays.then(|| Arc::new(object.with_items(kept))));
             }
-            let kept = object.items.iter().filter(|item| !gone(key, item)).cloned().collect();
-            *object = Arc::new(object.with_items(kept));
-            !object.items.is_empty() || !crate::cni::is_pods_chain(&key.name)
-        });
+        }
         let (effect, decoder) = (&self.fault.effect, self.view.store.decoder());
         let undo = Undo { effect, before: &self.before, live, owners: &self.owners, decoder };
         let plan = undo.plan();

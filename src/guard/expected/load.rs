@@ -7,7 +7,7 @@ use crate::guard::change::Change;
 use crate::guard::jumps;
 use crate::guard::roster::{OwnerId, Roster};
 use crate::guard::saved::{Saved, SavedDrift};
-use crate::model::key::{Key, Kind};
+use crate::model::key::Key;
 use crate::model::object::{Object, Version, items_of};
 
 fn shared(entry: (&Key, &Arc<Object>)) -> (Key, Arc<Object>) {
@@ -17,12 +17,11 @@ fn shared(entry: (&Key, &Arc<Object>)) -> (Key, Arc<Object>) {
 impl Rulesets {
     /// Cheap: it shares the objects.
     pub fn save(&self, saved: &mut Saved) {
-        saved.rules.live = self.live.iter().map(shared).collect();
-        let tables = self.expected.iter().filter(|(key, _)| key.kind == Kind::Table);
-        let tables = tables.filter(|(key, _)| self.owner_of(key).is_none());
+        saved.rules.live = self.live.clone();
+        let tables = self.expected.tables().filter(|(key, _)| self.owner_of(key).is_none());
         saved.rules.patterns = self.layouts.iter().chain(tables).map(shared).collect();
-        let base_chains = self.live.iter().filter(|(_, chain)| chain.is_base_chain);
-        for (key, chain) in base_chains.filter(|(key, _)| self.owner_of(key).is_none()) {
+        for (key, chain) in self.live.base_chains().filter(|(key, _)| self.owner_of(key).is_none())
+        {
             let guarded = items_of(self.expected.get(key));
             for rule in &chain.items {
                 if !jumps::contains(guarded, rule) && self.jump_owner(key, rule).is_some() {

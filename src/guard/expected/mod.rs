@@ -48,9 +48,8 @@ pub struct Rulesets {
     /// The claims are new, so objects that turn up were there all along.
     is_initial_read: bool,
     revision: u64,
-    /// The keys that changed since they were last settled, and since the loop was told.
+    /// The keys that changed since they were last settled.
     touched: Vec<Key>,
-    moved: Vec<Key>,
 }
 
 impl Rulesets {
@@ -70,7 +69,6 @@ impl Rulesets {
             is_initial_read: true,
             revision: 0,
             touched: Vec::new(),
-            moved: Vec::new(),
         }
     }
 

@@ -16,7 +16,10 @@ const MAX_FAULTS: usize = 64;
 
 impl Rulesets {
     /// Takes new versions into the live state.
-    pub fn record(&mut self, versions: Vec<(Key, Version)>) -> Vec<Change> {
+    pub fn record(&mut self, read: Vec<(Key, Version)>) -> Vec<Change> {
+        // All copies are made before anything that was read is freed, so that whole pages go back.
+        let versions: Vec<_> = read.iter().map(|(key, new)| self.shared(key, new)).collect();
+        drop(read);
         let mut reborn = Vec::new();
         for (key, new) in versions.iter().filter(|(key, _)| key.kind == Kind::Table) {
             if self.live.get(key).map(|old| old.handle) != new.as_ref().map(|new| new.handle) {
@@ -36,6 +39,20 @@ impl Rulesets {
             }
         };
         versions.into_iter().map(record).collect()
+    }
+
+    /// A full sync or a repair brings the same rules again, while other threads still hold the
+    /// earlier ones.
+    fn shared(&self, key: &Key, version: &Version) -> (Key, Version) {
+        let Some((key, known)) = self.expected.get_key_value(key) else {
+            return (key.clone(), version.clone());
+        };
+        let version = version.as_ref().map(|new| match new {
+            _ if new == known => known.clone(),
+            _ if new.items.is_empty() && !known.items.is_empty() => new.clone(),
+            _ => Arc::new(new.sharing_with(known)),
+        });
+        (key.clone(), version)
     }
 
     /// Gives each change the owner that its object has now, and adds a change for each object that
@@ -63,14 +80,8 @@ impl Rulesets {
                 settled.push((key, is_in_sync));
             }
         }
-        self.moved.extend(seen);
         self.undo.seal_accept(&self.expected);
         settled
-    }
-
-    /// The objects that were settled since the last call, for the standby.
-    pub fn take_moved(&mut self) -> Vec<Key> {
-        std::mem::take(&mut self.moved)
     }
 
     /// Whether an object is in sync. If so, the expected state takes over its handles.
@@ -80,11 +91,11 @@ impl Rulesets {
         }
         let live = self.live.get(key);
         if self.owner_of(key).is_some() {
-            return match (live, self.expected.get_mut(key)) {
+            return match (live, self.expected.get(key)) {
                 (Some(live), Some(expected))
                     if Arc::ptr_eq(live, expected) || live.same_content(expected) =>
                 {
-                    *expected = live.clone();
+                    self.expected.insert(key.clone(), live.clone());
                     true
                 }
                 (live, expected) => live.is_none() && expected.is_none(),

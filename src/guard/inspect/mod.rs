@@ -52,10 +52,11 @@ pub fn for_api(
         put(&mut compared, key, rules.expected().get(key).cloned());
     }
     let proxy = rules.roster().proxy();
-    let mut ipv6 = compared.keys().filter(|key| key.scope.family == Family::Ipv6);
+    let has_ipv6 = proxy.is_some()
+        && compared.keys().any(|it| it.scope.family == Family::Ipv6 && rules.owner_of(it) == proxy);
     StoreSnapshot {
         decoder: rules.decoder(),
-        has_ipv6: ipv6.any(|key| proxy.is_some() && rules.owner_of(key) == proxy),
+        has_ipv6,
         rules: compared,
         unverified: rules.undo_log().unverified().clone(),
         repairs: repairs.clone(),

@@ -139,7 +139,7 @@ fn reclaim(view: &View<'_>, keys: &HashSet<Key>) -> Vec<Amendment> {
         return Vec::new();
     }
     let mut amendments: Vec<_> = keys.iter().cloned().map(Amendment::Reclaim).collect();
-    let base_chains = view.rules.live().iter().filter(|(_, chain)| chain.is_base_chain);
+    let base_chains = view.rules.live().base_chains();
     for (key, chain) in base_chains.filter(|(key, _)| view.roster.claimant(key).is_none()) {
         let mut found = chain.items.clone();
         found

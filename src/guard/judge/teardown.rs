@@ -100,7 +100,7 @@ pub fn leave_other_backends(view: &View<'_>, owner: OwnerId, used: Backend) -> R
     let keys = rules.expected().keys().chain(view.drift.iter().map(|(key, _)| key));
     let keys = keys.filter(|key| key.scope.backend != used && profile.syncs_to(key.scope.backend));
     let left: HashSet<_> = keys.filter(|key| rules.owner_of(key) == Some(owner)).cloned().collect();
-    let base_chains = rules.expected().iter().filter(|(_, chain)| chain.is_base_chain);
+    let base_chains = rules.expected().base_chains();
     let shared = base_chains.map(|(key, _)| key).filter(|key| view.roster.claimant(key).is_none());
     let mut amendments = unused::unhook(view, shared, &left);
     for key in &left {

@@ -1,6 +1,7 @@
 //! Compares where the rules lead with what the Kubernetes API wants.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::path_cache::PathCache;
@@ -175,8 +176,9 @@ impl Comparison {
             (it.family == Family::Ipv4 || !skips_ipv6)
                 && (it.address.is_some() || with_node_ports.contains(&it.family))
         });
-        let found =
-            frontends.into_iter().map(|it| (*it, mismatch(paths.get(it).copied(), wanted.get(it))));
+        let found = frontends
+            .into_iter()
+            .map(|it| (*it, mismatch(paths.get(it).copied(), wanted.get(it).map(Arc::as_ref))));
         found.filter_map(|(frontend, mismatch)| Some((frontend, mismatch?))).collect()
     }
 

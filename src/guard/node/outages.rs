@@ -10,7 +10,7 @@ use super::verdict::{Block, Round};
 use crate::model::incident::MAX_NAMED;
 use crate::model::key::Key;
 use crate::model::service::Frontend;
-use crate::model::traffic::{Blocker, BlockerKind, Cause, Origin, PathKind, Untraceable};
+use crate::model::traffic::{Blocker, BlockerKind, Cause, HostPort, Origin, PathKind, Untraceable};
 use crate::model::update::Writer;
 use crate::model::who::Who;
 
@@ -47,6 +47,7 @@ pub struct Outage {
     pub is_drift: bool,
     pub services: BTreeSet<String>,
     targets: BTreeSet<(Option<PathKind>, Frontend)>,
+    host_ports: BTreeSet<HostPort>,
     untraceable: usize,
     origins: BTreeSet<Origin>,
     is_reported: bool,
@@ -71,6 +72,7 @@ impl Outage {
             is_drift: false,
             services: BTreeSet::new(),
             targets: BTreeSet::new(),
+            host_ports: BTreeSet::new(),
             untraceable: 0,
             origins: BTreeSet::new(),
             is_reported: false,
@@ -132,6 +134,7 @@ impl Outage {
             service_count: self.services.len(),
             services: self.services.iter().take(MAX_NAMED).cloned().collect(),
             paths: self.paths().into_iter().collect(),
+            host_ports: self.host_ports.iter().take(MAX_NAMED).cloned().collect(),
         }
     }
 }
@@ -150,6 +153,11 @@ impl Outages {
             let outage = self.outage_of(blocker, now);
             outage.targets.insert((traced.path, traced.frontend));
             outage.origins.insert(origin.clone());
+            if let Some(pod_address) = traced.pod {
+                outage
+                    .host_ports
+                    .insert(HostPort { frontend: traced.frontend.to_string(), pod_address });
+            }
             let address = || traced.path.is_none().then(|| traced.frontend.to_string());
             outage.services.extend(round.service_of(traced).map(String::from).or_else(address));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::model::HashSet;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Key, Kind};
-use crate::model::object::{Item, Object, Ruleset, items_of};
+use crate::model::object::{Difference, Item, Ruleset, items_of};
 use crate::model::service::{Frontend, ServicePaths};
 
 /// The rules that were last compared, and their paths.
@@ -29,11 +29,9 @@ impl PathCache {
         rules: &Ruleset,
         may_be_edited: impl Fn(&Key) -> bool,
     ) {
-        let gone = self.rules.keys().filter(|key| !rules.contains_key(key));
-        let written = rules.iter().filter(|(key, new)| {
-            self.rules.get(key).is_none_or(|old| !is_same(old, new, may_be_edited(key)))
-        });
-        let changed: HashSet<&Key> = gone.chain(written.map(|(key, _)| key)).collect();
+        let differences = rules.differences(&self.rules);
+        let changed = differences.filter(|it| !is_same(it, may_be_edited(it.key)));
+        let changed: HashSet<&Key> = changed.map(|it| it.key).collect();
         if !changed.is_empty() {
             match self.changed_paths(decoder, rules, &changed) {
                 Some(paths) => self.paths.extend(paths),
@@ -82,17 +80,10 @@ impl PathCache {
     }
 }
 
-fn is_same(old: &Arc<Object>, new: &Arc<Object>, heeds_order: bool) -> bool {
-    if Arc::ptr_eq(old, new) || old.same_content(new) {
-        return true;
-    }
-    !heeds_order && !new.is_base_chain && old.attrs == new.attrs && sorted(old) == sorted(new)
-}
-
-fn sorted(object: &Object) -> Vec<u64> {
-    let mut hashes: Vec<_> = object.items.iter().map(|item| item.hash).collect();
-    hashes.sort_unstable();
-    hashes
+fn is_same(Difference { old, new, .. }: &Difference<'_>, heeds_order: bool) -> bool {
+    old.zip(*new).is_some_and(|(old, new)| {
+        old.same_content(new) || !heeds_order && !new.is_base_chain && old.same_unordered(new)
+    })
 }
 
 /// The objects on some paths and all that the changed ones lead to, with no jump to any other.

@@ -12,7 +12,7 @@ use super::proxy_view::ProxyDamage;
 use crate::model::HashMap;
 use crate::model::key::Family;
 use crate::model::obstacle::{Obstacle, Obstacles};
-use crate::model::service::{Frontend, Wanted};
+use crate::model::service::{Frontend, WantedFrontends};
 use crate::model::traffic::{Blocker, BlockerKind, Cut, Extent, Origin, Passage};
 use crate::model::traffic::{ServicesStatus, Traced, Untraceable};
 
@@ -27,7 +27,7 @@ pub struct Round<'a> {
     /// `namespace/name` of the Services whose blocks are never meant.
     pub must_work: &'a [String],
     /// The API's frontends, for the names that the rules lack, as IPVS does.
-    pub wanted: Option<&'a BTreeMap<Frontend, Wanted>>,
+    pub wanted: Option<&'a WantedFrontends>,
 }
 
 /// One blocker, on the way of one kind of client to one frontend.

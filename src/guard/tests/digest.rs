@@ -58,7 +58,6 @@ fn describe(action: &Action) -> String {
         ),
         Action::Decided(decision) => format!("decided {} {}", decision.reason, decision.objects),
         Action::WatchWriter(writer) => format!("watch {}", writer.is_tool_only),
-        Action::Moved(keys) => format!("moved {:?}", sorted(keys)),
         Action::Fight { writer, objects, .. } => format!("fight {writer} {:?}", sorted(objects)),
         Action::Synced(backend) => format!("synced {backend}"),
         Action::Warn(_) => "warn".into(),

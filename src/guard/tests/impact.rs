@@ -80,6 +80,7 @@ impl Node {
             let is_cluster_ip = service < 3;
             let origin = if is_cluster_ip { Origin::Pod } else { Origin::Outside("eth0".into()) };
             traces.push(Traced {
+                pod: None,
                 frontend: frontend(service),
                 service: Some(format!("test/{service}").into()),
                 is_cluster_ip,
@@ -225,6 +226,7 @@ fn the_baseline_stays_bounded_and_keeps_what_is_there() {
     node.judge(&one_blocked());
     let mut obstacles = Obstacles::default();
     let traced = Traced {
+        pod: None,
         frontend: frontend(0),
         service: None,
         is_cluster_ip: true,

@@ -134,10 +134,12 @@ impl Kernel {
 
     /// `iptables -F`, or `nft flush table`.
     pub fn flush(&mut self, table: &str) {
-        for (key, chain) in &mut self.rules {
-            if key.scope.table == *table && key.kind == Kind::Chain {
-                Arc::make_mut(chain).items.clear();
-            }
+        self.empty(|key| key.scope.table == *table && key.kind == Kind::Chain);
+    }
+
+    fn empty(&mut self, is_hit: impl Fn(&Key) -> bool) {
+        for key in self.rules.clone().keys().filter(|key| is_hit(key)) {
+            self.edit(key, |object| object.items.clear());
         }
     }
 
@@ -145,7 +147,7 @@ impl Kernel {
     pub fn clear(&mut self) {
         self.rules
             .retain(|key, it| !self.has_handles && (it.is_base_chain || key.kind == Kind::Table));
-        self.rules.values_mut().for_each(|chain| Arc::make_mut(chain).items.clear());
+        self.empty(|_| true);
     }
 
     /// Runs a transaction. Returns its events, or the object to blame.
@@ -198,13 +200,12 @@ impl Kernel {
     }
 
     pub fn edit(&mut self, key: &Key, edit: impl FnOnce(&mut Object)) {
-        if let Some(object) = self.rules.get_mut(key) {
-            let object = Arc::make_mut(object);
-            edit(object);
-            if key.kind == Kind::Set {
-                object.items.sort_by_key(|item| item.id);
-            }
+        let Some(mut object) = self.rules.get(key).map(|it| Object::clone(it)) else { return };
+        edit(&mut object);
+        if key.kind == Kind::Set {
+            object.items.sort_by_key(|item| item.id);
         }
+        self.rules.insert(key.clone(), Arc::new(object));
     }
 
     pub fn refill(&mut self, key: &Key, texts: &[String]) {

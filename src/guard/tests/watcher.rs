@@ -135,7 +135,7 @@ impl Watcher {
                 }
                 Action::Decided(decision) => self.decisions.push(decision.reason),
                 Action::FindOwners => {}
-                Action::Confirm | Action::Synced(_) | Action::Moved(_) | Action::Warn(_) => {}
+                Action::Confirm | Action::Synced(_) | Action::Warn(_) => {}
             }
         }
         is_released

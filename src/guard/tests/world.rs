@@ -193,7 +193,7 @@ impl World {
                 health_check_port: None,
                 changed_at,
             };
-            frontends.insert(frontend(service), wanted);
+            frontends.insert(frontend(service), Arc::new(wanted));
         }
         DesiredState { as_of: self.now, frontends: Arc::new(frontends) }
     }

@@ -135,14 +135,7 @@ impl<'a> Dump<'a> {
         self.reader.fill(&key, &mut object)?;
         let (key, object) = match known {
             Some((key, known)) if **known == object => (key.clone(), known.clone()),
-            Some((key, known)) => {
-                for (item, twin) in object.items.iter_mut().zip(&known.items) {
-                    if item.body == twin.body {
-                        item.body = twin.body.clone();
-                    }
-                }
-                (key.clone(), Arc::new(object))
-            }
+            Some((key, known)) => (key.clone(), Arc::new(object.sharing_with(known))),
             None => (key, Arc::new(object)),
         };
         self.snapshot.rules.insert(key, object);

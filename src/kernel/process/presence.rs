@@ -26,10 +26,11 @@ impl LivenessCache {
     /// Does no I/O, since the table is locked meanwhile.
     pub fn candidates<'a>(&self, owner: &'a Owner, table: &Table, now: Instant) -> Candidates<'a> {
         let mut running = Vec::new();
-        for entry in table.living() {
-            let writers =
-                owner.writers.iter().filter(|it| runs(entry, it) && is_resident(entry, now));
-            running.extend(writers.map(|writer| (entry.image.who.pid, entry.started, &**writer)));
+        for writer in &owner.writers {
+            let name = writer.rsplit('/').next().unwrap_or_default();
+            let entries =
+                table.living().filter(|it| runs(it, writer, name) && is_resident(it, now));
+            running.extend(entries.map(|entry| (entry.image.who.pid, entry.started, &**writer)));
         }
         let last = self.0.get(&owner.name);
         Candidates { running, is_last_unsettled: last.is_some_and(|it| is_unsettled(table, it.0)) }
@@ -84,9 +85,9 @@ fn is_unsettled(table: &Table, pid: u32) -> bool {
 }
 
 /// Rules most processes out before making a copy to ask.
-fn runs(entry: &Entry, writer: &str) -> bool {
+fn runs(entry: &Entry, writer: &str, file_name: &str) -> bool {
     let who = &entry.image.who;
     let exe = who.details.get().and_then(|details| details.exe.as_deref());
-    let named = writer.rsplit('/').next().is_some_and(|base| base.starts_with(&*who.name));
+    let named = file_name.starts_with(&*who.name);
     (named || exe.is_some_and(|exe| exe.ends_with(writer))) && who.process().is(writer)
 }

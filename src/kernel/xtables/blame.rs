@@ -258,9 +258,10 @@ impl Finding {
             return None;
         }
         let mut first = Vec::new();
-        for (key, chain) in flushed.iter_mut().filter(|(_, chain)| !chain.items.is_empty()) {
-            let old = std::mem::replace(chain, Arc::new(chain.with_items(Vec::new())));
-            first.push(Change { key: key.clone(), old: Some(old), new: Some(chain.clone()) });
+        for (key, old) in flushed.clone().into_iter().filter(|(_, chain)| !chain.items.is_empty()) {
+            let empty = Arc::new(old.with_items(Vec::new()));
+            flushed.insert(key.clone(), empty.clone());
+            first.push(Change { key, old: Some(old), new: Some(empty) });
         }
         let second = (crate::model::object::changes(&flushed, &after).into_iter())
             .map(|(key, new)| Change { old: flushed.get(&key).cloned(), key, new })

@@ -4,6 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::Tracer;
 use super::changes::Dependency;
 use super::ipsets::{self, Ipset};
 use crate::model::HashMap;
@@ -14,7 +15,7 @@ use crate::owners::{kube_proxy, neighbours};
 use crate::rules::dialect::{Entry, Hook};
 use crate::rules::dialect_of;
 use crate::rules::ir::Element;
-use crate::rules::machine::{Chain, End, Frame, Host, Packet, Selector, Sets, Truth};
+use crate::rules::machine::{Chain, End, Frame, Host, Packet, Selector, Selectors, Sets, Truth};
 
 /// Where the kernel runs every NAT chain, whatever its own priority.
 pub const DNAT_PRIORITY: i32 = -100;
@@ -27,28 +28,36 @@ pub struct BaseChain {
     pub is_nat: bool,
 }
 
+/// The elements of each set that a trace has read, if they are known.
+pub type DecodedSets = RefCell<HashMap<Key, Option<Arc<[Element]>>>>;
+
 /// What one round of traces in one IP family reads.
 pub struct Chains<'a> {
     stores: &'a [Ruleset],
+    selectors: &'a Selectors,
     hooks: [Vec<BaseChain>; 5],
     shared: RefCell<HashMap<Key, Rc<Chain>>>,
     /// The chains of the frontend at hand, which no other frontend needs.
     private: RefCell<HashMap<Key, Rc<Chain>>>,
-    sets: RefCell<HashMap<Key, Option<Rc<[Element]>>>>,
+    sets: &'a DecodedSets,
     ipsets: HashMap<u16, (&'a Key, &'a Object, OnceCell<Ipset>)>,
     read: RefCell<Vec<Dependency>>,
     lone_packets: RefCell<HashMap<Packet, (Passage, Vec<Dependency>)>>,
 }
 
-fn is_private(key: &Key) -> bool {
-    kube_proxy::picks_endpoint(&key.name) || kube_proxy::is_endpoint_chain(key)
+/// Whether it has the name of a chain for one Service or endpoint.
+pub fn is_private(key: &Key) -> bool {
+    key.kind == Kind::Chain && kube_proxy::picks_endpoint(&key.name)
+        || kube_proxy::is_endpoint_chain(key)
 }
 
 impl<'a> Chains<'a> {
-    pub fn new(stores: &'a [Ruleset], family: Family) -> Self {
-        let (shared, private, sets, ipsets, read, lone_packets) = Default::default();
+    pub fn new(tracer: &'a Tracer, family: Family) -> Self {
+        let Tracer { stores, common, selectors, sets, .. } = tracer;
+        let (shared, private, ipsets, read, lone_packets) = Default::default();
         let mut chains = Self {
             stores,
+            selectors,
             hooks: Default::default(),
             shared,
             private,
@@ -58,7 +67,7 @@ impl<'a> Chains<'a> {
             lone_packets,
         };
         let mut entries = Vec::new();
-        for (key, object) in stores.iter().flatten() {
+        for (key, object) in common.iter().flatten() {
             if key.scope.backend == Backend::Ipset {
                 let index = object.handle.checked_sub(1).and_then(|it| u16::try_from(it).ok());
                 chains.ipsets.extend(index.map(|index| (index, (key, &**object, OnceCell::new()))));
@@ -104,7 +113,7 @@ impl<'a> Chains<'a> {
     /// A chain as a packet for `to` enters it.
     pub fn enter(&self, key: &Key, to: &End) -> Frame {
         let cache = if is_private(key) { &self.private } else { &self.shared };
-        let make = |key: &Key| Rc::new(Chain::new(key, self.peek(key)));
+        let make = |key: &Key| Rc::new(Chain::indexed(key, self.peek(key), self.selectors));
         let chain = cache.borrow_mut().entry(key.clone()).or_insert_with_key(make).clone();
         let (frame, mut read) = (Frame::new(chain), self.read.borrow_mut());
         read.push(Dependency::on_object(key));
@@ -153,7 +162,7 @@ impl<'a> Chains<'a> {
 
 impl Sets for Chains<'_> {
     /// The trace depends on the element `wanted`, or else on all.
-    fn elements(&self, key: &Key, wanted: Option<&[u8]>) -> Option<Rc<[Element]>> {
+    fn elements(&self, key: &Key, wanted: Option<&[u8]>) -> Option<Arc<[Element]>> {
         let part = wanted.map_or(Dependency::on_every_part(key), |it| Dependency::on_part(key, it));
         self.read.borrow_mut().extend([Dependency::on_object(key), part]);
         let decode = |key: &Key| {

@@ -10,8 +10,8 @@ use foldhash::fast::FixedState;
 
 use crate::model::HashSet;
 use crate::model::key::{Backend, Key, Kind};
-use crate::model::object::{Object, Ruleset};
-use crate::rules::machine::Chain;
+use crate::model::object::{Difference, Object};
+use crate::rules::machine::{Chain, Selectors};
 use crate::rules::nft::wire;
 use crate::wire::nftables::codec::set_flags;
 use crate::wire::nftables::uapi::NFT_SET_INTERVAL;
@@ -36,26 +36,29 @@ impl Dependency {
 }
 
 /// Adds what differs to `changed`. False if packets may now meet other base chains.
-pub fn note(old: &Ruleset, new: &Ruleset, changed: &mut HashSet<Dependency>) -> bool {
-    let is_on_every_way = |key: &Key, it: &Object| it.is_base_chain || key.kind == Kind::Table;
-    for (key, object) in old.iter().filter(|(key, _)| !new.contains_key(key)) {
-        if is_on_every_way(key, object) {
+pub fn note(
+    &Difference { key, old, new }: &Difference<'_>,
+    selectors: &Selectors,
+    changed: &mut HashSet<Dependency>,
+) -> bool {
+    match old.zip(new) {
+        Some((old, new)) if old.same_content(new) => {}
+        Some((old, new)) if old.attrs == new.attrs => note_items(key, old, new, selectors, changed),
+        _ if key.kind == Kind::Table || new.or(old).is_some_and(|it| it.is_base_chain) => {
             return false;
         }
-        changed.insert(Dependency::on_object(key));
-    }
-    for (key, object) in new {
-        match old.get(key) {
-            Some(was) if Arc::ptr_eq(was, object) || was.same_content(object) => {}
-            Some(was) if was.attrs == object.attrs => note_items(key, was, object, changed),
-            _ if is_on_every_way(key, object) => return false,
-            _ => drop(changed.insert(Dependency::on_object(key))),
-        }
+        _ => drop(changed.insert(Dependency::on_object(key))),
     }
     true
 }
 
-fn note_items(key: &Key, old: &Arc<Object>, new: &Arc<Object>, changed: &mut HashSet<Dependency>) {
+fn note_items(
+    key: &Key,
+    old: &Arc<Object>,
+    new: &Arc<Object>,
+    selectors: &Selectors,
+    changed: &mut HashSet<Dependency>,
+) {
     changed.insert(Dependency::on_every_part(key));
     let is_exact_set = key.kind == Kind::Set
         && key.scope.backend != Backend::Ipset
@@ -70,8 +73,13 @@ fn note_items(key: &Key, old: &Arc<Object>, new: &Arc<Object>, changed: &mut Has
         }
         return;
     }
-    let parts = (key.kind == Kind::Chain)
-        .then(|| Chain::new(key, Some(old)).differing_parts(&Chain::new(key, Some(new))));
+    let parts = (key.kind == Kind::Chain).then(|| {
+        Chain::indexed(key, Some(old), selectors).differing_parts(&Chain::indexed(
+            key,
+            Some(new),
+            selectors,
+        ))
+    });
     match parts.flatten() {
         Some(parts) => changed.extend(parts.iter().map(|part| Dependency::on_part(key, part))),
         None => drop(changed.insert(Dependency::on_object(key))),

@@ -96,26 +96,8 @@ fn list_virtual_servers(rules: &Ruleset, family: Family, all: &mut BTreeMap<Fron
     }
 }
 
-/// The Services that the live rules show to have lost their place in the lists.
-/// `expects_rules` says that kube-proxy runs, and has had time to write.
-pub fn untraceable(
-    stores: &[Ruleset],
-    topology: &Topology,
-    frontends: &BTreeMap<Frontend, Listed>,
-    expects_rules: bool,
-) -> Vec<Untraceable> {
-    let has_cluster_ips =
-        |family| frontends.iter().any(|(it, listed)| it.family == family && listed.is_cluster_ip);
-    let families = FAMILIES.into_iter().filter(|&family| !has_cluster_ips(family));
-    let mut found: Vec<_> = families.filter_map(|family| unlisted_chains(stores, family)).collect();
-    if found.is_empty() && expects_rules {
-        found.extend(missing_rules(stores, topology, frontends));
-    }
-    found
-}
-
 /// A running kube-proxy's lists that are not there at all.
-fn missing_rules(
+pub fn missing_rules(
     stores: &[Ruleset],
     topology: &Topology,
     frontends: &BTreeMap<Frontend, Listed>,
@@ -186,7 +168,7 @@ fn fault(text: String, key: Option<&Key>, frontends: usize) -> Untraceable {
 
 /// Services' chains beside an empty list. kube-proxy leaves such chains behind for a while, but in
 /// nftables mode it empties them, and in iptables mode its list is never empty.
-fn unlisted_chains(stores: &[Ruleset], family: Family) -> Option<Untraceable> {
+pub fn unlisted_chains(stores: &[Ruleset], family: Family) -> Option<Untraceable> {
     let mut lists = kube_proxy::frontend_lists(family);
     lists.retain(|key| key.name == *kube_proxy::SERVICES || key.name == *"service-ips");
     lists.retain(|key| {

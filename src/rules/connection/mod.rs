@@ -7,6 +7,7 @@ mod endpoints;
 mod frontends;
 mod ipsets;
 mod pod_changes;
+mod pod_routes;
 mod routing;
 mod settings;
 mod stages;
@@ -17,25 +18,34 @@ mod wire;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use self::chains::Chains;
+use self::chains::{Chains, DecodedSets, is_private};
 use self::changes::Dependency;
-pub use self::frontends::{Listed, list_frontends, untraceable};
-use self::routing::{PodRoutes, Routing};
+pub use self::frontends::{Listed, list_frontends};
+pub use self::pod_routes::PodRoutes;
+use self::routing::Routing;
 use self::targets::{HealthChecks, Served, Target, other_paths};
 use self::walk::Walker;
-use crate::model::HashSet;
-use crate::model::key::{Family, Key};
-use crate::model::object::{Ruleset, Version};
-use crate::model::service::{Frontend, Protocol, Wanted};
+use crate::model::key::{Family, Key, Scope};
+use crate::model::object::{Difference, Ruleset, Version, put};
+use crate::model::service::{Frontend, Protocol, WantedFrontends};
 use crate::model::topology::{Router, Topology};
-use crate::model::traffic::{ClientKind, Passage, PathKind, Traced};
-use crate::rules::site::{Site, is_of};
+use crate::model::traffic::{ClientKind, Passage, PathKind, Traced, Untraceable};
+use crate::model::{HashMap, HashSet};
+use crate::owners::is_kube_proxys;
+use crate::rules::machine::Selectors;
+use crate::rules::site::Site;
 
 /// The node as it was last shown, and what was found there. It traces again only the frontends
 /// whose way has changed.
 #[derive(Default)]
 pub struct Tracer {
     stores: Vec<Ruleset>,
+    /// The same, less kube-proxy's chains for single Services and endpoints.
+    common: Vec<Ruleset>,
+    /// How many of those chains each table has.
+    private_chains: HashMap<Scope, usize>,
+    selectors: Selectors,
+    sets: DecodedSets,
     topology: Topology,
     clients: Vec<ClientKind>,
     changed: HashSet<Dependency>,
@@ -49,18 +59,39 @@ pub struct Tracer {
 struct Trace {
     traced: Traced,
     endpoints: Vec<SocketAddr>,
+    served: Served,
     read: Vec<Dependency>,
 }
 
 impl Tracer {
+    /// Starts from the routes to pods that an earlier run has seen.
+    pub fn new(pod_routes: PodRoutes) -> Self {
+        Self { pod_routes, ..Self::default() }
+    }
+
     /// Takes the live objects of one store. Each store keeps its `index`.
     pub fn set_store(&mut self, index: usize, rules: Ruleset) {
         if self.stores.len() <= index {
             self.stores.resize_with(index + 1, Ruleset::default);
+            self.common.resize_with(index + 1, Ruleset::default);
         }
-        if !self.traces.is_empty() && !changes::note(&self.stores[index], &rules, &mut self.changed)
-        {
-            self.traces.clear();
+        for difference in rules.differences(&self.stores[index]) {
+            let Difference { key, old, new } = difference;
+            if !self.traces.is_empty()
+                && !changes::note(&difference, &self.selectors, &mut self.changed)
+            {
+                self.traces.clear();
+            }
+            if is_private(key) && is_kube_proxys(key) {
+                let count = self.private_chains.entry(key.scope.clone()).or_default();
+                *count = *count + usize::from(new.is_some()) - usize::from(old.is_some());
+            } else {
+                put(&mut self.common[index], key, new.cloned());
+            }
+            self.sets.get_mut().remove(key);
+            if new.is_none() {
+                self.selectors.forget(key);
+            }
         }
         self.stores[index] = rules;
     }
@@ -72,12 +103,20 @@ impl Tracer {
                 None => self.traces.clear(),
             }
             self.has_new_topology = true;
-            // A pod that has gone has taken its link along, and its address may turn up anywhere.
-            let links: HashSet<_> = topology.links.iter().map(|link| Some(link.index)).collect();
-            self.pod_routes
-                .retain(|to, it| to.prefix_len() < to.max_prefix_len() || links.contains(&it.link));
+            self.pod_routes.learn(&topology);
             self.topology = topology;
         }
+    }
+
+    /// Takes it as meant that the routes to pods which are gone now are gone.
+    pub fn accept_lost_routes(&mut self) {
+        self.pod_routes = PodRoutes::default();
+        self.pod_routes.learn(&self.topology);
+        self.traces.clear();
+    }
+
+    pub fn pod_routes(&self) -> &PodRoutes {
+        &self.pod_routes
     }
 
     pub fn set_clients(&mut self, clients: &[ClientKind]) {
@@ -88,7 +127,7 @@ impl Tracer {
     }
 
     /// Takes the API's frontends for their health check ports, of which nftables mode has no rule.
-    pub fn set_wanted(&mut self, wanted: &BTreeMap<Frontend, Wanted>) {
+    pub fn set_wanted(&mut self, wanted: &WantedFrontends) {
         let mut ports = HealthChecks::new();
         for (&Frontend { family, .. }, it) in wanted {
             if let Some(port) = it.health_check_port {
@@ -104,6 +143,34 @@ impl Tracer {
 
     pub fn stores(&self) -> &[Ruleset] {
         &self.stores
+    }
+
+    /// The stores, less kube-proxy's chains for single Services and endpoints.
+    pub fn common(&self) -> &[Ruleset] {
+        &self.common
+    }
+
+    /// The Services that the live rules show to have lost their place in the lists.
+    /// `expects_rules` says that kube-proxy runs, and has had time to write.
+    pub fn untraceable(
+        &self,
+        frontends: &BTreeMap<Frontend, Listed>,
+        expects_rules: bool,
+    ) -> Vec<Untraceable> {
+        let mut found = Vec::new();
+        for family in [Family::Ipv4, Family::Ipv6] {
+            let has_chains =
+                self.private_chains.iter().any(|(it, &n)| it.family == family && n > 0);
+            if has_chains
+                && !frontends.iter().any(|(it, to)| it.family == family && to.is_cluster_ip)
+            {
+                found.extend(frontends::unlisted_chains(&self.stores, family));
+            }
+        }
+        if found.is_empty() && expects_rules {
+            found.extend(frontends::missing_rules(&self.common, &self.topology, frontends));
+        }
+        found
     }
 
     pub fn topology(&self) -> &Topology {
@@ -130,57 +197,40 @@ impl Tracer {
         let mut earlier = std::mem::take(&mut self.traces);
         earlier.retain(|_, trace| !trace.read.iter().any(|it| changed.contains(it)));
         let reusable = earlier.len();
-        let mut pod_routes = self.pod_routes.clone();
+        let mut traces = BTreeMap::new();
         for family in [Family::Ipv4, Family::Ipv6] {
             if !frontends.keys().any(|frontend| frontend.family == family) {
                 continue;
             }
-            let (site, chains) =
-                (Site::new(&self.topology, family), Chains::new(&self.stores, family));
+            let (site, chains) = (Site::new(&self.topology, family), Chains::new(self, family));
             let routing = Routing::new(&site, router, &self.pod_routes);
-            let mut served = Served::new();
+            let mut served = Served::default();
             for (&frontend, listed) in frontends.iter().filter(|(it, _)| it.family == family) {
                 let trace = earlier.remove(&(None, frontend)).unwrap_or_else(|| {
                     let mut target = Target::service(&site, frontend, listed);
                     target.origins.retain(|origin| self.clients.contains(&origin.kind()));
                     Trace::new(&routing, &chains, &target)
                 });
-                served.extend(trace.endpoints.iter().map(|&it| (it, frontend.protocol)));
-                self.traces.insert((None, frontend), trace);
+                served.extend(&trace.served);
+                traces.insert((None, frontend), trace);
             }
-            for mut target in other_paths(&self.stores, &routing, &served, &self.health_checks) {
+            for mut target in other_paths(&self.common, &routing, &served, &self.health_checks) {
                 target.origins.retain(|origin| self.clients.contains(&origin.kind()));
                 let id = (target.path, target.frontend);
-                if !target.origins.is_empty() && !self.traces.contains_key(&id) {
-                    let known = earlier.remove(&id).filter(|it| it.has_origins_of(&target));
-                    self.traces.insert(
-                        id,
-                        known.unwrap_or_else(|| Trace::new(&routing, &chains, &target)),
-                    );
+                if !target.origins.is_empty() && !traces.contains_key(&id) {
+                    let known = earlier.remove(&id).filter(|it| it.is_of(&target));
+                    let trace = known.unwrap_or_else(|| Trace::new(&routing, &chains, &target));
+                    traces.insert(id, trace);
                 }
             }
-            remember_routes(&routing, &served, &mut pod_routes);
         }
-        self.pod_routes = pod_routes;
+        self.traces = traces;
         self.traces.len().saturating_sub(reusable - earlier.len())
     }
 
     pub fn traces(&self) -> impl Iterator<Item = &Traced> + Clone {
         self.traces.values().map(|trace| &trace.traced)
     }
-}
-
-/// Keeps the routes to pods for as long as endpoints are in them. Damage to kube-proxy's rules can
-/// hide every endpoint for a while.
-fn remember_routes(routing: &Routing<'_>, served: &Served, routes: &mut PodRoutes) {
-    if served.is_empty() {
-        return;
-    }
-    routes.extend(routing.routes_to_pods().map(|route| (route.to, route.clone())));
-    routes.retain(|to, _| {
-        let next = served.range((SocketAddr::new(to.network(), 0), Protocol::Tcp)..).next();
-        !is_of(routing.site.family, to.addr()) || next.is_some_and(|(it, _)| to.contains(&it.ip()))
-    });
 }
 
 impl Trace {
@@ -191,10 +241,12 @@ impl Trace {
             endpoints.extend(fates.addresses());
             passages.push((origin.clone(), fates.passage()));
         }
-        let (Target { frontend, path, .. }, Listed { service, is_cluster_ip, .. }) =
-            (target, target.listed.clone());
-        let traced = Traced { frontend: *frontend, service, is_cluster_ip, path: *path, passages };
-        Self { traced, endpoints: Vec::from_iter(endpoints), read: chains.finish_frontend() }
+        let Target { frontend, path, pod, .. } = *target;
+        let Listed { service, is_cluster_ip, .. } = target.listed.clone();
+        let traced = Traced { frontend, service, is_cluster_ip, path, pod, passages };
+        let endpoints = Vec::from_iter(endpoints);
+        let served = Served::new(routing, &endpoints, frontend.protocol);
+        Self { traced, endpoints, served, read: chains.finish_frontend() }
     }
 
     /// Whether it is a Service's that works, and leads to none of these pods.
@@ -205,7 +257,8 @@ impl Trace {
             && !self.endpoints.iter().any(|endpoint| pods.contains(&endpoint.ip()))
     }
 
-    fn has_origins_of(&self, target: &Target) -> bool {
-        self.traced.passages.iter().map(|(origin, _)| origin).eq(&target.origins)
+    fn is_of(&self, target: &Target) -> bool {
+        let origins = self.traced.passages.iter().map(|(origin, _)| origin);
+        self.traced.pod == target.pod && origins.eq(&target.origins)
     }
 }

@@ -2,18 +2,18 @@
 //! choose whom to ask about, and to name the cause when it refuses.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
+use super::pod_routes::PodRoutes;
 use crate::model::key::{Family, Key};
 use crate::model::topology::{IpRule, IpRuleAction, NextHop, Route};
 use crate::model::topology::{RouteAnswer, RouteQuery, Router};
 use crate::model::traffic::{Blocker, BlockerKind, Extent, NO_ROUTE};
 use crate::model::{HashMap, HashSet};
 use crate::rules::machine::{End, Host, Link, Packet, Truth};
-use crate::rules::site::{LOOPBACK, Site, is_link_local, is_of, is_tunnel};
+use crate::rules::site::{LOOPBACK, Site, is_link_local, is_of};
 use crate::wire::route::RT_TABLE_MAIN;
 
 /// They stand for hosts beyond the node's gateway, and get no packet. They are in no reserved
@@ -42,9 +42,6 @@ pub struct Via {
     /// If not, it may not arrive, as when the network has to send it back to this node.
     pub is_sure: bool,
 }
-
-/// The routes that have led to endpoints in pods, whether or not they still exist.
-pub type PodRoutes = BTreeMap<IpNet, Route>;
 
 /// One IP family's routing, for one round of traces.
 pub struct Routing<'a> {
@@ -81,6 +78,7 @@ impl<'a> Routing<'a> {
         let prefixes: HashSet<_> =
             all.iter().map(|it| it.to).chain(in_rules).map(|it| it.trunc()).collect();
         let mut lengths: Vec<_> = prefixes.iter().map(IpNet::prefix_len).collect();
+        lengths.extend(pod_routes.prefixes().map(IpNet::prefix_len));
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
         let routes = all.into_iter().map(|route| ((route.table, route.to), route)).collect();
@@ -228,10 +226,16 @@ impl<'a> Routing<'a> {
             }
             return Hop::Blocked(self.blame(route, query, "leads away from the pod"));
         }
-        let mut earlier = self.pod_routes.values().filter(|_| route.to.prefix_len() <= 1);
-        let Some(lost) = earlier.find(|it| it.to.contains(&query.to)) else { return Hop::Via(via) };
-        let text = format!("the route to the pods in {} is gone", lost.to);
-        Hop::Blocked(route_blocker(Extent::Specific, text, Vec::from_iter(lost.key.clone())))
+        let mut narrower =
+            self.prefixes_of(query.to).filter(|it| it.prefix_len() > route.to.prefix_len());
+        match narrower.find(|it| self.pod_routes.contains(it)) {
+            Some(lost) if !self.site.leads_to_pods(route) => {
+                let text = format!("the route to the pods in {lost} is gone");
+                let keys = Vec::from_iter(self.pod_routes.key(&lost).cloned());
+                Hop::Blocked(route_blocker(Extent::Specific, text, keys))
+            }
+            _ => Hop::Via(via),
+        }
     }
 
     /// Whether the main table has an address on the link of one of this node's pods.
@@ -312,20 +316,6 @@ impl<'a> Routing<'a> {
         let text =
             format!("{text} in table {}, which the ip rule {} selects", route.table, key.name);
         route_blocker(Extent::General, text, keys.into_iter().chain([key.clone()]).collect())
-    }
-
-    /// The routes that lead to pods, here or on another node. Where pods have addresses of the
-    /// nodes' own network, a gateway's route may be to anything.
-    pub fn routes_to_pods(&self) -> impl Iterator<Item = &'a Route> {
-        let site = self.site;
-        let is_native = site.node_address().is_some_and(|it| site.is_near_pods(it));
-        let remote = self.routes.values().copied().filter(move |route| {
-            let is_tunnel = route.link.and_then(|it| site.link(it)).is_some_and(is_tunnel);
-            route.to.prefix_len() > 1
-                && site.is_near_pods(route.to.addr())
-                && (is_tunnel || route.has_gateway && !is_native)
-        });
-        site.pod_routes.iter().copied().chain(remote)
     }
 }
 

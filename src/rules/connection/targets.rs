@@ -21,8 +21,42 @@ use crate::wire::ipset;
 const HTTPS_PORT: u16 = 443;
 const MAX_NODE_LINKS: usize = 4;
 
-/// The endpoints that Services lead to.
-pub type Served = BTreeSet<(SocketAddr, Protocol)>;
+/// Where the endpoints of some Services are.
+#[derive(Default)]
+pub struct Served {
+    /// Those in this node's pods.
+    own: Vec<(SocketAddr, Protocol)>,
+    /// For each link that leads to other nodes' pods, one of those.
+    remote: Vec<(u32, IpAddr)>,
+}
+
+impl Served {
+    pub fn new(routing: &Routing<'_>, endpoints: &[SocketAddr], protocol: Protocol) -> Self {
+        let mut served = Self::default();
+        for &endpoint in endpoints {
+            if routing.is_own_pod(endpoint.ip()) {
+                served.own.push((endpoint, protocol));
+            } else if routing.site.is_near_pods(endpoint.ip())
+                && let Hop::Via(via) = routing.own_route(endpoint.ip())
+            {
+                served.add_remote(via.link, endpoint.ip());
+            }
+        }
+        served.remote.shrink_to_fit();
+        served
+    }
+
+    fn add_remote(&mut self, link: u32, pod: IpAddr) {
+        if self.remote.len() < MAX_NODE_LINKS && self.remote.iter().all(|it| it.0 != link) {
+            self.remote.push((link, pod));
+        }
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        self.own.extend(&other.own);
+        other.remote.iter().for_each(|&(link, pod)| self.add_remote(link, pod));
+    }
+}
 
 /// Health check ports, each with its Service if that is known.
 pub type HealthChecks = BTreeMap<Frontend, Option<String>>;
@@ -34,6 +68,8 @@ pub struct Target {
     pub path: Option<PathKind>,
     pub listed: Listed,
     pub origins: Vec<Origin>,
+    /// For a hostPort, the pod that it leads to.
+    pub pod: Option<IpAddr>,
     /// For each `Origin::Nodes`, a pod that is behind its link.
     pub remote_pods: BTreeMap<u32, IpAddr>,
 }
@@ -41,13 +77,21 @@ pub struct Target {
 impl Target {
     pub fn service(site: &Site<'_>, frontend: Frontend, listed: &Listed) -> Self {
         let origins = site.origins(&frontend, listed.is_cluster_ip);
-        Self { frontend, path: None, listed: listed.clone(), origins, remote_pods: BTreeMap::new() }
+        let (listed, remote_pods) = (listed.clone(), BTreeMap::new());
+        Self { frontend, path: None, listed, origins, pod: None, remote_pods }
     }
 
     fn path(path: PathKind, frontend: Frontend, origins: Vec<Origin>) -> Self {
         let scope = Scope::new(Backend::Route, frontend.family, "");
         let listed = Listed { scope, service: None, is_cluster_ip: false };
-        Self { frontend, path: Some(path), listed, origins, remote_pods: BTreeMap::new() }
+        Self {
+            frontend,
+            path: Some(path),
+            listed,
+            origins,
+            pod: None,
+            remote_pods: BTreeMap::new(),
+        }
     }
 
     /// Whether some rule has to send it on to an endpoint.
@@ -103,11 +147,14 @@ fn host_ports(stores: &[Ruleset], site: &Site<'_>) -> Vec<Target> {
     let mut targets = Vec::new();
     for key in chains {
         for rule in rules_of(stores, key) {
-            let translates = rule.actions().any(|it| matches!(it, Action::Dnat { .. }));
-            if let Some(frontend) = dispatch::matched(site.family, &rule).filter(|_| translates) {
+            let pod = rule.actions().find_map(|action| match action {
+                Action::Dnat { address, .. } => Some(*address),
+                _ => None,
+            });
+            if let Some(frontend) = pod.and(dispatch::matched(site.family, &rule)) {
                 let mut target =
                     Target::path(PathKind::HostPort, frontend, outsiders(site, frontend.address));
-                target.listed.scope = key.scope.clone();
+                (target.listed.scope, target.pod) = (key.scope.clone(), pod);
                 targets.push(target);
             }
         }
@@ -119,16 +166,7 @@ fn host_ports(stores: &[Ruleset], site: &Site<'_>) -> Vec<Target> {
 /// They come by the links that lead to its own.
 fn from_nodes(routing: &Routing<'_>, served: &Served) -> Vec<Target> {
     let site = routing.site;
-    let (own, others): (Served, Served) =
-        served.iter().partition(|(it, _)| routing.is_own_pod(it.ip()));
-    let mut remote_pods = BTreeMap::new();
-    for address in others.iter().map(|(it, _)| it.ip()).filter(|&it| site.is_near_pods(it)) {
-        if let Hop::Via(via) = routing.own_route(address)
-            && remote_pods.len() < MAX_NODE_LINKS
-        {
-            remote_pods.entry(via.link).or_insert(address);
-        }
-    }
+    let remote_pods = BTreeMap::from_iter(served.remote.iter().copied());
     // Beside a tunnel, an endpoint that is reached some other way may well be a node.
     let mut tunnelled = remote_pods.clone();
     tunnelled.retain(|&link, _| site.link(link).is_some_and(is_tunnel));
@@ -136,7 +174,7 @@ fn from_nodes(routing: &Routing<'_>, served: &Served) -> Vec<Target> {
     let links = remote_pods.keys().filter_map(|&index| site.link(index));
     let origins: Vec<_> = links.map(|link| Origin::Nodes(link.name.clone())).collect();
     let mut targets = Vec::new();
-    for (to, protocol) in own {
+    for &(to, protocol) in BTreeSet::from_iter(&served.own) {
         let frontend =
             Frontend { family: site.family, protocol, address: Some(to.ip()), port: to.port() };
         let target = Target::path(PathKind::FromNodes, frontend, origins.clone());

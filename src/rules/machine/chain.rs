@@ -1,6 +1,6 @@
 //! A chain, and a packet's place in it.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -42,6 +42,33 @@ fn selector(rule: &Rule) -> Option<Selector> {
     port
 }
 
+/// The destination of each rule in the long chains, by its fingerprint. kube-proxy writes its lists
+/// again in every sync, and this spares decoding them again.
+#[derive(Default)]
+pub struct Selectors(RefCell<HashMap<Key, HashMap<u64, Option<Selector>>>>);
+
+type Places = HashMap<Option<Selector>, Vec<usize>>;
+
+impl Selectors {
+    fn places(&self, key: &Key, items: &[Item]) -> Places {
+        let earlier = self.0.borrow_mut().remove(key).unwrap_or_default();
+        let (mut known, mut places) = (HashMap::default(), Places::default());
+        for (at, item) in items.iter().enumerate() {
+            let found = earlier.get(&item.hash).copied();
+            let found = found.unwrap_or_else(|| selector(&dialect_of(key).rule(key, item)));
+            known.insert(item.hash, found);
+            places.entry(found).or_default().push(at);
+        }
+        self.0.borrow_mut().insert(key.clone(), known);
+        places
+    }
+
+    /// For a chain that is gone.
+    pub fn forget(&self, key: &Key) {
+        self.0.borrow_mut().remove(key);
+    }
+}
+
 /// A chain's rules, decoded as packets come to them.
 pub struct Chain {
     pub key: Key,
@@ -49,22 +76,22 @@ pub struct Chain {
     is_kube_proxys: OnceCell<bool>,
     rules: Vec<OnceCell<Rule>>,
     /// The places of the rules for each destination; under `None`, of those for any.
-    index: Option<HashMap<Option<Selector>, Vec<usize>>>,
+    index: Option<Places>,
 }
 
 impl Chain {
     /// A stored chain. A missing one is empty.
     pub fn new(key: &Key, object: Option<&Arc<Object>>) -> Self {
+        let rules = vec![OnceCell::new(); items_of(object).len()];
+        let (key, object) = (key.clone(), object.cloned());
+        Self { key, object, is_kube_proxys: OnceCell::new(), rules, index: None }
+    }
+
+    /// The same, with an index by destination if it is long.
+    pub fn indexed(key: &Key, object: Option<&Arc<Object>>, selectors: &Selectors) -> Self {
         let items = items_of(object);
-        let mut index = None;
-        if items.len() > MAX_UNINDEXED_RULES && !kube_proxy::picks_endpoint(&key.name) {
-            let places = index.insert(HashMap::<_, Vec<_>>::default());
-            for (at, item) in items.iter().enumerate() {
-                places.entry(selector(&dialect_of(key).rule(key, item))).or_default().push(at);
-            }
-        }
-        let (rules, is_kube_proxys) = (vec![OnceCell::new(); items.len()], OnceCell::new());
-        Self { key: key.clone(), object: object.cloned(), is_kube_proxys, rules, index }
+        let is_long = items.len() > MAX_UNINDEXED_RULES && !kube_proxy::picks_endpoint(&key.name);
+        Self { index: is_long.then(|| selectors.places(key, items)), ..Self::new(key, object) }
     }
 
     /// These rules, as if they were all that the chain `key` holds.

@@ -1,6 +1,6 @@
 //! Whether a rule's tests hold for a traced packet.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -18,7 +18,7 @@ const UNICAST: u16 = 1 << libc::RTN_UNICAST;
 /// Where rules look packets up.
 pub trait Sets {
     /// A named set's elements by key, if they are known. `wanted` is the one key that matters.
-    fn elements(&self, set: &Key, wanted: Option<&[u8]>) -> Option<Rc<[Element]>>;
+    fn elements(&self, set: &Key, wanted: Option<&[u8]>) -> Option<Arc<[Element]>>;
 
     /// `sides` is as in `dst,dst,src`.
     fn in_ipset(&self, _index: u16, _sides: &str, _packet: &Packet) -> Truth {

@@ -17,7 +17,7 @@ mod packet;
 
 use std::rc::Rc;
 
-pub use self::chain::{Chain, Frame, Selector};
+pub use self::chain::{Chain, Frame, Selector, Selectors};
 pub use self::lookup::Found;
 pub use self::matching::{Matcher, Sets};
 pub use self::packet::{ACK, End, Host, Link, Mark, Packet, SYN, Truth};

@@ -68,6 +68,10 @@ fn a_loss_that_no_trace_can_see_is_reported_and_nothing_more() {
     let status = cluster.nfmend(&["status"]);
     assert!(status.code == 1 && status.stdout.starts_with("Probes FAIL"), "{status:?}");
     assert!(status.stdout.contains("default/dns at 10.96.0.91:53/udp: no answer"), "{status:?}");
+    for command in [&["doctor"][..], &["explain", "default/dns"]] {
+        let said = cluster.nfmend(command);
+        assert!(said.code == 1 && said.stdout.contains("10.96.0.91:53/udp: no answer"), "{said:?}");
+    }
     wait_until("the gauge", || daemon.metric("nfmend_paths_broken", &[("path", "probe")]) == 2.0);
     assert!(daemon.metrics().0.contains("nfmend_probe_up{name=\"default/api\"} 0"));
     for unmoved in ["nfmend_services_broken", "nfmend_repairs_total", "nfmend_resyncs_total"] {

@@ -88,6 +88,34 @@ fn an_overlay_is_traced_to_the_wire_and_back() {
 }
 
 #[test]
+fn a_lost_route_to_pods_is_an_outage_after_a_restart_too() {
+    let mut cluster = Cluster::without_proxy(Mode::Nftables);
+    let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
+    cluster.sh(&format!("ip route del {}; {}", V4.remote_cidr, peer.way_there()));
+    // A site's own wide route leads to pods no more than the default one does.
+    cluster.sh(&format!("ip route add 10.0.0.0/8 via {}", V4.client));
+    cluster.api.create(&Service::new("far", 81).ipv4_only().remote([0]));
+    cluster.start_proxy();
+    let launch = Daemon::on(&cluster).args(&["--audit"]);
+    let daemon = launch.start();
+    wait_until_fine(&cluster);
+    stop_cleanly(daemon);
+
+    cluster.sh("ip route del 10.245.0.0/24");
+    assert!(cluster.app.get((V4.cluster_ip(81), 80)).is_none());
+    let cause = "the route to the pods in 10.245.0.0/24 is gone";
+    let explained = cluster.nfmend(&["explain", "default/far"]);
+    assert!(explained.code == 1 && explained.stdout.contains(cause), "{explained:?}");
+    let _daemon = launch.start();
+    let status = cluster.nfmend(&["status"]);
+    assert!(status.code == 1 && status.stdout.contains(cause), "{status:?}");
+
+    // As after a move to a network that routes the pods' addresses itself.
+    cluster.nfmend(&["accept", "--blocks", "--yes"]).expect("accept");
+    wait_until_fine(&cluster);
+}
+
+#[test]
 fn replies_marks_and_the_nodes_own_ports_are_traced() {
     let mut cluster = Cluster::without_proxy(Mode::IptablesNft);
     let balancer = Service::new("lb", 82).ipv4_only().pods(&[0]).load_balancer(30082);
@@ -133,6 +161,12 @@ fn replies_marks_and_the_nodes_own_ports_are_traced() {
     is_reported(&cluster, [&add, &remove, "hostPorts"], &|| {
         connects((V4.node, 81), &cluster.client)
     });
+    cluster.sh(&add);
+    wait_until("the hostPort's pod", || {
+        let said = "hostPort affected: :81/tcp (ip) of the pod at 10.244.0.11";
+        cluster.nfmend(&["check"]).stdout.contains(said)
+    });
+    cluster.sh(&remove);
     let [add, remove] = firewall("ip", "forward", "oifname v-client ct state new drop");
     is_reported(&cluster, [&add, &remove, "pods' egress"], &|| {
         connects((V4.client, 443), &cluster.app)

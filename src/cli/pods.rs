@@ -1,4 +1,4 @@
-//! Names the pod behind a hostPort, from the results that the container runtime keeps of the CNI.
+//! Names the pod at an address, from the results that the container runtime keeps of the CNI.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +9,6 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 use crate::model::key::printable;
-use crate::rules::explain::Report;
 
 const RESULTS: &str = "/var/lib/cni/results";
 
@@ -30,17 +29,11 @@ struct Assigned {
     address: IpNet,
 }
 
-/// Adds a note to each hostPort whose pod is known.
-pub fn name_pods(report: &mut Report) {
-    for explained in report.frontends.iter_mut().filter(|it| it.is_host_port) {
-        let mut endpoints =
-            explained.clients.iter().flat_map(|it| &it.paths).filter_map(|it| it.endpoint);
-        let pod = endpoints.next().and_then(|it| pod_at(Path::new(RESULTS), it.ip()));
-        explained.notes.extend(pod.map(|pod| format!("the pod is {pod}")));
-    }
+/// The `namespace/name` of the last pod that was given an address.
+pub fn name(address: IpAddr) -> Option<String> {
+    pod_at(Path::new(RESULTS), address)
 }
 
-/// The `namespace/name` of the last pod that was given an address.
 fn pod_at(results: &Path, address: IpAddr) -> Option<String> {
     let files = fs::read_dir(results).ok()?.flatten();
     let pods = files.filter_map(|file| {
