@@ -758,6 +758,11 @@ impl Guard {
         self.proxy().is_some_and(|proxy| self.owners.state(proxy).is_starting)
     }
 
+    /// When a kube-proxy that started under nfmend's eyes first wrote to this store.
+    pub fn proxy_first_write(&self) -> Option<Instant> {
+        self.owners.state(self.proxy()?).first_write
+    }
+
     /// Whether kube-proxy has been gone so long that its expected rules say nothing of the Services.
     pub fn has_proxy_stood_down(&self, now: Instant) -> bool {
         self.proxy().is_some_and(|proxy| self.owners.has_stood_down(proxy, now))

@@ -83,6 +83,7 @@ impl Watch {
         ProxyFacts {
             method: self.resync_method(),
             running_since: self.liveness.proxy_since(&self.policy),
+            first_sync: self.guards().filter_map(Guard::proxy_first_write).max(),
             tools_since: runs.iter().map(|run| run.started).collect(),
             is_held: self.wraps > 0 || !self.guards().all(|guard| guard.guards_services(now)),
             is_dark: self.tracer.health.status().is_some_and(resync::is_dark),

@@ -73,6 +73,8 @@ pub struct ProxyFacts {
     pub method: ResyncMethod,
     /// `None` while kube-proxy does not run.
     pub running_since: Option<Instant>,
+    /// When it last wrote its rules for the first time after a start.
+    pub first_sync: Option<Instant>,
     /// When each of its `iptables-restore` and `nft` children that still run began.
     pub tools_since: Vec<Instant>,
     /// nfmend is paused, only audits, or waits for `nfmend wrap`.
@@ -195,7 +197,8 @@ impl ResyncPolicy {
     /// The request to make now, if any.
     pub fn take_due(&mut self, facts: &ProxyFacts, now: Instant) -> Option<Resync> {
         // A kube-proxy that starts writes everything anyway.
-        self.doubt.take_if(|(_, at)| facts.running_since.is_none_or(|since| since > *at));
+        let started = facts.running_since.map(|since| since.max(facts.first_sync.unwrap_or(since)));
+        self.doubt.take_if(|(_, at)| started.is_none_or(|started| started > *at));
         if !self.can_be_asked(facts, now) {
             return None;
         }
@@ -272,6 +275,7 @@ mod tests {
             let facts = ProxyFacts {
                 method,
                 running_since: Some(since),
+                first_sync: None,
                 tools_since: Vec::new(),
                 is_held: false,
                 is_dark: false,
@@ -342,6 +346,17 @@ mod tests {
         assert_eq!(node.run(1..601, &["a"]), [0; 0]);
         node.facts.tools_since.clear();
         assert_eq!(node.run(601..700, &["a"]), [610]);
+    }
+
+    #[test]
+    fn a_doubt_from_before_kube_proxys_first_sync_needs_no_other() {
+        for (first_sync, expected) in [(3, &[][..]), (1, &[20])] {
+            let mut node = Node::new(ResyncMethod::Command);
+            node.facts.running_since = Some(node.start);
+            node.facts.first_sync = Some(node.at(first_sync));
+            node.policy.note_doubt("unsure".into(), node.at(2));
+            assert_eq!(node.run(20..500, &[]), expected);
+        }
     }
 
     #[test]

@@ -27,6 +27,8 @@ pub struct OwnerState {
     running_since: Option<Instant>,
     /// It started while nfmend was running, and has not written its rules yet.
     pub is_starting: bool,
+    /// When it last ceased to be starting.
+    pub first_write: Option<Instant>,
     setup_until: Option<Instant>,
     /// Counts the updates that touched its objects.
     pub updates: u64,
@@ -76,6 +78,7 @@ impl OwnerState {
             started: now,
             running_since: None,
             is_starting: false,
+            first_write: None,
             setup_until: None,
             updates: 0,
             last_write: None,
@@ -115,7 +118,9 @@ impl OwnerState {
             self.restored.remove(&change.key);
             self.last_write = Some(now);
             // kube-proxy starts with deletions, which are no sign that its rules are there.
-            self.is_starting = self.is_starting && !change.is_refill();
+            if self.is_starting && change.is_refill() {
+                (self.is_starting, self.first_write) = (false, Some(now));
+            }
         }
         let mut sync = SyncProgress::default();
         for (step, marker) in profile.every_sync.iter().enumerate() {

@@ -325,6 +325,7 @@ impl Watcher {
         let causes = damage.into_iter().chain(self.mismatches.resync_cause());
         self.resync.tick(causes.collect(), world.now);
         let facts = ProxyFacts {
+            first_sync: self.guard.proxy_first_write(),
             method: ResyncMethod::Canary,
             running_since: match world.proxy {
                 Presence::Running { since } => Some(since),
