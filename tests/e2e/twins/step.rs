@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use crate::support::{Mode, damage};
+use crate::support::Mode;
+use crate::support::damage::{self, WEB_CHAIN};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
@@ -108,7 +109,13 @@ impl Damage {
             Self::Wipe => damage::wipe(mode).into(),
             Self::Edit(index) => {
                 let mut all = damage::single(mode);
-                all.swap_remove(index % all.len()).script
+                let script = all.swap_remove(index % all.len()).script;
+                // kube-proxy's list of Services has another order on each node.
+                let Some(tool) = script.strip_suffix(" -D KUBE-SERVICES 1") else { return script };
+                format!(
+                    "{tool} -D KUBE-SERVICES $({tool} -w -nL KUBE-SERVICES --line-numbers |
+                       sed -n 's/ *{WEB_CHAIN}.*//p')"
+                )
             }
         }
     }
