@@ -94,10 +94,11 @@ impl ApiConsistencyCheck {
     }
 
     pub fn warning(&self) -> Option<String> {
-        let count = self.mismatches.established().count();
-        self.disagreements()
-            .first()
-            .map(|first| format!("{count} frontends disagree with the Kubernetes API: {first}"))
+        let first = self.disagreements().into_iter().next()?;
+        Some(match self.mismatches.established().count() {
+            1 => format!("1 frontend disagrees with the Kubernetes API: {first}"),
+            count => format!("{count} frontends disagree with the Kubernetes API: {first}"),
+        })
     }
 
     /// Rules that match what was expected are still out of sync if the API contradicts them.
@@ -205,10 +206,14 @@ impl Watch {
         }
     }
 
+    /// Where kube-proxy routes Services.
+    pub(super) fn routing_backend(&self, now: Instant) -> Backend {
+        let owners = self.status(now).owners;
+        routing_status(&owners).map_or(Backend::IptablesNft, |index| owners[index].backend)
+    }
+
     fn report_broken(&mut self, since: Instant, now: Instant) {
-        let (owners, mismatches) = (self.status(now).owners, &self.api_check.mismatches);
-        let backend =
-            routing_status(&owners).map_or(Backend::IptablesNft, |index| owners[index].backend);
+        let (backend, mismatches) = (self.routing_backend(now), &self.api_check.mismatches);
         let drift = Drift {
             backend,
             owner: KUBE_PROXY.into(),

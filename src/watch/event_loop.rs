@@ -231,7 +231,7 @@ impl Watch {
         let (reconciler, mut context) = self.reconciler(self.standby_source);
         reconciler.update_standby(&mut context);
         for failure in self.standby.take_failures() {
-            tracing::warn!("{failure}");
+            tracing::warn!(failure, "cannot load the standby");
         }
     }
 

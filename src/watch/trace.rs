@@ -292,7 +292,8 @@ impl Watch {
                 for outage in &judgement.reports {
                     let would_help =
                         outage.blocker.is_proxys() && self.tracer.resync_reason.is_some();
-                    let incident = outage_incident(outage, self.would_resync(would_help, now));
+                    let would = self.would_resync(would_help, now);
+                    let incident = outage_incident(outage, self.routing_backend(now), would);
                     let report = if outage.is_drift { Report::Event } else { Report::Incident };
                     self.channels.reporter.send(report(Box::new(incident)));
                 }
@@ -307,10 +308,9 @@ impl Watch {
     }
 }
 
-fn outage_incident(outage: &Outage, would: Option<Would>) -> Incident {
+fn outage_incident(outage: &Outage, routing: Backend, would: Option<Would>) -> Incident {
     let blocker = &outage.blocker;
-    let nameless =
-        if blocker.kind == BlockerKind::Route { Backend::Route } else { Backend::Nftables };
+    let nameless = if blocker.kind == BlockerKind::Route { Backend::Route } else { routing };
     let backend = blocker.keys.first().map_or(nameless, |key| key.scope.backend);
     let drift = Drift {
         backend,

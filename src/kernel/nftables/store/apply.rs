@@ -41,7 +41,7 @@ impl NftStore {
                 && self.volatile.sets.remove(key).is_some()
             {
                 let error = io::Error::from_raw_os_error(errno);
-                tracing::warn!("{key} comes back empty: the kernel refused its elements: {error}");
+                tracing::warn!(set = %key, %error, "a set comes back empty: the kernel refused its elements");
             }
         }
         self.commit_plan(plan, live)
