@@ -22,6 +22,10 @@ impl Watch {
 
     pub(super) fn resync_if_due(&mut self, now: Instant) {
         self.resync.reconfigure(self.settings.resync_interval);
+        // The repair may cure what the last trace found, as after `accept --undo`.
+        if self.guards().any(Guard::has_proxy_drift) {
+            self.tracer.resync_reason = None;
+        }
         self.resync.tick(self.resync_causes(now), now);
         if let Some(reason) = self.resync.take_newly_in_vain(now) {
             tracing::warn!(reason, "a resync has not helped, and nfmend does not ask again");

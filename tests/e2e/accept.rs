@@ -14,6 +14,7 @@ fn an_accepted_outage_stays_in_sight_and_can_be_undone(mode: Mode) {
         _ => "iptables -t nat -D KUBE-NODEPORTS 1; iptables -t nat -F KUBE-NODEPORTS",
     };
     for damage in [mode.flush(), one_service] {
+        let seen = daemon.incidents().len();
         pause(&cluster);
         cluster.sh(damage);
         let preview = cluster.nfmend(&["accept", "--dry-run"]).expect("a dry run");
@@ -24,12 +25,14 @@ fn an_accepted_outage_stays_in_sight_and_can_be_undone(mode: Mode) {
         daemon.wait_in_sync();
         let cause = wait_until_broken(&cluster, &daemon, "");
         assert!(cause["services"].to_string().contains("default/web"), "{cause}");
+        daemon.wait_for_incident(seen, |incident| has_kind(incident, "obstructed"));
 
         cluster.nfmend(&["accept", "--undo"]).expect("nfmend accept --undo");
         resume(&cluster);
         wait_for("traffic", || cluster.client.get(V4.node_port(NODE_PORT)));
         wait_until_fine(&cluster);
     }
+    assert_eq!(daemon.metric("nfmend_resyncs_total", &[]), 0.0, "the repair was enough");
 }
 
 #[test]
