@@ -107,7 +107,13 @@ fn status_agrees(site: &Site, traffic: &BTreeMap<String, Traffic>) -> Result<(),
     let status: serde_json::Value = serde_json::from_str(&output.stdout).expect("a status");
     // Damage that only a pause keeps in place may cut off clients that this test does not have.
     let is_paused = !status["paused_seconds_left"].is_null();
-    let agrees = if cut.is_empty() { output.success() || is_paused } else { !output.success() };
+    // The pod network's policy chain may accept ahead of such damage, and the tracer says so.
+    let is_unknown = is_paused && status["services"]["unknown"] != 0;
+    let agrees = if cut.is_empty() {
+        output.success() || is_paused
+    } else {
+        !output.success() || is_unknown
+    };
     if agrees {
         return Ok(());
     }
