@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::cni::Pod;
+use crate::scenario::assert_no_drift;
 use crate::support::*;
 
 const BACKEND: (&str, &str) = ("backend", "iptables-legacy");
@@ -289,10 +290,9 @@ fn the_userspace_modes_chains_are_kube_proxys() {
     wait_until("the new Service's rules", has_extra);
     cluster.api.remove(&extra);
     wait_until("its rules to go", || !has_extra());
-    // A flush in the same read as one of kube-proxy's commands would only be reported.
+    // Without fork records, a flush within a second of kube-proxy's commands may only be reported.
     proxy.signal(Signal::STOP);
-    daemon.wait_in_sync();
-    assert_eq!(daemon.metric("nfmend_drift_total", &[]), 0.0, "{:?}", daemon.incidents());
+    assert_no_drift(&daemon);
 
     let before = cluster.kube_rules();
     assert!(before.has("ip nat KUBE-PORTALS-CONTAINER") && before.has("ip nat KUBE-NODEPORT-HOST"));
