@@ -1,4 +1,4 @@
-//! Why the guard followed, undid or held back a write. Each reason is one row of docs/safety.md.
+//! Why the guard followed, undid or held back a write. Each reason is one entry of docs/safety.md.
 
 use super::key::{Key, labelled};
 

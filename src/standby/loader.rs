@@ -327,7 +327,8 @@ impl Loader {
             if family.presence != Presence::Down && is_unwanted(family) {
                 scopes.push(family.scope.clone());
                 family.set_down();
-                self.prepared = None;
+                // Damage often comes again soon.
+                (self.prepared, self.rest_until) = (None, Instant::now());
             }
         }
         self.delete(&scopes);

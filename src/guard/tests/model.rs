@@ -18,7 +18,7 @@ use crate::model::incident::Outcome;
 use crate::model::key::Kind;
 use crate::model::owner::{Claim, Owner};
 
-/// For the debug build. `scripts/model` makes many more.
+/// For the debug build. CI and `scripts/model` make many more.
 const RUNS: u64 = 900;
 const MAX_STORIES: usize = 5;
 const MODES: [Mode; 3] = [Mode::Iptables, Mode::Legacy, Mode::Nftables];
