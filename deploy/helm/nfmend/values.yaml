@@ -28,7 +28,7 @@ standby: auto
 config: ""
 # error, warn, info or debug. The default is info.
 logLevel: ""
-# More variables for the daemon, such as [{name: HTTPS_PROXY, value: "http://proxy:3128"}].
+# More variables for the daemon, such as [{name: RUST_BACKTRACE, value: "1"}].
 extraEnv: []
 # Puts the binary in this directory of each node, such as /usr/local/bin, for the node's own scripts.
 hostBinaryDirectory: ""
