@@ -51,7 +51,8 @@ impl Host {
         let pid = self.files.pid().to_string();
         // The private copies come first, since the unpacked ones would not find their files.
         let script = format!("PATH=/usr/sbin:/usr/bin; {script}");
-        let enter = ["nsenter", "--mount", "--target", &pid];
+        // Beside other tests, firewalld can stall for longer than nfmend waits between its writes.
+        let enter = ["nice", "-n", "-10", "nsenter", "--mount", "--target", &pid];
         // Without these, no firewall can load a module or make the settings writable again.
         let confine = ["setpriv", "--bounding-set", "-sys_module,-sys_admin"];
         enter.into_iter().chain(confine).chain(["sh", "-ec", &script]).map(String::from).collect()
