@@ -24,9 +24,11 @@ const SILENCE: Duration = Duration::from_secs(1);
 /// Watches and takes the xtables lock.
 pub struct Lock {
     path: PathBuf,
-    /// An epoll of `events` and `grants`.
+    /// An epoll of `events`, `arrivals` and `grants`.
     wakeup: OwnedFd,
     events: Option<OwnedFd>,
+    /// New files in its directory. They queue apart, since nearly all are other programs' in `/run`.
+    arrivals: Option<OwnedFd>,
     grants: Arc<OwnedFd>,
     /// The watch is on the file itself: a bind-mounted one tells its directory nothing.
     watch: Option<i32>,
@@ -43,20 +45,22 @@ impl Lock {
     pub fn new(path: PathBuf) -> io::Result<Self> {
         let wakeup = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let grants = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
-        for source in events.iter().chain([&grants]) {
+        let [events, arrivals] =
+            [(); 2].map(|()| inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok());
+        for source in events.iter().chain(&arrivals).chain([&grants]) {
             epoll::add(&wakeup, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
-        if let Some(events) = &events {
+        if let Some(arrivals) = &arrivals {
             let directory = path.parent().filter(|parent| *parent != Path::new(""));
-            let arrivals = WatchFlags::CREATE | WatchFlags::MOVED_TO;
+            let new_files = WatchFlags::CREATE | WatchFlags::MOVED_TO;
             // Without this watch, polling finds the file.
-            let _ = inotify::add_watch(events, directory.unwrap_or(Path::new(".")), arrivals);
+            let _ = inotify::add_watch(arrivals, directory.unwrap_or(Path::new(".")), new_files);
         }
         Ok(Self {
             path,
             wakeup,
             events,
+            arrivals,
             grants: Arc::new(grants),
             watch: None,
             opens: 0,
@@ -74,13 +78,20 @@ impl Lock {
 
     /// Whether anyone may have let go of the lock since the last call.
     pub fn was_released(&mut self, now: Instant) -> bool {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut arrived = false;
+        if let Some(arrivals) = &self.arrivals {
+            let mut reader = inotify::Reader::new(arrivals, &mut buffer);
+            while reader.next().is_ok() {
+                arrived = true;
+            }
+        }
         let Some(events) = &self.events else { return false };
         if now > self.heard_at + SILENCE {
             self.closes = self.closes.max(self.opens);
         }
-        let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut reader = inotify::Reader::new(events, &mut buffer);
-        let (before, mut is_unsure, mut arrived) = (self.closes, false, false);
+        let (before, mut is_unsure) = (self.closes, false);
         while let Ok(event) = reader.next() {
             let flags = event.events();
             if Some(event.wd()) != self.watch || flags.contains(ReadFlags::IGNORED) {
@@ -94,14 +105,19 @@ impl Lock {
             arrived = true;
         }
         if arrived || self.watch.is_none() {
-            let uses = WatchFlags::OPEN | WatchFlags::CLOSE;
-            let watch = inotify::add_watch(events, &self.path, uses).ok();
+            let watch = self.watch_file();
             is_unsure |= watch != std::mem::replace(&mut self.watch, watch);
         }
         if is_unsure {
             (self.opens, self.closes) = (self.opens + 2, self.closes + 2);
         }
         self.closes != before
+    }
+
+    /// The same watch as before, unless the path now leads to another file.
+    fn watch_file(&self) -> Option<i32> {
+        let uses = WatchFlags::OPEN | WatchFlags::CLOSE | WatchFlags::MASK_ADD;
+        inotify::add_watch(self.events.as_ref()?, &self.path, uses).ok()
     }
 
     /// How many users of the lock had finished at the last `was_released`.
@@ -118,6 +134,7 @@ impl Lock {
     pub fn is_undisturbed(&self) -> bool {
         let events = self.watch.and(self.events.as_ref());
         events.is_some_and(|events| rustix::io::ioctl_fionread(events) == Ok(0))
+            && self.watch_file() == self.watch
     }
 
     /// Takes over the lock if a wait for it has just ended.
@@ -195,5 +212,31 @@ impl Lock {
         // nfmend's own open is no writer's.
         self.closes += u64::from(current.is_some() && self.watch.is_some());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn only_the_lock_file_itself_counts_as_a_disturbance() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("xtables.lock");
+        fs::write(&path, "").unwrap();
+        let mut lock = Lock::new(path.clone()).unwrap();
+        lock.was_released(Instant::now());
+
+        fs::write(directory.path().join("sshd.pid"), "").unwrap();
+        assert!(lock.is_undisturbed());
+        fs::read(&path).unwrap();
+        assert!(!lock.is_undisturbed());
+
+        assert!(lock.was_released(Instant::now()));
+        fs::rename(&path, directory.path().join("old")).unwrap();
+        fs::write(&path, "").unwrap();
+        assert!(!lock.is_undisturbed() && lock.was_released(Instant::now()));
     }
 }
