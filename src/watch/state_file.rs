@@ -180,6 +180,19 @@ mod tests {
         postcard::take_from_bytes(&file[MAGIC.len() + 4..]).unwrap().0
     }
 
+    /// Live objects are stored in no fixed order. Each must be there byte for byte.
+    fn without_live_objects(data: &[u8], stores: &[StoreVersion1]) -> Vec<u8> {
+        let mut rest = data.to_vec();
+        for (_, _, rules) in stores {
+            for entry in Saved::from(rules.clone()).live_mut().iter() {
+                let bytes = postcard::to_stdvec(&entry).unwrap();
+                let at = rest.windows(bytes.len()).position(|it| it == bytes).expect("the object");
+                rest.drain(at..at + bytes.len());
+            }
+        }
+        rest
+    }
+
     #[test]
     fn a_version_1_file_opens_whole() {
         let identity = identity_of(VERSION_1);
@@ -189,7 +202,8 @@ mod tests {
         assert_eq!(read(&again, &identity).unwrap(), state);
         let data = &VERSION_1[MAGIC.len() + 4..VERSION_1.len() - 8];
         let old: (Identity, Vec<StoreVersion1>) = postcard::from_bytes(data).unwrap();
-        assert_eq!(postcard::to_stdvec(&old).unwrap().len(), data.len());
+        let again = postcard::to_stdvec(&old).unwrap();
+        assert_eq!(without_live_objects(&again, &old.1), without_live_objects(data, &old.1));
         let text = format!("{:?}", state.stores.iter().find(|store| store.name == "nf_tables"));
         let chain = "backend: IptablesNft, family: Ipv4, table: filter }, kind: Chain, name: MINE";
         assert!(
