@@ -16,7 +16,7 @@ const MAX_DELAY: Duration = Duration::from_secs(20);
 const MIN_CURED: Duration = Duration::from_secs(10);
 const MAX_CAUSES: usize = 64;
 const MAX_DOUBLINGS: u32 = 5;
-/// A younger kube-proxy is about to write everything anyway.
+/// A younger kube-proxy is about to write everything anyway, or what it wrote is yet to be traced.
 const MIN_AGE_FOR_RESTART: Duration = Duration::from_secs(10);
 /// On a large cluster, kube-proxy's `iptables-restore` can run for many minutes. A resync would
 /// only begin it anew. After the end of this range, the tool is taken for hung.
@@ -80,6 +80,14 @@ pub struct ProxyFacts {
     /// nfmend is paused, only audits, or waits for `nfmend wrap`.
     pub is_held: bool,
     pub is_dark: bool,
+}
+
+impl ProxyFacts {
+    /// When it first synced, or else when its process began. `None` while it does not run.
+    fn started(&self) -> Option<Instant> {
+        let since = self.running_since?;
+        Some(self.first_sync.map_or(since, |synced| synced.max(since)))
+    }
 }
 
 /// A request that is due.
@@ -197,8 +205,7 @@ impl ResyncPolicy {
     /// The request to make now, if any.
     pub fn take_due(&mut self, facts: &ProxyFacts, now: Instant) -> Option<Resync> {
         // A kube-proxy that starts writes everything anyway.
-        let started = facts.running_since.map(|since| since.max(facts.first_sync.unwrap_or(since)));
-        self.doubt.take_if(|(_, at)| started.is_none_or(|started| started > *at));
+        self.doubt.take_if(|(_, at)| facts.started().is_none_or(|started| started > *at));
         if !self.can_be_asked(facts, now) {
             return None;
         }
@@ -229,14 +236,13 @@ impl ResyncPolicy {
     }
 
     fn can_be_asked(&mut self, facts: &ProxyFacts, now: Instant) -> bool {
-        let Some(since) = facts.running_since else { return false };
+        let Some(started) = facts.started() else { return false };
         if facts.tools_since.iter().any(|&at| LONG_SYNC.contains(&(now - at))) {
             self.long_sync_seen_at = Some(now);
         }
         let is_syncing =
             self.long_sync_seen_at.is_some_and(|seen| now < seen + MIN_TIME_AFTER_LONG_SYNC);
-        let is_too_young =
-            facts.method == ResyncMethod::Restart && now < since + MIN_AGE_FOR_RESTART;
+        let is_too_young = facts.method.restarts() && now < started + MIN_AGE_FOR_RESTART;
         !(facts.is_held || is_syncing || is_too_young)
     }
 
@@ -346,6 +352,20 @@ mod tests {
         assert_eq!(node.run(1..601, &["a"]), [0; 0]);
         node.facts.tools_since.clear();
         assert_eq!(node.run(601..700, &["a"]), [610]);
+    }
+
+    #[test]
+    fn a_kube_proxy_that_is_starting_is_not_restarted_for_what_its_first_sync_cures() {
+        for method in [ResyncMethod::Command, ResyncMethod::Restart] {
+            for (cured_at, expected) in [(12, &[][..]), (100, &[19])] {
+                let mut node = Node::new(method);
+                node.facts.is_dark = true;
+                node.facts.running_since = Some(node.start);
+                assert_eq!(node.run(0..9, &["a"]), [0; 0], "{method}");
+                node.facts.first_sync = Some(node.at(9));
+                assert_eq!(node.run(9..cured_at, &["a"]), expected, "{method}");
+            }
+        }
     }
 
     #[test]
