@@ -8,6 +8,7 @@ if [[ $$ == 1 ]]; then
     mount -t tmpfs run /run
     mount -t cgroup2 cgroup /sys/fs/cgroup
     ln -s /proc/self/fd /dev/fd
+    hostname guest
     ip link set lo up
 fi
 
