@@ -1,4 +1,5 @@
-//! The test of "never worse": one seeded sequence of steps on two nodes, of which one has nfmend.
+//! The test of "never worse": one seeded sequence of steps on a node without nfmend, and on two
+//! with it, of which one uses the API.
 //!
 //! | variable | meaning |
 //! | --- | --- |
@@ -6,11 +7,12 @@
 //! | `NFMEND_TWINS_SEED` | which steps those are |
 //! | `NFMEND_TWINS_REPLAY` | the steps themselves, as a failure prints them |
 
+mod backup;
 mod judge;
 mod site;
 mod step;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 
 use fastrand::Rng;
@@ -20,44 +22,29 @@ use self::step::Step;
 use crate::scenario::in_modes;
 use crate::support::Mode;
 
-in_modes!([iptables legacy nftables]: with_the_api, without_the_api);
+in_modes!([iptables legacy nftables]: never_worse);
 
-const USUAL_STEPS: usize = 6;
-/// Each try starts two nodes, and may wait for a deadline.
+const USUAL_STEPS: usize = 12;
+/// Each try starts three nodes, and may wait for a deadline.
 const MAX_TRIES_TO_SHRINK: usize = 12;
 
-#[derive(Clone, Copy, Debug)]
-struct Run {
-    mode: Mode,
-    has_api: bool,
-}
-
-fn with_the_api(mode: Mode) {
-    check(Run { mode, has_api: true });
-}
-
-fn without_the_api(mode: Mode) {
-    check(Run { mode, has_api: false });
-}
-
-fn check(run: Run) {
+fn never_worse(mode: Mode) {
     let replay = std::env::var("NFMEND_TWINS_REPLAY").ok();
     let steps = match &replay {
         Some(json) => serde_json::from_str(json).expect("the steps as a failure printed them"),
-        None => random_steps(run),
+        None => random_steps(mode),
     };
-    let Err(failed) = play(run, &steps) else { return };
+    let Err(failed) = play(mode, &steps) else { return };
     let mut steps = steps[..=failed].to_vec();
     if replay.is_none() {
-        steps = shrink(steps, |fewer| play(run, fewer).is_err());
+        steps = shrink(steps, |fewer| play(mode, fewer).is_err());
     }
     let json = serde_json::to_string(&steps).expect("JSON");
-    panic!("{run:?} fails; to run it again, set NFMEND_TWINS_REPLAY='{json}'");
+    panic!("{mode:?} fails; to run it again, set NFMEND_TWINS_REPLAY='{json}'");
 }
 
-fn random_steps(run: Run) -> Vec<Step> {
-    let seed =
-        number("NFMEND_TWINS_SEED", 1) * 8 + run.mode as usize * 2 + usize::from(run.has_api);
+fn random_steps(mode: Mode) -> Vec<Step> {
+    let seed = number("NFMEND_TWINS_SEED", 1) * 4 + mode as usize;
     let mut rng = Rng::with_seed(seed as u64);
     (0..number("NFMEND_TWINS_STEPS", USUAL_STEPS)).map(|_| Step::random(&mut rng)).collect()
 }
@@ -67,38 +54,41 @@ fn number(variable: &str, default: usize) -> usize {
     text.parse().unwrap_or_else(|_| panic!("{variable} must be a number"))
 }
 
-/// Fails with the index of the step after which the node with nfmend was worse.
-fn play(run: Run, steps: &[Step]) -> Result<(), usize> {
-    let (mut guarded, mut bare) = (Site::start(run.mode), Site::start(run.mode));
-    guarded.add_nfmend(run.has_api);
+/// Fails with the index of the step after which a node with nfmend was worse.
+fn play(mode: Mode, steps: &[Step]) -> Result<(), usize> {
+    let mut sites = Site::start_three(mode);
     for (index, step) in steps.iter().enumerate() {
-        println!("{run:?} step {index}: {step:?}");
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            let (ours, theirs) = on_both(&mut guarded, &mut bare, |site| site.begin(step));
-            assert_eq!(ours.code, theirs.code, "with nfmend: {ours:?}\nwithout: {theirs:?}");
-            judge::assert_no_worse(&mut guarded, &bare);
-            if step.disturbs() {
-                on_both(&mut guarded, &mut bare, |site| site.end(step));
-                judge::assert_no_worse(&mut guarded, &bare);
-            }
-        }));
-        if outcome.is_err() {
-            guarded.print_log();
-            return Err(index);
-        }
+        println!("{mode:?} step {index}: {step:?}");
+        catch_unwind(AssertUnwindSafe(|| take(step, &mut sites))).map_err(|_| index)?;
     }
     Ok(())
 }
 
-fn on_both<T: Send>(
-    one: &mut Site,
-    other: &mut Site,
-    work: impl Fn(&mut Site) -> T + Sync,
-) -> (T, T) {
-    thread::scope(|scope| {
-        let second = scope.spawn(|| work(other));
-        (work(one), second.join().expect("the node without nfmend"))
-    })
+/// The first site is the one without nfmend.
+fn take(step: &Step, sites: &mut [Site; 3]) {
+    sites[0].write_to_api(step);
+    let outcomes = on_each(sites, |site| site.begin(step));
+    assert!(outcomes.iter().all(|it| it.code == outcomes[0].code), "{outcomes:#?}");
+    if step.disturbs() {
+        let [bare, guarded @ ..] = sites;
+        on_each(guarded, |site| judge::assert_no_worse(site, bare));
+        on_each(sites, |site| site.end(step));
+    }
+    let [bare, guarded @ ..] = sites;
+    let foreign_rules = judge::foreign_rules(bare);
+    on_each(guarded, |site| judge::assert_whole(site, &foreign_rules));
+}
+
+/// All at once. A site that fails prints its log.
+fn on_each<T: Send>(sites: &mut [Site], work: impl Fn(&mut Site) -> T + Sync) -> Vec<T> {
+    let results: Vec<_> = thread::scope(|scope| {
+        let threads: Vec<_> = sites.iter_mut().map(|site| scope.spawn(|| work(site))).collect();
+        threads.into_iter().map(|thread| thread.join()).collect()
+    });
+    for (site, _) in sites.iter().zip(&results).filter(|(_, result)| result.is_err()) {
+        site.print_log();
+    }
+    results.into_iter().map(|result| result.unwrap_or_else(|cause| resume_unwind(cause))).collect()
 }
 
 /// Drops runs of steps, long ones first, for as long as the rest still fails. The last step stays.

@@ -3,8 +3,8 @@
 use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use serde_json::Value;
@@ -29,9 +29,9 @@ pub struct Api {
     /// `None` while the server is stopped.
     relay: Option<Relay>,
     /// `None` only while this is dropped.
-    servers: Option<ApiServer>,
+    servers: Option<Arc<ApiServer>>,
     netns: Netns,
-    last_write: Mutex<SystemTime>,
+    last_write: Arc<Mutex<SystemTime>>,
     created: AtomicUsize,
     /// The test may have changed something that is not emptied for the next one.
     is_altered: AtomicBool,
@@ -39,7 +39,17 @@ pub struct Api {
 
 impl Api {
     pub fn start(netns: &Netns) -> Self {
-        let servers = ApiServer::take();
+        Self::on(netns, Arc::new(ApiServer::take()), Arc::new(SystemTime::UNIX_EPOCH.into()))
+    }
+
+    /// The same API for a node of another [`super::Cluster`]. Its server can then not be stopped.
+    pub fn share_with(&self, netns: &Netns) -> Self {
+        let api = Self::on(netns, self.servers.clone().expect("a server"), self.last_write.clone());
+        api.is_altered.store(true, Ordering::Relaxed);
+        api
+    }
+
+    fn on(netns: &Netns, servers: Arc<ApiServer>, last_write: Arc<Mutex<SystemTime>>) -> Self {
         for file in ["api.crt", "marked.crt"] {
             fs::copy(servers.netns.dir().join(file), netns.dir().join(file)).expect(file);
         }
@@ -47,7 +57,7 @@ impl Api {
             relay: Some(Relay::start(netns, &servers.netns, API_PORT)),
             servers: Some(servers),
             netns: netns.clone(),
-            last_write: Mutex::new(SystemTime::UNIX_EPOCH),
+            last_write,
             created: AtomicUsize::new(0),
             is_altered: AtomicBool::new(false),
         }
@@ -60,12 +70,16 @@ impl Api {
 
     pub fn stop_server(&mut self) {
         self.relay = None;
-        self.servers.as_mut().expect("a server").server.stop(Signal::KILL);
+        self.own_servers().server.stop(Signal::KILL);
     }
 
     pub fn start_server(&mut self) {
-        self.servers.as_mut().expect("a server").restart();
+        self.own_servers().restart();
         self.relay = Some(self.relay_to(&self.netns));
+    }
+
+    fn own_servers(&mut self) -> &mut ApiServer {
+        self.servers.as_mut().and_then(Arc::get_mut).expect("a server that is not shared")
     }
 
     /// For `admin`, `proxier` (only `system:node-proxier`) or `nobody` (no rights).
@@ -124,7 +138,8 @@ impl Drop for Api {
             && !*self.is_altered.get_mut()
             && *self.created.get_mut() <= MAX_OBJECTS_TO_DELETE
             && !std::thread::panicking();
-        if let Some(servers) = self.servers.take().filter(|_| is_reusable) {
+        if let Some(servers) = self.servers.take().and_then(Arc::into_inner).filter(|_| is_reusable)
+        {
             // The test may have frozen it.
             servers.server.signal(Signal::CONT);
             servers.put_back();

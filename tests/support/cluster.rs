@@ -53,6 +53,14 @@ impl Cluster {
         Self { proxy: None, setup: ProxySetup::new(&node, mode), api, node }
     }
 
+    /// Another node of the same name, mode and flags on this API, without kube-proxy.
+    pub fn twin(&self) -> Self {
+        let node = Node::new(self.mode().iptables());
+        let api = self.api.share_with(&node);
+        api.kubeconfig("proxier");
+        Self { proxy: None, setup: self.setup.clone(), api, node }
+    }
+
     pub fn mode(&self) -> Mode {
         self.setup.mode
     }
@@ -103,6 +111,8 @@ impl Cluster {
         let quiet = patience(if limited { 1.3 } else { 0.25 });
         let (mut seen, mut since) = (Vec::new(), Instant::now());
         within(600.0, "kube-proxy to sync", || {
+            // Each scrape costs kube-proxy about as much as a sync does.
+            std::thread::sleep(quiet / 5);
             let syncs = proxy::metrics(self)?.values(LAST_SYNC, &[]);
             if syncs != seen || proxy::is_syncing(self.proxy()) {
                 (seen, since) = (syncs, Instant::now());

@@ -1,8 +1,9 @@
 //! A nameless network namespace: the only way that the tests run anything.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,11 @@ use super::node::Iptables;
 use super::process::{
     Output, Process, Reaper, Resident, append_to, locate, read_lossy, search_path,
 };
+
+thread_local! {
+    /// The namespace that `enter` made this thread for. The thread ends before that can go.
+    static ENTERED: Cell<Option<RawFd>> = const { Cell::new(None) };
+}
 
 /// Cheap to clone. The kernel frees the namespace when its last clone, socket and process go.
 #[derive(Clone)]
@@ -111,8 +117,12 @@ impl Netns {
 
     /// Calls `work` on a thread inside. Sockets and threads that it makes stay inside.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        if ENTERED.get() == Some(self.handle.as_raw_fd()) {
+            return work();
+        }
         let inside = || {
             join(&self.handle).expect("entering a namespace");
+            ENTERED.set(Some(self.handle.as_raw_fd()));
             work()
         };
         thread::scope(|scope| scope.spawn(inside).join())

@@ -14,11 +14,11 @@ use super::wait::eventually;
 ///
 /// The JSON of nft 1.0.6 leaves out some declarations, so a table's text precedes it. It is corrupt
 /// for a table with a flag (`dormant`, `owner`), so such a table is given only as text. `$1` is how
-/// the line with those flags starts.
+/// the line with those flags starts, and `$2` names tables to leave out.
 const DUMP: &str = r##"
 echo '# ip'; iptables-save; echo '# ip6'; ip6tables-save
 nft list tables | while read -r _ family name; do
-  case "${family%6}/$name" in ip/filter | ip/nat | ip/mangle | ip/raw | ip/security | */nfmend-standby-*) continue ;; esac
+  case "${family%6}/$name" in ip/filter | ip/nat | ip/mangle | ip/raw | ip/security | */nfmend-standby-* | */"$2") continue ;; esac
   table="$family $name"
   text=$(nft --stateless list table "$table")
   printf '# nft %s\n%s\n' "$table" "$text"
@@ -43,9 +43,15 @@ impl Netns {
     /// Everything but the standby: iptables on this node's back end, and nftables.
     #[track_caller]
     pub fn rules(&self) -> Rules {
+        self.rules_without("")
+    }
+
+    /// The same, less the nftables tables of that name, which saves the time to list them.
+    #[track_caller]
+    pub fn rules_without(&self, table: &str) -> Rules {
         eventually("a dump of the rules", || {
             // It fails when a table goes while it is being listed.
-            let dump = self.try_run(&["sh", "-ec", DUMP, "sh", "\n\tflags"]);
+            let dump = self.try_run(&["sh", "-ec", DUMP, "sh", "\n\tflags", table]);
             if dump.success() { Rules::parse(&dump.stdout) } else { Err(dump.stderr) }
         })
     }

@@ -1,4 +1,4 @@
-//! Compares the two nodes by real TCP and UDP, by other programs' rules, and by `nfmend status`.
+//! Compares the nodes by real TCP and UDP, by other programs' rules, and by `nfmend status`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -22,9 +22,9 @@ struct Flow<'a> {
     allowed: BTreeSet<String>,
 }
 
-/// What came of one flow's requests.
-#[derive(Debug)]
-struct Traffic {
+/// What went wrong with one flow's requests.
+#[derive(Debug, Default)]
+struct Failure {
     /// It is allowed, and some request got no answer.
     is_cut: bool,
     /// The removed or forbidden pods that answered.
@@ -57,60 +57,76 @@ fn flows(site: &Site) -> Vec<Flow<'_>> {
 }
 
 impl Flow<'_> {
-    fn send(&self) -> Traffic {
-        let mut wrong_pods = BTreeSet::new();
-        for _ in 0..REQUESTS_PER_FLOW {
-            let reply =
-                if self.is_udp { self.from.get_udp(self.to) } else { self.from.get(self.to) };
-            let Some(Reply { pod, .. }) = reply else {
-                return Traffic { is_cut: !self.allowed.is_empty(), wrong_pods };
-            };
-            if !self.allowed.contains(&pod) {
-                wrong_pods.insert(pod);
+    fn send(&self) -> Option<Failure> {
+        let mut failure = Failure::default();
+        self.from.enter(|| {
+            for _ in 0..REQUESTS_PER_FLOW {
+                let reply =
+                    if self.is_udp { self.from.get_udp(self.to) } else { self.from.get(self.to) };
+                let Some(Reply { pod, .. }) = reply else {
+                    failure.is_cut = !self.allowed.is_empty();
+                    return;
+                };
+                if !self.allowed.contains(&pod) {
+                    failure.wrong_pods.insert(pod);
+                }
             }
-        }
-        Traffic { is_cut: false, wrong_pods }
+        });
+        (failure.is_cut || !failure.wrong_pods.is_empty()).then_some(failure)
     }
 }
 
-/// All flows at once, since each that is dropped waits for its time-out.
-fn traffic(site: &Site) -> BTreeMap<String, Traffic> {
-    let flows = flows(site);
+/// All flows at once, since each that is dropped waits for its time-out. Returns those that fail.
+fn failures<'a>(flows: impl IntoIterator<Item = Flow<'a>>) -> BTreeMap<String, Failure> {
     thread::scope(|scope| {
-        let senders: Vec<_> = flows.iter().map(|flow| scope.spawn(|| flow.send())).collect();
-        let results = senders.into_iter().map(|sender| sender.join().expect("a flow"));
-        flows.iter().map(|flow| flow.name.clone()).zip(results).collect()
+        let start = |flow: Flow<'a>| scope.spawn(move || Some((flow.name.clone(), flow.send()?)));
+        let senders: Vec<_> = flows.into_iter().map(start).collect();
+        senders.into_iter().filter_map(|sender| sender.join().expect("a flow")).collect()
     })
 }
 
+/// While a step's disturbance lasts, a flow may only fail as it does without nfmend.
 #[track_caller]
 pub fn assert_no_worse(guarded: &mut Site, bare: &Site) {
     within(MAX_SECONDS_TO_CATCH_UP, "the node with nfmend to be no worse", || {
         guarded.serve_resync();
-        let (ours, theirs) = thread::scope(|scope| {
-            let theirs = scope.spawn(|| traffic(bare));
-            (traffic(guarded), theirs.join().expect("traffic"))
-        });
-        for ((name, ours), theirs) in ours.iter().zip(theirs.values()) {
+        let ours = failures(flows(guarded));
+        let mut theirs = failures(flows(bare).into_iter().filter(|it| ours.contains_key(&it.name)));
+        for (name, ours) in &ours {
+            let theirs = theirs.remove(name).unwrap_or_default();
             if ours.is_cut && !theirs.is_cut || !ours.wrong_pods.is_subset(&theirs.wrong_pods) {
                 return Err(format!("{name}: {ours:?}, but without nfmend {theirs:?}"));
             }
         }
-        status_agrees(guarded, &ours)?;
-        foreign_rules(bare).same_as(&foreign_rules(guarded))
+        status_agrees(guarded, &ours)
     });
 }
 
-fn status_agrees(site: &Site, traffic: &BTreeMap<String, Traffic>) -> Result<(), String> {
-    let cut: Vec<_> = traffic.iter().filter(|(_, it)| it.is_cut).map(|(name, _)| name).collect();
+/// After the step no flow may fail, and other programs' rules are those without nfmend.
+#[track_caller]
+pub fn assert_whole(guarded: &mut Site, wanted: &Rules) {
+    within(MAX_SECONDS_TO_CATCH_UP, "the node with nfmend to be whole", || {
+        guarded.serve_resync();
+        let failures = failures(flows(guarded));
+        if !failures.is_empty() {
+            return Err(format!("{failures:?}"));
+        }
+        status_agrees(guarded, &failures)?;
+        wanted.same_as(&foreign_rules(guarded))
+    });
+}
+
+fn status_agrees(site: &Site, failures: &BTreeMap<String, Failure>) -> Result<(), String> {
+    let cut: Vec<_> = failures.iter().filter(|(_, it)| it.is_cut).map(|(name, _)| name).collect();
     let output = site.cluster.nfmend(&["status", "--json"]);
     let status: serde_json::Value = serde_json::from_str(&output.stdout).expect("a status");
     // Damage that only a pause keeps in place may cut off clients that this test does not have.
     let is_paused = !status["paused_seconds_left"].is_null();
     // The pod network's policy chain may accept ahead of such damage, and the tracer says so.
     let is_unknown = is_paused && status["services"]["unknown"] != 0;
+    // A lost NetworkPolicy cuts nothing off, but is drift for as long as it cannot be restored.
     let agrees = if cut.is_empty() {
-        output.success() || is_paused
+        output.success() || is_paused || !failures.is_empty()
     } else {
         !output.success() || is_unknown
     };
@@ -121,8 +137,8 @@ fn status_agrees(site: &Site, traffic: &BTreeMap<String, Traffic>) -> Result<(),
 }
 
 /// Less the pod network's, which nfmend restores.
-fn foreign_rules(site: &Site) -> Rules {
-    let mut rules = site.cluster.rules();
+pub fn foreign_rules(site: &Site) -> Rules {
+    let mut rules = site.cluster.rules_without("kube-proxy");
     rules.0.retain(|name, lines| {
         lines.retain(|line| !line.contains("cali-"));
         !name.contains("cali-")

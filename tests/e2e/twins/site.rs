@@ -1,9 +1,10 @@
-//! One of the two nodes, with kube-proxy, a peer and a pod network, and how it takes each step.
+//! One of the nodes, with kube-proxy, a peer and a pod network, and how it takes each step.
 
 use std::fs;
 
 use serde_json::json;
 
+use super::backup::Backup;
 use super::step::{BLOCKS, Pods, Step, firewall};
 use crate::cli::after_mounting;
 use crate::scenario::stop_cleanly;
@@ -11,11 +12,12 @@ use crate::support::api::SLICES;
 use crate::support::daemon::{Launch, binary};
 use crate::support::*;
 
-/// A NetworkPolicy under which pod-2 opens no connection. Running it again changes nothing.
+/// A NetworkPolicy under which pod-2 opens no TCP connection. Running it again changes nothing.
 const POLICY: &str = "ipset -exist create cali40denied hash:ip
     ipset -exist add cali40denied 10.244.0.12
-    printf '%s\\n' '*filter' ':cali-FORWARD -' '-A cali-FORWARD -m conntrack --ctstate NEW \
-      -m set --match-set cali40denied src -j DROP' COMMIT | iptables-restore -w --noflush
+    printf '%s\\n' '*filter' ':cali-FORWARD -' '-A cali-FORWARD -p tcp -m conntrack --ctstate NEW \
+      -m set --match-set cali40denied src -j REJECT --reject-with tcp-reset' COMMIT |
+      iptables-restore -w --noflush
     iptables -w -C FORWARD -j cali-FORWARD || iptables -w -I FORWARD -j cali-FORWARD";
 /// The new set gets the old one's number, and holds the pod that makes the test's requests.
 const REMAKE_IPSETS: &str = "iptables -w -F; sleep 0.3
@@ -24,6 +26,7 @@ const BOOT_ID: &str = "mount --bind boot_id /proc/sys/kernel/random/boot_id";
 
 pub struct Site {
     nfmend: Option<(Daemon, Launch)>,
+    has_api: bool,
     pod_network: Resident,
     peer: Peer,
     pub cluster: Cluster,
@@ -31,6 +34,8 @@ pub struct Site {
     pub pods: Pods,
     /// kube-proxy's rules have been damaged since it last started.
     has_cause_to_resync: bool,
+    /// Without nfmend, what puts kube-proxy's rules right after the present step.
+    backup: Option<Backup>,
     /// Makes names and boot ids differ.
     serial: usize,
 }
@@ -44,11 +49,19 @@ pub fn far() -> Service {
 }
 
 impl Site {
-    pub fn start(mode: Mode) -> Self {
+    /// On one API: a node without nfmend, one whose nfmend does not use the API, and one whose does.
+    pub fn start_three(mode: Mode) -> [Self; 3] {
         let mut cluster = Cluster::without_proxy(mode);
         cluster.setup.flags.push("--iptables-sync-period=2s".into());
         cluster.api.create(&dns());
         cluster.api.create(&far());
+        let (mut without_api, mut with_api) = (Self::on(cluster.twin()), Self::on(cluster.twin()));
+        without_api.add_nfmend(false);
+        with_api.add_nfmend(true);
+        [Self::on(cluster), without_api, with_api]
+    }
+
+    fn on(mut cluster: Cluster) -> Self {
         let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
         // These routes stand in for a pod network on nodes that have none.
         for plan in [V4, V6] {
@@ -61,16 +74,19 @@ impl Site {
         let pods = vec![0, 1, 2];
         Self {
             nfmend: None,
+            has_api: false,
             pod_network,
             peer,
             cluster,
             pods,
             has_cause_to_resync: false,
+            backup: None,
             serial: 0,
         }
     }
 
-    pub fn add_nfmend(&mut self, has_api: bool) {
+    fn add_nfmend(&mut self, has_api: bool) {
+        self.has_api = has_api;
         self.renew_boot_id();
         let mut launch = after_mounting(Daemon::on(&self.cluster), BOOT_ID).config(&self.config());
         if has_api {
@@ -92,7 +108,9 @@ impl Site {
     }
 
     pub fn print_log(&self) {
-        let log = self.nfmend.as_ref().map(|(daemon, _)| daemon.log()).unwrap_or_default();
+        let Some((daemon, _)) = &self.nfmend else { return };
+        eprintln!("--- nfmend {} the API:", if self.has_api { "with" } else { "without" });
+        let log = daemon.log();
         let lines: Vec<_> = log.lines().collect();
         for line in &lines[lines.len().saturating_sub(20)..] {
             eprintln!("{line:.600}");
@@ -101,15 +119,32 @@ impl Site {
 
     /// Restarts kube-proxy if nfmend has asked for that, which it may only do with a cause.
     pub fn serve_resync(&mut self) {
-        if fs::remove_file(self.cluster.dir().join("resync")).is_ok() {
+        if self.cluster.dir().join("resync").exists() {
             assert!(self.has_cause_to_resync, "a resync with no cause on this node");
             self.restart_proxy();
         }
     }
 
     fn restart_proxy(&mut self) {
-        self.cluster.restart_proxy();
+        self.cluster.stop_proxy();
+        self.start_proxy();
+    }
+
+    /// That serves whatever nfmend has asked of the last kube-proxy.
+    fn start_proxy(&mut self) {
+        let _ = fs::remove_file(self.cluster.dir().join("resync"));
+        self.cluster.start_proxy();
         self.has_cause_to_resync = false;
+    }
+
+    /// Makes the step's change to the API, which all the nodes share.
+    pub fn write_to_api(&self, step: &Step) {
+        if let Some(pods) = step.new_pods() {
+            self.cluster.api.scale(&Service::web().pods(pods));
+            self.cluster.api.scale(&dns().pods(pods));
+        } else if let Step::OddService(kind) = step {
+            self.create_odd_slice(*kind);
+        }
     }
 
     /// Returns how the step's other program ended.
@@ -117,14 +152,15 @@ impl Site {
         let mode = self.cluster.mode();
         self.serial += 1;
         self.has_cause_to_resync |= step.damages_proxy_rules();
+        if self.nfmend.is_none() && step.damages_proxy_rules() && !step.makes_proxy_write() {
+            self.backup = Some(Backup::of(&self.cluster));
+        }
         let mut outcome = Output { code: 0, stdout: String::new(), stderr: String::new() };
         match step {
-            Step::Scale(pods) => self.scale(pods),
-            Step::OddService(kind) => self.create_odd_slice(*kind),
+            Step::Scale(_) | Step::OddService(_) => {}
             Step::Damage(damage) => outcome = self.cluster.try_sh(&damage.script(mode)),
-            Step::DamageWhileScaling(damage, pods) => {
-                self.scale(pods);
-                // Its status depends on the race with kube-proxy's sync, on either node.
+            Step::DamageWhileScaling(damage, _) => {
+                // Its status depends on the race with kube-proxy's sync, on any node.
                 self.cluster.try_sh(&damage.script(mode));
             }
             Step::Firewall { pause_ms, is_wrapped } => {
@@ -163,7 +199,8 @@ impl Site {
             Step::RestartProxy => self.restart_proxy(),
             Step::Reboot => self.reboot(),
         }
-        if matches!(step, Step::Scale(_) | Step::DamageWhileScaling(..)) {
+        if let Some(pods) = step.new_pods() {
+            self.pods = pods.clone();
             self.cluster.settle();
         }
         outcome
@@ -181,7 +218,9 @@ impl Site {
             }
             _ => {}
         }
-        if self.nfmend.is_none() && step.damages_proxy_rules() {
+        if let Some(backup) = self.backup.take() {
+            backup.restore(&self.cluster);
+        } else if self.nfmend.is_none() && step.damages_proxy_rules() {
             self.cluster.stop_proxy();
             self.cluster.sh("for ip in ip ip6; do
                    ${ip}tables-save | grep -v KUBE | ${ip}tables-restore -w
@@ -190,12 +229,6 @@ impl Site {
             self.cluster.start_proxy();
         }
         self.pod_network.sh(POLICY);
-    }
-
-    fn scale(&mut self, pods: &Pods) {
-        self.cluster.api.scale(&Service::web().pods(pods));
-        self.cluster.api.scale(&dns().pods(pods));
-        self.pods = pods.clone();
     }
 
     /// A slice for `web` that kube-proxy does not use.
@@ -250,7 +283,6 @@ impl Site {
         self.nfmend = launch.map(|launch| (launch.start(), launch));
         self.remake_tunnel();
         self.pod_network.sh(POLICY);
-        self.cluster.start_proxy();
-        self.has_cause_to_resync = false;
+        self.start_proxy();
     }
 }

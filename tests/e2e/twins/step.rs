@@ -58,21 +58,28 @@ impl Step {
         let damage = Damage::random(rng);
         let first = rng.usize(..3);
         let pods = (first..first + rng.usize(1..=3)).map(|pod| pod % 3).collect();
-        match rng.u8(..17) {
-            0 => Self::Scale(pods),
-            1 => Self::OddService(rng.usize(..3)),
-            2 | 3 => Self::Damage(damage),
-            4 | 5 => Self::DamageWhileScaling(damage, pods),
-            6 | 7 => Self::Firewall { pause_ms: rng.u64(..2000), is_wrapped: rng.u8(..3) == 0 },
-            8 => Self::RemakeIpsets,
-            9 => Self::BounceTunnel,
-            10 => Self::Block(rng.usize(..BLOCKS.len())),
-            11 => Self::DamageDuringPause(damage),
-            12 => Self::AcceptDamage(damage),
-            13 => Self::DamageWhileNfmendIsDown { damage, is_killed: rng.bool() },
-            14 => Self::ReloadNfmend,
-            15 => Self::RestartProxy,
+        match rng.u8(..32) {
+            0..3 => Self::Scale(pods),
+            3..5 => Self::OddService(rng.usize(..3)),
+            5..10 => Self::Damage(damage),
+            10..13 => Self::DamageWhileScaling(damage, pods),
+            13..16 => Self::Firewall { pause_ms: rng.u64(..2000), is_wrapped: rng.u8(..3) == 0 },
+            16..18 => Self::RemakeIpsets,
+            18..20 => Self::BounceTunnel,
+            20..22 => Self::Block(rng.usize(..BLOCKS.len())),
+            22..24 => Self::DamageDuringPause(damage),
+            24..26 => Self::AcceptDamage(damage),
+            26..28 => Self::DamageWhileNfmendIsDown { damage, is_killed: rng.bool() },
+            28..30 => Self::ReloadNfmend,
+            30 => Self::RestartProxy,
             _ => Self::Reboot,
+        }
+    }
+
+    pub fn new_pods(&self) -> Option<&Pods> {
+        match self {
+            Self::Scale(pods) | Self::DamageWhileScaling(_, pods) => Some(pods),
+            _ => None,
         }
     }
 
@@ -91,6 +98,18 @@ impl Step {
     /// Whether it touches kube-proxy's rules, and so may be the cause of a resync.
     pub fn damages_proxy_rules(&self) -> bool {
         self.disturbs() && !matches!(self, Self::BounceTunnel | Self::Block(_))
+    }
+
+    /// Whether kube-proxy writes while its rules are damaged: for new endpoints, or a lost canary.
+    pub fn makes_proxy_write(&self) -> bool {
+        match self {
+            Self::DamageWhileScaling(..) => true,
+            Self::Damage(damage)
+            | Self::DamageDuringPause(damage)
+            | Self::AcceptDamage(damage)
+            | Self::DamageWhileNfmendIsDown { damage, .. } => matches!(damage, Damage::Wipe),
+            _ => false,
+        }
     }
 }
 
