@@ -17,7 +17,7 @@ pub struct Here<'a> {
 /// The endpoints of one frontend.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Choice {
-    /// What the newest kube-proxy picks.
+    /// What every release of kube-proxy picks.
     pub selected: BTreeSet<SocketAddr>,
     /// What any release may pick, whichever topology features are on.
     pub allowed: BTreeSet<SocketAddr>,
@@ -152,17 +152,15 @@ fn those(candidates: &[Candidate], test: impl Fn(&Endpoint) -> bool) -> BTreeSet
     candidates.iter().filter(|(_, endpoint)| test(endpoint)).map(|(address, _)| *address).collect()
 }
 
-/// The ready ones or, with none, those that still serve while they terminate.
+/// The ready ones. With none, kube-proxy 1.26 and later use those that still serve while they
+/// terminate.
 fn best(candidates: &[Candidate], within: impl Fn(&Endpoint) -> bool) -> Choice {
     let ready = those(candidates, |endpoint| within(endpoint) && is_ready(endpoint));
     let draining = || those(candidates, |endpoint| within(endpoint) && is_draining(endpoint));
     // Where two slices disagree about one endpoint, kube-proxy may believe either.
     let sure = &ready - &those(candidates, |endpoint| !is_ready(endpoint));
-    match (ready.is_empty(), sure.is_empty()) {
-        (true, _) => Choice::new(draining(), draining()),
-        (false, true) => Choice::new(sure, &ready | &draining()),
-        (false, false) => Choice::new(sure, ready),
-    }
+    let allowed = if sure.is_empty() { &ready | &draining() } else { ready };
+    Choice::new(sure, allowed)
 }
 
 fn local(candidates: &[Candidate], here: Option<Here>) -> Choice {

@@ -70,7 +70,7 @@ pub type ServicePaths = BTreeMap<Frontend, ServicePath>;
 pub struct Wanted {
     /// `namespace/name`.
     pub service: String,
-    /// The endpoints that kube-proxy's selection rules pick.
+    /// The endpoints that every release of kube-proxy picks.
     pub selected: BTreeSet<SocketAddr>,
     /// A superset: those that some release or setting of kube-proxy may pick.
     pub allowed: BTreeSet<SocketAddr>,

@@ -64,14 +64,14 @@ fn readiness_and_hints_narrow_the_choice_but_hints_never_what_is_allowed() {
     for (pods, expected) in [
         (&[][..], "/"),
         (&["", "unready", "draining"], "1/1"),
-        (&["unready", "draining"], "2/2"),
+        (&["unready", "draining"], "/2"),
         (&["unready"], "/"),
         (&["zone=a", "zone=b"], "1/12"),
         (&["zone=a", "zone=b", ""], "123/123"),
         (&["zone=a", "zone=b", "unready"], "1/12"),
         (&["zone=b", "zone=c"], "12/12"),
         (&["draining zone=a", "zone=b"], "2/2"),
-        (&["draining zone=a", "draining zone=b"], "12/12"),
+        (&["draining zone=a", "draining zone=b"], "/12"),
         (&["zone=a node=here", "zone=a node=other"], "1/12"),
         (&["zone=a node=x", "zone=b node=y"], "1/12"),
     ] {
@@ -86,7 +86,7 @@ fn each_traffic_policy_governs_its_own_frontends() {
         ("Local", "Cluster", &[""], ["/1", "1/1"]),
         ("Cluster", "Local", &[""], ["1/1", "1/1"]),
         ("Cluster", "Local", &["here", ""], ["12/12", "1/12"]),
-        ("Cluster", "Local", &["here draining", ""], ["2/2", "1/12"]),
+        ("Cluster", "Local", &["here draining", ""], ["2/2", "/12"]),
         ("Local", "Local", &["here zone=b", "zone=a", "zone=c"], ["1/1", "1/123"]),
     ] {
         assert_eq!(choices(internal, external, pods, HERE), expected, "{pods:?}");
