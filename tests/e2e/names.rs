@@ -91,6 +91,7 @@ fn chains_named_like_an_owners_stay_their_makers(mode: Mode) {
     };
 
     on_both(LookAlike::make);
+    let_proxy_age();
     let daemon = Daemon::on(&cluster).api(&cluster).config(&config).start();
     assert_left_alone(&daemon, "there before nfmend started");
     on_both(LookAlike::edit);

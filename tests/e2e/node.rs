@@ -31,7 +31,7 @@ fn on_a_real_node_with_iptables_legacy() {
 
 /// nftables mode has no canary, so nfmend has kubelet restart kube-proxy.
 #[test]
-fn on_a_real_node_a_table_that_was_emptied_before_nfmend_came_is_cured() {
+fn on_a_real_node_an_nftables_table_that_was_emptied_before_nfmend_came_is_cured() {
     let node = RealNode::start(Mode::Nftables);
     wait_for_answer(&node, NODE_PORT, "pod-");
     node.sh("nft flush table ip kube-proxy");

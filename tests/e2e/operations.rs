@@ -126,7 +126,7 @@ fn roll_out_upgrade_and_uninstall_the_package() {
 }
 
 #[test]
-fn roll_out_upgrade_and_uninstall_the_chart() {
+fn roll_out_upgrade_and_uninstall_the_chart_on_nftables() {
     let [_, install, _, _, _, enforce, _] = blocks(ROLL_OUT);
     let [_, newer, _] = blocks("Upgrade");
     let [_, _, remove, delete_state, _] = blocks("Uninstall");
@@ -270,7 +270,7 @@ fn assert_only_pod_answers(site: &Site, pod: usize) {
 }
 
 #[test]
-fn change_the_proxy_mode() {
+fn change_the_proxy_mode_to_nftables() {
     let [change, status] = blocks("Change the proxy mode");
     let mut site = Site::start(Mode::IptablesNft, "");
     site.sh(&format!("echo 'mode: iptables' | install -D /dev/stdin {PROXY_CONFIG}"));

@@ -77,7 +77,7 @@ fn emptying(mode: Mode) -> &'static str {
 }
 
 #[test]
-fn a_chain_policy_a_setting_and_a_route() {
+fn an_nftables_chain_policy_a_setting_and_a_route() {
     // Otherwise nfmend would turn forwarding on again by itself.
     let mut site = Site::start(Mode::Nftables, "audit = true");
     let (pods, first_pod) = (V4.pod_cidr, V4.pod(0));

@@ -58,6 +58,11 @@ pub fn able_to_resync(cluster: &Cluster) -> Launch {
     Daemon::on(cluster).config(&config)
 }
 
+/// nfmend restarts no kube-proxy that is under 10 s old, so until then "no resync" shows nothing.
+pub fn let_proxy_age() {
+    std::thread::sleep(std::time::Duration::from_secs(10));
+}
+
 /// Waits for the rules of a fresh kube-proxy, restarting the node's own whenever nfmend asks for
 /// that, as an operator's command would. Returns how often it asked.
 #[track_caller]

@@ -127,7 +127,7 @@ fn a_node_that_was_broken_first_can_be_cured(mode: Mode) {
 
 /// kube-proxy does not refill an emptied endpoint chain, even after a restart.
 #[test]
-fn one_emptied_endpoint_chain_is_cured_and_costs_no_other_rule_its_guard() {
+fn one_emptied_nftables_endpoint_chain_is_cured_and_costs_no_other_rule_its_guard() {
     let mut cluster = brisk_cluster(Mode::Nftables);
     let empty_one = "nft flush chain ip kube-proxy \
         $(nft list table ip kube-proxy | grep -om1 'endpoint-[^ ]*/web/tcp[^ ]*')";
@@ -204,7 +204,7 @@ fn a_resync_cures_an_emptied_nftables_table() {
 }
 
 #[test]
-fn a_kube_proxy_with_no_rules_is_an_outage_and_is_not_ended_unless_it_would_be_started_again() {
+fn no_nftables_rules_are_an_outage_and_kube_proxy_is_not_ended_unless_it_would_start_again() {
     let mut cluster = Cluster::start(Mode::Nftables);
     cluster.sh("nft flush ruleset");
     let daemon = Daemon::start(&cluster);
@@ -267,33 +267,32 @@ fn route_localnet_and_bridge_netfilter_are_traced() {
     }
 }
 
-#[test]
-fn a_change_to_one_service_has_only_that_one_traced_again() {
-    for mode in [Mode::IptablesNft, Mode::Nftables] {
-        let mut cluster = Cluster::without_proxy(mode);
-        (0..40).for_each(|index| cluster.api.create(&Service::filler(index, 2)));
-        cluster.start_proxy();
-        let daemon = Daemon::on(&cluster).args(&["--log-level", "debug"]).start();
-        wait_until_fine(&cluster);
-        let before = daemon.log().len();
-        cluster.scale_web(&[1]);
-        wait_until_fine(&cluster);
-        let counts = || -> Vec<usize> {
-            let log = daemon.log().split_off(before);
-            log.split(" traced=")
-                .skip(1)
-                .map(|rest| rest.split(' ').next().unwrap().parse().unwrap())
-                .collect()
-        };
-        wait_until("a trace", || counts().iter().sum::<usize>() > 0);
-        // Its cluster IP and its node port, in both families.
-        assert!(counts().iter().all(|&count| count <= 4), "{mode:?}: {:?}", counts());
+in_both_modes!(a_change_to_one_service_has_only_that_one_traced_again);
 
-        let rounds = counts().len();
-        cluster.sh("ip link del v-pod-2");
-        wait_until("a trace after a pod's end", || counts().len() > rounds);
-        assert!(counts().iter().all(|&count| count < 40), "{mode:?}: {:?}", counts());
-    }
+fn a_change_to_one_service_has_only_that_one_traced_again(mode: Mode) {
+    let mut cluster = Cluster::without_proxy(mode);
+    (0..40).for_each(|index| cluster.api.create(&Service::filler(index, 2)));
+    cluster.start_proxy();
+    let daemon = Daemon::on(&cluster).args(&["--log-level", "debug"]).start();
+    wait_until_fine(&cluster);
+    let before = daemon.log().len();
+    cluster.scale_web(&[1]);
+    wait_until_fine(&cluster);
+    let counts = || -> Vec<usize> {
+        let log = daemon.log().split_off(before);
+        log.split(" traced=")
+            .skip(1)
+            .map(|rest| rest.split(' ').next().unwrap().parse().unwrap())
+            .collect()
+    };
+    wait_until("a trace", || counts().iter().sum::<usize>() > 0);
+    // Its cluster IP and its node port, in both families.
+    assert!(counts().iter().all(|&count| count <= 4), "{:?}", counts());
+
+    let rounds = counts().len();
+    cluster.sh("ip link del v-pod-2");
+    wait_until("a trace after a pod's end", || counts().len() > rounds);
+    assert!(counts().iter().all(|&count| count < 40), "{:?}", counts());
 }
 
 #[test]

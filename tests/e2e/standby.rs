@@ -283,7 +283,7 @@ fn a_pod_reaches_itself_in_the_layout_of_kube_proxy_1_36() {
 }
 
 #[test]
-fn a_reload_leaves_it_up() {
+fn on_nftables_a_reload_leaves_it_up() {
     let cluster = Cluster::start(Mode::Nftables);
     let daemon = start(&cluster, "proxy_lag = \"19s\"\n");
     let before = tables(&cluster);

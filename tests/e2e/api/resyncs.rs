@@ -40,9 +40,10 @@ fn calls(cluster: &Cluster) -> usize {
 }
 
 #[test]
-fn a_mismatch_alone_is_only_reported_and_one_that_began_with_damage_gets_one_resync() {
+fn on_nftables_a_mismatch_alone_is_only_reported_and_one_after_damage_gets_one_resync() {
     let cluster = Cluster::start(Mode::Nftables);
     let daemon = impatient(&cluster).start();
+    let_proxy_age();
     wait_synced(&daemon, true);
     cluster.proxy().signal(Signal::STOP);
     cluster.api.create(&other());
@@ -77,6 +78,7 @@ fn a_new_layout_is_repaired_with_no_alarm_whether_or_not_it_can_be_read() {
         let proxy = cluster.spawn_as("kube-proxy", "nft -f layout.nft; sleep 600");
         wait_for("an answer", || cluster.get(V4.web()));
         let daemon = impatient(&cluster).start();
+        let_proxy_age();
         wait_synced(&daemon, true);
         heals(&cluster, &daemon, "nft delete table ip kube-proxy");
         let restored = cluster.kube_rules();

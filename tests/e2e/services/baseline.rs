@@ -62,7 +62,7 @@ fn a_firewall_stays_meant_and_a_block_stays_an_outage() {
 }
 
 #[test]
-fn an_endpoint_in_a_range_that_is_closed_is_no_outage_but_a_lost_route_is() {
+fn on_nftables_an_endpoint_in_a_closed_range_is_no_outage_but_a_lost_route_is() {
     let cluster = Cluster::start(Mode::Nftables);
     let (unreachable, dropped) = (V4.remote_pod(1), V4.remote_pod(256));
     cluster.sh(&format!(

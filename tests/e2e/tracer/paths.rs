@@ -27,7 +27,7 @@ fn firewall(family: &str, hook: &str, rules: &str) -> [String; 2] {
 }
 
 #[test]
-fn an_overlay_is_traced_to_the_wire_and_back() {
+fn on_nftables_an_overlay_is_traced_to_the_wire_and_back() {
     let mut cluster = Cluster::on(Node::bridged(Iptables::Nft), Mode::Nftables);
     let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
     cluster.sh(&format!("ip route del {}; {}", V4.remote_cidr, peer.way_there()));
@@ -88,7 +88,7 @@ fn an_overlay_is_traced_to_the_wire_and_back() {
 }
 
 #[test]
-fn a_lost_route_to_pods_is_an_outage_after_a_restart_too() {
+fn on_nftables_a_lost_route_to_pods_is_an_outage_after_a_restart_too() {
     let mut cluster = Cluster::without_proxy(Mode::Nftables);
     let peer = Peer::attach(&cluster, PodNetwork::Vxlan);
     cluster.sh(&format!("ip route del {}; {}", V4.remote_cidr, peer.way_there()));
