@@ -12,7 +12,10 @@ in_both_modes!(
     a_node_that_was_broken_before_it_started,
     the_api_keeps_stale_endpoints_out_and_is_never_waited_for,
 );
-in_modes!([iptables legacy nftables]: the_standby_serves_nothing_that_is_unsafe_to_replay);
+in_modes!([iptables legacy nftables]:
+    the_standby_serves_nothing_that_is_unsafe_to_replay,
+    an_address_that_left_a_list_is_told_from_one_that_left_the_api,
+);
 
 fn in_its_own_pid_namespace(mode: Mode) {
     let cluster = Cluster::start(mode);
@@ -96,6 +99,34 @@ fn the_standby_serves_nothing_that_is_unsafe_to_replay(mode: Mode) {
         cluster.api.scale(&Service::web());
         cluster.restart_proxy();
     }
+}
+
+/// Nothing but the rules tells nfmend who it was: it is down, and has no API.
+fn an_address_that_left_a_list_is_told_from_one_that_left_the_api(mode: Mode) {
+    let mut cluster = brisk_cluster(mode);
+    cluster.api.create(&Service::new("wide", 82).load_balancer(30082));
+    cluster.settle();
+    let launch = able_to_resync(&cluster);
+    stop_cleanly(launch.start());
+    let no_address = json!({"status": {"loadBalancer": {"ingress": null}}});
+    cluster.api.patch(&format!("{}/wide/status", api::SERVICES), &no_address);
+    cluster.settle();
+    let daemon = launch.start();
+    if mode == Mode::Nftables {
+        let_proxy_age();
+    }
+    assert_no_drift(&daemon);
+    assert_eq!(daemon.metric("nfmend_resyncs_total", &[]), 0.0);
+    stop_cleanly(daemon);
+
+    cluster.sh(&match mode {
+        Mode::Nftables => {
+            "nft delete element ip kube-proxy service-nodeports { tcp . 30000 }".into()
+        }
+        _ => damage::unlist_web("iptables"),
+    });
+    let _daemon = launch.start();
+    converge(&mut cluster, "an entry that was deleted by hand");
 }
 
 /// Changes `web`'s endpoints ten times a second.

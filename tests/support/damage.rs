@@ -28,6 +28,14 @@ pub fn lose_one_rule(mode: Mode) -> &'static str {
     }
 }
 
+/// Deletes the rule for `web`'s cluster IP with `iptables` or `ip6tables`, wherever it stands.
+pub fn unlist_web(tool: &str) -> String {
+    format!(
+        "{tool} -w -t nat -D KUBE-SERVICES $({tool} -w -t nat -nL KUBE-SERVICES --line-numbers |
+           sed -n 's/ *{WEB_CHAIN}.*//p')"
+    )
+}
+
 /// Deletes everything, canaries included.
 pub fn wipe(mode: Mode) -> &'static str {
     match mode {

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
 use crate::support::Mode;
-use crate::support::damage::{self, WEB_CHAIN};
+use crate::support::damage;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
@@ -130,11 +130,9 @@ impl Damage {
                 let mut all = damage::single(mode);
                 let script = all.swap_remove(index % all.len()).script;
                 // kube-proxy's list of Services has another order on each node.
-                let Some(tool) = script.strip_suffix(" -D KUBE-SERVICES 1") else { return script };
-                format!(
-                    "{tool} -D KUBE-SERVICES $({tool} -w -nL KUBE-SERVICES --line-numbers |
-                       sed -n 's/ *{WEB_CHAIN}.*//p')"
-                )
+                script
+                    .strip_suffix(" -t nat -D KUBE-SERVICES 1")
+                    .map_or(script.clone(), damage::unlist_web)
             }
         }
     }

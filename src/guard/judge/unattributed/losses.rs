@@ -1,12 +1,12 @@
 //! Tells objects that damage emptied or deleted from those that their owner no longer needs.
 
-use super::Evidence;
+use super::{Evidence, lists};
 use crate::guard::change::{Change, missing_from};
 use crate::guard::expected::Rulesets;
 use crate::model::graph::Graph;
 use crate::model::key::{Key, Kind};
 use crate::model::object::Object;
-use crate::model::owner::{Style, covered};
+use crate::model::owner::Style;
 use crate::model::update::Span;
 use crate::model::{HashMap, HashSet};
 
@@ -33,7 +33,7 @@ pub fn split<'a>(
     }
     let (mut damaged, mut dropped, mut unsure) = (Vec::new(), Vec::new(), Vec::new());
     for &change in &lost {
-        if wiped.contains(&change.key.kind) || strands_chains(rules, evidence, change, &lost) {
+        if wiped.contains(&change.key.kind) || lists::map_strands_chains(rules, evidence, change) {
             damaged.push(change);
         } else if change.key.kind == Kind::Set && change.is_emptied()
             || !is_tampered && may_be_emptied_by_unseen_sync(evidence, change)
@@ -57,23 +57,6 @@ pub fn split<'a>(
         }
     }
     (damaged, dropped)
-}
-
-/// When kube-proxy empties a map, it also empties the chains that the map led to.
-fn strands_chains(
-    rules: &Rulesets,
-    evidence: &Evidence<'_>,
-    change: &Change,
-    lost: &[&Change],
-) -> bool {
-    let static_objects = &evidence.owner.profile.static_objects;
-    change.key.kind == Kind::Set
-        && change.is_emptied()
-        && evidence.changes.len() == lost.len()
-        && lost.iter().all(|other| other.key.kind == Kind::Set)
-        && rules.refs(&change.key, change.old_items()).any(|target| {
-            !covered(static_objects, &target) && lost.iter().all(|other| other.key != target)
-        })
 }
 
 /// Without handles, a sync that closes the last node port shows only as an empty KUBE-NODEPORTS.

@@ -4,6 +4,7 @@
 //! deleted. Whatever the owner could have done is followed, for the API to confirm or contradict.
 //! `staleness` then decides whether the expected state is still safe to replay.
 
+mod lists;
 mod losses;
 pub mod staleness;
 mod tampering;
@@ -26,7 +27,7 @@ enum ChangeClass {
     /// The owner may have done it.
     Plausible,
     Tampering(Reason),
-    /// An object or all its items went, which is damage only if it is still needed.
+    /// An object, all its items or a way to a chain went, which is damage only if it is still needed.
     Loss,
 }
 
@@ -77,7 +78,7 @@ pub fn judge<'a>(view: &View<'_>, case: &'a Case<'a>) -> (Vec<Ruling<'a>>, Remai
     let (mut plausible, mut lost) = (Vec::new(), Vec::new());
     let mut tampered: BTreeMap<Reason, Vec<&Change>> = BTreeMap::new();
     for &change in &case.own {
-        match tampering::classify(&evidence, change, &strays) {
+        match tampering::classify(view.rules, &evidence, change, &strays) {
             ChangeClass::Plausible => plausible.push(change),
             ChangeClass::Loss => lost.push(change),
             ChangeClass::Tampering(reason) => tampered.entry(reason).or_default().push(change),
@@ -106,8 +107,11 @@ pub fn judge_remainder<'a>(view: &View<'_>, remainder: Remainder<'a>) -> Vec<Rul
         rulings.push(Ruling::stand(Reason::NoUnseenSync, &damaged));
         return rulings;
     }
-    // Certain damage casts doubt on the rest, unless the API will check that.
-    if staleness::may_hide_edits(&evidence, &plausible, is_tampered && !view.has_api) {
+    // Signs of damage cast doubt on the rest, unless the API will check that.
+    let is_suspect = !view.has_api
+        && (is_tampered
+            || plausible.iter().any(|it| lists::may_strand_chains(view.rules, &evidence, it)));
+    if staleness::may_hide_edits(&evidence, &plausible, is_suspect) {
         let why = "someone else may have edited what it wrote";
         rulings.push(Ruling::resync(Reason::MayHideEdits, why).naming(keys_of(&plausible)));
     }

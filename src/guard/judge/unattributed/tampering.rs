@@ -1,6 +1,6 @@
 //! What a running owner never does to itself, and so is drift whoever wrote it.
 
-use super::{ChangeClass, Evidence};
+use super::{ChangeClass, Evidence, lists};
 use crate::guard::change::Change;
 use crate::guard::expected::Rulesets;
 use crate::model::HashSet;
@@ -9,7 +9,12 @@ use crate::model::owner::{Style, covered};
 use crate::model::reason::Reason;
 
 /// What one change shows by itself. `strays` is from `stray_objects`.
-pub fn classify(evidence: &Evidence<'_>, change: &Change, strays: &HashSet<&Key>) -> ChangeClass {
+pub fn classify(
+    rules: &Rulesets,
+    evidence: &Evidence<'_>,
+    change: &Change,
+    strays: &HashSet<&Key>,
+) -> ChangeClass {
     if strays.contains(&change.key) {
         return ChangeClass::Tampering(Reason::StrayObject);
     }
@@ -25,7 +30,9 @@ pub fn classify(evidence: &Evidence<'_>, change: &Change, strays: &HashSet<&Key>
     if let Some(reason) = tampering(evidence, change) {
         return ChangeClass::Tampering(reason);
     }
-    if change.owner.is_some() && change.is_loss() && !is_emptied_by_sync(evidence, change) {
+    if change.owner.is_some() && change.is_loss() && !is_emptied_by_sync(evidence, change)
+        || lists::map_strands_chains(rules, evidence, change)
+    {
         return ChangeClass::Loss;
     }
     ChangeClass::Plausible
