@@ -14,6 +14,7 @@ mod step;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
+use std::time::Instant;
 
 use fastrand::Rng;
 
@@ -68,7 +69,13 @@ fn play(mode: Mode, steps: &[Step]) -> Result<(), usize> {
 fn take(step: &Step, sites: &mut [Site; 3]) {
     sites[0].write_to_api(step);
     let outcomes = on_each(sites, |site| site.begin(step));
-    assert!(outcomes.iter().all(|it| it.code == outcomes[0].code), "{outcomes:#?}");
+    let begun = Instant::now();
+    for (site, outcome) in sites.iter().zip(&outcomes) {
+        if outcome.code != outcomes[0].code {
+            site.print_log();
+            panic!("with nfmend: {outcome:?}\nwithout: {:?}", outcomes[0]);
+        }
+    }
     if step.disturbs() {
         let [bare, guarded @ ..] = sites;
         on_each(guarded, |site| judge::assert_no_worse(site, bare));
@@ -76,7 +83,12 @@ fn take(step: &Step, sites: &mut [Site; 3]) {
     }
     let [bare, guarded @ ..] = sites;
     let foreign_rules = judge::foreign_rules(bare);
-    on_each(guarded, |site| judge::assert_whole(site, &foreign_rules));
+    on_each(guarded, |site| {
+        judge::assert_whole(site, &foreign_rules);
+        if step.makes_proxy_write() {
+            site.let_proxy_recover(begun);
+        }
+    });
 }
 
 /// All at once. A site that fails prints its log.

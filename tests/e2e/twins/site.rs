@@ -1,11 +1,13 @@
 //! One of the nodes, with kube-proxy, a peer and a pod network, and how it takes each step.
 
 use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use super::backup::Backup;
-use super::step::{BLOCKS, Pods, Step, firewall};
+use super::step::{BLOCKS, Damage, Pods, Step, firewall};
 use crate::cli::after_mounting;
 use crate::scenario::stop_cleanly;
 use crate::support::api::SLICES;
@@ -22,6 +24,8 @@ const POLICY: &str = "ipset -exist create cali40denied hash:ip
 /// The new set gets the old one's number, and holds the pod that makes the test's requests.
 const REMAKE_IPSETS: &str = "iptables -w -F; sleep 0.3
     printf '%s\\n' destroy 'create blocklist hash:ip' 'add blocklist 10.244.0.9' | ipset restore";
+/// How soon kube-proxy misses its canary, or tries a failed sync again.
+const SYNC_PERIOD: Duration = Duration::from_secs(2);
 const BOOT_ID: &str = "mount --bind boot_id /proc/sys/kernel/random/boot_id";
 
 pub struct Site {
@@ -52,7 +56,7 @@ impl Site {
     /// On one API: a node without nfmend, one whose nfmend does not use the API, and one whose does.
     pub fn start_three(mode: Mode) -> [Self; 3] {
         let mut cluster = Cluster::without_proxy(mode);
-        cluster.setup.flags.push("--iptables-sync-period=2s".into());
+        cluster.setup.flags.push(format!("--iptables-sync-period={SYNC_PERIOD:?}"));
         cluster.api.create(&dns());
         cluster.api.create(&far());
         let (mut without_api, mut with_api) = (Self::on(cluster.twin()), Self::on(cluster.twin()));
@@ -137,6 +141,13 @@ impl Site {
         self.has_cause_to_resync = false;
     }
 
+    /// Waits for the sync with which kube-proxy answers a lost canary or a failure. It would race
+    /// with the next step, but only on the nodes where kube-proxy was not restarted.
+    pub fn let_proxy_recover(&self, since: Instant) {
+        sleep((since + 2 * SYNC_PERIOD).saturating_duration_since(Instant::now()));
+        self.cluster.settle();
+    }
+
     /// Makes the step's change to the API, which all the nodes share.
     pub fn write_to_api(&self, step: &Step) {
         if let Some(pods) = step.new_pods() {
@@ -211,6 +222,10 @@ impl Site {
         match step {
             Step::Block(index) => drop(self.edit_block("-D", *index).expect("lifting the block")),
             Step::BounceTunnel => self.remake_tunnel(),
+            // On any node, its `-X` may have lost the race with kube-proxy's sync.
+            Step::DamageWhileScaling(Damage::Wipe, _) => {
+                self.cluster.try_sh("iptables -w -X logins");
+            }
             Step::DamageDuringPause(_) => self.tell_nfmend(&["resume"]),
             Step::AcceptDamage(_) => {
                 self.tell_nfmend(&["accept", "--undo"]);
