@@ -12,6 +12,9 @@ if [[ $$ == 1 ]]; then
     ip link set lo up
 fi
 
+# Go programs take many short sleeps, and each costs the emulator a switch of page tables.
+echo 5000000 >/proc/$$/timerslack_ns
+
 share() {
     mkdir -p "$2"
     mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=loose,ro "$1" "$2"

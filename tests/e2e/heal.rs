@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 use crate::scenario::*;
 use crate::support::*;
 
+/// A node that lacks one family's rules for longer than this has an outage.
+const MAX_TIME_WITHOUT_RULES: Duration = Duration::from_secs(3);
+
 in_both_modes!(every_damage_to_every_shape, a_flush_under_traffic, the_owner_is_never_drift);
 
 fn every_damage_to_every_shape(mode: Mode) {
@@ -97,7 +100,9 @@ fn the_owner_is_never_drift(mode: Mode) {
     let mut cluster = Cluster::without_proxy(mode);
     let config = "poll_interval = \"50ms\"\nreread_interval = \"1s\"\n";
     let daemon = Daemon::on(&cluster).config(config).start();
+    let began = Instant::now();
     cluster.start_proxy();
+    let first_sync = began.elapsed();
     wait_for_state(&daemon, mode, "guarding");
 
     let shapes = Service::shapes();
@@ -113,7 +118,11 @@ fn the_owner_is_never_drift(mode: Mode) {
     drop(cluster.proxy.take());
     cluster.api.remove(&shapes[6]);
     cluster.start_proxy();
-    assert_no_drift(&daemon);
+    daemon.wait_in_sync();
+    daemon.never_breaks("no repair", || daemon.metric("nfmend_repairs_total", &[]) == 0.0);
+    for incident in daemon.incidents() {
+        assert!(is_slow_first_sync(&incident) && first_sync > MAX_TIME_WITHOUT_RULES, "{incident}");
+    }
 
     // Expected state has followed: a repair gives the latest rules.
     heals(&cluster, &daemon, damage::lose_one_rule(mode));

@@ -2,11 +2,17 @@
 
 use crate::scenario::{has_kind, wait_until_broken, wait_until_fine};
 use crate::support::service::Endpoint;
+use crate::support::traffic::ask;
 use crate::support::*;
 
 /// Everything of IPVS mode but its rules, less what the kernel picks at random.
 fn state(cluster: &Cluster) -> String {
     cluster.sh("(ipvsadm -Sn; ipset save | cut -d' ' -f1-3; ip -o addr | grep kube-ipvs0 | awk '{print $4}') | sort")
+}
+
+#[track_caller]
+fn wait_for_state(cluster: &Cluster, what: &str, is_wanted: impl Fn(&str) -> bool) {
+    eventually(what, || Some(state(cluster)).filter(|now| !is_wanted(now)).map_or(Ok(()), Err));
 }
 
 #[track_caller]
@@ -18,7 +24,7 @@ fn heals(cluster: &Cluster, daemon: &Daemon, damage: &str, backend: &str) {
     let repaired =
         |one: &serde_json::Value| one["outcome"] == "repaired" && one["backend"] == backend;
     let incident = daemon.wait_for_incident(earlier, repaired);
-    eventually(damage, || Some(state(cluster)).filter(|now| *now != before).map_or(Ok(()), Err));
+    wait_for_state(cluster, damage, |state| state == before);
     cluster.wait_for_kube_rules(&rules, damage);
     cluster.proxy().signal(Signal::CONT);
     for plan in [V4, V6] {
@@ -87,16 +93,17 @@ fn ipvs_mode_is_guarded_from_start_to_cleanup() {
     wait_until_fine(&cluster);
 
     let drift = daemon.metric("nfmend_drift_total", &[]);
-    cluster.scale_web(&[0]);
-    let open = wait_for("a connection", || cluster.app.connect(web).ok());
-    cluster.scale_web(&[1]);
+    let open = wait_for("a connection to pod-0", || {
+        let connection = cluster.app.connect(web).ok()?;
+        (ask(&connection).ok()?.pod == "pod-0").then_some(connection)
+    });
+    cluster.api.scale(&Service::web().pods(&[1]));
     let drained = format!("-r {}:{POD_PORT} -m -w 0", V4.pod(0));
-    wait_until("the endpoint to drain", || state(&cluster).contains(&drained));
+    wait_for_state(&cluster, "the endpoint to drain", |state| state.contains(&drained));
     drop(open);
     cluster.api.remove(&sticky);
-    wait_until("the Service to go", || {
-        !state(&cluster).contains(&format!("{}", V4.cluster_ip(13)))
-    });
+    let address = V4.cluster_ip(13).to_string();
+    wait_for_state(&cluster, "the Service to go", |state| !state.contains(&address));
     cluster.settle();
     daemon.wait_in_sync();
     assert_eq!(daemon.metric("nfmend_drift_total", &[]), drift, "{:?}", daemon.incidents());

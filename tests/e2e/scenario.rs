@@ -122,6 +122,11 @@ pub fn has_kind(incident: &Value, kind: &str) -> bool {
     incident["drift"].as_array().is_some_and(|all| all.iter().any(|drift| drift["kind"] == kind))
 }
 
+/// Whether it is the outage of a node whose kube-proxy has yet to write, as an emulated one may be.
+pub fn is_slow_first_sync(incident: &Value) -> bool {
+    incident["reason"].as_str().is_some_and(|it| it.starts_with("kube-proxy runs, but has no "))
+}
+
 #[track_caller]
 pub fn wait_for_state(daemon: &Daemon, mode: Mode, state: &str) -> Value {
     within(90.0, &format!("the state {state}"), || {

@@ -11,6 +11,7 @@ use std::time::Instant;
 use serde_json::Value;
 
 use super::{ROOT, freeze_guard_loop};
+use crate::scenario::is_slow_first_sync;
 use crate::support::daemon::binary;
 use crate::support::proxy::ProxySetup;
 use crate::support::wait::within;
@@ -208,9 +209,8 @@ fn an_upgrade_restarts_it_and_a_purge_leaves_the_rules(guest: &Guest) {
 }
 
 fn the_firewalls_restart_is_healed(guest: &Guest) {
-    // An emulated kube-proxy may take so long over its first sync that this counts as an outage.
     let mut incidents = guest.incidents();
-    incidents.retain(|it| it["reason"] != "kube-proxy runs, but has no rules");
+    incidents.retain(|it| !is_slow_first_sync(it));
     assert_eq!(incidents, [] as [Value; 0]);
     guest.sh("nfmend doctor | grep 'in the unit kube-proxy.service'");
     let incident = guest.heals("systemctl restart nftables", "iptables-nft");
