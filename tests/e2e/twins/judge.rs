@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::thread;
+use std::time::Duration;
 
 use super::site::{Site, dns, far};
 use crate::support::wait::within;
@@ -12,6 +13,7 @@ use crate::support::*;
 const REQUESTS_PER_FLOW: usize = 8;
 /// Far shorter than kube-proxy's own recovery from a failed sync.
 const MAX_SECONDS_TO_CATCH_UP: f64 = 20.0;
+const MAX_PAUSE: Duration = Duration::from_millis(800);
 
 struct Flow<'a> {
     name: String,
@@ -88,7 +90,7 @@ fn failures<'a>(flows: impl IntoIterator<Item = Flow<'a>>) -> BTreeMap<String, F
 /// While a step's disturbance lasts, a flow may only fail as it does without nfmend.
 #[track_caller]
 pub fn assert_no_worse(guarded: &mut Site, bare: &Site) {
-    within(MAX_SECONDS_TO_CATCH_UP, "the node with nfmend to be no worse", || {
+    catch_up("the node with nfmend to be no worse", || {
         guarded.serve_resync();
         let ours = failures(flows(guarded));
         let mut theirs = failures(flows(bare).into_iter().filter(|it| ours.contains_key(&it.name)));
@@ -105,7 +107,7 @@ pub fn assert_no_worse(guarded: &mut Site, bare: &Site) {
 /// After the step no flow may fail, and other programs' rules are those without nfmend.
 #[track_caller]
 pub fn assert_whole(guarded: &mut Site, wanted: &Rules) {
-    within(MAX_SECONDS_TO_CATCH_UP, "the node with nfmend to be whole", || {
+    catch_up("the node with nfmend to be whole", || {
         guarded.serve_resync();
         let failures = failures(flows(guarded));
         if !failures.is_empty() {
@@ -113,6 +115,18 @@ pub fn assert_whole(guarded: &mut Site, wanted: &Rules) {
         }
         status_agrees(guarded, &failures)?;
         wanted.same_as(&foreign_rules(guarded))
+    });
+}
+
+/// Each check sends many requests and starts programs, so the pauses between them grow quickly.
+#[track_caller]
+fn catch_up(what: &str, mut check: impl FnMut() -> Result<(), String>) {
+    let mut pause = Duration::from_millis(100);
+    within(MAX_SECONDS_TO_CATCH_UP, what, || {
+        check().inspect_err(|_| {
+            thread::sleep(pause);
+            pause = MAX_PAUSE.min(2 * pause);
+        })
     });
 }
 

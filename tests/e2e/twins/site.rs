@@ -26,6 +26,8 @@ const REMAKE_IPSETS: &str = "iptables -w -F; sleep 0.3
     printf '%s\\n' destroy 'create blocklist hash:ip' 'add blocklist 10.244.0.9' | ipset restore";
 /// How soon kube-proxy misses its canary, or tries a failed sync again.
 const SYNC_PERIOD: Duration = Duration::from_secs(2);
+/// A kube-proxy that leaves its node dark for longer, as on an overloaded machine, is a cause too.
+const MAX_TIME_TO_START: Duration = Duration::from_secs(10);
 const BOOT_ID: &str = "mount --bind boot_id /proc/sys/kernel/random/boot_id";
 
 pub struct Site {
@@ -137,8 +139,9 @@ impl Site {
     /// That serves whatever nfmend has asked of the last kube-proxy.
     fn start_proxy(&mut self) {
         let _ = fs::remove_file(self.cluster.dir().join("resync"));
+        let began = Instant::now();
         self.cluster.start_proxy();
-        self.has_cause_to_resync = false;
+        self.has_cause_to_resync = began.elapsed() > MAX_TIME_TO_START;
     }
 
     /// Waits for the sync with which kube-proxy answers a lost canary or a failure. It would race
