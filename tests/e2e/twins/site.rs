@@ -230,8 +230,10 @@ impl Site {
                 self.cluster.try_sh("iptables -w -X logins");
             }
             Step::DamageDuringPause(_) => self.tell_nfmend(&["resume"]),
-            Step::AcceptDamage(_) => {
-                self.tell_nfmend(&["accept", "--undo"]);
+            Step::AcceptDamage(_) if self.nfmend.is_some() => {
+                // A resync for earlier damage, or for a lost canary, may have come first.
+                let undo = self.cluster.nfmend(&["accept", "--undo"]);
+                assert!(undo.success() || undo.stderr.contains("no accept to take"), "{undo:?}");
                 self.tell_nfmend(&["resume"]);
             }
             _ => {}
