@@ -119,14 +119,23 @@ fn an_address_that_left_a_list_is_told_from_one_that_left_the_api(mode: Mode) {
     assert_eq!(daemon.metric("nfmend_resyncs_total", &[]), 0.0);
     stop_cleanly(daemon);
 
-    cluster.sh(&match mode {
+    let port = "element ip kube-proxy service-nodeports { tcp . 30000";
+    let scripts = match mode {
         Mode::Nftables => {
-            "nft delete element ip kube-proxy service-nodeports { tcp . 30000 }".into()
+            vec![
+                format!("nft 'delete {port} }}'"),
+                format!("nft 'delete {port} }}; add {port} : drop }}'"),
+            ]
         }
-        _ => damage::unlist_web("iptables"),
-    });
-    let _daemon = launch.start();
-    converge(&mut cluster, "an entry that was deleted by hand");
+        _ => vec![damage::unlist_web("iptables")],
+    };
+    for script in scripts {
+        cluster.sh(&script);
+        let daemon = launch.start();
+        converge(&mut cluster, &script);
+        daemon.wait_in_sync();
+        stop_cleanly(daemon);
+    }
 }
 
 /// Changes `web`'s endpoints ten times a second.

@@ -37,15 +37,17 @@ fn unlisted(rules: &Rulesets, evidence: &Evidence<'_>, change: &Change) -> HashS
     let is_flushed_set = |it: &Change| it.key.kind == Kind::Set && it.is_emptied();
     let mut in_table = evidence.changes.iter().filter(|it| it.key.scope == change.key.scope);
     let is_alone = is_list(evidence, &change.key)
-        && change.is_removal()
         && in_table.all(|it| it.key == change.key || is_flushed_set(it) && is_flushed_set(change));
     if !is_alone {
         return HashSet::default();
     }
     let mut targets: HashSet<_> = rules.refs(&change.key, change.old_items()).collect();
-    for listed in rules.refs(&change.key, change.new_items()) {
-        targets.remove(&listed);
+    let listed: HashSet<_> = rules.refs(&change.key, change.new_items()).collect();
+    // An address that two Services claim may pass from one to the other.
+    if !listed.is_subset(&targets) {
+        return HashSet::default();
     }
+    targets.retain(|it| !listed.contains(it));
     let static_objects = &evidence.owner.profile.static_objects;
     targets.retain(|it| {
         it.kind == Kind::Chain && !covered(static_objects, it) && !is_list(evidence, it)
