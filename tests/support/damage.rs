@@ -61,6 +61,9 @@ pub fn single(mode: Mode) -> Vec<Damage> {
     all
 }
 
+/// A name that kube-proxy could have given to an endpoint's chain.
+pub const RENAMED_CHAIN: &str = "KUBE-SEP-AAAAAAAAAAAAAAAA";
+
 fn single_iptables(tool: &str) -> Vec<Damage> {
     let nat = |kind, arguments: &str| damage(kind, format!("{tool} -t nat {arguments}"));
     vec![
@@ -71,7 +74,7 @@ fn single_iptables(tool: &str) -> Vec<Damage> {
         nat("deleted", "-D KUBE-SERVICES 1"),
         nat("added", "-I KUBE-SERVICES -j RETURN"),
         nat("replaced", "-R KUBE-POSTROUTING 1 -j RETURN"),
-        nat("", "-E KUBE-MARK-MASQ KUBE-SEP-AAAAAAAAAAAAAAAA"),
+        nat("", &format!("-E KUBE-MARK-MASQ {RENAMED_CHAIN}")),
         damage("added", format!("{tool} -A KUBE-FORWARD -j DROP")),
     ]
 }

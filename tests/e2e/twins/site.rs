@@ -172,10 +172,10 @@ impl Site {
         let mut outcome = Output { code: 0, stdout: String::new(), stderr: String::new() };
         match step {
             Step::Scale(_) | Step::OddService(_) => {}
-            Step::Damage(damage) => outcome = self.cluster.try_sh(&damage.script(mode)),
+            Step::Damage(damage) => outcome = self.do_damage(*damage),
             Step::DamageWhileScaling(damage, _) => {
                 // Its status depends on the race with kube-proxy's sync, on any node.
-                self.cluster.try_sh(&damage.script(mode));
+                self.do_damage(*damage);
             }
             Step::Firewall { pause_ms, is_wrapped } => {
                 let script = firewall(mode, *pause_ms);
@@ -192,16 +192,16 @@ impl Site {
             Step::Block(index) => outcome = self.edit_block("-I", *index),
             Step::DamageDuringPause(damage) => {
                 self.tell_nfmend(&["pause", "--for", "1h"]);
-                outcome = self.cluster.try_sh(&damage.script(mode));
+                outcome = self.do_damage(*damage);
             }
             Step::AcceptDamage(damage) => {
                 self.tell_nfmend(&["pause", "--for", "1h"]);
-                outcome = self.cluster.try_sh(&damage.script(mode));
+                outcome = self.do_damage(*damage);
                 self.tell_nfmend(&["accept", "--yes"]);
             }
             Step::DamageWhileNfmendIsDown { damage, is_killed } => {
                 let launch = self.stop_nfmend(*is_killed);
-                outcome = self.cluster.try_sh(&damage.script(mode));
+                outcome = self.do_damage(*damage);
                 self.nfmend = launch.map(|launch| (launch.start(), launch));
             }
             Step::ReloadNfmend => {
@@ -249,6 +249,13 @@ impl Site {
             self.cluster.start_proxy();
         }
         self.pod_network.sh(POLICY);
+    }
+
+    /// A chain that an earlier step renamed may stay until kube-proxy's next sync, and its name too.
+    fn do_damage(&self, damage: Damage) -> Output {
+        let unused_name = format!("KUBE-SEP-{:A>16}", self.serial);
+        let script = damage.script(self.cluster.mode());
+        self.cluster.try_sh(&script.replace(damage::RENAMED_CHAIN, &unused_name))
     }
 
     /// A slice for `web` that kube-proxy does not use.
