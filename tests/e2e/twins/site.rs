@@ -12,6 +12,7 @@ use crate::cli::after_mounting;
 use crate::scenario::stop_cleanly;
 use crate::support::api::SLICES;
 use crate::support::daemon::{Launch, binary};
+use crate::support::wait::within;
 use crate::support::*;
 
 /// A NetworkPolicy under which pod-2 opens no TCP connection. Running it again changes nothing.
@@ -148,6 +149,15 @@ impl Site {
     /// with the next step, but only on the nodes where kube-proxy was not restarted.
     pub fn let_proxy_recover(&self, since: Instant) {
         sleep((since + 2 * SYNC_PERIOD).saturating_duration_since(Instant::now()));
+        if self.cluster.mode() != Mode::Nftables {
+            // kube-proxy waits 5 s more if another table kept its canary, and makes new ones last.
+            let canaries =
+                "for ip in ip ip6; do ${ip}tables -w -t mangle -S KUBE-PROXY-CANARY; done";
+            within(20.0, "kube-proxy to replace its canary", || {
+                let listed = self.cluster.try_sh(canaries);
+                listed.success().then_some(()).ok_or(listed.stderr)
+            });
+        }
         self.cluster.settle();
     }
 
