@@ -41,6 +41,12 @@ pub fn writer_for(runs: &[WriterProcess], holders: &[&Owner], owners: &[Owner]) 
     }
 }
 
+/// The programs behind `runs` that are no owners, if there are any.
+pub fn suspects(mut runs: Vec<WriterProcess>, owners: &[Owner]) -> Option<Writer> {
+    runs.retain(|run| !owners.iter().any(|owner| owner.wrote(run)));
+    (!runs.is_empty()).then(|| one_of_several(&runs))
+}
+
 /// A foreign writer that is one of the programs behind `runs`.
 fn one_of_several(runs: &[WriterProcess]) -> Writer {
     let names: BTreeSet<_> = runs.iter().map(|run| run.program.name.as_str()).collect();

@@ -41,6 +41,8 @@ pub enum Input<'a> {
     },
     /// Someone has just written to a table that the store does not follow.
     UntrackedWrite(&'a Writer),
+    /// The programs that wrote rules at the time of the last update, whose writer is unknown.
+    Suspects(&'a Writer),
     /// The answer to `Action::WatchWriter`, for a writer that has exited or sits idle.
     WriterIdle(&'a Writer),
     /// The kernel's answer to `Action::Apply`, which was handed over at `sent`.

@@ -113,6 +113,7 @@ impl Guard {
                 self.repair(desired, standby_load, now);
             }
             Input::UntrackedWrite(writer) => self.schedule.writers.note_write(writer, now),
+            Input::Suspects(writer) => self.schedule.writers.note_suspects(writer),
             Input::WriterIdle(writer) => self.schedule.writers.note_idle(writer),
             Input::Applied { plan, answer, sent } => self.applied(plan, answer, sent, now),
             Input::Presence(presence) => self.set_presence(presence, now),

@@ -11,6 +11,7 @@ use super::pods::PodWatch;
 use super::state_file::SavedStore;
 use crate::channel::{RepairResult, Report, Reporter};
 use crate::config::Settings;
+use crate::guard::attribution::suspects;
 use crate::guard::{Action, AwaitedWriter, Guard, Input, Policy};
 use crate::kernel::process::ProcessTracker;
 use crate::kernel::store::{ReadMode, Store};
@@ -27,6 +28,8 @@ use crate::standby::Standby;
 /// After this much work for one store, the others and the operator get a turn.
 const MAX_UPDATES: usize = 1000;
 const MAX_PLANS: usize = 16;
+/// How long before a write is noticed its tool may have ended, on a busy machine.
+const MAX_NOTICE_TIME: Duration = Duration::from_millis(500);
 const MAX_NOTED_WRITES: usize = 256;
 const MAX_SIGHTINGS: usize = 1024;
 const MAX_POLL_SLACK: Duration = Duration::from_millis(20);
@@ -231,7 +234,11 @@ impl StoreReconciler {
                 );
                 self.note_write(&update, context.policy);
             }
+            let unnamed_since = matches!(update.writer, Writer::Unknown(_)).then_some(update.since);
             self.tell(Input::Update(update), Instant::now());
+            if let Some(since) = unnamed_since {
+                self.name_suspects(since, context);
+            }
             (mode, updates) = (ReadMode::Events, updates + 1);
             if updates == MAX_UPDATES {
                 break Ok(self.quiet_at);
@@ -268,6 +275,18 @@ impl StoreReconciler {
             }
         }
         has_news
+    }
+
+    /// A script's write is unnamed when it coincides with an owner's, or its tool reuses an id.
+    fn name_suspects(&mut self, since: Instant, context: &LoopContext<'_>) {
+        if !self.has_read || !self.guard.is_waiting(Instant::now()) {
+            return;
+        }
+        let since = since.checked_sub(MAX_NOTICE_TIME).unwrap_or(since);
+        let runs = context.liveness.processes.rule_writers_since(since);
+        if let Some(writer) = suspects(runs, &context.policy.owners) {
+            self.tell(Input::Suspects(&writer), Instant::now());
+        }
     }
 
     fn note_write(&mut self, update: &Update, policy: &Policy) {

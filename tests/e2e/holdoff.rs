@@ -205,6 +205,47 @@ fn an_unknown_writers_script_finishes_ahead_of_the_repair_of_kube_proxys_rules()
     }
 }
 
+/// Flushes under the id of a process that has just ended, pauses, and deletes the chains.
+const FLUSH_UNDER_A_REUSED_ID: &str = "
+import ctypes, os, signal, subprocess, time
+CLONE3 = 435
+ended = subprocess.Popen('true')
+ended.wait()
+pid = ctypes.c_int(ended.pid)
+arguments = (ctypes.c_uint64 * 10)(0, 0, 0, 0, signal.SIGCHLD, 0, 0, 0, ctypes.addressof(pid), 1)
+if ctypes.PyDLL(None).syscall(CLONE3, arguments, ctypes.c_size_t(ctypes.sizeof(arguments))) == 0:
+    os.execvp('iptables', ['iptables', '-t', 'nat', '-F'])
+assert os.waitpid(ended.pid, 0)[1] == 0
+time.sleep(1.5)
+subprocess.check_call(['iptables', '-t', 'nat', '-X'])";
+
+#[test]
+fn a_script_finishes_first_although_its_tool_has_a_reused_id() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let (daemon, before) = guarded(&cluster);
+    cluster.run(&["python3", "-c", FLUSH_UNDER_A_REUSED_ID]);
+    cluster.wait_for_kube_rules(&before, "a repair after the script");
+    daemon.wait_for_incident(0, |one| one["outcome"] == "repaired");
+}
+
+/// Legacy iptables names no writer, so two programs that write between two reads are both suspects.
+#[test]
+fn a_script_finishes_first_although_an_owner_wrote_at_the_same_time() {
+    let cluster = Cluster::start(Mode::IptablesLegacy);
+    let (daemon, before) = guarded(&cluster);
+    daemon.signal(Signal::STOP);
+    let owners_write =
+        "printf '%s\\n' '*filter' '-A OUTPUT -p sctp' COMMIT | iptables-restore -w --noflush";
+    assert_eq!(cluster.spawn_as("kube-proxy", owners_write).wait(), 0);
+    let mut script = cluster.spawn_as("firewall", &pausing("iptables -w -F", "iptables -w -X"));
+    wait_until("the flush", || script.log().contains("flushed"));
+    daemon.signal(Signal::CONT);
+    holds_for(PAUSE_SECONDS, "no repair", || daemon.incidents().is_empty());
+    cluster.write("go", "");
+    assert_eq!(script.wait(), 0, "{}", script.log());
+    cluster.wait_for_kube_rules(&before, "a repair after the script");
+}
+
 fn a_foreign_rule_that_comes_back_is_ahead_again(mode: Mode) {
     let cluster = Cluster::start(mode);
     let (ahead, behind) = ("FORWARD -s 203.0.113.8 -j DROP", "FORWARD -s 203.0.113.9 -j DROP");

@@ -35,6 +35,8 @@ const MAX_OPERATIONS: usize = 16;
 struct Operation {
     /// The writer of its latest damage.
     writer: Writer,
+    /// That writer is unknown, and `writer` holds the programs that wrote rules at the time.
+    is_suspected: bool,
     incident: Option<IncidentId>,
     began: Instant,
     /// It has flushed a table, whose chains it has not deleted yet.
@@ -121,6 +123,7 @@ impl RepairHoldoff {
         let written = time_of(update, now);
         let mut operation = Operation {
             writer: update.writer.clone(),
+            is_suspected: false,
             incident,
             began: now,
             may_delete: false,
@@ -135,7 +138,7 @@ impl RepairHoldoff {
             operation.may_delete = earlier.may_delete;
             operation.incident = incident.or(earlier.incident);
             if matches!(update.writer, Writer::Unknown(_)) {
-                operation.writer = earlier.writer;
+                (operation.writer, operation.is_suspected) = (earlier.writer, earlier.is_suspected);
             }
         }
         self.persistent
@@ -154,10 +157,20 @@ impl RepairHoldoff {
         }
     }
 
+    /// Has an unnamed writer's operation wait for the programs that may be behind it.
+    pub fn note_suspects(&mut self, suspects: &Writer) {
+        for operation in self.operations.iter_mut().filter(|it| it.writer.runs().is_empty()) {
+            (operation.writer, operation.is_suspected) = (suspects.clone(), true);
+        }
+    }
+
     /// Ends the wait for a writer that has exited or sits idle.
     pub fn note_idle(&mut self, writer: &Writer) {
-        for operation in &mut self.operations {
-            if operation.writer == *writer {
+        for operation in self.operations.iter_mut().filter(|it| it.writer == *writer) {
+            if operation.is_suspected {
+                // The writer may be none of the suspects, so the quiet time still applies.
+                (operation.writer, operation.is_suspected) = (Writer::Unknown(None), false);
+            } else {
                 operation.is_over = true;
             }
         }
@@ -309,5 +322,17 @@ mod tests {
         assert!(holdoff.is_waiting(at(199)) && !holdoff.is_waiting(at(200)));
         holdoff.note_write(&Writer::Unknown(None), at(80));
         assert!(holdoff.is_waiting(at(279)) && !holdoff.is_waiting(at(280)));
+    }
+
+    #[test]
+    fn suspects_only_prolong_the_wait_for_an_unnamed_writer() {
+        let (mut holdoff, flushed) = (RepairHoldoff::default(), Instant::now());
+        let at = |millis| flushed + Duration::from_millis(millis);
+        let suspect = Writer::Known(Box::default());
+        holdoff.note_damage(&Update::unexplained(Writer::Unknown(None), flushed), None, flushed);
+        holdoff.note_suspects(&suspect);
+        assert!(holdoff.is_waiting(at(999)) && !holdoff.is_waiting(at(1000)));
+        holdoff.note_idle(&suspect);
+        assert!(holdoff.is_waiting(at(199)) && !holdoff.is_waiting(at(200)));
     }
 }

@@ -172,6 +172,17 @@ impl ProcessTracker {
         Some(self.runs_since(since, is_tool)?.into_iter().map(|run| run.writer_process).collect())
     }
 
+    /// Who has run `iptables` or `nft` here since then, to write. Some may be missing.
+    pub fn rule_writers_since(&self, since: Instant) -> Vec<WriterProcess> {
+        let state = self.0.current();
+        let mut tools: Vec<_> = state.table.started_or_ended_since(since).collect();
+        tools.retain(|it| {
+            !self.0.is_elsewhere(it) && tool::may_write_rules(&it.image.who.process())
+        });
+        tools.sort_by_key(|entry| entry.started);
+        tools.into_iter().filter_map(|entry| entry.image.writer_process()).collect()
+    }
+
     /// False only for a process that is known to have lived until `at`.
     pub fn had_exited(&self, pid: u32, at: Instant) -> bool {
         self.0.current().table.get(pid).is_none_or(|entry| entry.ended.is_some_and(|end| end < at))

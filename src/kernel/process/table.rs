@@ -86,6 +86,11 @@ impl Table {
         self.processes.values().filter(|entry| entry.ended.is_none())
     }
 
+    /// The processes that began their program or ended after `since`, as far as they are known.
+    pub fn started_or_ended_since(&self, since: Instant) -> impl Iterator<Item = &Entry> {
+        self.processes.values().filter(move |entry| entry.ended.unwrap_or(entry.started) >= since)
+    }
+
     /// The children, living or dead, that `parent` forked after `since`.
     pub fn children_since(&self, parent: u32, since: Instant) -> impl Iterator<Item = &Entry> {
         let is_young = move |birth: Birth| birth.parent == parent && birth.at >= since;

@@ -16,15 +16,25 @@ pub fn arguments(process: &Process) -> Option<impl Iterator<Item = &str> + Clone
     Some(process.cmdline.as_deref().filter(|line| !line.is_empty())?.split(' ').skip(1))
 }
 
+/// Whether it is `nft` or any flavour of `iptables`, and not known to have been asked to read.
+pub fn may_write_rules(process: &Process) -> bool {
+    if process.name == "nft" {
+        return !arguments(process).is_some_and(|mut words| words.any(|word| word == "list"));
+    }
+    is_iptables(&process.name) && Tool::Iptables.is_asked_to_write(process)
+}
+
+fn is_iptables(name: &str) -> bool {
+    ["iptables", "ip6tables", "xtables-"].iter().any(|start| name.starts_with(start))
+}
+
 impl Tool {
     pub fn is(self, process: &Process) -> bool {
         let name = process.name.as_str();
         match self {
             Self::Iptables => {
                 let nft = |text: &str| text.contains("tables-nft");
-                ["iptables", "ip6tables", "xtables-"].iter().any(|start| name.starts_with(start))
-                    && !nft(name)
-                    && !process.exe.as_deref().is_some_and(nft)
+                is_iptables(name) && !nft(name) && !process.exe.as_deref().is_some_and(nft)
             }
             Self::Ipset => name == "ipset",
             Self::Ipvsadm => name == "ipvsadm",
