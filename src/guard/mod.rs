@@ -266,7 +266,7 @@ impl Guard {
             let is_joined = incident.is_some() && incident == earlier;
             let reason = if is_joined { Reason::SameOperation } else { Reason::WaitedForWriter };
             self.enforce([Ruling::stand(reason, &damage)], now);
-            self.schedule.writers.note_damage(&update, incident, now);
+            self.schedule.writers.note_damage(&update, &damage, incident, now);
         } else if incident.is_some()
             || !changes.is_empty() && changes.iter().all(|it| it.owner.is_none())
         {

@@ -143,6 +143,19 @@ fn a_script_finishes_first_and_a_lone_command_is_repaired_at_once(mode: Mode) {
     assert_eq!(script.exited(), None, "{}", script.log());
 }
 
+/// Each pause outlasts the wait for a writer that has no flushed chains left to delete.
+#[test]
+fn a_slow_script_that_goes_table_by_table_is_not_taken_for_a_fight() {
+    let cluster = Cluster::start(Mode::IptablesNft);
+    let (_daemon, before) = guarded(&cluster);
+    cluster.sh(&format!(
+        "for tool in iptables ip6tables; do for table in filter nat; do
+           $tool -t $table -F; sleep 0.3; $tool -t $table -X; sleep {PAUSE_SECONDS}
+         done; done"
+    ));
+    cluster.wait_for_kube_rules(&before, "a repair of each table");
+}
+
 /// The two wait side by side. Each has flushed a table, and neither goes on.
 #[test]
 fn a_pause_is_cut_short_only_where_the_standby_does_not_carry_the_traffic() {

@@ -7,7 +7,10 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::guard::attribution::is_same_operation;
+use crate::guard::change::Change;
 use crate::guard::drift::IncidentId;
+use crate::model::HashSet;
+use crate::model::key::Scope;
 use crate::model::update::{Source, Update, Writer};
 
 /// The longest wait for a script that has flushed chains which it may yet delete.
@@ -25,7 +28,8 @@ const CARRIED_FOR: Duration = Duration::from_secs(1);
 /// How often the loop looks at a working writer: just after a write, and in a long pause.
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_WATCH_INTERVAL: Duration = Duration::from_millis(25);
-/// A program that outlasts this many waits in a row is undoing repairs, not loading a firewall.
+/// A program that outlasts this many waits in a row for the same tables is undoing repairs. One
+/// that goes on to other tables is a slow firewall.
 const MAX_TIMEOUTS: u32 = 3;
 /// A repair that stands this long ends such a row.
 const TIMEOUT_MEMORY: Duration = Duration::from_secs(5);
@@ -39,6 +43,8 @@ struct Operation {
     is_suspected: bool,
     incident: Option<IncidentId>,
     began: Instant,
+    /// The tables that it has damaged.
+    tables: HashSet<Scope>,
     /// It has flushed a table, whose chains it has not deleted yet.
     may_delete: bool,
     /// Since when it has had no such chains.
@@ -73,6 +79,8 @@ pub struct RepairHoldoff {
 struct PersistentWriter {
     pid: u32,
     timeouts: u32,
+    /// The tables that those repairs were for.
+    tables: HashSet<Scope>,
     repaired: Instant,
 }
 
@@ -115,7 +123,13 @@ impl RepairHoldoff {
     }
 
     /// Begins or prolongs the wait for a writer. `incident` is what its damage has opened.
-    pub fn note_damage(&mut self, update: &Update, incident: Option<IncidentId>, now: Instant) {
+    pub fn note_damage(
+        &mut self,
+        update: &Update,
+        damage: &[&Change],
+        incident: Option<IncidentId>,
+        now: Instant,
+    ) {
         if !self.is_wrapped() {
             self.operations.retain(|it| it.may_delete || now < it.last_write + MAX_WAIT);
         }
@@ -126,6 +140,7 @@ impl RepairHoldoff {
             is_suspected: false,
             incident,
             began: now,
+            tables: damage.iter().map(|change| change.key.scope.clone()).collect(),
             may_delete: false,
             done_deleting: now,
             last_damage: written,
@@ -136,6 +151,7 @@ impl RepairHoldoff {
             let earlier = self.operations.remove(index);
             (operation.began, operation.done_deleting) = (earlier.began, earlier.done_deleting);
             operation.may_delete = earlier.may_delete;
+            operation.tables.extend(earlier.tables);
             operation.incident = incident.or(earlier.incident);
             if matches!(update.writer, Writer::Unknown(_)) {
                 (operation.writer, operation.is_suspected) = (earlier.writer, earlier.is_suspected);
@@ -236,8 +252,13 @@ impl RepairHoldoff {
             let Some(pid) = operation.pid() else { continue };
             if !operation.is_over || self.is_persistent(&operation) {
                 let earlier = self.persistent.take().filter(|it| it.pid == pid);
-                let timeouts = earlier.map_or(1, |it| it.timeouts.saturating_add(1));
-                self.persistent = Some(PersistentWriter { pid, timeouts, repaired: now });
+                let (mut timeouts, mut tables) =
+                    earlier.map_or_else(Default::default, |it| (it.timeouts, it.tables));
+                if tables.is_empty() || !tables.is_disjoint(&operation.tables) {
+                    timeouts = timeouts.saturating_add(1);
+                }
+                tables.extend(operation.tables);
+                self.persistent = Some(PersistentWriter { pid, timeouts, tables, repaired: now });
             }
         }
     }
@@ -318,7 +339,12 @@ mod tests {
     fn a_repair_waits_out_the_quiet_time_after_an_unnamed_writers_last_write() {
         let (mut holdoff, flushed) = (RepairHoldoff::default(), Instant::now());
         let at = |millis| flushed + Duration::from_millis(millis);
-        holdoff.note_damage(&Update::unexplained(Writer::Unknown(None), flushed), None, flushed);
+        holdoff.note_damage(
+            &Update::unexplained(Writer::Unknown(None), flushed),
+            &[],
+            None,
+            flushed,
+        );
         assert!(holdoff.is_waiting(at(199)) && !holdoff.is_waiting(at(200)));
         holdoff.note_write(&Writer::Unknown(None), at(80));
         assert!(holdoff.is_waiting(at(279)) && !holdoff.is_waiting(at(280)));
@@ -329,7 +355,12 @@ mod tests {
         let (mut holdoff, flushed) = (RepairHoldoff::default(), Instant::now());
         let at = |millis| flushed + Duration::from_millis(millis);
         let suspect = Writer::Known(Box::default());
-        holdoff.note_damage(&Update::unexplained(Writer::Unknown(None), flushed), None, flushed);
+        holdoff.note_damage(
+            &Update::unexplained(Writer::Unknown(None), flushed),
+            &[],
+            None,
+            flushed,
+        );
         holdoff.note_suspects(&suspect);
         assert!(holdoff.is_waiting(at(999)) && !holdoff.is_waiting(at(1000)));
         holdoff.note_idle(&suspect);
