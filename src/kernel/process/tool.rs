@@ -18,10 +18,7 @@ pub fn arguments(process: &Process) -> Option<impl Iterator<Item = &str> + Clone
 
 /// Whether it is `nft` or any flavour of `iptables`, and not known to have been asked to read.
 pub fn may_write_rules(process: &Process) -> bool {
-    if process.name == "nft" {
-        return !arguments(process).is_some_and(|mut words| words.any(|word| word == "list"));
-    }
-    is_iptables(&process.name) && Tool::Iptables.is_asked_to_write(process)
+    (process.name == "nft" || is_iptables(&process.name)) && !only_reads(process)
 }
 
 fn is_iptables(name: &str) -> bool {
@@ -141,5 +138,22 @@ mod tests {
         }
         assert!(Tool::Iptables.may_write(&Process { cmdline: None, ..process("iptables") }));
         assert!(Tool::Ip.may_write(&Process { name: "ip".into(), ..process("sh -c . script") }));
+    }
+
+    #[test]
+    fn only_the_command_word_clears_a_writer_of_rules() {
+        for (cmdline, writes) in [
+            ("nft --json list ruleset", false),
+            ("nft monitor", false),
+            ("nft flush ruleset", true),
+            ("nft flush chain inet filter list", true),
+            ("nft add rule inet filter input drop comment deny list", true),
+            ("iptables-nft -S", false),
+            ("iptables-nft -F", true),
+            ("ipset flush", false),
+        ] {
+            assert_eq!(may_write_rules(&process(cmdline)), writes, "{cmdline}");
+        }
+        assert!(may_write_rules(&Process { cmdline: None, ..process("nft") }));
     }
 }
