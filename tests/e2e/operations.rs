@@ -163,7 +163,13 @@ fn reload_a_firewall(mode: Mode) {
     install(&site, &closes_a_pod);
     let mut script = site.begin(reload);
     wait_until("the flush", || script.log().contains("flushed"));
-    holds_for(1.5, "the standby carries the traffic", || site.answers());
+    if mode == Mode::Nftables {
+        // `nft flush ruleset` deletes the default standby too.
+        wait_until("the standby to be raised again", || site.answers());
+    }
+    holds_for(1.5, "the standby carries the traffic, with no repair", || {
+        site.answers() && site.daemon().incidents().is_empty()
+    });
     site.write("go", "");
     assert_eq!(script.wait(), 0, "{}", script.log());
     site.wait_for_traffic();
