@@ -105,6 +105,24 @@ fn plain_rules_ipsets_and_route_tables_can_be_claimed() {
 }
 
 #[test]
+fn an_ipset_that_is_claimed_later_is_not_taken_for_the_work_of_a_busy_neighbour() {
+    let netns = Netns::new(Iptables::Nft);
+    netns.sh("ipset create bans hash:ip; ipset create peers hash:ip; ipset add peers 10.8.0.2");
+    let owner = "[[owner]]\nname = \"vpn\"\nwriters = [\"vpnd\"]\nipsets = [\"first\"";
+    let _vpn = netns.resident("vpnd");
+    let daemon = Daemon::on(&netns).config(&format!("{owner}]")).start();
+    let neighbour = netns.spawn_as("banner", "while :; do ipset -exist add bans 192.0.2.1; done");
+    holds_for(1.0, "nothing to guard", || daemon.owner("vpn", "ipset")["state"] != "guarding");
+
+    netns.write("config.toml", format!("{owner}, \"peers\"]"));
+    daemon.signal(Signal::HUP);
+    wait_until("the ipset", || daemon.owner("vpn", "ipset")["state"] == "guarding");
+    drop(neighbour);
+    netns.sh("ipset flush peers");
+    wait_until("its member", || netns.try_sh("ipset test peers 10.8.0.2").success());
+}
+
+#[test]
 fn a_native_table_called_ip_filter_can_be_claimed() {
     let netns = Netns::new(Iptables::Nft);
     netns.sh("nft 'add table ip filter

@@ -43,6 +43,7 @@ pub fn open(processes: ProcessTracker) -> io::Result<Box<dyn Store>> {
         processes,
         client: Client::open()?,
         owners: Vec::new(),
+        earlier_owners: None,
         sentinel: None,
         is_urgent: false,
         has_large_sets: false,
@@ -70,6 +71,8 @@ struct Ipsets {
     processes: ProcessTracker,
     client: Client,
     owners: Vec<Owner>,
+    /// The owners at the last read, if they have been configured anew since.
+    earlier_owners: Option<Vec<Owner>>,
     /// The smallest set with members, as last read. A flush of all sets shows in it.
     sentinel: Option<(Name, Arc<Object>)>,
     is_urgent: bool,
@@ -136,7 +139,8 @@ impl Subsystem for Ipsets {
     }
 
     fn configure(&mut self, _settings: &Settings, owners: &[Owner]) {
-        self.owners = attribution::claimants(owners, Backend::Ipset);
+        let claimants = attribution::claimants(owners, Backend::Ipset);
+        self.earlier_owners.get_or_insert(std::mem::replace(&mut self.owners, claimants));
     }
 
     fn is_urgent(&self) -> bool {
@@ -192,11 +196,16 @@ impl Subsystem for Ipsets {
     }
 
     fn blame(&mut self, changes: &Changes, _live: &Ruleset, since: Instant) -> Vec<Writer> {
+        let earlier_owners = self.earlier_owners.take();
         if changes.is_empty() {
             return Vec::new();
         }
         let runs = attribution::writers(&self.processes, Tool::Ipset, since).unwrap_or_default();
         let writer = |(key, _): &(Key, Version)| {
+            // A set that a new claim brings into view may be older than any of these runs.
+            if earlier_owners.as_ref().is_some_and(|it| attribution::holder(it, key).is_none()) {
+                return Writer::Unknown(None);
+            }
             let holder = attribution::holder(&self.owners, key);
             attribution::writer_for(&runs, holder.as_slice(), &self.owners)
         };
