@@ -21,6 +21,8 @@ const MAX_TIME_TO_SHOW: Duration = Duration::from_secs(15);
 pub struct MismatchTracker {
     seen: BTreeMap<Frontend, Seen>,
     last_damage: Option<Instant>,
+    /// The start of the damage that came after the last comparison.
+    uncompared_since: Option<Instant>,
     api_returned: Option<Instant>,
 }
 
@@ -42,10 +44,11 @@ pub struct MismatchStatus {
 }
 
 impl MismatchTracker {
-    /// kube-proxy's rules were damaged from `since` until `now`.
+    /// kube-proxy's rules were damaged from `since` until `now`. The repair may have cured a
+    /// mismatch, so only a later comparison can say which ones the damage has left.
     pub fn note_damage(&mut self, since: Instant, now: Instant) {
         self.last_damage = Some(now);
-        self.seen.values_mut().for_each(|seen| seen.follows_damage |= seen.since >= since);
+        self.uncompared_since = Some(self.uncompared_since.map_or(since, |it| it.min(since)));
     }
 
     pub fn note_api_returned(&mut self, now: Instant) {
@@ -60,6 +63,10 @@ impl MismatchTracker {
     pub fn record(&mut self, findings: &Findings, lag: Duration) -> MismatchStatus {
         if let Some(since) = findings.broken_by_write_at {
             self.note_damage(since, findings.taken);
+        }
+        let is_after_damage = self.last_damage.is_some_and(|at| findings.taken >= at);
+        if let Some(since) = self.uncompared_since.take_if(|_| is_after_damage) {
+            self.seen.values_mut().for_each(|seen| seen.follows_damage |= seen.since >= since);
         }
         let (was_broken, earlier) = (self.is_broken(), std::mem::take(&mut self.seen));
         let mut status =
@@ -98,9 +105,9 @@ impl MismatchTracker {
         self.established().next().is_some()
     }
 
-    /// Whether some mismatch is still too young to count.
+    /// Whether some mismatch is still too young to count, or was last seen before damage.
     pub fn has_pending(&self) -> bool {
-        self.seen.values().any(|seen| !seen.is_established)
+        self.seen.values().any(|seen| !seen.is_established || self.uncompared_since.is_some())
     }
 
     /// Since when each present mismatch has been seen.
