@@ -8,7 +8,8 @@ use crate::support::*;
 in_both_modes!(
     after_a_crash_with_the_api,
     after_a_crash_without_the_api,
-    every_damage_behind_an_unseen_sync
+    every_damage_behind_an_unseen_sync,
+    a_service_unlisted_behind_an_unseen_sync_of_its_endpoints
 );
 
 /// A standby that a killed daemon leaves up serves its last copy until its lease ends, which would
@@ -88,6 +89,39 @@ fn every_damage_behind_an_unseen_sync(mode: Mode) {
         daemon = launch.start();
         converge(&mut cluster, &script);
         daemon.wait_in_sync();
+    }
+}
+
+/// Only the list may go back, and not even that if the sync added a Service to it or removed one.
+fn a_service_unlisted_behind_an_unseen_sync_of_its_endpoints(mode: Mode) {
+    let mut cluster = brisk_cluster(mode);
+    let launch = able_to_resync(&cluster).api(&cluster);
+    let unlist = match mode {
+        Mode::Nftables => {
+            let element = format!("{} . tcp . {}", V4.web().ip(), V4.web().port());
+            format!("nft 'delete element ip kube-proxy service-ips {{ {element} }}'")
+        }
+        _ => damage::unlist_web("iptables"),
+    };
+    let mut daemon = launch.start();
+    for (pod, also) in ["nothing", "a removal", "an addition"].into_iter().enumerate() {
+        stop_cleanly(daemon);
+        match also {
+            "a removal" => cluster.api.remove(&other()),
+            "an addition" => cluster.api.create(&other()),
+            _ => {}
+        }
+        cluster.scale_web(&[pod]);
+        cluster.sh(&unlist);
+        daemon = launch.start();
+        converge(&mut cluster, &format!("new endpoints and {also}"));
+        daemon.wait_in_sync();
+        let metrics = daemon.metrics();
+        let repairs = metrics.sum("nfmend_repairs_total", &[]);
+        assert_eq!(metrics.sum("nfmend_repairs_total", &[("result", "ok")]), repairs, "{also}");
+        if also == "nothing" {
+            assert_eq!(metrics.sum("nfmend_resyncs_total", &[]), 0.0);
+        }
     }
 }
 

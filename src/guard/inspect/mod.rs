@@ -59,6 +59,8 @@ pub fn for_api(
         has_ipv6,
         rules: compared,
         unverified: rules.undo_log().unverified().clone(),
+        lists: proxy
+            .map_or_else(Vec::new, |id| rules.roster()[id].profile.rewritten_on_sync.clone()),
         repairs: repairs.clone(),
     }
 }

@@ -11,7 +11,8 @@ use crate::guard::repair_check::{ApiEvidence, RepairCheck, RepairResult, Uncheck
 use crate::model::HashMap;
 use crate::model::decoder::RuleDecoder;
 use crate::model::key::{Family, Key, Kind};
-use crate::model::object::{Ruleset, Version, put};
+use crate::model::object::{Ruleset, Version, items_of, put};
+use crate::model::owner::{Claim, covered};
 use crate::model::service::{DesiredState, Frontend, ServicePath, ServicePaths, Wanted};
 
 /// How long the API must have stood still on a frontend before a write to it is undone.
@@ -24,7 +25,30 @@ pub struct StoreSnapshot {
     /// kube-proxy has IPv6 objects here, if only empty ones.
     pub has_ipv6: bool,
     pub unverified: HashMap<Key, UnverifiedChange>,
+    /// The chains and maps that list every Service.
+    pub lists: Vec<Claim>,
     pub repairs: UncheckedRepairs,
+}
+
+impl StoreSnapshot {
+    /// The rules, had these unverified writes not been made.
+    fn rules_without(&self, keys: &[&Key]) -> Ruleset {
+        let mut rules = self.rules.clone();
+        for &key in keys {
+            put(&mut rules, key, self.unverified[key].earlier.clone());
+        }
+        rules
+    }
+
+    /// Whether all that the earlier versions refer to would exist. A sync may have deleted some.
+    fn can_undo(&self, keys: &[&Key]) -> bool {
+        let rules = self.rules_without(keys);
+        keys.iter().all(|&key| {
+            let mut targets =
+                items_of(rules.get(key)).iter().flat_map(|it| self.decoder.refs(key, it));
+            targets.all(|it| rules.contains_key(&it) || !self.unverified.contains_key(&it))
+        })
+    }
 }
 
 /// The unverified objects to take back, each with the version that was compared.
@@ -190,11 +214,7 @@ impl Comparison {
         paths: &[&ServicePaths],
     ) -> (Mismatches, ServicePaths) {
         let store = &self.stores[index];
-        let mut rules = store.rules.clone();
-        for &key in keys {
-            put(&mut rules, key, store.unverified[key].earlier.clone());
-        }
-        let earlier = store.decoder.paths(&rules);
+        let earlier = store.decoder.paths(&store.rules_without(keys));
         let mut all = paths.to_vec();
         all[index] = &earlier;
         (self.mismatches(&all), earlier)
@@ -219,8 +239,8 @@ impl Comparison {
         }
         let mut suspects = Vec::from_iter(unverified.keys());
         let mut keys = self.to_blame(index, &suspects, paths, mismatches);
-        // An unseen sync may rightly have changed a Service's chains, and someone else its element.
-        suspects.retain(|key| key.kind == Kind::Set);
+        // An unseen sync may rightly have changed a Service's chains, and someone else its entry.
+        suspects.retain(|key| covered(&self.stores[index].lists, key));
         if keys.is_empty() && !suspects.is_empty() {
             keys = self.to_blame(index, &suspects, paths, mismatches);
         }
@@ -262,6 +282,8 @@ impl Comparison {
         mismatches: &Mismatches,
     ) -> bool {
         let (after, _) = self.without(index, keys, paths);
-        after.len() < mismatches.len() && after.keys().all(|it| mismatches.contains_key(it))
+        after.len() < mismatches.len()
+            && after.keys().all(|it| mismatches.contains_key(it))
+            && self.stores[index].can_undo(keys)
     }
 }
