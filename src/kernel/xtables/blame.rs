@@ -20,8 +20,10 @@ use crate::model::owner::Owner;
 use crate::model::update::{Source, Span, Update, Writer, WriterProcess};
 use crate::owners::KUBE_PROXY;
 
-/// The longest that changes are held back, beyond what a writer needs to read the table.
-const MAX_DELAY: Duration = Duration::from_millis(100);
+/// The longest that changes are held back, beyond what a writer needs to read the table. On a busy
+/// node a tool that has queued for the lock may take this long to write. To give up on it leaves a
+/// flush unrepaired until a resync.
+const MAX_DELAY: Duration = Duration::from_secs(1);
 const MAX_FINDINGS: usize = 16;
 
 /// How the changes of one read came to light.

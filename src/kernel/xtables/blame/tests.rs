@@ -83,3 +83,19 @@ fn a_sync_after_a_flush_is_told_from_it_but_one_that_it_may_hide_is_not() {
     assert_eq!(writers(&[([0, 0, 0], &[SYNC, UNREAD])]), ["unknown"]);
     assert_eq!(writers(&[([1, 3, 1], &[SYNC, UNREAD])]), ["unknown"]);
 }
+
+#[test]
+fn a_flush_waits_for_a_slow_sync_that_had_queued_behind_it_but_not_for_a_hung_one() {
+    let (owners, read_at) = (Settings::default().all_owners(), Instant::now());
+    let circumstances =
+        Circumstances { source: Source::Event, since: read_at, span: Span::One, read_at };
+    let (before, flushed) = (table([1, 2, 1]), table([0, 0, 0]));
+    let mut backlog = Backlog::default();
+    let runs = vec![run(SYNC), run(FLUSH)];
+    backlog.push(changes(&before, &flushed), &before, runs, &owners, circumstances);
+    let mut settled_after = |millis| {
+        let now = read_at + Duration::from_millis(millis);
+        backlog.take_settled(&owners, &|pid| pid == 1, Duration::ZERO, now).len()
+    };
+    assert_eq!([settled_after(900), settled_after(1100)], [0, 1]);
+}
