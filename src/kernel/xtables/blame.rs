@@ -234,16 +234,21 @@ impl Finding {
         candidates
     }
 
+    /// Whether one command has flushed the whole table, and is not just waiting for the lock.
+    /// kube-proxy's `sync` empties no base chain, and no other command empties two chains.
+    fn shows_flush_by(&self, candidate: &Candidate, sync: &Candidate) -> bool {
+        let Command { is_single, is_flush, chain, .. } = &candidate.command;
+        let is_beyond_sync = |it: &&Change| it.is_base_chain() || !sync.may_have_touched(it);
+        let emptied = self.changes.iter().filter(|it| it.is_emptied()).filter(is_beyond_sync);
+        *is_single && chain.is_none() && emptied.count() >= if *is_flush { 1 } else { 2 }
+    }
+
     /// A flush of the whole table leaves a known state. If rules are there all the same, the one
     /// other run came after it, and both writes can be told exactly.
     fn split_at_flush(&self, before: &Ruleset) -> Option<[Self; 2]> {
         let [one, other] = &self.candidates[..] else { return None };
-        let (flush, next) = if one.command.is_flush { (one, other) } else { (other, one) };
-        // kube-proxy's restore empties no base chain, so the flush is not just waiting for the lock.
-        let has_flushed = self.changes.iter().any(|c| c.is_base_chain() && c.is_emptied());
-        if !flush.command.is_flush
-            || flush.command.chain.is_some()
-            || !has_flushed
+        let (flush, next) = if one.command.is_single { (one, other) } else { (other, one) };
+        if !self.shows_flush_by(flush, next)
             || next.writer_process.program.name != KUBE_PROXY
             || !next.writer_process.tool.name.contains("-resto")
         {

@@ -79,6 +79,8 @@ fn a_neighbours_edit_of_its_own_chain_is_told_from_a_sync_in_the_same_read() {
 #[test]
 fn a_sync_after_a_flush_is_told_from_it_but_one_that_it_may_hide_is_not() {
     assert_eq!(writers(&[([0, 2, 0], &[SYNC, FLUSH])]), ["firewall", "kube-proxy"]);
+    assert_eq!(writers(&[([0, 2, 0], &[SYNC, UNREAD])]), ["neighbour", "kube-proxy"]);
+    assert_eq!(writers(&[([0, 2, 1], &[SYNC, UNREAD])]), ["kube-proxy or neighbour"]);
     assert_eq!(writers(&[([0, 0, 0], &[SYNC, FLUSH])]), ["unknown"]);
     assert_eq!(writers(&[([0, 0, 0], &[SYNC, UNREAD])]), ["unknown"]);
     assert_eq!(writers(&[([1, 3, 1], &[SYNC, UNREAD])]), ["unknown"]);
