@@ -26,7 +26,7 @@ fn start_agent(node: &RealNode, name: &str) {
         "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
     });
     let spec =
-        json!({"hostNetwork": true, "containers": [container], "terminationGracePeriodSeconds": 0});
+        json!({"hostNetwork": true, "containers": [container], "terminationGracePeriodSeconds": 1});
     node.api.post(PODS, &json!({"metadata": {"name": name}, "spec": spec}));
     node.wait_for_pod(PODS, name);
 }
@@ -73,6 +73,7 @@ fn on_a_real_node_a_pod_owns_what_it_writes_for_as_long_as_it_runs() {
 
     node.delete_pod(SYSTEM_PODS, &node.wait_for_pod(SYSTEM_PODS, "nfmend"));
     node.delete_pod(PODS, "acme-bcdfg");
+    wait_until("the first pod's end", || guarded(&node) == 0);
     start_agent(&node, "acme-hjklm");
     node.wait_for_pod(SYSTEM_PODS, "nfmend");
     survives_a_wipe(&node, &rules, "the rules of the pod's successor, after nfmend's restart");
