@@ -36,7 +36,18 @@ impl ProxyDamage {
 /// Whether a kube-proxy that has run `since` then has had time to write its rules.
 pub fn has_had_time_to_write(guards: &[&Guard], since: Instant, now: Instant) -> bool {
     let is_starting = guards.iter().all(|guard| guard.is_proxy_starting());
-    now >= since + if is_starting { MAX_FIRST_SYNC } else { MAX_TIME_WITHOUT_RULES }
+    let first_write = guards.iter().filter_map(|guard| guard.proxy_first_write()).max();
+    let first_write_after = first_write.and_then(|at| at.checked_duration_since(since));
+    now >= since + time_to_write(is_starting, first_write_after)
+}
+
+/// The first sync goes one IP family at a time, so the second gets as long as the first took.
+fn time_to_write(is_starting: bool, first_write_after: Option<Duration>) -> Duration {
+    match first_write_after {
+        Some(first) => MAX_FIRST_SYNC.min(first + first.max(MAX_TIME_WITHOUT_RULES)),
+        None if is_starting => MAX_FIRST_SYNC,
+        None => MAX_TIME_WITHOUT_RULES,
+    }
 }
 
 /// The rules from which the Services are listed: as kube-proxy wrote them, so that damage cannot
@@ -57,5 +68,24 @@ pub fn undo_accept(
     }
     for (key, earlier) in guard.before_accept().filter(|(key, _)| is_list(key)) {
         put(lists, key, earlier.clone());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_second_family_of_a_first_sync_has_time_too() {
+        for (is_starting, first_write_after, seconds) in [
+            (true, None, 60),
+            (false, None, 3),
+            (false, Some(1), 4),
+            (false, Some(20), 40),
+            (false, Some(50), 60),
+        ] {
+            let time = time_to_write(is_starting, first_write_after.map(Duration::from_secs));
+            assert_eq!(time, Duration::from_secs(seconds), "{first_write_after:?}");
+        }
     }
 }
