@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::scenario::in_modes;
+use crate::scenario::{assert_no_drift, in_modes};
 use crate::support::*;
 
 in_modes!([iptables legacy nftables]: without_fork_records_a_flush_is_repaired_and_nobody_is_wronged);
@@ -73,8 +73,9 @@ fn without_fork_records_a_flush_is_repaired_and_nobody_is_wronged(mode: Mode) {
 
     cluster.start_proxy();
     wait_until("kube-proxy", || daemon.owner("kube-proxy", mode.backend())["running"] == true);
-    daemon.wait_in_sync();
     let rules = cluster.kube_rules();
+    // On legacy iptables, a flush within a second of kube-proxy's commands may only be reported.
+    assert_no_drift(&daemon);
     let incident = blamed(&daemon, || drop(cluster.sh_as("careless", mode.flush())));
     assert!(incident["writer"] == "careless" || incident["writer"] == "unknown", "{incident}");
     cluster.wait_for_kube_rules(&rules, "the repair");
