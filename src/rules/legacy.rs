@@ -78,6 +78,18 @@ fn read_rule(family: Family, body: &[u8]) -> Option<Rule> {
     Some(Rule { steps })
 }
 
+/// A rule's bytes, with zeros for those that the kernel ignores. The names of its ipsets are left
+/// out, since an older state file has none.
+fn comparable(key: &Key, rule: &Item) -> Vec<u8> {
+    let (family, body) = (key.scope.family, body_with_names(key, &rule.body, &[]));
+    let mut cleared = body.clone();
+    for part in Entry::split(family, &body).into_iter().flat_map(|(entry, _)| entry.matches()) {
+        let used = xt::used_length(family, part.name, part.revision.into(), part.data);
+        cleared[part.data_range()][used..].fill(0);
+    }
+    cleared
+}
+
 impl Dialect for LegacyDecoder {
     fn rule(&self, key: &Key, item: &Item) -> Rule {
         read_rule(key.scope.family, &item.body).unwrap_or_default()
@@ -119,8 +131,7 @@ impl RuleDecoder for LegacyDecoder {
     }
 
     fn same_meaning(&self, key: &Key, one: &Item, other: &Item) -> bool {
-        // An older state file has no names for ipsets.
-        body_with_names(key, &one.body, &[]) == body_with_names(key, &other.body, &[])
+        comparable(key, one) == comparable(key, other)
     }
 
     fn paths(&self, rules: &Ruleset) -> ServicePaths {

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use super::ir::Verdict;
 use super::nft::expr::{self, Expr, Value};
 use super::nft::wire;
+use super::xt;
 use crate::model::key::{Backend, Family, Key, Kind};
 use crate::model::object::Item;
 use crate::wire::netlink::attr::Attrs;
@@ -48,6 +49,8 @@ enum Opaque<'a> {
     Verdict(Verdict),
     /// An expression that uses no register, so that its name and bytes say all that it does.
     Plain(&'a [u8], &'a [u8]),
+    /// An xtables match's name, revision and options.
+    Match(&'a [u8], u32, &'a [u8]),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -176,7 +179,10 @@ impl<'a> Meaning<'a> {
                 }
                 self.add_ports(family, head, inverted);
             }
-            _ => self.opaque.push(Opaque::Plain(b"match", attrs.0)),
+            (name, revision, _) => {
+                let used = xt::used_length(family, name, revision, info.data);
+                self.opaque.push(Opaque::Match(name, revision, &info.data[..used]));
+            }
         }
         Some(())
     }

@@ -148,6 +148,15 @@ fn conntrack(blob: Blob<'_>, steps: &mut [Step]) -> Option<Step> {
     Some(Step::test(Test::State(blob.u16(150)?), blob.u16(148)? & STATE != 0))
 }
 
+/// How much of a match's `data` the kernel heeds. In IPv4, `recent` uses only four bytes of its
+/// mask, and iptables fills the rest differently once `--mask` is spelled out, as a save does.
+pub fn used_length(family: Family, name: &[u8], revision: u32, data: &[u8]) -> usize {
+    match (family, name, revision) {
+        (Family::Ipv4, b"recent", 1) => data.len().min(216),
+        _ => data.len(),
+    }
+}
+
 fn recent(family: Family, blob: Blob<'_>) -> Option<Step> {
     const CHECK: u8 = 1;
     const SET: u8 = 2;

@@ -5,6 +5,7 @@ use crate::support::process::unpacked;
 use crate::support::*;
 
 in_modes!([iptables legacy]: chains_named_like_an_owners_stay_their_makers);
+in_modes!([iptables legacy]: a_save_and_restore_is_no_drift);
 
 /// A program's chain in `nat`, the rule that jumps to it, and its own rule.
 struct LookAlike {
@@ -137,10 +138,10 @@ fn an_owners_write_stands_through_any_shell_and_a_strangers_does_not() {
 }
 
 /// `rewrite` gives some of kube-proxy's rules other bytes with the same meaning.
-fn is_followed(rewrite: &str) {
-    let cluster = Cluster::with_shapes(Mode::IptablesNft);
+fn is_followed(mode: Mode, rewrite: &str) {
+    let cluster = Cluster::with_shapes(mode);
     let daemon = Daemon::start(&cluster);
-    let fingerprint = || daemon.owner("kube-proxy", "iptables-nft")["live_fingerprint"].clone();
+    let fingerprint = || daemon.owner("kube-proxy", mode.backend())["live_fingerprint"].clone();
     let (before, first) = (cluster.kube_rules(), fingerprint());
     cluster.sh_as("kube-router", rewrite);
     assert_no_drift(&daemon);
@@ -159,16 +160,23 @@ fn is_followed(rewrite: &str) {
 #[test]
 fn a_rewrite_with_the_same_meaning_is_no_drift() {
     is_followed(
+        Mode::IptablesNft,
         r#"handle=$(nft --handle list chain ip nat KUBE-POSTROUTING | awk '/return/ { print $NF }')
         nft "replace rule ip nat KUBE-POSTROUTING handle $handle meta mark & 0x4000 != 0x4000 return""#,
     );
+}
+
+/// A save spells out the mask of session affinity's `recent` match.
+fn a_save_and_restore_is_no_drift(mode: Mode) {
+    is_followed(mode, "for ip in ip ip6; do ${ip}tables-save | ${ip}tables-restore; done");
 }
 
 #[test]
 #[ignore = "needs the xtables-nft-multi of another release in NFMEND_OTHER_IPTABLES"]
 fn a_save_and_restore_by_another_release_is_no_drift() {
     let other = std::env::var("NFMEND_OTHER_IPTABLES").expect("NFMEND_OTHER_IPTABLES");
-    is_followed(&format!(
-        "for ip in ip ip6; do ${{ip}}tables-save | {other} ${{ip}}tables-restore; done"
-    ));
+    is_followed(
+        Mode::IptablesNft,
+        &format!("for ip in ip ip6; do ${{ip}}tables-save | {other} ${{ip}}tables-restore; done"),
+    );
 }
