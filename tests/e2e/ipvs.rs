@@ -50,6 +50,9 @@ fn kube_proxys_ipsets_follow_it_and_nobody_else() {
     let members = || node.sh("ipset save | grep ^add | sort");
     let before = members();
     for damage in ["flush", "flush", "flush", "destroy", "add KUBE-6-1 10.96.0.1,80"] {
+        // An `ipset save` that exits before its arguments are read may have written, so a read must
+        // lie between it and the damage.
+        daemon.wait_in_sync();
         let earlier = daemon.incidents().len();
         node.sh_as("firewall", &format!("ipset {damage}"));
         let incident = daemon.wait_for_incident(earlier, |one| one["outcome"] == "repaired");
