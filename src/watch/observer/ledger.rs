@@ -22,7 +22,8 @@ use crate::wire::references;
 
 /// A pod that has not come back by then is gone for good.
 const MAX_ABSENCE: Duration = Duration::from_secs(600);
-/// A younger container may be a one-off, and kubelet may not have named its log yet.
+/// A younger container may be a one-off, its cgroup may not have been read yet, and kubelet may not
+/// have named its log.
 const MIN_AGE: Duration = Duration::from_millis(500);
 /// Each name becomes a label in the metrics. Beyond this many, pods go by numbers.
 const MAX_NAMES: usize = 2 * MAX_PODS;
@@ -36,6 +37,7 @@ pub struct Sighting {
     writer: WriterProcess,
     /// Each object before and after.
     objects: Vec<(Key, Version, Version)>,
+    seen_at: Instant,
 }
 
 impl Sighting {
@@ -50,13 +52,13 @@ impl Sighting {
         });
         let chains = chains.take(MAX_ITEMS);
         let objects = chains.map(|(key, new)| (key.clone(), live.get(key).cloned(), new.clone()));
-        let objects: Vec<_> = objects.collect();
-        (!objects.is_empty()).then(|| Self { writer: *writer.clone(), objects })
+        let (objects, seen_at) = (Vec::from_iter(objects), Instant::now());
+        (!objects.is_empty()).then(|| Self { writer: *writer.clone(), objects, seen_at })
     }
 
     /// The making of an object that no store follows.
     pub fn of_creation((key, writer): (Key, WriterProcess)) -> Self {
-        Self { writer, objects: vec![(key, None, None)] }
+        Self { writer, objects: vec![(key, None, None)], seen_at: Instant::now() }
     }
 }
 
@@ -74,7 +76,7 @@ pub struct Ledger {
     absent_since: HashMap<String, Instant>,
     /// Every name that a pod has been given.
     names: BTreeSet<String>,
-    /// The writes of containers that were too young at the last round.
+    /// The writes whose containers were, or may have been, too young at the last round.
     deferred: Vec<Sighting>,
 }
 
@@ -110,13 +112,15 @@ impl Ledger {
             let detected =
                 job.owners.iter().find(|it| !it.writers.is_empty() && it.wrote(&sighting.writer));
             let container = containers.iter().find(|it| sighting.writer.descends_from(it.main.pid));
-            let name = match (detected, container) {
-                (Some(owner), _) => Some(owner.name.clone()),
-                (_, Some(it)) if has_exits || it.started.elapsed() < MIN_AGE => {
+            // A container that is not known yet is at least as old as its write.
+            let age = container.map_or(sighting.seen_at, |it| it.started).elapsed();
+            let name = match detected {
+                Some(owner) => Some(owner.name.clone()),
+                None if has_exits || age < MIN_AGE => {
                     self.deferred.push(sighting);
                     continue;
                 }
-                (_, container) => container.and_then(|it| self.owner_in(it)),
+                None => container.and_then(|it| self.owner_in(it)),
             };
             if let Some(name) = name {
                 note(self.records.entry(name).or_default(), &sighting, job);
@@ -321,5 +325,18 @@ mod tests {
         let names = (0..500).map(|number| ledger.name_for(&format!("job{number}")).unwrap());
         let names = BTreeSet::from_iter(names);
         assert!(names.len() == MAX_NAMES && names.contains("pod-1"), "{names:?}");
+    }
+
+    #[test]
+    fn a_write_is_kept_until_its_container_must_be_known() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut ledger = Ledger::load(folder.path().join("owners"), ProcessTracker::start());
+        let mut is_kept = |seen_at| {
+            let sighting = Sighting { writer: WriterProcess::default(), objects: vec![], seen_at };
+            ledger.learn(&Job { owners: [].into(), sightings: vec![sighting], stores: vec![] });
+            ledger.has_deferred()
+        };
+        assert!(!is_kept(Instant::now() - MIN_AGE));
+        assert!(is_kept(Instant::now() + MAX_ABSENCE));
     }
 }
