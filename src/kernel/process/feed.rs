@@ -70,6 +70,11 @@ impl Feed {
         }
     }
 
+    /// Whether every move to another namespace is recorded.
+    pub fn has_namespaces(&self) -> bool {
+        matches!(self, Self::Perf { rings, .. } if rings.iter().all(|ring| ring.has_namespaces))
+    }
+
     /// Whether CPUs have come or gone, so that some records have no ring.
     pub fn is_outdated(&self) -> bool {
         matches!(self, Self::Perf { cpus, .. } if online_cpus().is_some_and(|now| now != *cpus))

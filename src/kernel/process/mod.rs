@@ -157,9 +157,10 @@ impl ProcessTracker {
         is_tool: &dyn Fn(&Process) -> bool,
     ) -> Option<Vec<Run>> {
         let state = self.0.current();
+        let is_elsewhere = |entry: &Entry| self.0.is_elsewhere(entry, &state.feed);
         match state.feed {
             Feed::None => None,
-            _ => state.table.runs_since(since, &|entry| self.0.is_elsewhere(entry), is_tool),
+            _ => state.table.runs_since(since, &is_elsewhere, is_tool),
         }
     }
 
@@ -177,7 +178,7 @@ impl ProcessTracker {
         let state = self.0.current();
         let mut tools: Vec<_> = state.table.started_or_ended_since(since).collect();
         tools.retain(|it| {
-            !self.0.is_elsewhere(it) && tool::may_write_rules(&it.image.who.process())
+            !self.0.is_elsewhere(it, &state.feed) && tool::may_write_rules(&it.image.who.process())
         });
         tools.sort_by_key(|entry| entry.started);
         tools.into_iter().filter_map(|entry| entry.image.writer_process()).collect()
@@ -243,8 +244,10 @@ impl Shared {
     }
 
     /// A tool in a pod's namespace is often gone before `/proc` can be asked about it.
-    fn is_elsewhere(&self, entry: &Entry) -> bool {
-        let read = || entry.image.who.details.get()?.network.zip(self.network);
+    fn is_elsewhere(&self, entry: &Entry, feed: &Feed) -> bool {
+        // `nsenter` moves and then execs, so only the records can tell that a process has stayed.
+        let earlier = || entry.earlier_network.filter(|_| feed.has_namespaces());
+        let read = || entry.read_network().or_else(earlier).zip(self.network);
         let known = entry.network.zip(self.network_inode).or_else(read);
         known.is_some_and(|(theirs, ours)| theirs != ours)
     }

@@ -29,6 +29,7 @@ pub struct Ring {
     map: *mut u8,
     page: usize,
     size: usize,
+    pub has_namespaces: bool,
 }
 
 // SAFETY: the mapping belongs to this value alone, and is read only through `&mut self`.
@@ -74,7 +75,7 @@ impl Ring {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let map = unsafe { mmap(null_mut(), page + size, access, MapFlags::SHARED, &fd, 0) }?;
-        Ok(Self { fd, map: map.cast(), page, size })
+        Ok(Self { fd, map: map.cast(), page, size, has_namespaces })
     }
 
     fn cursor(&self, offset: usize) -> &AtomicU64 {

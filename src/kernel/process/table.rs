@@ -30,6 +30,8 @@ pub struct Entry {
     ambiguous_until: Option<Instant>,
     /// The inode of its network namespace, where a record gave it.
     pub network: Option<u64>,
+    /// Its network namespace, as `/proc` identified it before an exec.
+    pub earlier_network: Option<u64>,
 }
 
 /// One run of a tool.
@@ -50,7 +52,13 @@ pub struct Birth {
 
 impl Entry {
     fn new(image: Image, started: Instant) -> Self {
-        Self { image, started, ended: None, birth: None, ambiguous_until: None, network: None }
+        let (ended, birth, ambiguous_until, network, earlier_network) = Default::default();
+        Self { image, started, ended, birth, ambiguous_until, network, earlier_network }
+    }
+
+    /// Its network namespace, as `/proc` has identified it since its last exec.
+    pub fn read_network(&self) -> Option<u64> {
+        self.image.who.details.get()?.network
     }
 }
 
@@ -103,11 +111,12 @@ impl Table {
             Event::Fork { pid, parent, thread } => {
                 let birth = Some(Birth { at, parent, thread });
                 let ambiguous_until = self.vacate(pid, at).then(|| at + REMEMBERED_FOR);
-                let (image, started) = match self.processes.get(&parent) {
-                    Some(parent) => (parent.image.fork(pid), parent.started),
-                    None => (Image::default().fork(pid), at),
+                // The record of its own namespace comes a moment later, before it can run.
+                let entry = match self.processes.get(&parent) {
+                    Some(parent) => Entry { image: parent.image.fork(pid), ..*parent },
+                    None => Entry::new(Image::default().fork(pid), at),
                 };
-                self.insert(Entry { ambiguous_until, birth, ..Entry::new(image, started) }, at);
+                self.insert(Entry { ambiguous_until, birth, ended: None, ..entry }, at);
             }
             Event::Thread { tid, pid } => {
                 let reused = self.vacate(tid, at);
@@ -120,7 +129,9 @@ impl Table {
                 let before = self.processes.remove(&pid).unwrap_or_else(|| unnamed(pid, at));
                 let image = before.image.exec(&name);
                 let who = image.who.clone();
-                self.insert(Entry { image, started: at, ended: None, ..before }, at);
+                let (started, earlier_network) =
+                    (at, before.read_network().or(before.earlier_network));
+                self.insert(Entry { image, started, ended: None, earlier_network, ..before }, at);
                 return Some(who);
             }
             Event::Rename { pid, name } => {
@@ -317,6 +328,16 @@ mod tests {
         node.spawn(20, 21, &["nft"]);
         node.apply(Event::Exec { pid: 20, name: "kube-proxy".into() });
         assert_eq!(node.program(21, "nft").as_deref(), Some("sh"));
+    }
+
+    #[test]
+    fn a_fork_is_in_its_parents_namespace_until_its_own_record() {
+        let mut node = Node::new();
+        node.apply(Event::Network { pid: PROXY, inode: 7 });
+        node.spawn(PROXY, 20, &[]);
+        assert_eq!(node.0.get(20).unwrap().network, Some(7));
+        node.apply(Event::Network { pid: 20, inode: 8 });
+        assert_eq!(node.0.get(20).unwrap().network, Some(8));
     }
 
     #[test]

@@ -111,6 +111,27 @@ fn a_tool_in_another_namespace_is_no_candidate_however_brief() {
 }
 
 #[test]
+fn a_process_older_than_the_records_keeps_its_namespace_until_it_moves() {
+    in_namespace(|| {
+        let stage = Stage::new();
+        let here = format!("/proc/{}/ns/net", rustix::thread::gettid().as_raw_nonzero());
+        for (tool, candidates) in [("nft".into(), 0), (format!("nsenter --net={here} nft"), 1)] {
+            let script = format!("echo 0; read _; exec {tool}");
+            let (mut shell, _) = stage.run(&["unshare", "-n", "kube-proxy", "-c", &script]);
+            let (pid, processes) = (shell.0.id(), ProcessTracker::start());
+            eventually(|| processes.0.current().table.get(pid)?.read_network());
+            // Holding the state keeps `/proc` from being asked in time.
+            let (since, held) = (Instant::now(), processes.0.current());
+            drop(shell.0.stdin.take());
+            assert!(shell.0.wait().unwrap().success());
+            drop(held);
+            let found = processes.writers_since(since, &|process| process.pid == pid);
+            assert_eq!(found.unwrap().len(), candidates, "{tool}");
+        }
+    });
+}
+
+#[test]
 fn a_thread_speaks_for_its_process_and_so_does_a_tool_that_it_starts() {
     in_namespace(|| {
         let (stage, processes) = (Stage::new(), ProcessTracker::start());
