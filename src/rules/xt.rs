@@ -1,13 +1,14 @@
 //! The match and target blobs of xtables, which legacy iptables and iptables-nft share.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use super::ir::{self, Action, CERTAIN, Rule, Side, Step, Test};
 use crate::model::key::{Family, printable};
 
 const SIDES: [Side; 2] = [Side::Source, Side::Destination];
 /// Where `struct xt_statistic_info` keeps its probability.
-const PROBABILITY: std::ops::Range<usize> = 4..8;
+const PROBABILITY: Range<usize> = 4..8;
 /// With its alias, which `-j NOTRACK` sets.
 const XT_CT_NOTRACK: u16 = 3;
 
@@ -152,9 +153,13 @@ fn conntrack(blob: Blob<'_>, steps: &mut [Step]) -> Option<Step> {
 /// mask, and iptables fills the rest differently once `--mask` is spelled out, as a save does.
 pub fn used_length(family: Family, name: &[u8], revision: u32, data: &[u8]) -> usize {
     match (family, name, revision) {
-        (Family::Ipv4, b"recent", 1) => data.len().min(216),
+        (Family::Ipv4, b"recent", 1) => data.len().min(recent_mask(family).end),
         _ => data.len(),
     }
+}
+
+fn recent_mask(family: Family) -> Range<usize> {
+    212..if family == Family::Ipv6 { 228 } else { 216 }
 }
 
 fn recent(family: Family, blob: Blob<'_>) -> Option<Step> {
@@ -165,7 +170,7 @@ fn recent(family: Family, blob: Blob<'_>) -> Option<Step> {
     if blob.u32(4)? != 0 || blob.u8(210)? != 0 {
         return None;
     }
-    let mask = ir::address(blob.0.get(212..if family == Family::Ipv6 { 228 } else { 216 })?)?;
+    let mask = ir::address(blob.0.get(recent_mask(family))?)?;
     let list = format!("--name {} --mask {mask} --rsource", blob.text(10)?);
     match mode & !REAP {
         SET if !negated => Some(Step::Remark(format!("--set {list}"))),
